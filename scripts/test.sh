@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Run the tests. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+scripts/setup.sh
+exec "${VENV:-.venv}/bin/python" -m pytest --quiet --numprocesses 2 "$@"
