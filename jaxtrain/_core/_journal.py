@@ -1,0 +1,109 @@
+"""Keeping a run on disk while it trains: when to save, and what to log."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+from jaxtrain._core._checkpoints import CheckpointWriter, Snapshot, read_snapshot
+from jaxtrain._core._configuration import differences
+from jaxtrain._core._errors import InputError, some
+from jaxtrain._core._files import writing
+from jaxtrain._core._ledger import Ledger, Record
+from jaxtrain._core._run_folder import RunFolder
+from jaxtrain._core._tensorboard import Board
+from jaxtrain._core._variables import Arrays
+
+# A save costs as much as ten epochs of a small model, so quick epochs share one.
+SECONDS_BETWEEN_SAVES = 3.0
+SECONDS_BETWEEN_SAVES_WITHIN_AN_EPOCH = 120.0
+
+
+def find_resumable(
+    folder: RunFolder, info: dict[str, Any]
+) -> tuple[Snapshot | None, dict[str, Any]]:
+    """Return the snapshot to resume from, if any, and `info` with what its first start fixed.
+
+    Raises:
+        ValueError: The run was started with another configuration.
+    """
+    if not folder.holds_run():
+        return None, info
+    snapshot = read_snapshot(folder.checkpoints, set_aside_damaged=True)
+    if snapshot is None:
+        return None, info
+    recorded = folder.read_info()
+    fixed = [{"kind": x["kind"], **x["config"], "epochs": None} for x in (recorded, info)]
+    if changes := differences(*fixed):
+        listing = some(changes, 12, "\n  ")
+        raise InputError(
+            f"{folder.name} can't be resumed, because its configuration differs:\n  {listing}\n"
+            "Use the earlier settings, or start afresh in another folder or with overwrite."
+        )
+    return snapshot, info | {"schedule_steps": recorded["schedule_steps"]}
+
+
+class Journal:
+    """Writes one run's folder. The folder must be claimed."""
+
+    def __init__(self, folder: RunFolder, info: dict[str, Any], ledger: Ledger) -> None:
+        self._folder, self._info, self._ledger = folder, info, ledger
+        self._saved = self._mark()
+        self._opened = time.monotonic()
+        self._saved_at = -math.inf
+        if not ledger.step:
+            folder.clear()
+        self._write_info("running")
+        # A killed run may have logged epochs that its last checkpoint does not have.
+        folder.write_history(ledger.history)
+        with writing(folder.checkpoints):
+            self._checkpoints = CheckpointWriter(folder.checkpoints, ledger)
+        self._board = Board(folder.tensorboard, info["config"], ledger.step)
+
+    def log(self, record: Record, examples_per_second: float) -> None:
+        self._folder.append_history(record)
+        self._board.log(record, examples_per_second)
+
+    def keep_epoch(self, epoch: int, variables: Arrays) -> None:
+        self._checkpoints.keep_epoch(epoch, variables)
+
+    def save_if_due(self, snapshot: Callable[[], Snapshot]) -> None:
+        """Start a save if it is time for one. Raises if an earlier one failed."""
+        if self._checkpoints.busy():
+            return
+        now = time.monotonic()
+        if len(self._ledger.history) > self._saved[0]:
+            due = now - self._saved_at >= SECONDS_BETWEEN_SAVES
+        else:
+            due = now - max(self._saved_at, self._opened) >= SECONDS_BETWEEN_SAVES_WITHIN_AN_EPOCH
+        if due:
+            self._save(snapshot())
+
+    def close(self, status: str, snapshot: Snapshot | None) -> None:
+        """Save what is unsaved, wait for the disk, and record how the run ended."""
+        try:
+            with contextlib.closing(self._board), contextlib.closing(self._checkpoints):
+                if snapshot is not None:
+                    self._save(snapshot)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                self._write_info("failed")
+            raise
+        self._write_info(status)
+
+    def _save(self, snapshot: Snapshot) -> None:
+        if self._mark() != self._saved:
+            self._checkpoints.save(snapshot)
+            self._saved, self._saved_at = self._mark(), time.monotonic()
+
+    def _mark(self) -> tuple[int, int, int]:
+        return len(self._ledger.history), self._ledger.step, self._ledger.epoch
+
+    def _write_info(self, status: str) -> None:
+        best = self._ledger.best
+        outcome = {
+            "stopped_early": self._ledger.stopped_early,
+            "best_epoch": best and best["epoch"],
+        }
+        self._folder.write_info(self._info | {"status": status} | outcome)

@@ -1,0 +1,144 @@
+"""The files of a run folder, and the rules for starting or resuming in one."""
+
+import contextlib
+import errno
+import importlib.metadata
+import json
+import os
+import platform
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from jaxtrain._core import _checkpoints
+from jaxtrain._core._configuration import plain
+from jaxtrain._core._errors import InputError, MissingFileError, OccupiedError
+from jaxtrain._core._files import PathLike, local_path, write_whole, writing
+from jaxtrain._core._ledger import Record
+from jaxtrain._version import __version__
+
+FORMAT = 1
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+# A file manager's or a notebook's litter does not make a folder occupied.
+_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", ".run.json.partial"}
+
+
+class RunFolder:
+    """Names the parts of a run folder. Making one touches nothing on disk."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.name = str(path)
+        self.path = local_path(path).absolute()
+        self.checkpoints = self.path / "checkpoints"
+        self.tensorboard = self.path / "tensorboard"
+        self._info = self.path / "run.json"
+        self._history = self.path / "history.jsonl"
+
+    def holds_run(self) -> bool:
+        return self._info.is_file()
+
+    def read_info(self) -> dict[str, Any]:
+        """Return the content of run.json."""
+        if not self.holds_run():
+            problem = "has no run.json" if self.path.exists() else "does not exist"
+            raise MissingFileError(f"{self.name} {problem}. Give a folder that training wrote.")
+        try:
+            info = json.loads(self._info.read_bytes())
+            newer = info["format"] > FORMAT
+            if not newer and not {"kind", "config", "status", "devices"} <= set(info):
+                raise ValueError("fields are missing")
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{self._info} is damaged, or was not written by jaxtrain ({error}). "
+                "Restore it from a copy, or use another folder."
+            ) from error
+        if newer:
+            raise InputError(
+                f"{self.name} has run format {info['format']}, but this jaxtrain "
+                f"({__version__}) reads up to format {FORMAT}. Upgrade jaxtrain."
+            )
+        return info
+
+    def recorded_devices(self) -> int | None:
+        return self.read_info()["devices"] if self.holds_run() else None
+
+    def write_info(self, info: dict[str, Any]) -> None:
+        versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+        versions = {"jaxtrain": __version__, "python": platform.python_version(), **versions}
+        text = json.dumps(plain({"format": FORMAT, **info, "versions": versions}), indent=2)
+        write_whole(self._info, f"{text}\n".encode())
+
+    def write_history(self, history: list[Record]) -> None:
+        write_whole(self._history, b"".join(map(_line, history)))
+
+    def append_history(self, record: Record) -> None:
+        with writing(self._history), self._history.open("ab") as file:
+            file.write(_line(record))
+
+    def check_free(self, *, resume: bool, overwrite: bool) -> None:
+        """Raise unless training may go ahead here."""
+        if resume and overwrite:
+            raise InputError("Give either resume or overwrite, not both.")
+        if not self.path.exists():
+            return
+        if not self.path.is_dir():
+            raise OccupiedError(f"{self.name} is a file. A run needs a folder.")
+        if self.holds_run():
+            if not (resume or overwrite):
+                raise OccupiedError(
+                    f"{self.name} already holds a run. Continue it with --resume (resume=True), "
+                    "replace it with --overwrite (overwrite=True), or choose another folder."
+                )
+            self.read_info()
+            return
+        for part in (self._history, self.checkpoints / "state", self.checkpoints / "epochs"):
+            if part.exists():
+                raise OccupiedError(
+                    f"{self.name} has no run.json, so {part.relative_to(self.path)} may not be "
+                    "jaxtrain's to replace. Move it away, or choose another folder."
+                )
+        if not (resume or overwrite) and {path.name for path in self.path.iterdir()} - _LITTER:
+            raise OccupiedError(
+                f"{self.name} is not empty. Choose another folder, or pass --overwrite "
+                "(overwrite=True) to train there; files that jaxtrain did not write are kept."
+            )
+
+    def clear(self) -> None:
+        """Remove what an earlier run wrote, and nothing else."""
+        if self.holds_run():
+            with writing(self.name):
+                _checkpoints.remove_all(self.checkpoints)
+                for events in self.tensorboard.glob("events.out.tfevents.*.jaxtrain"):
+                    events.unlink()
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        """Make the folder and keep other trainers out. The lock dies with its process."""
+        with writing(self.name):
+            self.path.mkdir(parents=True, exist_ok=True)
+        if sys.platform == "win32":
+            yield
+            return
+        import fcntl
+
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                # Any other error is a file system without locks, which is no reason not to train.
+                if error.errno == errno.EWOULDBLOCK:
+                    raise OccupiedError(
+                        f"Another process is training in {self.name}. "
+                        "Wait for it or stop it, or choose another folder."
+                    ) from None
+            yield
+        finally:
+            # Closing is not enough while a forked data loader holds a copy of the descriptor.
+            with contextlib.suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+            os.close(descriptor)
+
+
+def _line(record: Record) -> bytes:
+    return f"{json.dumps(plain(record))}\n".encode()

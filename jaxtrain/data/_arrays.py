@@ -1,0 +1,69 @@
+"""Batches from arrays in memory."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxtrain._core._errors import check_count
+from jaxtrain._core._variables import signature
+from jaxtrain.data._batches import as_batch, checksum, count_rows
+from jaxtrain.data._sources import Resident, Rng, Source, Stream, in_batches
+
+_MOST_RESIDENT_BYTES = 2 * 2**30
+
+
+def arrays(
+    data: Any, batch_size: int = 32, *, shuffle: bool = True, resident: bool | None = None
+) -> Source:
+    """Make batches from a pytree of arrays that share their first axis.
+
+    An epoch uses every row once. The last batch is padded by repeating real rows with weight 0.
+
+    Args:
+        data: Usually a dict of arrays, each of shape (rows, ...).
+        batch_size: Rows in a step, over all devices.
+        shuffle: Use a new order in each training epoch. Evaluation never shuffles.
+        resident: Keep the data on the device, and run many steps in each call. By default that
+            is done for up to 2 GiB. The batches are the same either way.
+    """
+    check_count("batch_size", batch_size)
+    data = as_batch(data, "data")
+    rows = count_rows(data)
+    steps = -(-rows // batch_size)
+    if resident is None:
+        resident = sum(x.nbytes for x in jax.tree.leaves(data)) <= _MOST_RESIDENT_BYTES
+
+    def order(rng: Rng) -> np.ndarray:
+        indices = np.arange(rows, dtype=np.int32)
+        return rng.permutation(indices) if shuffle and rng is not None else indices
+
+    def describe() -> dict[str, Any]:
+        leaves = jax.tree.leaves_with_path(data)
+        return {
+            "batch_size": batch_size,
+            "shuffle": shuffle,
+            "arrays": ", ".join(f"{jax.tree_util.keystr(p)} {signature(x)}" for p, x in leaves),
+            "checksum": checksum(data),
+        }
+
+    def batches(rng: Rng) -> Iterator[Any]:
+        for indices in np.split(order(rng), range(batch_size, rows, batch_size)):
+            yield _take(data, indices)
+
+    if resident:
+        return Resident(
+            data=data,
+            gather=_take,
+            plan=lambda rng: in_batches(order(rng), batch_size),
+            steps=steps,
+            describe=describe,
+        )
+    return Stream(
+        batches=batches, example=lambda: next(batches(None)), steps=steps, describe=describe
+    )
+
+
+def _take(data: Any, indices: Any) -> Any:
+    return jax.tree.map(lambda x: x[indices], data)

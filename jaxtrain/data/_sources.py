@@ -1,0 +1,71 @@
+"""The two kinds of batch source: resident on the device, or streamed from the host.
+
+Both draw an epoch from a random generator that depends only on the seed and the epoch. For
+evaluation the generator is None, and they give each example once, in order.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+Rng = np.random.Generator | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Resident:
+    """Data that is put on the device once. The host sends only indices.
+
+    Attributes:
+        data: A pytree of arrays.
+        gather: `gather(data, indices)` builds a batch inside the step, from shape (rows, ...).
+        plan: `plan(rng)` gives an epoch's indices, shape (steps, batch_size, ...), and their
+            weights, shape (steps, batch_size).
+        steps: Batches in an epoch.
+        describe: Returns what must stay the same for a run to resume.
+    """
+
+    data: Any
+    gather: Callable[[Any, Any], Any]
+    plan: Callable[[Rng], tuple[np.ndarray, np.ndarray]]
+    steps: int
+    describe: Callable[[], dict[str, Any]]
+
+    def __repr__(self) -> str:
+        return f"<{self.steps} batches an epoch, gathered on the device>"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Stream:
+    """Batches that the host makes while the device works on the one before.
+
+    Attributes:
+        batches: `batches(rng)` gives an epoch's batches, each a pytree of arrays.
+        example: Returns one batch, without using up any epoch's.
+        batch_size: Shorter batches are padded to this, or to the epoch's longest so far.
+        steps: Batches in an epoch, if known.
+        describe: Returns what must stay the same for a run to resume.
+    """
+
+    batches: Callable[[Rng], Iterable[Any]]
+    example: Callable[[], Any]
+    batch_size: int = 1
+    steps: int | None = None
+    describe: Callable[[], dict[str, Any]] = dict
+
+    def __repr__(self) -> str:
+        return f"<{self.steps or 'some'} batches an epoch, streamed from the host>"
+
+
+Source = Resident | Stream
+
+
+def in_batches(order: np.ndarray, batch_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Cut indices into a plan. The last batch is filled by repeating its rows with weight 0."""
+    batch_size = min(batch_size, len(order))
+    steps = -(-len(order) // batch_size)
+    last = (steps - 1) * batch_size
+    filled = np.concatenate([order[:last], np.resize(order[last:], (batch_size, *order.shape[1:]))])
+    weights = (np.arange(len(filled)) < len(order)).astype(np.float32)
+    return filled.reshape(steps, batch_size, *order.shape[1:]), weights.reshape(steps, batch_size)

@@ -1,0 +1,60 @@
+"""Normalisation that leaves padding out of its statistics."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxtrain._core._variables import RowMask
+
+
+class BatchNorm(nnx.Module):
+    """Batch normalisation over the real rows of the whole batch, on any number of devices.
+
+    Args:
+        features: The size of the input's last axis.
+        momentum: The share of the running statistics that each batch leaves in place.
+        epsilon: Added to the variance.
+        rngs: Unused; accepted so that this can stand in for `nnx.BatchNorm`.
+    """
+
+    def __init__(
+        self, features: int, *, momentum: float = 0.99, epsilon: float = 1e-5, rngs: Any = None
+    ) -> None:
+        self.scale = nnx.Param(jnp.ones(features))
+        self.bias = nnx.Param(jnp.zeros(features))
+        self.mean = nnx.BatchStat(jnp.zeros(features))
+        self.var = nnx.BatchStat(jnp.ones(features))
+        self.rows = RowMask()
+        self.momentum, self.epsilon = momentum, epsilon
+        self.use_running_average = False
+
+    def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+        """Normalise `x`, shape (rows, ..., features).
+
+        `mask`, whose shape is a start of (rows, ...), is False at further places to leave out.
+        """
+        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        mean, var = self.mean[...], self.var[...]
+        if not self.use_running_average:
+            mean, var = self._update(wide, mask)
+        y = (wide - mean) * (jax.lax.rsqrt(var + self.epsilon) * self.scale[...]) + self.bias[...]
+        return y.astype(jnp.result_type(x, self.scale[...]))
+
+    def _update(self, x: jax.Array, mask: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        """Return the batch's mean and variance, and move the running ones towards them."""
+        real = jnp.ones((*x.shape[:-1], 1), bool)
+        for flags in (self.rows.read(len(x)), mask):
+            if flags is not None:
+                real &= jnp.expand_dims(flags != 0, range(flags.ndim, x.ndim))
+        axes = range(x.ndim - 1)
+        total, count = self.rows.all_devices((jnp.where(real, x, 0).sum(axes), real.sum()))
+        mean = total / jnp.maximum(count, 1)
+        # A second pass, because E[x²] - E[x]² loses everything when the mean is large.
+        squares = self.rows.all_devices((jnp.where(real, x - mean, 0) ** 2).sum(axes))
+        var = squares / jnp.maximum(count, 1)
+        rate = jnp.where(count > 0, 1 - self.momentum, 0)
+        for running, batch in ((self.mean, mean), (self.var, var)):
+            running[...] += rate * (jax.lax.stop_gradient(batch) - running[...])
+        return mean, var

@@ -1,0 +1,162 @@
+"""Recurrent layers that ignore padding.
+
+Only the products that need the previous step are inside the time loop. The input products, and the
+gradient of the recurrent weights, are each one large product outside it.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxtrain._core._errors import InputError, check_choice
+from jaxtrain._core._variables import RecurrentState
+
+State = tuple[jax.Array, ...]
+"""The hidden state and, for an LSTM, the cell state. Each is (directions, rows, features)."""
+
+Cell = Callable[[State, Any, jax.Array], State]
+"""`cell(state, projected input, projected hidden state)` gives the next state."""
+
+_REVERSED = {"forward": (False,), "reverse": (True,), "both": (False, True)}
+
+
+class LSTM(nnx.Module):
+    """A long short-term memory over a batch of padded sequences.
+
+    The gates are in the order input, forget, cell, output.
+
+    Args:
+        in_features: The size of the input's last axis.
+        features: The size of the hidden state in each direction.
+        direction: `"forward"`, `"reverse"` or `"both"`.
+        stateful: Carry the state from one call to the next, as `jt.RecurrentState`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        features: int,
+        *,
+        direction: str = "forward",
+        stateful: bool = False,
+        rngs: nnx.Rngs,
+    ) -> None:
+        check_choice("direction", direction, _REVERSED)
+        if stateful and direction != "forward":
+            raise InputError("Only a forward LSTM can carry its state from call to call.")
+        self.features, self.direction, self.stateful = features, direction, stateful
+        shape = (len(_REVERSED[direction]), 4 * features)
+        self.input_kernel = nnx.Param(_uniform(rngs, (shape[0], in_features, shape[1])))
+        self.hidden_kernel = nnx.Param(_uniform(rngs, (shape[0], features, shape[1])))
+        # An open forget gate lets gradients reach far back from the first step.
+        self.bias = nnx.Param(jnp.zeros(shape).at[:, features : 2 * features].set(1))
+        if stateful:
+            self.hidden = RecurrentState(jnp.zeros((1, features)))
+            self.cell = RecurrentState(jnp.zeros((1, features)))
+
+    def __call__(self, x: jax.Array, lengths: jax.Array | None = None) -> jax.Array:
+        """Map (rows, time, in_features) to (rows, time, directions * features).
+
+        Steps from each row's length on are padding: they give zeros and leave the state alone.
+        """
+        if not self.stateful:
+            return self.run(x, lengths)[0]
+        before = self.hidden.read(len(x))[None], self.cell.read(len(x))[None]
+        y, (hidden, cell) = self.run(x, lengths, before)
+        self.hidden[...], self.cell[...] = hidden[0], cell[0]
+        return y
+
+    def run(
+        self, x: jax.Array, lengths: jax.Array | None = None, state: State | None = None
+    ) -> tuple[jax.Array, State]:
+        """Like a call, but from a given state, and also returning the last state."""
+        projected = project(x, self.input_kernel[...], self.bias[...])
+        if state is None:
+            state = (jnp.zeros((len(projected), len(x), self.features)),) * 2
+        kernel = self.hidden_kernel[...]
+        return recur(_lstm_cell, projected, kernel, state, lengths, _REVERSED[self.direction])
+
+
+def _lstm_cell(state: State, from_input: jax.Array, from_hidden: jax.Array) -> State:
+    enter, keep, candidate, show = jnp.split(from_input + from_hidden, 4, axis=-1)
+    cell = jax.nn.sigmoid(keep) * state[1] + jax.nn.sigmoid(enter) * jnp.tanh(candidate)
+    return jax.nn.sigmoid(show) * jnp.tanh(cell), cell
+
+
+def _uniform(rngs: nnx.Rngs, shape: tuple[int, int, int]) -> jax.Array:
+    bound = (6 / (shape[1] + shape[2])) ** 0.5
+    return jax.random.uniform(rngs.params(), shape, minval=-bound, maxval=bound)
+
+
+def project(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> list[jax.Array]:
+    """Map (rows, time, in_features) to one array of (time, rows, gates) for each direction."""
+    x = jnp.swapaxes(jnp.asarray(x, kernel.dtype), 0, 1)
+    return [x @ kernel[direction] + bias[direction] for direction in range(len(kernel))]
+
+
+def recur(
+    cell: Cell,
+    projected: list[jax.Array],
+    kernel: jax.Array,
+    state: State,
+    lengths: jax.Array | None,
+    reverse: tuple[bool, ...],
+) -> tuple[jax.Array, State]:
+    """Run all directions in one loop. Gives (rows, time, directions * features) and the state."""
+
+    def in_order(sequences: Any) -> list[jax.Array]:
+        return [x[::-1] if flip else x for x, flip in zip(sequences, reverse, strict=True)]
+
+    real = None
+    if lengths is not None:
+        steps = jnp.arange(len(projected[0]))[:, None, None] < jnp.asarray(lengths)[:, None]
+        real = jnp.stack(in_order([steps] * len(reverse)), axis=1)
+    state = tuple(part.astype(kernel.dtype) for part in state)
+    hidden, state = _loop(cell, jnp.stack(in_order(projected), axis=1), kernel, state, real)
+    if real is not None:
+        hidden = jnp.where(real, hidden, 0)
+    return jnp.concatenate(in_order(jnp.unstack(hidden, axis=1)), axis=-1).swapaxes(0, 1), state
+
+
+def _scan(
+    cell: Cell, xs: jax.Array, kernel: jax.Array, state: State, real: Any, nudges: Any = None
+) -> tuple[jax.Array, State]:
+    def step(state: State, inputs: Any) -> tuple[State, jax.Array]:
+        x, is_real, nudge = inputs
+        from_hidden = state[0] @ kernel
+        new = cell(state, x, from_hidden if nudge is None else from_hidden + nudge)
+        if is_real is not None:
+            new = jax.tree.map(partial(jnp.where, is_real), new, state)
+        return new, new[0]
+
+    state, hidden = jax.lax.scan(step, state, (xs, real, nudges))
+    return hidden, state
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _loop(cell: Cell, xs: jax.Array, kernel: jax.Array, state: State, real: Any) -> Any:
+    return _scan(cell, xs, kernel, state, real)
+
+
+def _loop_forward(cell: Cell, xs: jax.Array, kernel: jax.Array, state: State, real: Any) -> Any:
+    # The gradient of a zero added to each hidden product is all that the kernel's gradient needs.
+    (hidden, last), pullback = jax.vjp(
+        lambda xs, state, nudges: _scan(cell, xs, kernel, state, real, nudges),
+        xs,
+        state,
+        jnp.zeros_like(xs),
+    )
+    return (hidden, last), (pullback, jnp.concatenate([state[0][None], hidden[:-1]]))
+
+
+def _loop_backward(cell: Cell, saved: Any, cotangents: Any) -> Any:
+    pullback, previous = saved
+    d_xs, d_state, d_products = pullback(cotangents)
+    return d_xs, jnp.einsum("tdrh,tdrg->dhg", previous, d_products), d_state, None
+
+
+_loop.defvjp(_loop_forward, _loop_backward)

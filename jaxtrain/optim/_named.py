@@ -1,0 +1,102 @@
+"""Optimisers by name."""
+
+import dataclasses
+from typing import Any
+
+import optax
+
+from jaxtrain._core._errors import InputError, check_choice, check_count, check_number
+from jaxtrain.optim._schedules import OPEN_ENDED, SCHEDULES, momentum_cycle, rate_schedule
+
+_DEFAULT_MOMENTUM = {"sgd": 0.9, "adam": 0.9, "adamw": 0.9, "rmsprop": 0.0, "adagrad": 0.0}
+OPTIMIZERS = tuple(_DEFAULT_MOMENTUM)
+
+
+@dataclasses.dataclass(frozen=True)
+class NamedOptimizer:
+    """A recipe for an optimiser, which `fit` completes with the length of the run."""
+
+    name: str
+    lr: float
+    schedule: str
+    warmup: int
+    steps: int | None
+    momentum: float
+    weight_decay: float
+    factor: float
+    patience: int
+
+    def build(self, run_steps: int | None = None) -> optax.GradientTransformation:
+        """Return the Optax optimiser for a run of `run_steps` updates."""
+        steps = self.steps or run_steps
+        if steps is None and self.schedule not in OPEN_ENDED:
+            raise InputError(
+                f"The {self.schedule} schedule needs the length of the run, but the training "
+                "batches have no len(). Pass jt.optim.named(..., steps=N)."
+            )
+        steps = steps or 1
+        rate = rate_schedule(self.schedule, self.lr, steps, self.warmup, self.factor)
+        if self.schedule == "one-cycle" and self.momentum:
+            momentum = momentum_cycle(self.momentum, steps, self.warmup)
+            direction: Any = optax.inject_hyperparams(self._direction)(momentum=momentum)
+        else:
+            direction = self._direction(self.momentum)
+        chain = [direction, optax.scale_by_learning_rate(rate)]
+        if self.weight_decay:
+            # AdamW decays the weights directly; the others add an L2 term to the gradient.
+            chain.insert(int(self.name == "adamw"), optax.add_decayed_weights(self.weight_decay))
+        return optax.chain(*chain)
+
+    def _direction(self, momentum: Any) -> optax.GradientTransformation:
+        if self.name in ("adam", "adamw"):
+            return optax.scale_by_adam(b1=momentum)
+        scalings = {"sgd": optax.identity, "rmsprop": optax.scale_by_rms}
+        scaling = scalings.get(self.name, optax.scale_by_rss)()
+        return optax.chain(scaling, optax.trace(momentum)) if self.momentum else scaling
+
+
+def named(
+    name: str = "adam",
+    *,
+    lr: float = 1e-3,
+    schedule: str = "constant",
+    warmup: int = 0,
+    steps: int | None = None,
+    momentum: float | None = None,
+    weight_decay: float | None = None,
+    factor: float = 0.1,
+    patience: int = 3,
+) -> NamedOptimizer:
+    """Describe an optimiser and its schedule for `jt.fit`.
+
+    Args:
+        name: `sgd`, `adam`, `adamw`, `rmsprop` or `adagrad`.
+        lr: The peak learning rate.
+        schedule: `constant`, `cosine`, `exponential`, `step`, `one-cycle` or `reduce-on-plateau`.
+        warmup: Steps in which the rate rises to its peak.
+        steps: The schedule's length. By default, the length of the run when it first starts.
+        momentum: SGD's and RMSprop's momentum, or Adam's first decay. By default 0.9, and 0 for
+            RMSprop and Adagrad.
+        weight_decay: By default 0.01 for AdamW, and otherwise 0.
+        factor: Each cut of `step` and `reduce-on-plateau` multiplies the rate by this.
+        patience: `reduce-on-plateau` cuts after this many evaluations without improvement.
+    """
+    name = str(name).lower()
+    schedule = str(schedule).lower().replace("_", "-")
+    check_choice("optimizer", name, OPTIMIZERS)
+    check_choice("schedule", schedule, SCHEDULES)
+    if momentum is None:
+        momentum = _DEFAULT_MOMENTUM[name]
+    if weight_decay is None:
+        weight_decay = 0.01 if name == "adamw" else 0.0
+    check_number("lr", lr, 0)
+    check_number("momentum", momentum, 0, 0.9999)
+    check_number("weight_decay", weight_decay, 0)
+    check_number("factor", factor, 0, 1, strict=True)
+    check_count("warmup", warmup, 0)
+    check_count("patience", patience)
+    if steps is not None:
+        check_count("steps", steps)
+    return NamedOptimizer(
+        name, lr, schedule, warmup, steps, momentum, weight_decay, factor, patience
+    )

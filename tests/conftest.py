@@ -1,0 +1,31 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_each_program_once(tmp_path_factory):
+    """Compiling is most of the tests' time, so workers and subprocesses share their programs."""
+    folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        folder = folder.parent
+    settings = {
+        "jax_compilation_cache_dir": os.environ.get("JAX_COMPILATION_CACHE_DIR", f"{folder}/xla"),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    for name, value in settings.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The benchmark data, which is not part of the repository."""
+    folder = os.environ.get("JAXTRAIN_DATA")
+    if not folder:
+        pytest.skip("JAXTRAIN_DATA does not name a folder of benchmark data")
+    return Path(folder)

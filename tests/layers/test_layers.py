@@ -1,0 +1,81 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxtrain as jt
+
+RNG = np.random.default_rng(0)
+
+
+def value_and_grads(function, *arguments):
+    def score(*arguments):
+        y = function(*arguments)
+        return jnp.sum(y * jnp.sin(jnp.arange(y.size).reshape(y.shape))), y
+
+    return jax.jit(jax.grad(score, range(len(arguments)), has_aux=True))(*arguments)
+
+
+def assert_close(first, second):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5), first, second)
+
+
+def plain_lstm(layer, x, lengths):
+    """One row and one step at a time."""
+    rows = []
+    for row, length in zip(x, lengths, strict=True):
+        directions = []
+        for index, flip in enumerate(
+            {"forward": [0], "reverse": [1], "both": [0, 1]}[layer.direction]
+        ):
+            h = c = jnp.zeros(layer.features)
+            outputs = [h] * len(row)
+            for t in range(length)[:: -1 if flip else 1]:
+                z = row[t] @ layer.input_kernel[index] + h @ layer.hidden_kernel[index]
+                i, f, g, o = jnp.split(z + layer.bias[index], 4)
+                c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
+                outputs[t] = h = jax.nn.sigmoid(o) * jnp.tanh(c)
+            directions.append(jnp.stack(outputs))
+        rows.append(jnp.concatenate(directions, -1))
+    return jnp.stack(rows)
+
+
+@pytest.mark.parametrize("direction", ["forward", "reverse", "both"])
+def test_lstm_has_the_values_and_gradients_of_a_plain_one(direction):
+    layer = jt.layers.LSTM(3, 2, direction=direction, rngs=nnx.Rngs(0))
+    x, lengths = RNG.normal(size=(3, 4, 3)), [4, 2, 0]
+    assert_close(
+        value_and_grads(lambda layer, x: layer(x, jnp.array(lengths)), layer, x),
+        value_and_grads(lambda layer, x: plain_lstm(layer, x, lengths), layer, x),
+    )
+
+
+def test_lstm_state_stops_at_each_rows_length():
+    layer = jt.layers.LSTM(3, 2, rngs=nnx.Rngs(0))
+    start = (jnp.ones((1, 2, 2)),) * 2
+    y, (hidden, cell) = layer.run(RNG.normal(size=(2, 4, 3)), jnp.array([2, 0]), start)
+    assert_close(hidden[0, 0], y[0, 1])
+    assert_close((hidden[0, 1], cell[0, 1]), (1, 1))
+
+
+@pytest.mark.parametrize(("window", "strides"), [((2, 2), None), ((3, 1), None), ((2, 2), (1, 2))])
+def test_max_pool_has_the_values_and_gradients_of_flaxs(window, strides):
+    x = RNG.integers(0, 4, size=(2, 7, 9, 3)).astype(np.float32)
+    assert_close(
+        value_and_grads(lambda x: jt.layers.max_pool(x, window, strides), x),
+        value_and_grads(lambda x: nnx.max_pool(x, window, strides or window), x),
+    )
+
+
+def test_batch_norm_is_flaxs_on_the_unmasked_part():
+    x = RNG.normal(size=(4, 5, 3)).astype(np.float32)
+    mask = np.broadcast_to(np.arange(5) < 3, (4, 5))
+    ours, theirs = (
+        jt.layers.BatchNorm(3, momentum=0.5),
+        nnx.BatchNorm(3, momentum=0.5, rngs=nnx.Rngs(0)),
+    )
+    assert_close(ours(np.where(mask[..., None], x, np.nan), mask)[:, :3], theirs(x[:, :3]))
+    ours.eval()
+    theirs.eval()
+    assert_close(ours(x), theirs(x))
