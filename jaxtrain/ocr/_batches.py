@@ -1,0 +1,84 @@
+"""Batching lines by width, in a few fixed shapes."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxtrain.data._batches import checksum
+from jaxtrain.data._sources import Rng, Stream
+
+_MOST_SHAPES = 8
+# Compiling the step for one more shape takes as long as training on this many columns of pixels.
+_COLUMNS_PER_COMPILATION = 200_000
+_EPOCHS_TO_PAY_OFF = 10
+
+
+def bucket_widths(widths: np.ndarray) -> np.ndarray:
+    """Choose the padded widths that cost least, in padding and in compilations."""
+    candidates, counts = np.unique(-(-widths // 16) * 16, return_counts=True)
+    below = np.concatenate([[0], np.cumsum(counts)])
+    # cheapest[j] is the cost and the choice that covers the first j candidates.
+    cheapest: list[tuple[float, tuple[int, ...]]] = [(0.0, ())]
+    penalty = max(_COLUMNS_PER_COMPILATION / _EPOCHS_TO_PAY_OFF, widths.sum() / _MOST_SHAPES**2)
+    for end, width in enumerate(candidates, start=1):
+        cheapest.append(
+            min(
+                (cost + penalty + width * (below[end] - below[start]), (*chosen, width))
+                for start, (cost, chosen) in enumerate(cheapest)
+            )
+        )
+    return np.array(cheapest[-1][1])
+
+
+def ladder_width(width: int) -> int:
+    """Round up to 256, 384, 512, 768, 1024 and so on, which any set of lines can share."""
+    power = max(1 << (int(width) - 1).bit_length(), 256)
+    return 3 * power // 4 if power > 256 and 4 * width <= 3 * power else power
+
+
+def stack_images(images: Sequence[np.ndarray], width: int) -> dict[str, np.ndarray]:
+    """Pad prepared lines on the right, to `images` of (rows, height, width, 1) and `widths`."""
+    padded = np.zeros((len(images), images[0].shape[0], width, 1), np.uint8)
+    for row, image in zip(padded, images, strict=True):
+        row[:, : image.shape[1], 0] = image
+    return {"images": padded, "widths": np.array([x.shape[1] for x in images], np.int32)}
+
+
+def training_batches(
+    images: Sequence[np.ndarray], labels: Sequence[np.ndarray], batch_size: int
+) -> Stream:
+    """Use every line once an epoch, in batches of similar width and in random order."""
+    widths = np.array([image.shape[1] for image in images])
+    padded = bucket_widths(widths)
+    bucket_of = np.searchsorted(padded, widths)
+    buckets = [np.flatnonzero(bucket_of == index) for index in range(len(padded))]
+    longest = [max(len(labels[line]) for line in bucket) for bucket in buckets]
+
+    def make(lines: np.ndarray) -> dict[str, np.ndarray]:
+        bucket = int(np.take(bucket_of, lines[0]))
+        rows = np.zeros((len(lines), longest[bucket]), np.int32)
+        for row, line in zip(rows, lines, strict=True):
+            row[: len(labels[line])] = labels[line]
+        return stack_images([images[line] for line in lines], padded[bucket]) | {"labels": rows}
+
+    def batches(rng: Rng) -> Iterator[Any]:
+        shuffle = np.asarray if rng is None else rng.permutation
+        groups = [
+            group
+            for bucket in buckets
+            for group in np.split(shuffle(bucket), range(batch_size, len(bucket), batch_size))
+        ]
+        return (make(groups[index]) for index in shuffle(np.arange(len(groups))))
+
+    return Stream(
+        batches=batches,
+        example=lambda: next(batches(None)),
+        batch_size=batch_size,
+        steps=sum(-(-len(bucket) // batch_size) for bucket in buckets),
+        describe=lambda: {
+            "batch_size": batch_size,
+            "lines": len(images),
+            "checksum": checksum([list(images), list(labels)]),
+        },
+    )

@@ -1,0 +1,3 @@
+"""Networks, one a file."""
+
+__all__: list[str] = []
