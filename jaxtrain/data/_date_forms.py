@@ -1,0 +1,93 @@
+"""The ways in which people write one date and time."""
+
+import datetime
+import re
+
+ORDERS = ("day-first", "month-first", "year-first")
+TIME_OF_DAY = r"\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?:\s*[AaPp]\.?[Mm]\.?)?"
+# Both Python and Arrow read this pattern.
+PARTS = (
+    rf"^(?P<day>.*?)(?:[T\s,]+(?P<time>{TIME_OF_DAY})"
+    r"\s*(?P<offset>Z|UTC|GMT|(?:UTC|GMT)?[+-]\d\d(?::?\d\d)?)?)?$"
+)
+
+_MONTH_NAMES = (
+    "january february march april may june july august september october november december"
+)
+_MONTHS = {
+    name[:length]: number
+    for number, name in enumerate(_MONTH_NAMES.split(), 1)
+    for length in (3, 4, len(name))
+}
+_NOISE = re.compile(r"\b(mon|tue|wed|thu|fri|sat|sun)[a-z]*\b|(?<=\d)(st|nd|rd|th)\b")
+_FIELDS = {
+    "Y": r"(?P<year>[12]\d{3}|[3-9]\d{3}(?= ))",
+    "y": r"(?P<year>\d{4}|\d\d)",
+    "m": r"(?P<month>\d\d?)",
+    "M": r"(?P<month>\d\d)",
+    "b": r"(?P<month>[a-z]{3,9})",
+    "d": r"(?P<day>\d\d?)",
+    "D": r"(?P<day>\d\d)",
+    "q": r"q (?P<quarter>[1-4])",
+    "w": r"w (?P<week>\d\d?)",
+    "n": "m",
+    " ": " ",
+}
+
+
+def _compile(*forms: str) -> list[re.Pattern[str]]:
+    return [re.compile("".join(_FIELDS[letter] for letter in form)) for form in forms]
+
+
+_PLAIN = _compile(
+    "Y m d", "YMD", "Y m", "m Y", "Y n m", "Y q", "q y", "Y w",
+    "d b y", "b d y", "Y b d", "b y", "Y b",
+)  # fmt: skip
+_ORDERED = dict(zip(ORDERS, _compile("d m y", "m d y", "y m d"), strict=True))
+_EPOCH = datetime.date(1970, 1, 1)
+
+
+def parse_day(text: str, order: str) -> int | None:
+    """Return days since 1970. A month, a quarter or a week stands for its first day."""
+    if re.fullmatch(r"[+-]?\d*[.,]\d*|[+-].*", text) and not re.fullmatch(r"[01]\d\.20\d\d", text):
+        return None
+    words = " ".join(re.findall(r"\d+|[^\W\d_]+", _NOISE.sub("", text.lower())))
+    for form in (*_PLAIN, _ORDERED[order]):
+        if match := form.fullmatch(words):
+            try:
+                return (_date(**match.groupdict()) - _EPOCH).days
+            except ValueError:
+                return None
+    return None
+
+
+def _date(
+    year: str, month: str = "1", day: str = "1", quarter: str = "", week: str = ""
+) -> datetime.date:
+    full_year = int(year) if len(year) == 4 else 1969 + (int(year) - 69) % 100
+    if week:
+        return datetime.date.fromisocalendar(full_year, int(week), 1)
+    number = 3 * int(quarter) - 2 if quarter else _MONTHS.get(month) or int(month)
+    return datetime.date(full_year, number, int(day))
+
+
+def parse_time(text: str) -> int | None:
+    """Return microseconds since midnight, for text that is empty or matches `TIME_OF_DAY`."""
+    fields = re.findall(r"\d+(?:\.\d+)?", text.replace(",", "."))
+    hour, minute, second = map(float, [*fields, 0, 0, 0][:3])
+    if half := re.search("[ap]", text.lower()):
+        hour = hour % 12 + (12 if half[0] == "p" else 0)
+    seconds = hour * 3600 + minute * 60 + second
+    return round(seconds * 1e6) if max(minute, second) < 60 and seconds <= 86400 else None
+
+
+def parse_offset(text: str) -> int | None:
+    """Return microseconds ahead of UTC."""
+    digits = re.sub(r"\D", "", text).ljust(4, "0")
+    minutes = int(digits[:2]) * 60 + int(digits[2:])
+    return (-1 if "-" in text else 1) * minutes * 60_000_000 if text and minutes < 1440 else None
+
+
+def is_date(text: str) -> bool:
+    parts = re.match(PARTS, text, re.DOTALL)
+    return parts is not None and any(parse_day(parts["day"], o) is not None for o in ORDERS[:2])

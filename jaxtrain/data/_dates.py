@@ -1,0 +1,181 @@
+"""A column of times: dates in any common form, or whole numbers."""
+
+import dataclasses
+import datetime
+import re
+from collections.abc import Callable
+from typing import NoReturn
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jaxtrain._core._errors import InputError
+from jaxtrain.data._date_forms import ORDERS, PARTS, parse_day, parse_offset, parse_time
+from jaxtrain.data._table import Table, as_text, fold
+
+_DAY = 86_400_000_000
+_COMPACT = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+_ADVICE = "Correct it, or give its pattern, as in --date-format %d/%m/%Y."
+
+Refuse = Callable[[np.ndarray, str], NoReturn]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Times:
+    """Row `i` is at `instants[codes[i]]`.
+
+    Attributes:
+        instants: Distinct and ascending int64: microseconds since 1970, or the whole numbers.
+        wall: The same times as a clock on the wall showed them. `instants` is in UTC.
+        zone: For a column of several offsets, the latest one.
+        order: "day-first" or "month-first", if the dates could be read in more than one way.
+    """
+
+    codes: np.ndarray
+    instants: np.ndarray
+    wall: np.ndarray
+    dated: bool = True
+    zone: datetime.tzinfo | None = None
+    order: str | None = None
+
+    def take(self, rows: np.ndarray) -> "Times":
+        return dataclasses.replace(self, codes=self.codes[rows])
+
+    def show(self, row: int) -> str:
+        tick = self.wall[self.codes[row]]
+        return re.sub(
+            r"( 00:00:00)$", "", str(pd.Timestamp(tick, unit="us") if self.dated else tick)
+        )
+
+
+def read_times(table: Table, column: str) -> Times:
+    """Read each distinct cell once. Raises for an empty cell, and for what is not a time."""
+    codes, values = table.distinct(column)
+    texts = as_text(values)
+
+    def refuse(wrong: np.ndarray, problem: str) -> NoReturn:
+        first = int(wrong.argmax())
+        where = f"{table.name}, {table.place(int((codes == first).argmax()))}"
+        if not texts[first].as_py():
+            raise InputError(f"{where}: column {column!r} is empty. Fill it in, or remove the row.")
+        raise InputError(f"{where}: {texts[first].as_py()!r} in column {column!r} {problem}")
+
+    if pa.types.is_timestamp(values.type) or pa.types.is_date(values.type):
+        if values.null_count:
+            refuse(np.asarray(values.is_null()), "")
+        times = _from_index(pd.DatetimeIndex(values.to_pandas(date_as_object=False)))
+    else:
+        times = _from_text(table, column, texts, refuse)
+    instants, first, ranks = np.unique(times.instants, return_index=True, return_inverse=True)
+    return dataclasses.replace(
+        times, codes=ranks.astype(np.int32)[codes], instants=instants, wall=times.wall[first]
+    )
+
+
+def compact_pattern(texts: list[str]) -> str | None:
+    """Return the pattern of digits such as 20240301, if most of `texts` are dates in it."""
+    pattern = _COMPACT.get(len(texts[0])) if texts else None
+    if pattern is None:
+        return None
+    form = re.compile(r"(1[6-9]|2[01])\d\d(0[1-9]|1[0-2])((0[1-9]|[12]\d|3[01])([0-2]\d)?\d*)?")
+    dates = sum(len(text) == len(texts[0]) and bool(form.fullmatch(text)) for text in texts)
+    return pattern if dates >= 0.75 * len(texts) else None
+
+
+def _from_index(index: pd.DatetimeIndex) -> Times:
+    index = index.as_unit("us")
+    return Times(np.arange(len(index)), index.asi8, index.tz_localize(None).asi8, zone=index.tz)
+
+
+def _from_text(table: Table, column: str, texts: pa.Array, refuse: Refuse) -> Times:
+    pattern = table.given.date_format
+    if not pattern and "%" in (usual := table.usual.date_format or ""):
+        pattern = usual if _strptime(texts[0].as_py(), usual) else None
+    whole = np.asarray(pc.match_substring_regex(texts, r"^[+-]?\d{1,18}(\.0*)?$"))
+    if "%" not in (pattern or "") and whole.mean() > 0.5:
+        texts = pc.replace_substring_regex(texts, r"^\+|\.0*$", "")
+        years = pc.all(pc.match_substring_regex(texts, r"^[12]\d{3}$")).as_py()
+        named = fold(column) in ("year", "date")
+        pattern = "%Y" if years and named else compact_pattern(texts[:1000].to_pylist())
+        if pattern is None:
+            if not whole.all():
+                refuse(~whole, "is not a whole number, as the other times are. Correct it.")
+            numbers = texts.cast(pa.int64()).to_numpy()
+            return Times(np.arange(len(numbers)), numbers, numbers, dated=False)
+    if pattern and "%" in pattern:
+        written = [_strptime(text, pattern) for text in texts.to_pylist()]
+        if None in written:
+            refuse(np.equal(written, None), f"is not a date of the form {pattern}. {_ADVICE}")
+        texts = pa.array(written)
+    return _from_dates(table, texts, refuse)
+
+
+def _strptime(text: str, pattern: str) -> str | None:
+    try:
+        return datetime.datetime.strptime(text, pattern).isoformat()
+    except (ValueError, re.error):
+        return None
+
+
+def _from_dates(table: Table, texts: pa.Array, refuse: Refuse) -> Times:
+    day, time, offset = (part.fill_null("") for part in pc.extract_regex(texts, PARTS).flatten())
+    days, order = _settle_order(table, day, refuse)
+    clock, ahead = _each(time, parse_time), _each(offset, parse_offset)
+    if np.isnan(clock).any():
+        refuse(np.isnan(clock), f"has no valid time of day. {_ADVICE}")
+    wall = days.astype(np.int64) * _DAY + clock.astype(np.int64)
+    rows, naive = np.arange(len(wall)), np.isnan(ahead)
+    if naive.all():
+        return Times(rows, wall, wall, order=order)
+    if naive.any():
+        refuse(naive, "has no UTC offset, though other times have. Give all of them one, or none.")
+    instants = wall - ahead.astype(np.int64)
+    zone = datetime.timezone(datetime.timedelta(microseconds=ahead[instants.argmax()]))
+    return Times(rows, instants, wall, zone=zone, order=order)
+
+
+def _each(texts: pa.Array, parse: Callable[..., int | None], *arguments: str) -> np.ndarray:
+    """Parse each distinct text once. The result is float64, and NaN where that failed."""
+    encoded = pc.dictionary_encode(texts)
+    parsed = [parse(text, *arguments) for text in encoded.dictionary.to_pylist()]
+    return np.array(parsed, np.float64)[encoded.indices.to_numpy()]
+
+
+def _settle_order(table: Table, texts: pa.Array, refuse: Refuse) -> tuple[np.ndarray, str | None]:
+    """Return the days, read in the one order of day and month that suits the whole column."""
+    ordered = np.asarray(pc.match_substring_regex(texts, r"(^|[^\d])\d\d?\D+\d\d?\D+\d{2,4}$"))
+    ordered = ordered & ~np.asarray(pc.match_substring_regex(texts, r"^\d{4}"))
+    if table.given.date_format in ORDERS:
+        orders = [table.given.date_format]
+    elif pc.all(pc.match_substring_regex(texts, r"^\d\d-\d\d-\d\d$")).as_py():
+        orders = list(ORDERS)
+    else:
+        orders = list(ORDERS[: 2 if ordered.any() else 1])
+    readings = {order: _each(texts, parse_day, order) for order in orders}
+    valid = {order: days for order, days in readings.items() if not np.isnan(days).any()}
+    if not valid:
+        wrong = min((np.isnan(days) for days in readings.values()), key=np.sum)
+        refuse(wrong, f"is not a date{' in the order of the others' * ordered.any()}. {_ADVICE}")
+    order, days = max(valid.items(), key=lambda reading: _fullness(reading[1]))
+    rivals = [other for other in valid.values() if not np.array_equal(other, days)]
+    if any(_fullness(other) > _fullness(days) / 4 or _fullness(days) < 0.5 for other in rivals):
+        if table.usual.date_format in valid:
+            order = table.usual.date_format
+        elif pc.all(pc.match_substring(texts, ".")).as_py() and "day-first" in valid:
+            order = "day-first"
+        else:
+            refuse(
+                days != rivals[0],
+                "can be read in more than one way, and no other date settles it. Give "
+                "--date-format day-first, month-first, or a pattern such as %y-%m-%d.",
+            )
+    proven = ordered.any() and (rivals or len(valid) == 1)
+    return valid[order], order if proven else None
+
+
+def _fullness(days: np.ndarray) -> float:
+    """Return the share of the points of a regular grid that `days` would fill."""
+    gaps = np.diff(np.unique(days))
+    return len(gaps) * gaps.min() / gaps.sum() if len(gaps) else 1.0

@@ -1,0 +1,113 @@
+"""Numbers as people write them: either decimal mark, with or without thousands separators."""
+
+import re
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jaxtrain._core._errors import InputError
+from jaxtrain.data._table import Table, as_text, is_missing, is_text
+
+BOOLEANS = {"true": "1", "false": "0"}
+
+_SPACES = " \u00a0\u202f\u2009'’"
+_GROUPING = {".": "," + _SPACES, ",": "." + _SPACES}
+_PATTERNS = {
+    mark: rf"^[+-]?((\d+|[1-9]\d{{0,2}}([{group}]\d{{2,3}})*[{group}]\d{{3}})([{mark}]\d*)?"
+    rf"|[{mark}]\d+)(e[+-]?\d+)?$"
+    for mark, group in _GROUPING.items()
+}
+_CURRENCY = "[ \u00a0]?[$€£¥₹][ \u00a0]?"
+_NUMBER = re.compile("|".join([*_PATTERNS.values(), "^[+-]?inf(inity)?$"]), re.ASCII)
+
+
+def is_number(text: str) -> bool:
+    return bool(_NUMBER.match(re.sub(_CURRENCY, "", text.lower().replace("−", "-")).strip("()")))
+
+
+def read_numbers(
+    table: Table, column: str, place: Callable[[int], str] | None = None, advice: str = ""
+) -> np.ndarray:
+    """Return a column as float64, with NaN where it is missing and 0 or 1 for booleans.
+
+    Raises for text, infinity and an unsettled decimal mark, at the `place` of the row.
+    """
+    values = table.columns[column]
+
+    def refuse(wrong: np.ndarray, problem: str) -> None:
+        if wrong.any():
+            row = int(wrong.argmax())
+            raise InputError(
+                f"{table.name}, {(place or table.place)(row)}: "
+                f"{str(values[row].as_py())!r} in column {column!r} {problem}"
+            )
+
+    numbers = _cast(table, values)
+    if numbers is None:
+        texts = _tidy(values)
+        fits = {mark: _matches(texts, pattern) for mark, pattern in _PATTERNS.items()}
+        mark = table.given.decimal or _evident_mark(texts) or _mark_of_table(table)
+        if mark is None:
+            refuse(
+                fits["."] & fits[","] & _matches(texts, "," if table.plain_points else "[.,]"),
+                "could have a decimal mark or a thousands separator. "
+                "Say which mark is the decimal one, with --decimal . or --decimal ,",
+            )
+            mark = "."
+        missing = np.asarray(is_missing(texts))
+        wrong = ~fits[mark] & ~missing
+        refuse(
+            wrong & (fits["."] | fits[","]),
+            f"is not a number with {mark!r} as its decimal mark. Correct it, or give --decimal.",
+        )
+        refuse(wrong, f"is not a finite number. Correct it, or leave the cell empty.{advice}")
+        digits = pc.replace_substring_regex(texts, f"[+{_GROUPING[mark]}]", "")
+        digits = pc.if_else(missing, "nan", pc.replace_substring(digits, mark, "."))
+        numbers = digits.cast(pa.float64()).to_numpy()
+    refuse(np.isinf(numbers), "is not a finite number. Correct it, or leave the cell empty.")
+    return numbers
+
+
+def _cast(table: Table, values: pa.ChunkedArray) -> np.ndarray | None:
+    """Return the numbers if Arrow alone can be trusted with them, which is many times faster."""
+    if pa.types.is_temporal(values.type):
+        return None
+    try:
+        numbers = values.cast(pa.float64(), safe=False).to_numpy()
+    except pa.ArrowException:
+        return None
+    if not is_text(values) or table.given.decimal == ".":
+        return numbers
+    if table.given.decimal is None and table.plain_points:
+        return numbers
+    settled = table.given.decimal is None and _evident_mark(_tidy(values[:1000])) == "."
+    return numbers if settled else None
+
+
+def _tidy(values: pa.ChunkedArray) -> pa.ChunkedArray:
+    texts = pc.utf8_lower(as_text(values))
+    changes = {"−": "-", _CURRENCY: "", r"^\((.+)\)$": r"-\1"}
+    for pattern, replacement in (changes | {f"^{k}$": v for k, v in BOOLEANS.items()}).items():
+        texts = pc.replace_substring_regex(texts, pattern, replacement)
+    return texts
+
+
+def _matches(texts: pa.ChunkedArray, pattern: str) -> np.ndarray:
+    return np.asarray(pc.match_substring_regex(texts, pattern), bool)
+
+
+def _evident_mark(texts: pa.ChunkedArray) -> str | None:
+    """Return the decimal mark with which more of the cells are numbers."""
+    points, commas = (_matches(texts, _PATTERNS[mark]).sum() for mark in ".,")
+    return None if points == commas else "." if points > commas else ","
+
+
+def _mark_of_table(table: Table) -> str | None:
+    """Return the mark that the table's first cells, or else earlier tables, make evident."""
+    rows = max(5, 2000 // len(table.columns))
+    starts = [values[:rows] for values in list(table.columns.values())[:400] if is_text(values)]
+    chunks = [chunk for values in starts for chunk in values.cast(pa.string()).chunks]
+    mark = _evident_mark(_tidy(pa.chunked_array(chunks, pa.string())))
+    return mark or table.usual.decimal

@@ -1,0 +1,1 @@
+"""Reading users' series, in any layout, into a `Panel`."""

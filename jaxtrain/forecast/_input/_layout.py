@@ -1,0 +1,214 @@
+"""Working out which columns of a table hold the ids, the times and the values."""
+
+import dataclasses
+import functools
+import itertools
+import logging
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn
+
+from jaxtrain._core._errors import InputError, some
+from jaxtrain.data._kinds import cell_kind, column_kind
+from jaxtrain.data._table import UNNAMED, Table, fold
+from jaxtrain.forecast._input._options import DataOptions
+
+_ID_NAMES = ("unique_id", "item_id", "series_id", "series_name", "series", "id")
+_TIME_NAMES = ("ds", "timestamp", "datetime", "date", "time", "time_idx", "t", "step", "period")
+_CALENDAR_NAMES = ("year", "quarter", "month", "week", "day", "hour")
+_TARGET_NAMES = ("y", "target", "value")
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Columns by their role. In the rows layout, `target` has a column for each step."""
+
+    kind: str
+    id: tuple[str, ...] = ()
+    time: str | None = None
+    target: tuple[str, ...] = ()
+    every_number: bool = False
+
+
+def work_out(
+    table: Table, options: DataOptions, remembered: Mapping[str, Any], *, targets: bool = True
+) -> Layout:
+    """Obey `options`, then follow `remembered` where it fits, then go by names and contents."""
+    return _Survey(table, options, remembered).layout(targets)
+
+
+class _Survey:
+    def __init__(self, table: Table, options: DataOptions, remembered: Mapping[str, Any]) -> None:
+        self.table, self.options, self.remembered = table, options, remembered
+        self.kind = functools.cache(functools.partial(column_kind, table))
+        self.ids = self._chosen("id", options.id)
+        self.targets = self._chosen("target", options.target)
+        self.time = next(iter(self._chosen("time", [options.time] if options.time else [])), None)
+        taken = {*self.ids, *self.targets, self.time, *map(table.find, options.covariates)}
+        self.free = [column for column in table.columns if column not in taken]
+
+    def layout(self, targets: bool) -> Layout:
+        kind = self.options.layout
+        if kind == "rows" or (kind is None and targets and self._has_a_series_a_row()):
+            return self._rows()
+        if kind != "matrix":
+            self.time = self.time or self._find_time()
+        if kind in (None, "long"):
+            self.ids = self.ids or self._find_ids()
+        elif self.options.id:
+            self._refuse(f"the {kind} layout has no id column. Leave out --id or --layout")
+        else:
+            self.ids = ()
+        if kind == "wide" and self.time is None:
+            self._refuse("no column holds dates. Name the time column with --time")
+        kind = "long" if self.ids else kind or ("wide" if self.time else "matrix")
+        if not targets:
+            return Layout(kind, self.ids, self.time)
+        if kind == "long":
+            return Layout(kind, self.ids, self.time, self._find_target())
+        if self.targets:
+            return Layout(kind, (), self.time, self.targets)
+        if self.time and fold(self.time) == "ds" and (found := self._named(["y"])):
+            return Layout(kind, (), self.time, (found,))
+        return Layout(kind, (), self.time, self._find_series(), every_number=True)
+
+    def _chosen(self, role: str, given: Iterable[str]) -> tuple[str, ...]:
+        if given:
+            return tuple(self.table.require(name, f"named by --{role}") for name in given)
+        names = self.remembered.get(role) or []
+        found = [self.table.find(name) for name in ([names] if isinstance(names, str) else names)]
+        present = tuple(column for column in found if column)
+        return present if role == "target" or len(present) == len(found) else ()
+
+    def _named(self, names: Iterable[str]) -> str | None:
+        folded = {fold(column): column for column in self._rest()}
+        return next((folded[name] for name in names if name in folded), None)
+
+    def _rest(self, *kinds: str) -> list[str]:
+        rest = [column for column in self.free if column != self.time and column not in self.ids]
+        return [column for column in rest if not kinds or self.kind(column) in kinds]
+
+    def _count(self, column: str) -> int:
+        return len(self.table.distinct(column)[1])
+
+    def _refuse(self, problem: str) -> NoReturn:
+        raise InputError(f"{self.table.name}: {problem}. {self.table.listing()}")
+
+    def _has_a_series_a_row(self) -> bool:
+        columns = list(self.table.columns)
+        if self.time or self.targets or len(columns) < 2:
+            return False
+        if not self.table.headed:
+            steps = columns[1:]
+        else:
+            steps = list(itertools.takewhile(_names_a_step, reversed(columns[1:])))[::-1]
+            if len(steps) > 1 and all(cell_kind(step) == "date" for step in steps):
+                return True
+        labels = [column for column in columns if column not in set(steps[:20])][:20]
+        if not steps or any(self.kind(column) == "date" for column in [*labels, steps[0]]):
+            return False
+        if self.ids or self.kind(columns[0]) == "text":
+            return len(steps) > 1 and (
+                bool(self.ids) or self._count(columns[0]) > len(self.table) / 2
+            )
+        return self.remembered.get("numeric_rows", False)
+
+    def _rows(self) -> Layout:
+        rest = self._rest()
+        if self.table.headed and len(named := [c for c in rest if _names_a_step(c)]) > 1:
+            rest = named
+        first = self._named(_ID_NAMES) or next(iter(self.table.columns))
+        if not self.ids and (self.kind(first) == "text" or self._numbers_the_rows(first)):
+            self.ids = (first,)
+        rest = [column for column in rest if column not in self.ids]
+        steps = tuple(itertools.dropwhile(lambda column: self.kind(column) == "text", rest))
+        if not steps:
+            self._refuse("no column holds values. Check --layout and --id")
+        return Layout("rows", self.ids, None, steps, every_number=True)
+
+    def _numbers_the_rows(self, column: str) -> bool:
+        if fold(column) in _ID_NAMES or column.startswith(UNNAMED):
+            return True
+        cells = self.table.sample(column)
+        whole = len(cells) > 2 and all(cell.isdecimal() for cell in cells)
+        return whole and all(int(b) == int(a) + 1 for a, b in itertools.pairwise(cells))
+
+    def _find_time(self) -> str | None:
+        if found := self._named(["ds"]):
+            return found
+        rest = self._rest()
+        # In a table of hundreds of series, the times are at one end.
+        dates = [c for c in dict.fromkeys(rest[:40] + rest[-5:]) if self.kind(c) == "date"]
+        if dates:
+            return max(dates, key=self._count) if len(dates) > 1 else dates[0]
+        if found := self._named(_TIME_NAMES):
+            return found
+        parts = [column for column in rest if fold(column) in _CALENDAR_NAMES]
+        if len(parts) > 1:
+            self._refuse(
+                f"the time seems to be split over {some(parts)}. Join them into one column, "
+                "or name the right one with --time"
+            )
+        return parts[0] if parts else None
+
+    def _find_ids(self) -> tuple[str, ...]:
+        repeats = self.time is not None and self._count(self.time) < len(self.table)
+        named = self._named(_ID_NAMES)
+        if named and (fold(named) != "id" or self._count(named) < len(self.table)):
+            return (named,)
+        if self.time and not repeats:
+            texts = [column for column in self._rest()[:40] if self.kind(column) == "text"]
+            return tuple(texts) if len(texts) == 1 and self._count(texts[0]) == 1 else ()
+        texts = [column for column in self._rest("text") if self._count(column) > 1]
+        if self.time and len(texts) == 1:
+            return (texts[0],)
+        if self.time is None and texts:
+            self._refuse(
+                f"no column holds dates, and it is not plain what {texts[0]!r} is. Name the "
+                "columns with --time, --id and --target, or give --layout"
+            )
+        crowded = self.time is not None and self._count(self.time) <= len(self.table) / 2
+        if crowded and (
+            texts or (len(self._rest()) > (not self.targets) and not self.options.duplicates)
+        ):
+            self._refuse(
+                "times repeat, so there seem to be several series. Name the columns that tell "
+                "them apart with --id, once for each, and the values with --target"
+            )
+        return ()
+
+    def _find_target(self) -> tuple[str, ...]:
+        if len(self.targets) > 1:
+            self._refuse("a table with ids has one column of values. Give --target once")
+        if self.targets:
+            return self.targets
+        if named := self._named(_TARGET_NAMES):
+            return (named,)
+        earlier = self.remembered.get("target")
+        if earlier and list(self.ids) == self.remembered.get("id"):
+            self._refuse(f"the target {earlier[0]!r} is missing. Add it, or give --target")
+        rest = [column for column in self._rest() if not column.startswith(UNNAMED)]
+        numbers = [column for column in rest if self.kind(column) == "number"] or rest
+        if len(numbers) != 1:
+            self._refuse("it is not plain which column to forecast. Name it with --target")
+        return (numbers[0],)
+
+    def _find_series(self) -> tuple[str, ...]:
+        rest = [column for column in self._rest() if not column.startswith(UNNAMED)]
+        series = [column for column in rest if self.kind(column) in ("number", "empty")]
+        if self.time and len(series) > 1:
+            series = [c for c in series if fold(c) not in ("id", "index")]
+        if not series and len(rest) != 1:
+            self._refuse("no column holds numbers to forecast. Name one with --target")
+        earlier = self.remembered.get("target")
+        if earlier and self.remembered.get("layout") != "long" and self.table.headed:
+            logging.getLogger("jaxtrain").warning(
+                f"{self.table.name} has no column {some(earlier)}, so {some(series or rest)} "
+                "is read instead."
+            )
+        return tuple(series or rest)
+
+
+def _names_a_step(column: str) -> bool:
+    numbered = re.fullmatch(rf"(?i)([a-z]{{0,6}}[ _.]?|{UNNAMED})\d+", column)
+    return bool(numbered) or cell_kind(column) == "date"

@@ -1,0 +1,148 @@
+"""From a source to its records in order, and the schema that says how they were read."""
+
+import dataclasses
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from jaxtrain.data._dates import read_times
+from jaxtrain.data._table import UNNAMED, Notation, Table
+from jaxtrain.forecast._frequency import Frequency
+from jaxtrain.forecast._input._grid import count_within, in_order
+from jaxtrain.forecast._input._layout import Layout, work_out
+from jaxtrain.forecast._input._options import COVARIATE_ROLES, DataOptions
+from jaxtrain.forecast._input._records import Records, read_records, time_of_day_column
+from jaxtrain.forecast._input._sequences import ID, START, TARGET, Sequences
+from jaxtrain.forecast._input._sources import open_source
+from jaxtrain.forecast._input._spacing import times_from_starts
+
+Schema = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    """`options` are those given, completed from the remembered ones and the source itself."""
+
+    records: Records
+    options: DataOptions
+    schema: Schema
+
+
+def open_with(
+    source: Any, options: DataOptions, remembered: Mapping[str, Any]
+) -> Table | Sequences:
+    names = [field.name for field in dataclasses.fields(Notation)]
+    given = Notation(**{name: getattr(options, name) for name in names})
+    return open_source(source, given, Notation(**{name: remembered.get(name) for name in names}))
+
+
+def table_of(opened: Table | Sequences) -> Table:
+    return opened if isinstance(opened, Table) else opened.table
+
+
+def load(
+    opened: Table | Sequences,
+    options: DataOptions,
+    remembered: Mapping[str, Any],
+    *,
+    targets: bool = True,
+) -> Loaded:
+    table = table_of(opened)
+    options = _complete(table, options, remembered)
+    if isinstance(opened, Sequences):
+        layout = Layout("long", (ID,), None, (TARGET,), every_number=True)
+    else:
+        layout = work_out(table, options, remembered, targets=targets)
+    if table.skipped and layout.time is None and layout.kind != "rows":
+        logging.getLogger("jaxtrain").warning(
+            f"{table.name}: skipped {table.skipped} blank rows. If they are missing steps, "
+            "write NA in them."
+        )
+    records = in_order(read_records(table, layout, _kinds(table, options, remembered)))
+    schema = _schema(table, layout, options, records)
+    if isinstance(opened, Sequences):
+        schema |= {"layout": opened.kind, "id": []}
+        options = dataclasses.replace(options, freq=options.freq or opened.freq)
+        records = _dated(records, opened, options.freq or remembered.get("freq"))
+    return Loaded(records, options, schema)
+
+
+def _complete(table: Table, options: DataOptions, remembered: Mapping[str, Any]) -> DataOptions:
+    roles = {}
+    for role in COVARIATE_ROLES:
+        given = [name for group in getattr(options, role) for name in _members(table, group)]
+        roles[role] = given or remembered.get(role, [])
+        for name in roles[role]:
+            table.require(name, f"named by --{role}" if given else f"a {role} covariate of the run")
+    duplicates = options.duplicates or remembered.get("duplicates")
+    return dataclasses.replace(options, duplicates=duplicates, **roles)
+
+
+def _members(table: Table, name: str) -> list[str]:
+    """A GluonTS field such as feat_static_cat stands for all of its columns."""
+    if not re.match("(past_)?feat_", name) or table.find(name):
+        return [name]
+    return [c for c in table.columns if re.fullmatch(rf"{re.escape(name)}_\d+", c)] or [name]
+
+
+def _kinds(
+    table: Table, options: DataOptions, remembered: Mapping[str, Any]
+) -> dict[str, bool | None]:
+    """Return whether each covariate is categorical, or None where nothing says."""
+    forced = [
+        table.require(name, "named by --categorical")
+        for group in options.categorical
+        for name in _members(table, group)
+    ]
+    earlier = {
+        name: name in remembered.get("categorical", ())
+        for role in COVARIATE_ROLES
+        for name in remembered.get(role, ())
+    }
+    return {
+        name: table.find(name) in forced
+        or bool(re.match(r".*feat_\w+_cat", name))
+        or earlier.get(name)
+        for name in options.covariates
+    }
+
+
+def _dated(records: Records, sequences: Sequences, freq: str | None) -> Records:
+    if sequences.starts is None:
+        return records
+    starts = read_times(sequences.starts, START)
+    if freq is None or not starts.dated:
+        logging.getLogger("jaxtrain").warning(
+            f"{records.name} does not say its frequency, so its start dates are not used. "
+            "Give --freq."
+        )
+        return records
+    steps = count_within(records.series)
+    times = times_from_starts(starts, Frequency.parse(freq), records.series, steps)
+    return dataclasses.replace(records, times=times)
+
+
+def _schema(table: Table, layout: Layout, options: DataOptions, records: Records) -> Schema:
+    used = {*layout.id, *layout.target, layout.time, *map(table.find, options.covariates)}
+    used.add(layout.time and time_of_day_column(table, layout.time))
+    # The numbers of columns without names would mean something else in another table.
+    named = table.headed
+    time = layout.time if named and not str(layout.time).startswith(UNNAMED) else options.time
+    schema = {
+        "layout": layout.kind,
+        "id": list(layout.id if named else options.id),
+        "time": time,
+        "target": [] if layout.every_number else list(layout.target if named else options.target),
+        **{role: list(getattr(options, role)) for role in COVARIATE_ROLES},
+        "categorical": [n for n, c in records.covariates.items() if c.categories is not None],
+        "duplicates": options.duplicates,
+        "decimal": options.decimal,
+        "date_format": options.date_format or (records.times and records.times.order),
+        "sheet": options.sheet,
+        "ignored": [c for c in table.columns if c not in used and not c.startswith(UNNAMED)],
+    }
+    if layout.kind == "rows" and (not layout.id or all(map(str.isdecimal, records.ids))):
+        # Such a table looks just like a matrix.
+        schema["numeric_rows"] = True
+    return schema

@@ -1,0 +1,88 @@
+"""Reading users' series into a `Panel`, and saying what was chosen."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from jaxtrain._core._errors import InputError, some
+from jaxtrain.forecast._input._following import read_following
+from jaxtrain.forecast._input._grid import count_within, locate, to_panel
+from jaxtrain.forecast._input._load import load, open_with
+from jaxtrain.forecast._input._options import COVARIATE_ROLES, DataOptions
+from jaxtrain.forecast._input._records import Records
+from jaxtrain.forecast._input._spacing import make_clock, ticks_for
+from jaxtrain.forecast._panel import Panel
+
+__all__ = ["describe", "read_following", "read_panel"]
+
+_NO_OPTIONS = DataOptions()
+_LAYOUTS = {
+    "long": "a row a point",
+    "wide": "a column a series",
+    "matrix": "a column a series",
+    "rows": "a row a series",
+}
+
+
+def read_panel(
+    source: Any,
+    options: DataOptions = _NO_OPTIONS,
+    *,
+    remembered: Mapping[str, Any] | None = None,
+    counts: bool = False,
+) -> Panel:
+    """Read a file, a folder, a pandas frame or series, an array, or a list or dict of arrays.
+
+    Args:
+        remembered: The schema of an earlier panel. It applies where it fits this source, and
+            where `options` say nothing.
+        counts: Refuse a target that is negative or fractional.
+    """
+    remembered = remembered or {}
+    loaded = load(open_with(source, options, remembered), options, remembered)
+    # Arrow would otherwise keep the memory of the table's text for itself.
+    pa.default_memory_pool().release_unused()
+    records = loaded.records
+    if counts:
+        _check_counts(records)
+    clock = make_clock(records, loaded.options.freq, remembered)
+    if records.times is None:
+        positions = count_within(records.series)
+    else:
+        positions = locate(records, clock, ticks_for(clock.step, records.times))
+    panel = to_panel(records, positions, clock, loaded.options)
+    spacing = {"freq": clock.freq, "step": None if clock.dated else clock.step.count}
+    return dataclasses.replace(panel, schema=loaded.schema | spacing)
+
+
+def describe(panel: Panel) -> str:
+    """Return a line on the series, and a line on how they were read."""
+    schema, clock = panel.schema, panel.clock
+    shortest, longest = panel.lengths.min(), panel.lengths.max()
+    lengths = f"{longest:,}" if shortest == longest else f"{shortest:,} to {longest:,}"
+    facts = [f"{len(panel):,} series of {lengths} points"]
+    facts += [] if clock.dated else ["undated"]
+    facts += [f"frequency {clock.freq}"] if clock.freq else []
+    if missing := int(np.isnan(panel.values).sum()):
+        facts.append(f"{missing:,} missing")
+    choices = [_LAYOUTS.get(schema["layout"], schema["layout"])]
+    columns = {**schema, "time": [schema["time"]] if schema["time"] else []}
+    if schema["layout"] in ("wide", "matrix") and not schema["target"]:
+        choices[0] += f" ({some(panel.ids)})"
+    for role in ("id", "time", "target", *COVARIATE_ROLES, "categorical", "ignored"):
+        choices += [f"{role} {some(columns[role])}"] if columns[role] else []
+    choices += [f"dates {schema['date_format']}"] if schema["date_format"] else []
+    return f"{panel.name}: {', '.join(facts)}.\nRead as {'; '.join(choices)}."
+
+
+def _check_counts(records: Records) -> None:
+    wrong = (records.values < 0) | (records.values % 1 > 0)
+    if wrong.any():
+        record = int(wrong.argmax())
+        raise InputError(
+            f"{records.where(record)}: {records.values[record]:.15g} is not a count. A count head "
+            "needs whole numbers of at least 0. Correct it, or choose another head."
+        )

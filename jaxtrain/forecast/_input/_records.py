@@ -1,0 +1,172 @@
+"""A table in any layout as one record for each point, in the order of the table."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jaxtrain._core._errors import InputError
+from jaxtrain.data._dates import Times, read_times
+from jaxtrain.data._kinds import cell_kind, column_kind
+from jaxtrain.data._numbers import BOOLEANS, read_numbers
+from jaxtrain.data._table import MISSING, Table, as_text, is_text
+from jaxtrain.forecast._input._layout import Layout
+from jaxtrain.forecast._panel import Covariate
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Records:
+    """Record `i` is a point of the series `ids[series[i]]`.
+
+    Attributes:
+        times: None if the points of each series simply follow one another.
+        place: Says where a record came from, such as "line 12".
+    """
+
+    name: str
+    ids: tuple[str, ...]
+    series: np.ndarray
+    times: Times | None
+    values: np.ndarray
+    covariates: dict[str, Covariate]
+    place: Callable[[int], str]
+
+    def where(self, record: int) -> str:
+        return f"{self.name}, series {self.ids[self.series[record]]!r}, {self.place(record)}"
+
+    def take(self, records: np.ndarray) -> "Records":
+        place = self.place
+        return dataclasses.replace(
+            self,
+            series=self.series[records],
+            times=self.times and self.times.take(records),
+            values=self.values[records],
+            covariates={name: values.take(records) for name, values in self.covariates.items()},
+            place=lambda record: place(records[record]),
+        )
+
+
+def read_records(table: Table, layout: Layout, categorical: Mapping[str, bool | None]) -> Records:
+    """`categorical` has the covariates to read, with None where their contents are to decide."""
+    series, ids = _read_ids(table, layout.id) if layout.id else (np.zeros(len(table), "i4"), ())
+
+    def place(row: int) -> str:
+        return f"series {ids[series[row]]!r}, {table.place(row)}" if ids else table.place(row)
+
+    times = read_times(*_with_time_of_day(table, layout.time)) if layout.time else None
+    columns = [read_numbers(table, column, place) for column in layout.target]
+    columns = columns or [np.full(len(table), np.nan)]
+    covariates = {
+        name: _read_covariate(table, table.find(name) or name, choice, place)
+        for name, choice in categorical.items()
+    }
+    ids = ids or layout.target or ("0",)
+    records = Records(table.name, ids, series, times, columns[0], covariates, table.place)
+    if layout.kind == "rows":
+        return _from_rows(records, table, layout, np.stack(columns, axis=1))
+    if len(columns) == 1:
+        return records
+    return dataclasses.replace(
+        records.take(np.tile(np.arange(len(table), dtype=np.int32), len(columns))),
+        series=np.repeat(np.arange(len(columns), dtype=np.int32), len(table)),
+        values=np.concatenate(columns),
+    )
+
+
+def _read_ids(table: Table, columns: tuple[str, ...]) -> tuple[np.ndarray, tuple[str, ...]]:
+    codes, ids = np.zeros(len(table), np.int32), [()]
+    for column in columns:
+        part, labels = table.labels(column)
+        if "" in labels:
+            raise InputError(
+                f"{table.name}, {table.place(int((part == labels.index('')).argmax()))}: "
+                f"the id in column {column!r} is empty. Fill it in, or remove the row."
+            )
+        codes, pairs = pd.factorize(codes * np.int64(len(labels)) + part)
+        ids = [(*ids[pair // len(labels)], labels[pair % len(labels)]) for pair in pairs]
+    names = pd.Index(["/".join(parts) for parts in ids])
+    if names.has_duplicates:
+        raise InputError(
+            f"{table.name}: two series are both called {names[names.duplicated()][0]!r} once "
+            "their ids are joined with '/'. Rename one."
+        )
+    return codes.astype(np.int32), tuple(names)
+
+
+def _with_time_of_day(table: Table, column: str) -> tuple[Table, str]:
+    """Join a column of dates to the column of times of day that follows it, if one does."""
+    if (clock := time_of_day_column(table, column)) is None:
+        return table, column
+    day = pc.replace_substring_regex(as_text(table.columns[column]), r"[T ]00:00:00[.0]*$", "")
+    joined = pc.binary_join_element_wise(day, as_text(table.columns[clock]), " ")
+    return dataclasses.replace(table, columns={column: joined}), column
+
+
+def time_of_day_column(table: Table, column: str) -> str | None:
+    names = list(table.columns)
+    after = next(iter(names[names.index(column) + 1 :]), None)
+    if after is None or column_kind(table, after) != "time of day":
+        return None
+    timed = any(re.search(r"[1-9]\d?:\d\d|:0?[1-9]", text) for text in table.sample(column))
+    return None if timed or column_kind(table, column) != "date" else after
+
+
+def _read_covariate(
+    table: Table, column: str, categorical: bool | None, place: Callable[[int], str]
+) -> Covariate:
+    if categorical is None:
+        # Codes such as 007 are names, not amounts.
+        padded = is_text(table.columns[column]) and any(
+            re.fullmatch(r"0\d+", text) for text in table.sample(column)
+        )
+        categorical = padded or column_kind(table, column) not in ("number", "boolean", "empty")
+    if not categorical:
+        advice = f" If the column holds categories, train with --categorical {column}."
+        return Covariate(read_numbers(table, column, place, advice))
+    codes, labels = table.labels(column)
+    names = [_category(label) for label in labels]
+    categories = sorted({name for name in names if name is not None})
+    ranks = pd.Index(categories, object).get_indexer(pd.Index(names, object))
+    return Covariate(ranks.astype(np.int32)[codes], tuple(categories))
+
+
+def _category(label: str) -> str | None:
+    """Spell a category in the same way whichever program saved it."""
+    if label.lower() in MISSING - {"none", "nil"}:
+        return None
+    return BOOLEANS.get(label.lower()) or re.sub(r"^(-?\d+)\.0$", r"\1", label)
+
+
+def _from_rows(records: Records, table: Table, layout: Layout, values: np.ndarray) -> Records:
+    """Unroll `values`, shape (rows, steps), without the empty cells that pad each row."""
+    times = _times_in_header(table, layout.target)
+    if not layout.id:
+        numbers = np.arange(len(values), dtype=np.int32)
+        records = dataclasses.replace(records, ids=tuple(map(str, numbers)), series=numbers)
+    if times is None and len(records.ids) < len(values):
+        second = int(pd.Index(records.series).duplicated().argmax())
+        raise InputError(
+            f"{records.where(second)}: this series already has a row. Remove one, or name the "
+            "columns that tell the rows apart with --id."
+        )
+    observed = ~np.isnan(values)
+    observed[:, 0] = True
+    rows, steps = np.nonzero(np.logical_or.accumulate(observed[:, ::-1], axis=1)[:, ::-1])
+    return dataclasses.replace(
+        records.take(rows), times=times and times.take(steps), values=values[rows, steps]
+    )
+
+
+def _times_in_header(table: Table, columns: tuple[str, ...]) -> Times | None:
+    dated = (
+        cell_kind(name) == "date" or re.fullmatch(r"(1[89]|20)\d{2,6}", name) for name in columns
+    )
+    if not all(dated):
+        return None
+    header: dict[str, Any] = {"date": pa.chunked_array([columns])}
+    return read_times(dataclasses.replace(table, columns=header, place=lambda _: "header"), "date")
