@@ -49,7 +49,7 @@ _EPOCH = datetime.date(1970, 1, 1)
 
 def parse_day(text: str, order: str) -> int | None:
     """Return days since 1970. A month, a quarter or a week stands for its first day."""
-    if re.fullmatch(r"[+-]?\d*[.,]\d*|[+-].*", text) and not re.fullmatch(r"[01]\d\.20\d\d", text):
+    if re.fullmatch(r"[+-].*|\d{4}[.,]\d", text):
         return None
     words = " ".join(re.findall(r"\d+|[^\W\d_]+", _NOISE.sub("", text.lower())))
     for form in (*_PLAIN, _ORDERED[order]):
@@ -89,5 +89,7 @@ def parse_offset(text: str) -> int | None:
 
 
 def is_date(text: str) -> bool:
+    """Only a likely year counts, so that an id such as 1001-2 is not taken for a month."""
     parts = re.match(PARTS, text, re.DOTALL)
-    return parts is not None and any(parse_day(parts["day"], o) is not None for o in ORDERS[:2])
+    days = (parse_day(parts["day"], order) for order in ORDERS[:2]) if parts else ()
+    return any(day is not None and 1600 <= 1970 + day / 365.25 < 2300 for day in days)

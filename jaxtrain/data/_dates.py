@@ -17,7 +17,7 @@ from jaxtrain.data._table import Table, as_text, fold
 
 _DAY = 86_400_000_000
 _COMPACT = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
-_ADVICE = "Correct it, or give its pattern, as in --date-format %d/%m/%Y."
+_ADVICE = "Correct it, remove the row, or give a pattern such as --date-format %d/%m/%Y."
 
 Refuse = Callable[[np.ndarray, str], NoReturn]
 
@@ -79,7 +79,8 @@ def compact_pattern(texts: list[str]) -> str | None:
     pattern = _COMPACT.get(len(texts[0])) if texts else None
     if pattern is None:
         return None
-    form = re.compile(r"(1[6-9]|2[01])\d\d(0[1-9]|1[0-2])((0[1-9]|[12]\d|3[01])([0-2]\d)?\d*)?")
+    # Longer numbers that start with 18 are more likely to be seconds since 1970.
+    form = re.compile(r"(18(?=\d{6}$)|19|20)\d\d(0[1-9]|1[0-2])((0[1-9]|[12]\d|3[01])\d*)?")
     dates = sum(len(text) == len(texts[0]) and bool(form.fullmatch(text)) for text in texts)
     return pattern if dates >= 0.75 * len(texts) else None
 
@@ -93,6 +94,8 @@ def _from_text(table: Table, column: str, texts: pa.Array, refuse: Refuse) -> Ti
     pattern = table.given.date_format
     if not pattern and "%" in (usual := table.usual.date_format or ""):
         pattern = usual if _strptime(texts[0].as_py(), usual) else None
+    if not pattern and re.search("date|^month$|^week$", fold(column)):
+        texts = _without_serials(texts)
     whole = np.asarray(pc.match_substring_regex(texts, r"^[+-]?\d{1,18}(\.0*)?$"))
     if "%" not in (pattern or "") and whole.mean() > 0.5:
         texts = pc.replace_substring_regex(texts, r"^\+|\.0*$", "")
@@ -107,9 +110,17 @@ def _from_text(table: Table, column: str, texts: pa.Array, refuse: Refuse) -> Ti
     if pattern and "%" in pattern:
         written = [_strptime(text, pattern) for text in texts.to_pylist()]
         if None in written:
-            refuse(np.equal(written, None), f"is not a date of the form {pattern}. {_ADVICE}")
+            refuse(pd.isna(written), f"is not a date of the form {pattern}. {_ADVICE}")
         texts = pa.array(written)
     return _from_dates(table, texts, refuse)
+
+
+def _without_serials(texts: pa.Array) -> pa.Array:
+    """Spell out a column of a spreadsheet's day numbers, such as 45352 for 1 March 2024."""
+    if not pc.all(pc.match_substring_regex(texts, r"^[2-5]\d{4}(\.\d+)?$")).as_py():
+        return texts
+    seconds = np.round(texts.cast(pa.float64()).to_numpy() * 86400).astype("m8[s]")
+    return pa.array((np.datetime64("1899-12-30") + seconds).astype(str))
 
 
 def _strptime(text: str, pattern: str) -> str | None:
@@ -157,7 +168,8 @@ def _settle_order(table: Table, texts: pa.Array, refuse: Refuse) -> tuple[np.nda
     valid = {order: days for order, days in readings.items() if not np.isnan(days).any()}
     if not valid:
         wrong = min((np.isnan(days) for days in readings.values()), key=np.sum)
-        refuse(wrong, f"is not a date{' in the order of the others' * ordered.any()}. {_ADVICE}")
+        kind = "a date in the order of the others" if ordered[wrong.argmax()] else "a date"
+        refuse(wrong, f"is not {kind}. {_ADVICE}")
     order, days = max(valid.items(), key=lambda reading: _fullness(reading[1]))
     rivals = [other for other in valid.values() if not np.array_equal(other, days)]
     if any(_fullness(other) > _fullness(days) / 4 or _fullness(days) < 0.5 for other in rivals):

@@ -27,8 +27,8 @@ def find_header(rows: Sequence[Row]) -> tuple[Row | None, int]:
     # A preamble of names and values is narrower than the header below it.
     full = next(n for n, index in enumerate(filled) if _extent(rows[index]) == widest)
     if widest == 1:
-        words = itertools.takewhile(lambda index: cell_kind(rows[index][0]) == "text", filled)
-        full = max(len(list(words)) - 1, 0) % max(len(filled) - 1, 1)
+        words = itertools.takewhile(lambda index: _is_word(rows[index][0]), filled[:-1])
+        full = max(len(list(words)) - 1, 0)
     for first in dict.fromkeys((full, 0)):
         if _is_header(rows[filled[first]], [rows[index] for index in filled[first + 1 :][:10]]):
             return rows[filled[first]], filled[first] + 1
@@ -51,7 +51,7 @@ def assemble(
         used = list(range(used[0], used[-1] + 1))
     names = [pairs[n][0] or (f"{UNNAMED}{n}" if header else str(n - used[0])) for n in used]
     columns = [columns[n] for n in used]
-    kept, skipped = _data_rows(columns)
+    kept, blank_rows = _data_rows(columns)
     if not kept.any():
         raise InputError(f"{name} has no rows of data.")
     if not kept.all():
@@ -61,7 +61,7 @@ def assemble(
         dict(zip(check_distinct(name, names), columns, strict=True)),
         lambda row: f"{word} {lines[np.flatnonzero(kept)[row]]}",
         headed=header is not None,
-        skipped=skipped,
+        blank_rows=blank_rows,
     )
 
 
@@ -82,19 +82,23 @@ def _is_title(row: Row, widest: int) -> bool:
     return _extent(row) == 1 < widest and cell_kind(row[0]) in ("text", "date")
 
 
+def _is_word(cell: str) -> bool:
+    return cell_kind(cell) == "text" and not re.search(r"\d\.\d|^#[A-Z]", cell)
+
+
 def _is_header(row: Row, below: list[Row]) -> bool:
+    """A header is all words, or has a word or a date above another kind of cell."""
     cells = [cell.strip() for cell in row[: _extent(row)]]
     kinds = [cell_kind(cell) for cell in cells[:12]]
-    if (
-        "text" in kinds
-        and set(kinds) <= {"text", "empty"}
-        and (kinds.count("text") > 1 or not below)
-    ):
+    if set(kinds) <= {"text", "empty"} and kinds.count("text") > bool(below):
         return True
+    # Columns may be called 101 or 2024, but not 1.5: that is data with a mistake beside it.
+    if any(k == "number" and not c.isdecimal() for k, c in zip(kinds, cells, strict=False)):
+        return False
     for n, kind in enumerate(kinds):
         under = {cell_kind(other[n]) for other in below if n < len(other)} - {"empty"}
         if under and kind not in under and kind in ("text", "date"):
-            return n == 0 or kind == "date" or "number" not in kinds[:n] or not cells[0]
+            return kind == "date" or "number" not in kinds[:n]
         if n == 0 and not cells[0] and under == {"date"}:
             return True
     return _is_numbering(cells)
@@ -137,10 +141,9 @@ def _data_rows(columns: list[pa.ChunkedArray]) -> tuple[np.ndarray, int]:
         count -= 1
     end = filled[count - 1] + 1 if count else 0
     kept = np.arange(len(blank)) < end
-    if len(columns) == 1:
-        # With no other cell in its row, this is the only way to leave a value empty.
-        return kept, 0
-    return kept & ~blank, int(end - filled[0] - count) if count else 0
+    among = int(end - filled[0] - count) if count else 0
+    # In a lone column, a blank row is the only way to leave a value empty.
+    return (kept if len(columns) == 1 else kept & ~blank), among
 
 
 def _is_note(columns: list[pa.ChunkedArray], row: int) -> bool:

@@ -37,5 +37,8 @@ def column_kind(table: Table, column: str) -> Kind:
     texts = table.sample(column, 25)
     if compact_pattern(texts) and compact_pattern(table.sample(column)):
         return "date"
+    # Codes such as 007 are names, not amounts.
+    if any(re.fullmatch(r"0\d+", text) for text in texts):
+        return "text"
     kinds = collections.Counter(map(cell_kind, texts))
     return max(kinds, key=lambda kind: (kinds[kind], kind != "text"), default="empty")

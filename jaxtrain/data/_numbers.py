@@ -20,11 +20,18 @@ _PATTERNS = {
     for mark, group in _GROUPING.items()
 }
 _CURRENCY = "[ \u00a0]?[$€£¥₹][ \u00a0]?"
+_SPELLINGS = {
+    "−": "-",
+    _CURRENCY: "",
+    r"^\((.+)\)$": r"-\1",
+    r"^(\d.*)-$": r"-\1",
+    **{f"^{word}$": digit for word, digit in BOOLEANS.items()},
+}
 _NUMBER = re.compile("|".join([*_PATTERNS.values(), "^[+-]?inf(inity)?$"]), re.ASCII)
 
 
 def is_number(text: str) -> bool:
-    return bool(_NUMBER.match(re.sub(_CURRENCY, "", text.lower().replace("−", "-")).strip("()")))
+    return bool(_NUMBER.match(re.sub(_CURRENCY, "", text.lower()).strip("()−-")))
 
 
 def read_numbers(
@@ -48,14 +55,18 @@ def read_numbers(
     if numbers is None:
         texts = _tidy(values)
         fits = {mark: _matches(texts, pattern) for mark, pattern in _PATTERNS.items()}
-        mark = table.given.decimal or _evident_mark(texts) or _mark_of_table(table)
+        mark = table.given.decimal or _evident_mark(texts) or table.evident_decimal
         if mark is None:
-            refuse(
-                fits["."] & fits[","] & _matches(texts, "," if table.plain_points else "[.,]"),
-                "could have a decimal mark or a thousands separator. "
-                "Say which mark is the decimal one, with --decimal . or --decimal ,",
+            doubtful = (
+                _matches(texts, "," if table.plain_points else "[.,]") & fits["."] & fits[","]
             )
-            mark = "."
+            if table.usual.decimal is None:
+                refuse(
+                    doubtful,
+                    "could have a decimal mark or a thousands separator. Say which mark is the "
+                    "decimal one, with --decimal '.' or --decimal ','.",
+                )
+            mark = (doubtful.any() and table.usual.decimal) or "."
         missing = np.asarray(is_missing(texts))
         wrong = ~fits[mark] & ~missing
         refuse(
@@ -70,26 +81,28 @@ def read_numbers(
     return numbers
 
 
+def evident_decimal(table: Table) -> str | None:
+    """Return the decimal mark that the table's first cells show."""
+    rows = max(5, 2000 // len(table.columns))
+    starts = [values[:rows] for values in list(table.columns.values())[:400] if is_text(values)]
+    chunks = [chunk for values in starts for chunk in values.cast(pa.string()).chunks]
+    return _evident_mark(_tidy(pa.chunked_array(chunks, pa.string()).combine_chunks()))
+
+
 def _cast(table: Table, values: pa.ChunkedArray) -> np.ndarray | None:
     """Return the numbers if Arrow alone can be trusted with them, which is many times faster."""
-    if pa.types.is_temporal(values.type):
+    mark = table.given.decimal or table.evident_decimal or ("." if table.plain_points else None)
+    if pa.types.is_temporal(values.type) or (mark != "." and is_text(values)):
         return None
     try:
-        numbers = values.cast(pa.float64(), safe=False).to_numpy()
+        return values.cast(pa.float64(), safe=False).to_numpy()
     except pa.ArrowException:
         return None
-    if not is_text(values) or table.given.decimal == ".":
-        return numbers
-    if table.given.decimal is None and table.plain_points:
-        return numbers
-    settled = table.given.decimal is None and _evident_mark(_tidy(values[:1000])) == "."
-    return numbers if settled else None
 
 
 def _tidy(values: pa.ChunkedArray) -> pa.ChunkedArray:
     texts = pc.utf8_lower(as_text(values))
-    changes = {"−": "-", _CURRENCY: "", r"^\((.+)\)$": r"-\1"}
-    for pattern, replacement in (changes | {f"^{k}$": v for k, v in BOOLEANS.items()}).items():
+    for pattern, replacement in _SPELLINGS.items():
         texts = pc.replace_substring_regex(texts, pattern, replacement)
     return texts
 
@@ -102,12 +115,3 @@ def _evident_mark(texts: pa.ChunkedArray) -> str | None:
     """Return the decimal mark with which more of the cells are numbers."""
     points, commas = (_matches(texts, _PATTERNS[mark]).sum() for mark in ".,")
     return None if points == commas else "." if points > commas else ","
-
-
-def _mark_of_table(table: Table) -> str | None:
-    """Return the mark that the table's first cells, or else earlier tables, make evident."""
-    rows = max(5, 2000 // len(table.columns))
-    starts = [values[:rows] for values in list(table.columns.values())[:400] if is_text(values)]
-    chunks = [chunk for values in starts for chunk in values.cast(pa.string()).chunks]
-    mark = _evident_mark(_tidy(pa.chunked_array(chunks, pa.string())))
-    return mark or table.usual.decimal

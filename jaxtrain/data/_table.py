@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import unicodedata
 from collections.abc import Callable
 
 import numpy as np
@@ -34,8 +35,10 @@ class Table:
         name: The file, for messages.
         place: Says where a row came from, such as "line 12".
         headed: False if the columns had no names, and are called "0", "1" and so on.
+        keys: The columns that were the levels of a frame's MultiIndex.
         plain_points: Whether `1.234` has a decimal point unless something says otherwise.
-        skipped: How many blank rows lay between the others.
+        evident_decimal: The decimal mark that the first rows show, if they show one.
+        blank_rows: How many blank rows lay between the others.
         given: The notation that the user stated, which is obeyed.
         usual: The notation of earlier tables, which only settles what is ambiguous.
     """
@@ -44,8 +47,10 @@ class Table:
     columns: dict[str, pa.ChunkedArray]
     place: Callable[[int], str]
     headed: bool = True
+    keys: tuple[str, ...] = ()
     plain_points: bool = True
-    skipped: int = 0
+    evident_decimal: str | None = None
+    blank_rows: int = 0
     given: Notation = dataclasses.field(default_factory=Notation)
     usual: Notation = dataclasses.field(default_factory=Notation)
 
@@ -82,7 +87,10 @@ class Table:
     def labels(self, column: str) -> tuple[np.ndarray, list[str]]:
         """Like `distinct`, with the values as trimmed text, and "" for an empty cell."""
         codes, values = self.distinct(column)
-        merged = pc.dictionary_encode(as_text(values))
+        texts = as_text(values).to_pylist()
+        # These differences cannot be seen, and must not split one label into two.
+        texts = [unicodedata.normalize("NFC", text).replace("\u00a0", " ") for text in texts]
+        merged = pc.dictionary_encode(pa.array(texts, pa.string()))
         return merged.indices.to_numpy()[codes], merged.dictionary.to_pylist()
 
     def sample(self, column: str, size: int = 200) -> list[str]:
@@ -97,7 +105,7 @@ class Table:
 
 
 def fold(name: str) -> str:
-    return re.sub(r"[\s_]+", "_", name.strip().casefold())
+    return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
 def is_text(values: pa.Array) -> bool:

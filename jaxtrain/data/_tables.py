@@ -11,6 +11,7 @@ from jaxtrain._core._errors import InputError
 from jaxtrain.data._delimited import read_delimited
 from jaxtrain.data._excel import read_excel
 from jaxtrain.data._header import check_distinct
+from jaxtrain.data._numbers import evident_decimal
 from jaxtrain.data._table import UNNAMED, Notation, Table
 from jaxtrain.data._text_files import read_bytes
 
@@ -32,7 +33,9 @@ def read_table(path: Path, given: Notation | None = None, usual: Notation | None
         table = read_excel(str(path), read_bytes(path), given, usual)
     else:
         table = read_delimited(path, given.decimal)
-    return dataclasses.replace(table, given=given, usual=usual)
+    return dataclasses.replace(
+        table, given=given, usual=usual, evident_decimal=evident_decimal(table)
+    )
 
 
 def frame_table(frame: pd.DataFrame, name: str) -> Table:
@@ -49,7 +52,8 @@ def frame_table(frame: pd.DataFrame, name: str) -> Table:
     if not len(frame) or not labels:
         raise InputError(f"{name} has no rows of data.")
     arrays = dict(zip(check_distinct(name, labels), map(_to_arrow, columns), strict=True))
-    return Table(name, arrays, _row_number, headed=headed)
+    keys = labels[: len(labels) - frame.shape[1]] if frame.index.nlevels > 1 else []
+    return Table(name, arrays, _row_number, headed=headed, keys=tuple(keys))
 
 
 def _row_number(row: int) -> str:

@@ -96,7 +96,7 @@ class _Survey:
 
     def _has_a_series_a_row(self) -> bool:
         columns = list(self.table.columns)
-        if self.time or self.targets or len(columns) < 2:
+        if self.time or self.targets or len(columns) < 2 or self._named(_TIME_NAMES):
             return False
         if not self.table.headed:
             steps = columns[1:]
@@ -152,30 +152,35 @@ class _Survey:
         return parts[0] if parts else None
 
     def _find_ids(self) -> tuple[str, ...]:
-        repeats = self.time is not None and self._count(self.time) < len(self.table)
+        rest, rows = self._rest(), len(self.table)
         named = self._named(_ID_NAMES)
-        if named and (fold(named) != "id" or self._count(named) < len(self.table)):
+        if named and (fold(named) != "id" or self._count(named) < rows):
             return (named,)
-        if self.time and not repeats:
-            texts = [column for column in self._rest()[:40] if self.kind(column) == "text"]
-            return tuple(texts) if len(texts) == 1 and self._count(texts[0]) == 1 else ()
+        if keys := tuple(key for key in self.table.keys if key in rest):
+            return keys
+        times = self._count(self.time) if self.time else 0
+        if times == rows:
+            first = next(iter(self.table.columns))
+            lone = first in rest and self.kind(first) == "text" and self._count(first) == 1
+            return (first,) if lone else ()
         texts = [column for column in self._rest("text") if self._count(column) > 1]
-        if self.time and len(texts) == 1:
-            return (texts[0],)
-        if self.time is None and texts:
-            self._refuse(
-                f"no column holds dates, and it is not plain what {texts[0]!r} is. Name the "
-                "columns with --time, --id and --target, or give --layout"
-            )
-        crowded = self.time is not None and self._count(self.time) <= len(self.table) / 2
-        if crowded and (
-            texts or (len(self._rest()) > (not self.targets) and not self.options.duplicates)
-        ):
+        if self.time is None:
+            if texts:
+                self._refuse(
+                    f"no column holds dates, and it is not plain what {texts[0]!r} is. Name the "
+                    "columns with --time, --id and --target, or give --layout"
+                )
+            return ()
+        # A column of numbers that is not the target could be an id too.
+        spare = len(rest) - len(texts) > (0 if self.targets else 1)
+        pairs = times * self._count(texts[0]) if len(texts) == 1 else times
+        crowded = pairs <= rows / 2 and spare and not self.options.duplicates
+        if crowded or len(texts) > 1:
             self._refuse(
                 "times repeat, so there seem to be several series. Name the columns that tell "
                 "them apart with --id, once for each, and the values with --target"
             )
-        return ()
+        return tuple(texts)
 
     def _find_target(self) -> tuple[str, ...]:
         if len(self.targets) > 1:

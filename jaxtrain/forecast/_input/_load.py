@@ -3,8 +3,10 @@
 import dataclasses
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
+
+import numpy as np
 
 from jaxtrain.data._dates import read_times
 from jaxtrain.data._table import UNNAMED, Notation, Table
@@ -54,22 +56,27 @@ def load(
         layout = Layout("long", (ID,), None, (TARGET,), every_number=True)
     else:
         layout = work_out(table, options, remembered, targets=targets)
-    if table.skipped and layout.time is None and layout.kind != "rows":
+    if table.blank_rows and layout.time is None and layout.kind != "rows":
+        advice = "If they are missing steps, write NA in them; if not, remove them."
+        fate = "read as missing values" if len(table.columns) == 1 else "skipped"
         logging.getLogger("jaxtrain").warning(
-            f"{table.name}: skipped {table.skipped} blank rows. If they are missing steps, "
-            "write NA in them."
+            f"{table.name}: {table.blank_rows} blank rows were {fate}. {advice}"
         )
     records = in_order(read_records(table, layout, _kinds(table, options, remembered)))
     schema = _schema(table, layout, options, records)
     if isinstance(opened, Sequences):
         schema |= {"layout": opened.kind, "id": []}
         options = dataclasses.replace(options, freq=options.freq or opened.freq)
+        if targets and opened.lengths.sum() < len(table):
+            records = records.take(
+                np.flatnonzero(count_within(records.series) < opened.lengths[records.series])
+            )
         records = _dated(records, opened, options.freq or remembered.get("freq"))
     return Loaded(records, options, schema)
 
 
 def _complete(table: Table, options: DataOptions, remembered: Mapping[str, Any]) -> DataOptions:
-    roles = {}
+    roles: dict[str, Any] = {}
     for role in COVARIATE_ROLES:
         given = [name for group in getattr(options, role) for name in _members(table, group)]
         roles[role] = given or remembered.get(role, [])
@@ -126,14 +133,20 @@ def _dated(records: Records, sequences: Sequences, freq: str | None) -> Records:
 def _schema(table: Table, layout: Layout, options: DataOptions, records: Records) -> Schema:
     used = {*layout.id, *layout.target, layout.time, *map(table.find, options.covariates)}
     used.add(layout.time and time_of_day_column(table, layout.time))
-    # The numbers of columns without names would mean something else in another table.
-    named = table.headed
-    time = layout.time if named and not str(layout.time).startswith(UNNAMED) else options.time
-    schema = {
+
+    def lasting(columns: Iterable[str | None], given: Container[str | None]) -> list[str]:
+        """A column without a name is known by its number, which means nothing in another table."""
+        return [
+            column
+            for column in filter(None, columns)
+            if column in given or (table.headed and not column.startswith(UNNAMED))
+        ]
+
+    schema: Schema = {
         "layout": layout.kind,
-        "id": list(layout.id if named else options.id),
-        "time": time,
-        "target": [] if layout.every_number else list(layout.target if named else options.target),
+        "id": lasting(layout.id, options.id),
+        "time": next(iter(lasting([layout.time], [options.time])), None),
+        "target": [] if layout.every_number else lasting(layout.target, options.target),
         **{role: list(getattr(options, role)) for role in COVARIATE_ROLES},
         "categorical": [n for n, c in records.covariates.items() if c.categories is not None],
         "duplicates": options.duplicates,

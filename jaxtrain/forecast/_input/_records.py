@@ -14,7 +14,7 @@ from jaxtrain._core._errors import InputError
 from jaxtrain.data._dates import Times, read_times
 from jaxtrain.data._kinds import cell_kind, column_kind
 from jaxtrain.data._numbers import BOOLEANS, read_numbers
-from jaxtrain.data._table import MISSING, Table, as_text, is_text
+from jaxtrain.data._table import MISSING, Table, as_text
 from jaxtrain.forecast._input._layout import Layout
 from jaxtrain.forecast._panel import Covariate
 
@@ -120,11 +120,7 @@ def _read_covariate(
     table: Table, column: str, categorical: bool | None, place: Callable[[int], str]
 ) -> Covariate:
     if categorical is None:
-        # Codes such as 007 are names, not amounts.
-        padded = is_text(table.columns[column]) and any(
-            re.fullmatch(r"0\d+", text) for text in table.sample(column)
-        )
-        categorical = padded or column_kind(table, column) not in ("number", "boolean", "empty")
+        categorical = column_kind(table, column) not in ("number", "boolean", "empty")
     if not categorical:
         advice = f" If the column holds categories, train with --categorical {column}."
         return Covariate(read_numbers(table, column, place, advice))

@@ -22,10 +22,14 @@ ID, START, TARGET = "item_id", "start", "target"
 
 @dataclasses.dataclass(frozen=True)
 class Sequences:
-    """A long table of `ID`, `TARGET` and features, and a table of each series' `START`."""
+    """A long table of `ID`, `TARGET` and features, and a table of each series' `START`.
+
+    `lengths` are those of the targets. Features may go on into the future, in further rows.
+    """
 
     kind: str
     table: Table
+    lengths: np.ndarray
     starts: Table | None = None
     freq: str | None = None
 
@@ -55,7 +59,8 @@ def from_arrays(name: str, arrays: Mapping[Any, Any]) -> Sequences:
 
 def read_json_lines(path: Path) -> Sequences:
     """The frequency is in a `freq` field, or in the data set's metadata.json."""
-    entries, freq = [], None
+    entries: list[_Entry] = []
+    freq = None
     for line, item in _objects(path):
         fields = (
             {key.strip().lower(): v for key, v in item.items()} if isinstance(item, dict) else {}
@@ -83,7 +88,8 @@ def read_json_lines(path: Path) -> Sequences:
 
 def read_tsf(path: Path) -> Sequences:
     attributes: list[str] = []
-    entries, freq = [], None
+    entries: list[_Entry] = []
+    freq = None
     for line, text in enumerate(map(str.strip, read_text(path).split("\n")), 1):
         keyword, *words = text.split(maxsplit=2) or [""]
         if keyword.lower() == "@attribute" and words:
@@ -137,13 +143,14 @@ def _join(kind: str, name: str, entries: list[_Entry], freq: str | None = None) 
     if ids.has_duplicates:
         entry = entries[ids.duplicated().argmax()]
         raise InputError(f"{name}, {entry.place}series {entry.id!r}: this id is used twice.")
-    lengths = np.array([max(len(entry.steps[TARGET]), 1) for entry in entries])
+    observed = np.array([max(len(entry.steps[TARGET]), 1) for entry in entries])
+    lengths = np.array([max(1, *map(len, entry.steps.values())) for entry in entries])
     series = np.repeat(np.arange(len(entries), dtype=np.int32), lengths)
     offsets = offsets_of(lengths)
     columns = {ID: pa.chunked_array([pa.DictionaryArray.from_arrays(series, list(ids))])}
     for key in dict.fromkeys(key for entry in entries for key in entry.steps):
         parts = zip((entry.steps.get(key, []) for entry in entries), lengths, strict=True)
-        columns[key] = _column([_cells(values[:length], length) for values, length in parts])
+        columns[key] = _column([_cells(values, length) for values, length in parts])
     facts = {
         key: _column([_cells([entry.facts.get(key) for entry in entries], len(entries))])
         for key in dict.fromkeys(key for entry in entries for key in entry.facts)
@@ -157,7 +164,7 @@ def _join(kind: str, name: str, entries: list[_Entry], freq: str | None = None) 
     def place(row: int) -> str:
         return f"{places[series[row]]}value {row - offsets[series[row]] + 1}"
 
-    return Sequences(kind, Table(name, columns, place), starts, freq)
+    return Sequences(kind, Table(name, columns, place), observed, starts, freq)
 
 
 def _cells(values: Any, length: int) -> pa.Array:

@@ -13,6 +13,7 @@ import pyarrow as pa
 from jaxtrain._core._errors import InputError, InputTypeError
 from jaxtrain._core._files import local_path
 from jaxtrain.data._delimited import read_start
+from jaxtrain.data._numbers import evident_decimal
 from jaxtrain.data._table import Notation, Table
 from jaxtrain.data._tables import TABLE_SUFFIXES, frame_table, read_table, suffix_of
 from jaxtrain.forecast._input._sequences import Sequences, from_arrays, read_json_lines, read_tsf
@@ -91,7 +92,8 @@ def _read_folder(folder: Path, given: Notation, usual: Notation) -> Table:
         return f"{places[files[row]](row - offsets[files[row]])} of {paths[files[row]].name}"
 
     plain_points = all(table.plain_points for table in tables)
-    return Table(str(folder), columns, place, plain_points=plain_points)
+    stacked = Table(str(folder), columns, place, plain_points=plain_points)
+    return dataclasses.replace(stacked, evident_decimal=evident_decimal(stacked))
 
 
 def _stack(columns: list[pa.ChunkedArray]) -> pa.ChunkedArray:
