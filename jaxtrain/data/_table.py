@@ -77,6 +77,8 @@ class Table:
     def distinct(self, column: str) -> tuple[np.ndarray, pa.Array]:
         """Return an int32 code a row, and the values they stand for, null included."""
         values = self.columns[column]
+        if pa.types.is_nested(values.type):
+            values = pa.chunked_array([as_text(values)])
         if not pa.types.is_dictionary(values.type):
             values = pc.dictionary_encode(values)
         merged = values.unify_dictionaries().combine_chunks()

@@ -70,7 +70,7 @@ def _to_arrow(column: pd.Series) -> pa.ChunkedArray:
     except (pa.ArrowException, OverflowError):
         mixed = True
     if mixed:
-        values = pa.array(column.astype(str), pa.string(), mask=column.isna().to_numpy())
+        values = pa.array(list(map(str, column)), pa.string(), mask=column.isna().to_numpy())
     return values if isinstance(values, pa.ChunkedArray) else pa.chunked_array([values])
 
 

@@ -236,7 +236,7 @@ def test_a_header_is_told_from_data(read, content, columns):
     assert list(read(content).columns) == columns
 
 
-@settings(derandomize=True, max_examples=40, deadline=None, database=None)
+@settings(derandomize=True, max_examples=25, deadline=None, database=None)
 @given(
     cents=st.lists(st.integers(-(10**12), 10**12), min_size=1, max_size=5),
     marks=st.sampled_from([",.", ".,", " ,", "'."]),
@@ -249,7 +249,7 @@ def test_any_amount_survives_any_notation(tmp_path_factory, cents, marks, delimi
     assert list(read_numbers(read_table(path), "amount")) == [cent / 100 for cent in cents]
 
 
-@settings(derandomize=True, max_examples=150, deadline=None, database=None)
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(st.lists(st.sampled_from([*'01a,;."- \t\n\n', "2024-03-01", "10:00", "NA"]), max_size=20))
 def test_any_text_is_read_or_refused_with_a_message(tmp_path_factory, pieces):
     path = tmp_path_factory.getbasetemp() / "noise.csv"

@@ -114,6 +114,7 @@ DAYS = pd.date_range("2024-03-01", periods=2)
         (pd.DataFrame([[1, 3], [2, 4]]), {"0": [1, 2], "1": [3, 4]}),
         ([np.array([1, 2]), np.array([3])], {"0": [1, 2], "1": [3]}),
         (np.array([1e9 + 0.125, 1e9]), {"0": [1e9 + 0.125, 1e9]}),
+        (pd.DataFrame({"ds": DAYS.date, "y": ["1", 2.5]}), {"y": [1, 2.5]}),
         (pd.Series([1, 2], DAYS, name="load"), {"load": [1, 2]}),
         (pd.Series([1, 2], pd.MultiIndex.from_product([["a"], DAYS]), name="y"), {"a": [1, 2]}),
         (
@@ -124,6 +125,15 @@ DAYS = pd.date_range("2024-03-01", periods=2)
 )
 def test_series_without_an_id_column_are_named_after_what_holds_them(read, source, expected):
     assert_series(read(source), expected)
+
+
+def test_a_dict_of_dated_series_keeps_its_dates(read):
+    panel = read({"a": pd.Series([1, 2], DAYS), "b": pd.Series([3], DAYS[1:])})
+    assert starts(panel) == ["2024-03-01", "2024-03-02"]
+
+
+def test_an_array_may_have_a_series_a_row(read):
+    assert_series(read(np.array([[1, 2], [3, 4]]), layout="rows"), {"0": [1, 2], "1": [3, 4]})
 
 
 def test_a_folder_has_a_series_a_file(read, save):

@@ -104,8 +104,8 @@ class _Survey:
             steps = list(itertools.takewhile(_names_a_step, reversed(columns[1:])))[::-1]
             if len(steps) > 1 and all(cell_kind(step) == "date" for step in steps):
                 return True
-        labels = [column for column in columns if column not in set(steps[:20])][:20]
-        if not steps or any(self.kind(column) == "date" for column in [*labels, steps[0]]):
+        labels_and_a_step = columns[: len(columns) - len(steps) + 1]
+        if not steps or any(self.kind(column) == "date" for column in labels_and_a_step):
             return False
         if self.ids or self.kind(columns[0]) == "text":
             return len(steps) > 1 and (

@@ -34,6 +34,8 @@ class Loaded:
 def open_with(
     source: Any, options: DataOptions, remembered: Mapping[str, Any]
 ) -> Table | Sequences:
+    if options.layout == "rows" and isinstance(source, np.ndarray):
+        source = source.T
     names = [field.name for field in dataclasses.fields(Notation)]
     given = Notation(**{name: getattr(options, name) for name in names})
     return open_source(source, given, Notation(**{name: remembered.get(name) for name in names}))

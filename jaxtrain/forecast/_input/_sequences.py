@@ -137,8 +137,8 @@ def _freq_in_metadata(path: Path) -> str | None:
 
 
 def _join(kind: str, name: str, entries: list[_Entry], freq: str | None = None) -> Sequences:
-    if not entries:
-        raise InputError(f"{name} has no series.")
+    if not any(len(entry.steps[TARGET]) for entry in entries):
+        raise InputError(f"{name} has no values.")
     ids = pd.Index([entry.id.strip() for entry in entries])
     if ids.has_duplicates:
         entry = entries[ids.duplicated().argmax()]

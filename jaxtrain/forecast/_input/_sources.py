@@ -20,7 +20,7 @@ from jaxtrain.forecast._input._sequences import Sequences, from_arrays, read_jso
 from jaxtrain.forecast._panel import offsets_of
 
 IN_MEMORY = "the data"
-FILE_ID = "unique_id"
+ID_COLUMN = "unique_id"
 
 
 def open_source(source: Any, given: Notation, usual: Notation) -> Table | Sequences:
@@ -34,6 +34,8 @@ def open_source(source: Any, given: Notation, usual: Notation) -> Table | Sequen
 def _open(source: Any, given: Notation, usual: Notation) -> Table | Sequences:
     if isinstance(source, str | os.PathLike):
         return _open_path(local_path(source), given, usual)
+    if isinstance(source, Mapping) and source and all(map(_is_dated, source.values())):
+        source = pd.concat(source, names=[ID_COLUMN, "ds"]).rename("y")
     if isinstance(source, pd.Series | pd.DataFrame):
         return frame_table(pd.DataFrame(source), IN_MEMORY)
     if isinstance(source, Mapping):
@@ -50,6 +52,11 @@ def _open(source: Any, given: Notation, usual: Notation) -> Table | Sequences:
     if array.ndim not in (1, 2):
         raise InputError(f"An array must have shape (time,) or (time, series); got {array.shape}.")
     return from_arrays(IN_MEMORY, dict(enumerate(np.atleast_2d(array.T))))
+
+
+def _is_dated(series: Any) -> bool:
+    dates = pd.DatetimeIndex | pd.PeriodIndex
+    return isinstance(series, pd.Series) and isinstance(series.index, dates)
 
 
 def _open_path(path: Path, given: Notation, usual: Notation) -> Table | Sequences:
@@ -83,9 +90,9 @@ def _read_folder(folder: Path, given: Notation, usual: Notation) -> Table:
         )
         for name in tables[0].columns
     }
-    if tables[0].find(FILE_ID) is None:
+    if tables[0].find(ID_COLUMN) is None:
         stems = [path.name[: path.name.lower().rindex(suffix_of(path))] for path in paths]
-        columns[FILE_ID] = pa.chunked_array([pa.DictionaryArray.from_arrays(files, stems)])
+        columns[ID_COLUMN] = pa.chunked_array([pa.DictionaryArray.from_arrays(files, stems)])
     places = [table.place for table in tables]
 
     def place(row: int) -> str:
