@@ -5,6 +5,8 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
+# The tests' programs are tiny, so optimising their machine code takes longer than it saves.
+os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
 
 
 @pytest.fixture(scope="session", autouse=True)

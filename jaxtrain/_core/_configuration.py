@@ -17,16 +17,17 @@ from jaxtrain._core._model import Model
 # Read out of Flax's and Optax's objects, so their names may change with those libraries. Only
 # names that both sides have are compared.
 _BEST_EFFORT = ("model.settings.", "optimizer.settings.")
+_NEVER_COMPARED = "task.notes."
 
 
 def plain(value: Any) -> Any:
     """Return `value` as strict JSON data. NaN and infinity become None."""
     if isinstance(value, np.generic) or hasattr(value, "__array__"):
         value = np.asarray(value).tolist()
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = vars(value)
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return plain(vars(value))
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if isinstance(value, os.PathLike):
@@ -73,6 +74,7 @@ def differences(recorded: Mapping[str, Any], current: Mapping[str, Any]) -> list
         f"{key} was {_show(old.get(key))}, and is now {_show(new.get(key))}"
         for key in old | new
         if old.get(key) != new.get(key)
+        and not f"{key}.".startswith(_NEVER_COMPARED)
         and (not key.startswith(_BEST_EFFORT) or (key in old and key in new))
     ]
 

@@ -61,6 +61,7 @@ def fit(
     clip_norm: float | None = None,
     accumulate: int = 1,
     precision: str = "float32",
+    ema: float | None = None,
     max_nonfinite: int = 20,
     eval_every: int | None = None,
     evaluate: Callable[[Model], Mapping[str, Any]] | None = None,
@@ -92,6 +93,8 @@ def fit(
         clip_norm: Scale a gradient down to this global norm.
         accumulate: Work through each batch in this many parts, to save memory.
         precision: `"bfloat16"` trains in that dtype, while parameters stay float32.
+        ema: Keep a moving average of the parameters with this decay, such as 0.99. The average is
+            then what is evaluated, saved and left in `model`.
         max_nonfinite: Raise after this many non-finite steps in a row.
         eval_every: Evaluate every N steps rather than every epoch. The stopper then counts
             evaluations.
@@ -100,7 +103,8 @@ def fit(
         on_step_every: Steps between calls of `on_step`. Fewer calls are faster.
         on_epoch: Called after each evaluation, with its line of the history.
         progress: Show progress on standard error.
-        config: Your own settings, to be recorded and checked on resuming.
+        config: Your own settings, to be recorded and, apart from any under `"notes"`, checked on
+            resuming.
         kind: A label for the run folder, which `load_run` can check.
     """
     if not isinstance(model, Model):
@@ -118,6 +122,8 @@ def fit(
     check_choice("precision", precision, PRECISIONS)
     if clip_norm is not None:
         check_number("clip_norm", clip_norm, 0, strict=True)
+    if ema is not None:
+        check_number("ema", ema, 0, 1, strict=True)
     if workdir is None and (resume or keep_every):
         raise InputError(f"{'resume' if resume else 'keep_every'} needs a workdir.")
     recipe = _as_optimizer(optimizer)
@@ -137,6 +143,7 @@ def fit(
         "clip_norm": clip_norm,
         "accumulate": accumulate,
         "precision": precision,
+        "ema": ema,
         "eval_every": eval_every,
     }
     if folder is not None:
@@ -164,7 +171,7 @@ def fit(
         built = (
             recipe.build(info["schedule_steps"]) if isinstance(recipe, NamedOptimizer) else recipe
         )
-        step = Step(Network(model), objective, built, chosen, clip_norm, PRECISIONS[precision])
+        step = Step(Network(model), objective, built, chosen, clip_norm, PRECISIONS[precision], ema)
         train_phase, metrics = _prepare(step, train_feed, training=True)
         valid_phase = None
         if valid_feed is not None:

@@ -31,12 +31,11 @@ class LiveState:
             updates=jnp.asarray(np.int32(0)),
             rate_scale=jnp.asarray(np.float32(1)),
             seed=jnp.asarray(np.uint32(seed)),
+            average=params if step.ema else None,
         )
         if resumed is not None:
-            params, variables = self._network.split(resumed.latest)
-            state = _with_trainer(state, resumed.trainer)._replace(
-                params=params, variables=variables
-            )
+            state = _with_trainer(state, resumed.trainer)
+            state = _with_model(state, *self._network.split(resumed.latest))
             for label, companion in companions.items():
                 assign(companion, state.companions[label])
         self.value: TrainState = self._devices.replicate(state)
@@ -44,7 +43,7 @@ class LiveState:
 
     def model_arrays(self) -> Arrays:
         """Return a host copy of the model's current variables."""
-        return to_host(self.value.params | self.value.variables)
+        return to_host(self.value.model_arrays)
 
     def trainer_arrays(self) -> Arrays:
         """Return a host copy of the rest of the state."""
@@ -56,7 +55,7 @@ class LiveState:
 
     def publish(self) -> None:
         """Bring the model up to date, for a callback to see."""
-        assign(self._network.model, first_replica(self.value.params | self.value.variables))
+        assign(self._network.model, first_replica(self.value.model_arrays))
         self._seen[None] = self._network.model.get_parameters(grad_only=False)
 
     def adopt_changes(self) -> None:
@@ -68,7 +67,9 @@ class LiveState:
             placed = self._devices.replicate(arrays)
             if label is None:
                 params = {name: placed.pop(name) for name in self.value.params}
-                self.value = self.value._replace(params=params, variables=placed)
+                self.value = _with_model(self.value, params, placed)
+                if self.value.average:
+                    self.value = self.value._replace(params=self._devices.replicate(params))
             else:
                 self.value = self.value._replace(companions=self.value.companions | {label: placed})
 
@@ -81,9 +82,16 @@ class LiveState:
         return {label: model.get_parameters(grad_only=False) for label, model in models.items()}
 
 
+def _with_model(state: TrainState, params: Arrays, variables: Arrays) -> TrainState:
+    """Replace the arrays that make up `state.model_arrays`."""
+    if state.average is None:
+        return state._replace(params=params, variables=variables)
+    return state._replace(average=params, variables=variables)
+
+
 def _trainer(state: TrainState) -> Arrays:
     """Name every array of the state but the model's own."""
-    leaves = jax.tree.leaves_with_path(state._replace(params={}, variables={}))
+    leaves = jax.tree.leaves_with_path(_with_model(state, {}, {}))
     return {
         jax.tree_util.keystr(path): jax.random.key_data(leaf) if _is_key(leaf) else leaf
         for path, leaf in leaves
@@ -105,7 +113,7 @@ def _with_trainer(state: TrainState, saved: Arrays) -> TrainState:
             return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
         return array
 
-    return jax.tree.map_with_path(restore, state._replace(params={}, variables={}))
+    return jax.tree.map_with_path(restore, _with_model(state, {}, {}))
 
 
 def _is_key(leaf: Any) -> bool:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any, Self
 
-from jaxtrain._core._errors import InputTypeError, check_choice, check_count, suggest
+from jaxtrain._core._errors import InputTypeError, check_choice, check_count, check_number, suggest
 from jaxtrain._core._files import PathLike
 from jaxtrain._core._fit import PRECISIONS, check_seed
 from jaxtrain._core._run_folder import RunFolder
@@ -74,6 +74,9 @@ class TrainOptions(Options):
     clip_norm: float = option(0.0, "Clip gradients to this global norm; 0 does not clip.")
     accumulate: int = option(1, "Work through each batch in this many parts.")
     precision: str = option("float32", "The dtype to train in.", choices=tuple(PRECISIONS))
+    ema: float | None = option(
+        None, "Use a moving average of the weights with this decay; 0 is off."
+    )
     quit: str = option("early", "Stop early, or run every epoch.", choices=("early", "fixed"))
     monitor: str = option("val_loss", "The metric that chooses the best epoch.", metavar="METRIC")
     patience: int = option(10, "Stop after this many epochs without improvement.")
@@ -91,6 +94,8 @@ class TrainOptions(Options):
         for name in ("epochs", "batch_size", "accumulate", "keep_every"):
             if (count := getattr(self, name)) is not None:
                 check_count(name, count)
+        check_number("clip_norm", self.clip_norm, 0)
+        check_number("ema", self.ema or 0, 0, 0.999999)
         self.named_optimizer()
         self.stopper()
         if workdir is not None:
@@ -122,4 +127,5 @@ class TrainOptions(Options):
             "optimizer": self.named_optimizer(),
             "stopper": self.stopper(),
             "clip_norm": self.clip_norm or None,
+            "ema": self.ema or None,
         }

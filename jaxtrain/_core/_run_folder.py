@@ -111,6 +111,16 @@ class RunFolder:
                 for events in self.tensorboard.glob("events.out.tfevents.*.jaxtrain"):
                     events.unlink()
 
+    def remove(self) -> None:
+        """Remove the run, and its folder too unless something else is in it."""
+        self.clear()
+        with writing(self.name):
+            self._history.unlink(missing_ok=True)
+            self._info.unlink(missing_ok=True)
+        for folder in (self.checkpoints, self.tensorboard, self.path):
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
         """Make the folder and keep other trainers out. The lock dies with its process."""

@@ -6,6 +6,7 @@ cut up.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -37,6 +38,12 @@ class TrainState(NamedTuple):
     updates: jax.Array  # Steps that were not skipped.
     rate_scale: jax.Array  # Cut by reduce-on-plateau.
     seed: jax.Array
+    average: Arrays | None = None  # A moving average of `params`.
+
+    @property
+    def model_arrays(self) -> Arrays:
+        """The variables that are evaluated and shown to the user."""
+        return (self.average or self.params) | self.variables
 
 
 class Gradient(NamedTuple):
@@ -59,6 +66,7 @@ class Step:
     devices: Devices
     clip_norm: float | None = None
     dtype: Any = None
+    ema: float | None = None
 
     def probe(self, gather: Gather, data: Any, call: Call, *, training: bool) -> tuple[Cost, Sums]:
         """Trace one micro-batch without running it. This also finds the companions."""
@@ -126,6 +134,11 @@ class Step:
         proposed = state._replace(
             params=params, variables=variables, optimizer=optimizer, updates=state.updates + 1
         )
+        if self.ema is not None:
+            # Dividing by the weight so far leaves the initial parameters out of the average.
+            share = (1 - self.ema) / -jnp.expm1(proposed.updates * math.log(self.ema))
+            average = optax.incremental_update(params, state.average, share)
+            proposed = proposed._replace(average=average)
         facts = {"finite": finite, "grad_norm": norm, "rows": rows}
         if (rate := learning_rate(self.optimizer, optimizer, state.updates)) is not None:
             facts["learning_rate"] = rate * state.rate_scale
@@ -167,7 +180,7 @@ class Step:
     ) -> tuple[None, Report]:
         feed, weights = jax.tree.map(lambda x: x[0], (feed, weights))
         how = Pass(False, _key(state.seed, step, training=False), weights != 0)
-        arrays = state.params | state.variables
+        arrays = state.model_arrays
         loss, _ = self.network.apply(self.objective, gather(feed), arrays, state.companions, how)
         return None, Report.pack(jax.lax.psum(weighted_sums(loss, weights), AXIS))
 

@@ -10,10 +10,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxtrain._core._errors import InputError, check_choice
 from jaxtrain._core._variables import RecurrentState
+from jaxtrain.layers._bits import uniform
 
 State = tuple[jax.Array, ...]
 """The hidden state and, for an LSTM, the cell state. Each is (directions, rows, features)."""
@@ -53,7 +55,8 @@ class LSTM(nnx.Module):
         self.input_kernel = nnx.Param(_uniform(rngs, (shape[0], in_features, shape[1])))
         self.hidden_kernel = nnx.Param(_uniform(rngs, (shape[0], features, shape[1])))
         # An open forget gate lets gradients reach far back from the first step.
-        self.bias = nnx.Param(jnp.zeros(shape).at[:, features : 2 * features].set(1))
+        bias = np.tile(np.repeat(np.array([0, 1, 0, 0], np.float32), features), (shape[0], 1))
+        self.bias = nnx.Param(jax.device_put(bias))
         if stateful:
             self.hidden = RecurrentState(jnp.zeros((1, features)))
             self.cell = RecurrentState(jnp.zeros((1, features)))
@@ -88,8 +91,7 @@ def _lstm_cell(state: State, from_input: jax.Array, from_hidden: jax.Array) -> S
 
 
 def _uniform(rngs: nnx.Rngs, shape: tuple[int, int, int]) -> jax.Array:
-    bound = (6 / (shape[1] + shape[2])) ** 0.5
-    return jax.random.uniform(rngs.params(), shape, minval=-bound, maxval=bound)
+    return uniform((6 / (shape[1] + shape[2])) ** 0.5)(rngs.params(), shape)
 
 
 def project(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> list[jax.Array]:

@@ -153,3 +153,15 @@ def test_reduce_on_plateau_cuts_a_flat_negative_loss_and_resumes(tmp_path):
     rates = [0.1, 0.1, 0.1, 0.01, 0.01, 0.001]
     assert [line["learning_rate"] for line in run.history] == pytest.approx(rates)
     np.testing.assert_allclose(snapshot(model)["bias"], -sum(rates), rtol=1e-5)
+
+
+def test_a_moving_average_is_what_the_model_ends_on_and_it_resumes_exactly(tmp_path):
+    steps, plain, averaged, resumed = [], linear(), linear(), linear()
+    fit(plain, on_step=lambda _: steps.append(snapshot(plain)))
+    fit(averaged, ema=0.7)
+    weights = 0.7 ** np.arange(len(steps))[::-1]
+    expected = {name: np.average([x[name] for x in steps], 0, weights) for name in steps[0]}
+    assert_same(averaged, expected, 1e-5)
+    fit(linear(), ema=0.7, epochs=1, workdir=tmp_path)
+    fit(resumed, ema=0.7, workdir=tmp_path, resume=True)
+    assert_same(resumed, averaged)

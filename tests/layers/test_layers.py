@@ -79,3 +79,20 @@ def test_batch_norm_is_flaxs_on_the_unmasked_part():
     ours.eval()
     theirs.eval()
     assert_close(ours(x), theirs(x))
+
+
+def test_dropout_drops_its_share_independently_and_anew_in_each_call():
+    dropout = jt.layers.Dropout(0.25, rngs=nnx.Rngs(0))
+    first, second = (np.asarray(dropout(jnp.ones((512, 256)))) for _ in range(2))
+    assert set(np.unique(first)) == {0, np.float32(1 / 0.75)}
+    assert (first == 0).mean() == pytest.approx(0.25, abs=0.005)
+    for other in (second, np.roll(first, 1, 0), np.roll(first, 1, 1)):
+        assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 0.01
+    dropout.eval()
+    assert (dropout(jnp.ones(9)) == 1).all()
+
+
+def test_dropout_can_drop_whole_channels():
+    dropout = jt.layers.Dropout(0.5, broadcast_dims=(1,), rngs=nnx.Rngs(0))
+    dropped = np.asarray(dropout(jnp.ones((4, 5, 16))))
+    assert (dropped == dropped[:, :1]).all() and 0 < (dropped == 0).mean() < 1

@@ -1,0 +1,36 @@
+"""Dropout with cheap random bits."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxtrain._core._errors import check_number
+from jaxtrain.layers._bits import hashed_bits
+
+
+class Dropout(nnx.Module):
+    """Like `nnx.Dropout`, but it draws one key a call and hashes each element's index with it.
+
+    On a CPU, a full random draw for each element can cost more than the layer before it.
+
+    Args:
+        rate: The share of elements to drop in training.
+        broadcast_dims: Axes along which all elements are kept or dropped together.
+    """
+
+    def __init__(
+        self, rate: float, *, broadcast_dims: tuple[int, ...] = (), rngs: nnx.Rngs
+    ) -> None:
+        check_number("A dropout rate", rate, 0, 0.999)
+        self.rate, self.broadcast_dims = float(rate), broadcast_dims
+        self.deterministic = False
+        self.rngs = rngs.dropout.fork()
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if self.deterministic or not self.rate:
+            return x
+        shared = {axis % x.ndim for axis in self.broadcast_dims}
+        shape = [1 if axis in shared else size for axis, size in enumerate(x.shape)]
+        kept = hashed_bits(self.rngs(), shape) >= np.uint32(self.rate * 2**32)
+        return jnp.where(kept, x / (1 - self.rate), 0)
