@@ -52,11 +52,11 @@ def training_batches(
     widths = np.array([image.shape[1] for image in images])
     padded = bucket_widths(widths)
     bucket_of = np.searchsorted(padded, widths)
-    buckets = [np.flatnonzero(bucket_of == index) for index in range(len(padded))]
+    buckets: Any = [np.flatnonzero(bucket_of == index) for index in range(len(padded))]
     longest = [max(len(labels[line]) for line in bucket) for bucket in buckets]
 
     def make(lines: np.ndarray) -> dict[str, np.ndarray]:
-        bucket = int(np.take(bucket_of, lines[0]))
+        bucket = bucket_of[lines[0]]
         rows = np.zeros((len(lines), longest[bucket]), np.int32)
         for row, line in zip(rows, lines, strict=True):
             row[: len(labels[line])] = labels[line]

@@ -1,0 +1,57 @@
+"""`--config` files, whose settings become the defaults of a command's flags."""
+
+import json
+from typing import Any
+
+import click
+
+from jaxtrain._core._errors import InputError, suggest
+from jaxtrain._core._files import local_path
+from jaxtrain.data._text_files import read_text
+
+
+def read_config(context: click.Context, _: click.Parameter, file: str | None) -> None:
+    if file is None:
+        return
+    known = {
+        spelling.lstrip("-").replace("-", "_"): parameter
+        for parameter in context.command.params
+        if isinstance(parameter, click.Option) and parameter.expose_value
+        for spelling in (*parameter.opts, parameter.name or "")
+    }
+    context.default_map = {}
+    for key, value in _settings_in(file).items():
+        parameter = known.get(key.strip().lower().lstrip("-").replace("-", "_"))
+        if parameter is None:
+            raise InputError(f"{file}: there is no option {key!r}.{suggest(key, known)}")
+        if value in ("", "~", "null", None):
+            continue
+        if parameter.metavar == "KEY=VALUE" and isinstance(value, dict):
+            value = [f"{name}={_as_text(item)}" for name, item in value.items()]
+        values = value if isinstance(value, list) and parameter.multiple else [value]
+        try:
+            if any(isinstance(item, list | dict) for item in values):
+                raise click.BadParameter("give a single value.")
+            values = [parameter.type.convert(str(item).strip(), None, None) for item in values]
+        except click.BadParameter as error:
+            raise InputError(f"{file}: option {key!r}: {error.message}") from None
+        context.default_map[parameter.name or ""] = values if parameter.multiple else values[0]
+
+
+def _as_text(value: Any) -> str:
+    return f"[{', '.join(map(_as_text, value))}]" if isinstance(value, list) else str(value)
+
+
+def _settings_in(file: str) -> dict[str, Any]:
+    import yaml
+
+    text = read_text(local_path(file))
+    try:
+        # Values stay text until their flag converts them, so a column named `no` or `007` survives.
+        is_json = text.lstrip().startswith("{") and file.lower().endswith(".json")
+        settings = json.loads(text) if is_json else yaml.load(text, yaml.BaseLoader)
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{file} is not valid YAML or JSON: {error}") from None
+    if not isinstance(settings or {}, dict):
+        raise InputError(f"{file} must map options to values, with lines such as `epochs: 20`.")
+    return settings or {}

@@ -1,0 +1,97 @@
+"""Flags made from the library's option classes."""
+
+import contextlib
+import dataclasses
+import types
+import typing
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import click
+
+from jaxtrain._cli._config import read_config
+from jaxtrain._core._options import declaration
+
+_ONE_WAY = ("resume", "overwrite", "verbose")
+
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+def option_flags(options: type, *, without: Collection[str] = ()) -> Callable:
+    """Return a decorator that adds a flag for each field. A job's own come first in the help."""
+    hints = typing.get_type_hints(options)
+    order = [name for cls in options.__mro__ for name in _declared_in(cls)]
+    fields = sorted(dataclasses.fields(options), key=lambda field: order.index(field.name))
+
+    def add(command: Callable) -> Callable:
+        for field in reversed(fields):
+            if field.name not in without:
+                command = _flag(field, hints[field.name], declaration(options, field.name))(command)
+        return command
+
+    return add
+
+
+def training_flags(command: Callable) -> Callable:
+    """Add the flags that only a process has, to a command that trains."""
+    threads = click.option("--threads", type=click.IntRange(min=1), help="CPU threads to use.")
+    config = click.option(
+        "--config",
+        metavar="FILE",
+        is_eager=True,
+        expose_value=False,
+        callback=read_config,
+        help="A YAML or JSON file of these options. Flags override it.",
+    )
+    return threads(config(json_flag(command)))
+
+
+def _declared_in(cls: type) -> list[str]:
+    fields = getattr(cls, "__dataclass_fields__", {})
+    return [name for name in vars(cls).get("__annotations__", ()) if fields[name].metadata]
+
+
+def _flag(field: dataclasses.Field, hint: Any, declared: Mapping[str, Any]) -> Callable:
+    if isinstance(hint, types.UnionType):
+        hint = typing.get_args(hint)[0]
+    flag = f"--{field.name.replace('_', '-')}"
+    settings: dict[str, Any] = {"help": declared["help"], "metavar": declared["metavar"]}
+    if field.default is dataclasses.MISSING:
+        settings["required"] = True
+    else:
+        settings |= {"default": field.default, "show_default": bool(field.default)}
+    if hint is bool:
+        flag += "" if field.name in _ONE_WAY else f"/--no-{flag[2:]}"
+        settings["is_flag"] = True
+    elif typing.get_origin(hint) is tuple:
+        settings |= {"multiple": True, "type": str}
+    elif typing.get_origin(hint) is Mapping:
+        settings |= {"multiple": True, "type": str, "metavar": "KEY=VALUE", "callback": _as_mapping}
+    else:
+        # The library checks choices, since it also knows their other spellings.
+        settings["type"] = hint if hint in (int, float) else str
+        if declared["choices"]:
+            settings["metavar"] = f"[{'|'.join(declared['choices'])}]"
+    return click.option(flag, *declared["flags"], field.name, **settings)
+
+
+def _as_mapping(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    mapping = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not equals:
+            raise click.BadParameter(f"{pair!r} must be written KEY=VALUE.")
+        mapping[key.strip().replace("-", "_")] = _value(text)
+    return mapping
+
+
+def _value(text: str) -> Any:
+    import yaml
+
+    for parse in (int, float):  # YAML takes 1e-3 for text.
+        with contextlib.suppress(ValueError):
+            return parse(text)
+    try:
+        return yaml.safe_load(f"[{text}]" if "," in text and text[0] not in "[{" else text)
+    except yaml.YAMLError:
+        return text

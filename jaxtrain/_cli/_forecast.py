@@ -1,0 +1,161 @@
+"""`jaxtrain forecast`."""
+
+import dataclasses
+import sys
+from typing import Any
+
+import click
+import pandas as pd
+
+import jaxtrain.forecast as library
+from jaxtrain._cli._flags import json_flag, option_flags, training_flags
+from jaxtrain._cli._output import print_json, print_summary, run_summary
+from jaxtrain._cli._runtime import set_up_cpu
+from jaxtrain._core._files import local_path, write_whole
+from jaxtrain.forecast._cutoffs import CUTOFFS
+from jaxtrain.forecast._frames import as_csv, column_of
+from jaxtrain.forecast._input._options import COVARIATE_ROLES, DataOptions
+from jaxtrain.forecast._metrics import DECILES, SCORED_LEVELS
+from jaxtrain.forecast._options import ForecastOptions
+from jaxtrain.forecast._predictor import PATHS
+
+
+def _levels(_: click.Context, __: click.Parameter, text: str | None) -> tuple[float, ...]:
+    try:
+        return DECILES if text is None else tuple(float(part) for part in text.split(","))
+    except ValueError:
+        raise click.BadParameter("give numbers between 0 and 1, such as 0.05,0.5,0.95.") from None
+
+
+_columns = option_flags(DataOptions, without=(*COVARIATE_ROLES, "categorical"))
+_future = click.option("--future", metavar="FILE", help="Known covariates of the steps ahead.")
+_plot = click.option("--plot", metavar="FILE", help="Also draw a few series, as PNG, SVG or PDF.")
+_series = click.option("--series", multiple=True, metavar="ID", help="A series to draw.")
+_per_series = click.option("--per-series", metavar="FILE", help="Write each series' scores as CSV.")
+_quantiles = click.option(
+    "--quantiles", callback=_levels, metavar="Q,...", help="Levels to print.  [default: deciles]"
+)
+
+
+@click.group()
+def forecast() -> None:
+    """Train, use and test forecasters."""
+
+
+@forecast.command()
+@click.argument("data")
+@click.option("--out", required=True, metavar="RUN", help="The run folder.")
+@option_flags(ForecastOptions)
+@training_flags
+def train(data: str, out: str, threads: int | None, as_json: bool, **options: Any) -> None:
+    """Train a forecaster on the series in DATA."""
+    set_up_cpu(
+        devices=options["devices"], threads=threads, resuming=out if options["resume"] else None
+    )
+    print_summary(run_summary(library.train(data, workdir=out, **options).run), as_json)
+
+
+@forecast.command()
+@click.argument("run")
+@click.argument("data")
+@_future
+@_quantiles
+@click.option("--samples", type=int, metavar="N", help="Print N sample paths instead.")
+@click.option("--paths", default=PATHS, show_default=True, help="Paths behind DeepAR's quantiles.")
+@click.option("--seed", default=0, help="Seeds the sample paths.")
+@_plot
+@_series
+@_columns
+def predict(
+    run: str,
+    data: str,
+    quantiles: tuple[float, ...],
+    samples: int | None,
+    paths: int,
+    seed: int,
+    plot: str | None,
+    series: tuple[str, ...],
+    **inputs: Any,
+) -> None:
+    """Forecast the steps after each series in DATA, and print them as CSV."""
+    forecaster = library.load(run)
+    if samples is None:
+        frame = forecaster.predict(data, quantiles=quantiles, paths=paths, seed=seed, **inputs)
+    else:
+        frame = forecaster.sample(data, samples, seed=seed, **inputs)
+    if plot:
+        forecaster.plot(data, series=series or None, file=plot, **inputs)
+    sys.stdout.write(as_csv(frame))
+
+
+@forecast.command()
+@click.argument("run")
+@click.argument("data")
+@click.argument("actuals")
+@_future
+@_per_series
+@_plot
+@_series
+@json_flag
+@_columns
+def test(
+    run: str,
+    data: str,
+    actuals: str,
+    per_series: str | None,
+    plot: str | None,
+    series: tuple[str, ...],
+    as_json: bool,
+    **inputs: Any,
+) -> None:
+    """Forecast from DATA, and score that against ACTUALS, beside seasonal naive."""
+    forecaster = library.load(run)
+    scores = forecaster.test(data, actuals, **inputs)
+    if plot:
+        forecaster.plot(data, actuals, series=series or None, file=plot, **inputs)
+    _write_table(scores.per_series, per_series)
+    print_json(scores) if as_json else click.echo(scores)
+
+
+@forecast.command()
+@click.argument("data")
+@click.option("--windows", required=True, type=int, help="The number of cutoffs.")
+@click.option("--step", type=int, help="Steps between cutoffs.  [default: the horizon]")
+@click.option("--retrain", is_flag=True, help="Train afresh at each cutoff.")
+@click.option(
+    "--cutoffs",
+    type=click.Choice(CUTOFFS),
+    help="Cut all series at the same times, or each from its own end.  [default: shared if dated]",
+)
+@click.option("--out", "workdir", metavar="DIR", help="Keep the runs in this folder.")
+@_quantiles
+@_per_series
+@option_flags(ForecastOptions)
+@training_flags
+def backtest(
+    data: str,
+    quantiles: tuple[float, ...],
+    per_series: str | None,
+    threads: int | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Train and forecast from rolling cutoffs in DATA.
+
+    Prints the forecasts as CSV and the scores on standard error, or with --json only the scores.
+    """
+    set_up_cpu(devices=options["devices"], threads=threads)
+    frame = library.backtest(data, quantiles={*quantiles, *SCORED_LEVELS}, **options)
+    columns = {field.name: options[field.name] for field in dataclasses.fields(DataOptions)}
+    scores = library.score(frame, data, season=options["season"], **columns)
+    _write_table(scores.per_series, per_series)
+    if as_json:
+        return print_json(scores)
+    unasked = [column_of(level) for level in SCORED_LEVELS if level not in quantiles]
+    sys.stdout.write(as_csv(frame.drop(columns=unasked)))
+    return click.echo(scores, err=True)
+
+
+def _write_table(table: pd.DataFrame, file: str | None) -> None:
+    if file is not None:
+        write_whole(local_path(file), as_csv(table).encode())

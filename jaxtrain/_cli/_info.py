@@ -1,0 +1,19 @@
+"""`jaxtrain info`."""
+
+import click
+
+from jaxtrain._cli._flags import json_flag
+from jaxtrain._cli._output import print_summary, run_summary
+from jaxtrain._core._run import load_run
+from jaxtrain._core._run_folder import RunFolder
+
+
+@click.command()
+@click.argument("run")
+@json_flag
+def info(run: str, as_json: bool) -> None:
+    """Describe the run folder RUN. With --json, that includes its whole configuration."""
+    recorded, loaded = RunFolder(run).read_info(), load_run(run)
+    summary = run_summary(loaded) | {"best": loaded.best}
+    shown = ("devices", "processes", "format", "versions", *["config"] * as_json)
+    print_summary(summary | {name: recorded.get(name) for name in shown}, as_json)

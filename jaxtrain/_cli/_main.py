@@ -1,0 +1,85 @@
+"""The `jaxtrain` command: finding a sub-command, and turning its outcome into an exit status."""
+
+import importlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import click
+
+from jaxtrain._core._errors import DivergedError, JaxtrainError
+from jaxtrain._version import __version__
+
+_COMMANDS = {
+    "demo": "Train a forecaster and a recogniser on data that comes with jaxtrain.",
+    "forecast": "Train, use and test forecasters.",
+    "ocr": "Train, use and test text-line recognisers.",
+    "info": "Describe a run folder.",
+}
+
+
+class _Root(click.Group):
+    """Imports a command's file only when that command is run."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        return getattr(importlib.import_module(f"jaxtrain._cli._{cmd_name}"), cmd_name)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
+
+
+@click.group(
+    cls=_Root, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.version_option(__version__, prog_name="jaxtrain", message="%(prog)s %(version)s")
+def root() -> None:
+    """Train forecasters and text-line recognisers with JAX."""
+
+
+def run(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    log, handler = logging.getLogger("jaxtrain"), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("Warning: %(message)s"))
+    log.addHandler(handler)
+    propagated, log.propagate = log.propagate, False
+    try:
+        return root.main(arguments, "jaxtrain", standalone_mode=False) or 0
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except (click.Abort, KeyboardInterrupt):
+        click.echo("Interrupted.", err=True)
+        return 128 + signal.SIGINT
+    except JaxtrainError as error:
+        click.echo(f"Error: {error}", err=True)
+        return 1 if isinstance(error, DivergedError) else 2
+    finally:
+        log.removeHandler(handler)
+        log.propagate = propagated
+
+
+def main() -> NoReturn:
+    """The entry point, which also settles what only a whole process may."""
+    # A shell starts background jobs with SIGINT ignored, but `kill -INT` should still stop a run.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, _terminate)
+    # Results are data, so they are UTF-8 whatever the locale. Odd bytes in paths pass through.
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    # So that `--model module:Class` finds a file in the current folder. It comes last, so that a
+    # file there can't stand in for an installed package.
+    sys.path.append(os.curdir)
+    sys.exit(run())
+
+
+def _terminate(number: int, _: Any) -> NoReturn:
+    raise SystemExit(128 + number)

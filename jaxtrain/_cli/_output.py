@@ -1,0 +1,45 @@
+"""What commands print on standard output."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import click
+
+from jaxtrain._core._configuration import plain
+from jaxtrain._core._run import Run
+
+
+def print_json(summary: Mapping[str, Any]) -> None:
+    click.echo(json.dumps(plain(summary), ensure_ascii=False))
+
+
+def print_summary(summary: Mapping[str, Any], as_json: bool) -> None:
+    """Print a JSON object, or a line for each entry that has a value."""
+    if as_json:
+        return print_json(summary)
+    shown = {name: value for name, value in summary.items() if value is not None}
+    width = max(map(len, shown)) + 2
+    return click.echo("\n".join(f"{name:{width}}{_as_text(x)}" for name, x in shown.items()))
+
+
+def run_summary(run: Run) -> dict[str, Any]:
+    return {
+        "run": str(run.workdir),
+        "kind": run.kind,
+        "status": run.status,
+        "epochs": run.history[-1]["epoch"] if run.history else 0,
+        "stopped_early": run.stopped_early,
+        "best_epoch": run.best_epoch,
+        "monitor": (run.config["stopper"] or {}).get("monitor"),
+        "best_value": run.best_value,
+        "skipped_steps": run.skipped_steps,
+    }
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return ", ".join(f"{name} {_as_text(item)}" for name, item in value.items())
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:.5g}" if isinstance(value, float) else str(value)

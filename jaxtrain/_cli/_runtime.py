@@ -1,0 +1,39 @@
+"""Settings of JAX that must be made before its first computation."""
+
+import contextlib
+import os
+
+import jax
+
+from jaxtrain._core._errors import check_count
+from jaxtrain._core._run_folder import RunFolder
+
+
+def set_up_cpu(
+    *,
+    devices: int | None = None,
+    threads: int | None = None,
+    resuming: str | None = None,
+    most_by_default: int = 1,
+) -> None:
+    """Choose how many devices the CPU is split into, unless the environment has.
+
+    Args:
+        devices: What the user asked for.
+        threads: A limit on the threads that compute.
+        resuming: A run folder, whose recorded number of devices is then the default.
+        most_by_default: Otherwise each core is a device, up to this many.
+    """
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    if threads is not None:
+        os.environ["PJRT_NPROC"] = os.environ["NPROC"] = str(threads)
+    if devices is not None:
+        check_count("devices", devices)
+    elif resuming is not None:
+        devices = RunFolder(resuming).recorded_devices()
+    flags = os.environ.get("XLA_FLAGS", "")
+    if "JAX_NUM_CPU_DEVICES" not in os.environ and "host_platform_device_count" not in flags:
+        # JAX refuses once it has started, as when another program calls the command line.
+        with contextlib.suppress(RuntimeError):
+            count = devices or min(threads or cores or 1, most_by_default)
+            jax.config.update("jax_num_cpu_devices", count)

@@ -1,0 +1,5 @@
+"""The two jobs of `jaxtrain demo`, written as a user would write them.
+
+co2.csv holds weekly carbon dioxide at Mauna Loa, measured by C. D. Keeling and T. P. Whorf
+(Scripps Institution of Oceanography, 2004). It is in the public domain.
+"""

@@ -1,0 +1,66 @@
+"""Bands from the errors that a model made on its validation windows."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxtrain.forecast._heads import LEVELS, Head, between_levels, normal_scores
+
+_LOW, _MIDDLE, _HIGH = (LEVELS.index(level) for level in (0.1, 0.5, 0.9))
+_RESIDUALS_PER_STEP = 200
+# Validation moves a learnt band half way once it has this many horizons of values.
+_HORIZONS_TO_TRUST = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Calibration:
+    """JSON data. One of its fields is set.
+
+    Attributes:
+        offsets: For a point head: each step's residual quantiles at `LEVELS`, in the head's scale.
+        stretch: For the quantile head: the factor on each quantile's distance from the median.
+    """
+
+    offsets: list[list[float]] | None = None
+    stretch: float | None = None
+
+    def quantiles(self, parameters: np.ndarray, levels: Sequence[float]) -> np.ndarray:
+        if self.offsets is not None:
+            offsets = between_levels(np.array(self.offsets), levels)
+            return parameters[..., :1] + parameters[..., 1:] * offsets
+        ordered = np.sort(parameters, axis=-1)
+        median = ordered[..., _MIDDLE, None]
+        return median + self.stretch * (between_levels(ordered, levels) - median)
+
+
+def calibrate(head: Head, parameters: np.ndarray, y: np.ndarray, horizons: float) -> Calibration:
+    """Fit bands to `y`, shape (windows, horizon), NaN where missing.
+
+    `horizons` is the number of windows that the values would fill without overlap.
+    """
+    if head.is_point:
+        return Calibration(offsets=_offsets((y - parameters[..., 0]) / parameters[..., 1]).tolist())
+    low, median, high = (parameters[..., index] for index in (_LOW, _MIDDLE, _HIGH))
+    with np.errstate(all="ignore"):
+        distances = (y - median) / np.where(y > median, high - median, low - median)
+    distances = distances[~np.isnan(distances)]
+    if not len(distances):
+        return Calibration(stretch=1.0)
+    stretch = np.clip(np.quantile(distances, 0.8, method="higher"), 0.8, 4)
+    return Calibration(stretch=float(stretch ** (horizons / (horizons + _HORIZONS_TO_TRUST))))
+
+
+def _offsets(residuals: np.ndarray) -> np.ndarray:
+    """Return (horizon, levels). A step with few residuals borrows those of its neighbours."""
+    steps, known = np.arange(residuals.shape[1]), ~np.isnan(residuals)
+    if not known.any():
+        return np.tile(normal_scores(LEVELS), (len(steps), 1))
+    offsets = []
+    for step in steps:
+        nearest = np.argsort(np.abs(steps - step), kind="stable")
+        enough = np.searchsorted(np.cumsum(known.sum(0)[nearest]), _RESIDUALS_PER_STEP) + 1
+        offsets.append(np.nanquantile(residuals[:, nearest[:enough]], LEVELS))
+    # The point forecast stays the median, so each quantile keeps to its own side of it.
+    side = np.sign(np.array(LEVELS) - 0.5)
+    return side * np.maximum(side * np.array(offsets), 0)

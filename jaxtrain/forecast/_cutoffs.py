@@ -1,0 +1,59 @@
+"""Where the windows of a backtest start."""
+
+import logging
+
+import numpy as np
+
+from jaxtrain._core._errors import InputError, check_choice, check_count, some
+from jaxtrain.forecast._panel import Origins, Panel
+
+CUTOFFS = ("shared", "own")
+_LOG = logging.getLogger("jaxtrain")
+
+
+def rolling_lengths(
+    panel: Panel, horizon: int, windows: int, step: int | None, cutoffs: str | None
+) -> np.ndarray:
+    """Return how many points of each series each window may see, shape (windows, series).
+
+    With `shared` cutoffs, the default for dated series, all series are cut at the same times,
+    counted back from the latest value. With `own`, each counts back from its own last value.
+    """
+    check_count("windows", windows)
+    check_count("step", horizon if step is None else step)
+    cutoffs = cutoffs or ("shared" if panel.clock.dated else "own")
+    check_choice("cutoffs", cutoffs, CUTOFFS)
+    lengths, series = panel.observed_lengths(), np.arange(len(panel))
+    needed = horizon + (step or horizon) * (windows - 1)
+    if needed >= lengths.max():
+        raise InputError(
+            f"{panel.name}: {windows} windows take up {needed} points, but the longest series has "
+            f"{lengths.max()}. Use fewer --windows, or a shorter --step or --horizon."
+        )
+    back = np.arange(needed, horizon - 1, -(step or horizon))
+    if cutoffs == "own":
+        return np.maximum(lengths - back[:, None], 0)
+    latest = int(panel.clock.times(series, lengths - 1).argmax())
+    times = panel.clock.times(np.full(windows, latest), lengths[latest] - 1 - back)
+    seen = panel.clock.positions(np.tile(series, windows), times.repeat(len(panel))) + 1
+    return np.clip(seen.reshape(windows, len(panel)), 0, panel.lengths)
+
+
+def origins_of(panel: Panel, lengths: np.ndarray) -> Origins:
+    """Return the windows that have a value before them and one after, series by series."""
+    series = np.repeat(np.arange(len(panel)), len(lengths))
+    origins = Origins(series, lengths.T.ravel())
+    kept = ~np.isnan(panel.last_and_lowest(origins)[0])
+    kept &= origins.positions < panel.observed_lengths()[series]
+    return Origins(series[kept], origins.positions[kept])
+
+
+def warn_of_absent(panel: Panel, series: np.ndarray) -> None:
+    absent = np.setdiff1d(np.arange(len(panel)), series)
+    if len(absent):
+        _LOG.warning(
+            "%d series have no values on one side of the cutoffs, and are left out: %s. "
+            "--cutoffs own counts back from the end of each series.",
+            len(absent),
+            some(panel.ids[index] for index in absent),
+        )

@@ -1,0 +1,94 @@
+"""Turning covariates into standardised numbers and category codes, as they were in training."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxtrain._core._errors import InputError, some
+from jaxtrain.forecast._panel import Covariate, Panel
+
+ROLES = ("known", "past", "static")
+_LOG = logging.getLogger("jaxtrain")
+_MOST_DEVIATIONS = 20
+
+Encoding = Mapping[str, Mapping[str, Any]]
+"""For each covariate of a role: its `categories`, or its `mean`, `std` and any `gaps`."""
+
+
+class Columns(NamedTuple):
+    """The covariates of one role. The first axes are points, or series for static ones."""
+
+    numbers: Any  # float32, shape (..., count_numbers(encoding))
+    codes: Any  # int32, shape (..., categorical covariates). 0 is missing or unseen.
+
+
+def learn_encodings(panel: Panel) -> dict[str, Encoding]:
+    """Return, for each role, what `encode` needs. It is JSON data."""
+    with_target = ~np.isnan(panel.values)
+    return {
+        role: {
+            name: _learn(column, True if role == "static" else with_target)
+            for name, column in getattr(panel, role).items()
+        }
+        for role in ROLES
+    }
+
+
+def _learn(column: Covariate, matters: Any) -> dict[str, Any]:
+    if column.categories is not None:
+        used = np.unique(column.values)
+        return {"categories": [column.categories[code] for code in used[used >= 0]]}
+    missing = np.isnan(column.values)
+    present = column.values[~missing] if not missing.all() else np.zeros(1)
+    mean, std = float(present.mean()), float(present.std())
+    varies = present.min() < present.max()
+    return {"mean": mean, "std": std if varies else 0.0, "gaps": bool((missing & matters).any())}
+
+
+def count_numbers(encoding: Encoding) -> int:
+    return sum(1 + how["gaps"] for how in encoding.values() if "categories" not in how)
+
+
+def count_categories(encoding: Encoding) -> list[int]:
+    return [len(how["categories"]) for how in encoding.values() if "categories" in how]
+
+
+def encode(panel: Panel, role: str, encoding: Encoding, *, warn: bool = True) -> Columns:
+    """Encode one role's covariates. A missing number is the mean, flagged if training had any."""
+    rows = len(panel) if role == "static" else len(panel.values)
+    numbers, codes, unseen = [], [], []
+    for name, how in encoding.items():
+        column = getattr(panel, role)[name]
+        if ("categories" in how) != (column.categories is not None):
+            kind = "categories" if "categories" in how else "numbers"
+            raise InputError(f"{panel.name}: column {name!r} must hold {kind}, as in training.")
+        if column.categories is None:
+            # A column that never varied has taught the network nothing.
+            scaled = (column.values - how["mean"]) / (how["std"] or np.inf)
+            numbers.append(np.nan_to_num(scaled).clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS))
+            numbers += [np.isnan(scaled)] * how["gaps"]
+        else:
+            trained = {label: code for code, label in enumerate(how["categories"], start=1)}
+            table = np.array([*(trained.get(label, 0) for label in column.categories), 0])
+            codes.append(table[column.values])
+            new = np.unique(column.values[(codes[-1] == 0) & (column.values >= 0)])
+            unseen += [f"{name}={column.categories[code]!r}" for code in new]
+    if unseen and warn:
+        _LOG.warning(
+            "%s has %d unseen %s, which training did not have and which count as unknown: %s.",
+            panel.name,
+            len(unseen),
+            "category" if len(unseen) == 1 else "categories",
+            some(unseen),
+        )
+    return Columns(_side_by_side(numbers, rows, np.float32), _side_by_side(codes, rows, np.int32))
+
+
+def _side_by_side(columns: list[np.ndarray], rows: int, dtype: type) -> np.ndarray:
+    return (
+        np.stack(columns, 1, dtype=dtype, casting="unsafe")
+        if columns
+        else np.zeros((rows, 0), dtype)
+    )

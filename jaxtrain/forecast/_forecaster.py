@@ -1,0 +1,217 @@
+"""A trained forecaster."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from flax import nnx
+
+from jaxtrain._core._devices import DeviceChoice
+from jaxtrain._core._errors import InputError, check_count, some
+from jaxtrain._core._files import PathLike
+from jaxtrain._core._fit import check_seed
+from jaxtrain._core._model import Model
+from jaxtrain._core._run import Run
+from jaxtrain.forecast import _cutoffs, _plots
+from jaxtrain.forecast._frames import check_levels, quantile_columns, step_frame
+from jaxtrain.forecast._future import with_future
+from jaxtrain.forecast._input._options import DataOptions
+from jaxtrain.forecast._input._read import read_following, read_panel
+from jaxtrain.forecast._metrics import DECILES, SCORED_LEVELS
+from jaxtrain.forecast._network import Forecasting
+from jaxtrain.forecast._panel import Origins, Panel
+from jaxtrain.forecast._predictor import PATHS, Cases, Predictor
+from jaxtrain.forecast._recipe import Recipe
+from jaxtrain.forecast._scores import Scores, score_windows
+
+_LOG = logging.getLogger("jaxtrain")
+
+
+class Forecaster:
+    """Forecasts any series like those it was trained on. `train` and `load` make one.
+
+    Each method's `data` is anything that `train` takes, and is read with the columns that training
+    used. Keywords such as `id`, `time` and `target` override those.
+
+    Attributes:
+        model: The network with its embeddings, as a `jt.Model`.
+        run: The training run, with its history and best epoch.
+        refit_run: The final fit on all the data, if there was one.
+    """
+
+    run: Run
+    refit_run: Run | None = None
+
+    def __init__(
+        self, recipe: Recipe, network: type, seed: int = 0, devices: DeviceChoice = None
+    ) -> None:
+        self._recipe = recipe
+        module = Forecasting(recipe, network, nnx.Rngs(seed))
+        module.eval()
+        self.model = Model("forecaster", module)
+        self._predictor = Predictor(self.model, recipe, devices)
+
+    @property
+    def horizon(self) -> int:
+        return self._recipe.horizon
+
+    @property
+    def context(self) -> int:
+        return self._recipe.context
+
+    @property
+    def season(self) -> int:
+        return self._recipe.season
+
+    def __repr__(self) -> str:
+        return (
+            f"Forecaster({self._recipe.network['model']}, {self._recipe.head} head, "
+            f"horizon {self.horizon}, context {self.context}, season {self.season})"
+        )
+
+    def predict(
+        self,
+        data: Any,
+        *,
+        future: Any = None,
+        quantiles: Iterable[float] = DECILES,
+        paths: int = PATHS,
+        seed: int = 0,
+        **columns: Any,
+    ) -> pd.DataFrame:
+        """Forecast the steps after the end of each series.
+
+        Args:
+            data: The histories.
+            future: The known covariates of those steps. Without it, they are taken from rows at
+                the end of `data` that have no target.
+            quantiles: Any levels between 0 and 1.
+            paths: The sample paths from which an autoregressive network's quantiles come.
+            seed: Seeds those paths.
+
+        Returns:
+            `unique_id`, `ds`, `forecast` (the median), and a column such as `q0.1` for each level.
+        """
+        shown = check_levels(quantiles)
+        levels = sorted({*shown, 0.5})
+        _check_draws(paths, seed)
+        cases = self._cases(data, columns, future=future)
+        values = self._predictor.quantiles(cases, levels, paths, seed)
+        return step_frame(cases.panel, cases.origins, quantile_columns(values, levels, shown))
+
+    def sample(
+        self, data: Any, paths: int = PATHS, *, future: Any = None, seed: int = 0, **columns: Any
+    ) -> pd.DataFrame:
+        """Draw possible futures: `unique_id`, `ds`, and the columns `path0`, `path1` and so on.
+
+        Only an autoregressive network makes the steps of a path depend on each other.
+        """
+        if not self._recipe.output_head.has_samples:
+            raise InputError(
+                f"The {self._recipe.head} head has no sample paths. Train with model='deepar', or "
+                "with the normal, student-t or negative-binomial head."
+            )
+        _check_draws(paths, seed)
+        cases = self._cases(data, columns, future=future)
+        drawn = self._predictor.samples(cases, paths, seed)
+        named = {f"path{path}": drawn[:, path] for path in range(paths)}
+        return step_frame(cases.panel, cases.origins, named)
+
+    def test(self, data: Any, actuals: Any, *, future: Any = None, **columns: Any) -> Scores:
+        """Forecast from `data`, and score that against `actuals`, beside seasonal naive.
+
+        Known covariates come from `actuals`, unless `future` is given.
+        """
+        cases = self._cases(data, columns, future=future, actuals=actuals)
+        values = self._predictor.quantiles(cases, SCORED_LEVELS)
+        return score_windows(cases.panel, cases.origins, values, SCORED_LEVELS, self.season)
+
+    def backtest(
+        self,
+        data: Any,
+        *,
+        windows: int,
+        step: int | None = None,
+        cutoffs: str | None = None,
+        quantiles: Iterable[float] = DECILES,
+        **columns: Any,
+    ) -> pd.DataFrame:
+        """Like `jt.forecast.backtest`, but with this model as it is.
+
+        The result is a fair test only if the model was trained on nothing after the first cutoff.
+        """
+        panel = self._read(data, columns)
+        lengths = _cutoffs.rolling_lengths(panel, self.horizon, windows, step, cutoffs)
+        origins = _cutoffs.origins_of(panel, lengths)
+        _cutoffs.warn_of_absent(panel, origins.series)
+        return self._rolling(panel, origins, check_levels(quantiles))
+
+    def plot(
+        self,
+        data: Any,
+        actuals: Any = None,
+        *,
+        future: Any = None,
+        series: str | Sequence[str] | None = None,
+        file: PathLike | None = None,
+        **columns: Any,
+    ) -> Any:
+        """Draw history, median, bands and actuals for `series`, by default six of them.
+
+        Returns the Matplotlib figure, which is also saved if `file` is given.
+        """
+        cases = self._cases(data, columns, future=future, actuals=actuals, warn=False)
+        chosen = _plots.choose_series(cases.panel, series)
+        origins = Origins(chosen, cases.origins.positions[chosen])
+        few = Cases(cases.panel, origins, self._recipe, warn=False)
+        values = self._predictor.quantiles(few, _plots.LEVELS)
+        figure = _plots.draw(
+            cases.panel, origins, values, max(4 * self.horizon, 2 * self.season, 24)
+        )
+        if file is not None:
+            _plots.save(figure, file)
+        return figure
+
+    def _read(self, data: Any, columns: dict[str, Any]) -> Panel:
+        options = DataOptions.from_keywords(columns)
+        counts = self._recipe.head == "negative-binomial"
+        return read_panel(data, options, remembered=self._recipe.schema, counts=counts)
+
+    def _cases(
+        self,
+        data: Any,
+        columns: dict[str, Any],
+        *,
+        future: Any,
+        actuals: Any = None,
+        warn: bool = True,
+    ) -> Cases:
+        history, options = self._read(data, columns), DataOptions.from_keywords(columns)
+        given = {"target": actuals, "known": future}
+        following = {
+            want: read_following(source, history, options, want=want)
+            for want, source in given.items()
+            if source is not None and (want == "target" or history.known)
+        }
+        if future is not None and not history.known:
+            _LOG.warning("This model has no known covariates, so the future values are not used.")
+        panel, origins = with_future(history, self.horizon, **following)
+        cases = Cases(panel, origins, self._recipe, warn)
+        if warn and len(empty := np.flatnonzero(np.isnan(cases.reference))):
+            listing = some(panel.ids[index] for index in empty)
+            _LOG.warning("%d series have no values, so no forecast: %s.", len(empty), listing)
+        return cases
+
+    def _rolling(self, panel: Panel, origins: Origins, shown: list[float]) -> pd.DataFrame:
+        levels = sorted({*shown, 0.5})
+        cases = Cases(panel.extended(self.horizon), origins, self._recipe)
+        values = quantile_columns(self._predictor.quantiles(cases, levels), levels, shown)
+        actuals = {"y": panel.ahead(origins, self.horizon)}
+        return step_frame(panel, origins, actuals | values, cutoff=True)
+
+
+def _check_draws(paths: int, seed: int) -> None:
+    check_count("paths", paths)
+    check_seed(seed)

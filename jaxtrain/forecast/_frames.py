@@ -1,0 +1,66 @@
+"""Forecasts as pandas frames."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from jaxtrain._core._errors import check_number
+from jaxtrain.forecast._panel import Origins, Panel
+
+
+def check_levels(quantiles: float | Iterable[float]) -> list[float]:
+    """Return the levels that a user asked for, in order."""
+    levels = list(quantiles) if isinstance(quantiles, Iterable) else [quantiles]
+    for level in levels:
+        check_number("A quantile", level, 0, 1, strict=True)
+    return sorted({round(float(level), 12) for level in levels})
+
+
+def column_of(level: float) -> str:
+    return f"q{level:.12g}"
+
+
+def levels_in(frame: pd.DataFrame) -> dict[float, str]:
+    """Return the column of each level in a frame of forecasts. `forecast` is the median."""
+    named = frame.columns.astype(str).str.extract(r"^q(0?\.\d+)$", expand=False).dropna()
+    return dict(sorted(({float(x): f"q{x}" for x in named} | {0.5: "forecast"}).items()))
+
+
+def step_frame(
+    panel: Panel, origins: Origins, columns: Mapping[str, np.ndarray], *, cutoff: bool = False
+) -> pd.DataFrame:
+    """Lay out arrays of shape (origins, horizon) with one row a step."""
+    horizon = next(iter(columns.values())).shape[1]
+    series = np.repeat(origins.series, horizon)
+    places = origins.positions[:, None] + np.arange(horizon)
+    keys = {
+        "unique_id": np.array(panel.ids, object)[series],
+        "ds": panel.clock.times(series, places.ravel()),
+    }
+    if cutoff:
+        keys["cutoff"] = panel.clock.times(origins.series, origins.positions - 1).repeat(horizon)
+    return pd.DataFrame(keys | {name: column.ravel() for name, column in columns.items()})
+
+
+def quantile_columns(
+    values: np.ndarray, levels: Sequence[float], shown: Sequence[float]
+) -> dict[str, np.ndarray]:
+    """Name the median and the `shown` levels of an array whose last axis is `levels`."""
+    at = dict(zip(levels, np.moveaxis(values, -1, 0), strict=True))
+    return {"forecast": at[0.5]} | {column_of(level): at[level] for level in shown}
+
+
+def as_csv(frame: pd.DataFrame) -> str:
+    """Return CSV with ISO 8601 times, which are plain dates where all are at midnight."""
+    times = frame.select_dtypes(["datetime", "datetimetz"])
+    dates_only = all(x.dt.tz is None and x.eq(x.dt.normalize()).all() for _, x in times.items())
+
+    def as_text(column: pd.Series) -> np.ndarray:
+        places, distinct = column.factorize()
+        return np.array([(time.date() if dates_only else time).isoformat() for time in distinct])[
+            places
+        ]
+
+    texts = {name: as_text(column) for name, column in times.items()}
+    return frame.assign(**texts).to_csv(index=False, lineterminator="\n")

@@ -1,0 +1,52 @@
+"""Scoring and calibrating a model on its validation windows."""
+
+import functools
+
+import numpy as np
+
+from jaxtrain.forecast._calibration import Calibration, calibrate
+from jaxtrain.forecast._metrics import SCORED_LEVELS, mase_units, measure
+from jaxtrain.forecast._panel import Origins, Panel
+from jaxtrain.forecast._predictor import Cases, Predictor
+from jaxtrain.forecast._recipe import Recipe
+
+
+class HeldOut:
+    """The validation windows as prediction sees them. Nothing is computed until it is needed."""
+
+    def __init__(
+        self, predictor: Predictor, recipe: Recipe, panel: Panel, origins: Origins
+    ) -> None:
+        self._predictor, self._recipe = predictor, recipe
+        self._panel, self._origins = panel, origins
+
+    @functools.cached_property
+    def _cases(self) -> Cases:
+        return Cases(self._panel, self._origins, self._recipe)
+
+    @functools.cached_property
+    def _actuals(self) -> np.ndarray:
+        return self._panel.ahead(self._origins, self._recipe.horizon)
+
+    @functools.cached_property
+    def _units(self) -> np.ndarray:
+        return mase_units(self._panel, self._origins, self._recipe.season)
+
+    def metrics(self, _: object) -> dict[str, float]:
+        """Score the model as it is now."""
+        if self._recipe.output_head.is_point:
+            self._predictor.calibration = self.calibration()
+        values = self._predictor.quantiles(self._cases, SCORED_LEVELS)
+        series = self._origins.series
+        scores = measure(self._actuals, values, SCORED_LEVELS, self._units, series).overall
+        return scores | {"coverage_error": abs(scores["coverage"] - 0.8)}
+
+    def calibration(self) -> Calibration:
+        series, positions = self._origins
+        gaps = np.where(np.diff(series) == 0, np.diff(positions) / self._recipe.horizon, 1)
+        return calibrate(
+            self._recipe.output_head,
+            self._predictor.parameters(self._cases),
+            self._cases.in_window_units(self._actuals),
+            horizons=1 + np.minimum(gaps, 1).sum(),
+        )

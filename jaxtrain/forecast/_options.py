@@ -1,0 +1,53 @@
+"""The options of `forecast.train`."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from jaxtrain._core._errors import InputTypeError, check_count
+from jaxtrain._core._options import TrainOptions, option
+from jaxtrain.forecast._heads import HEADS
+from jaxtrain.forecast._input._options import DataOptions
+
+SCALINGS = ("standard", "mean")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ForecastOptions(TrainOptions, DataOptions):
+    """Options left at None come from the network's `train_defaults`, or else from the data."""
+
+    patience: int | None = None  # type: ignore[assignment]
+    clip_norm: float = 10.0
+
+    horizon: int = option(dataclasses.MISSING, "Steps to forecast.", metavar="H")
+    model: Any = option("blend", "A network's name, or package.module:Class.", metavar="NAME")
+    model_options: Mapping[str, Any] = option(
+        None, "A setting of the network, such as width=128.", flags=("--model-option",)
+    )
+    head: str | None = option(None, "What the network predicts.", choices=tuple(HEADS))
+    scaling: str = option("standard", "How each window is scaled.", choices=SCALINGS)
+    sampling: str | None = option(
+        None,
+        "Draw all windows equally often, or favour recent ones and even out the series.",
+        choices=("uniform", "balanced"),
+    )
+    context: int | None = option(None, "Steps of history that the network sees.")
+    season: int | None = option(None, "Steps in a cycle.  [default: from the frequency]")
+    steps_per_epoch: int | None = option(None, "Batches between evaluations.")
+    validation: int | None = option(None, "Steps held out at the end of each series.")
+    refit: bool | None = option(None, "Finish with a short fit that includes those steps.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("horizon", self.horizon)
+        for name in ("context", "season", "steps_per_epoch", "validation"):
+            if (count := getattr(self, name)) is not None:
+                check_count(name, count, 2 if name == "context" else 1)
+        if not isinstance(self.model_options or {}, Mapping):
+            raise InputTypeError(f"model_options must be a dict; got {self.model_options!r:.60}.")
+        object.__setattr__(self, "model_options", dict(self.model_options or {}))
+
+    def data_options(self) -> DataOptions:
+        return DataOptions(
+            **{f.name: getattr(self, f.name) for f in dataclasses.fields(DataOptions)}
+        )

@@ -1,0 +1,114 @@
+"""Running a trained network from any origins, in the data's own units."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxtrain._core._devices import DeviceChoice
+from jaxtrain._core._forward import Forward
+from jaxtrain._core._model import Model
+from jaxtrain.forecast._calibration import Calibration
+from jaxtrain.forecast._heads import NegativeBinomial
+from jaxtrain.forecast._panel import Origins, Panel
+from jaxtrain.forecast._recipe import Recipe
+from jaxtrain.forecast._windows import Batch, Cutter, features_of, movement_of
+
+PATHS = 100
+_ROWS = 256
+_PATHS_PER_BATCH = 6400
+
+
+class Cases:
+    """The windows at some origins of a panel, which must reach a horizon past each of them.
+
+    Everything about a window comes from values before its origin.
+    """
+
+    def __init__(self, panel: Panel, origins: Origins, recipe: Recipe, warn: bool = True) -> None:
+        self.panel, self.origins, self._recipe = panel, origins, recipe
+        self._features = features_of(panel, recipe, warn=warn)
+        self._starts = panel.offsets[origins.series]
+        self._places = self._starts + origins.positions
+        self.reference, lowest = panel.last_and_lowest(origins)
+        self._movement = movement_of(panel)[self._places - 1] * (origins.positions > 0)
+        self._unit = np.where(self._movement > 0, self._movement, 1)
+        self._floor = np.where((lowest >= 0) & recipe.non_negative, 0, -np.inf)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def batches(self, size: int) -> Iterator[Batch]:
+        spec, offsets = self._recipe.spec, self.panel.offsets
+        for start in range(0, len(self), size):
+            rows = slice(start, start + size)
+            series, unit = self.origins.series[rows], self._unit[rows]
+            reference = np.nan_to_num(self.reference[rows])
+            cutter = Cutter(series, self._places[rows], offsets[series], offsets[series + 1])
+            history = cutter.steps(self.panel.values, -spec.history, spec.history, np.nan)
+            yield Batch(
+                history=((history - reference[:, None]) / unit[:, None]).astype(np.float32),
+                future=None,
+                movement=np.ones(len(series), np.float32),
+                zero=(-reference / unit).astype(np.float32),
+                unit=unit.clip(1e-30, 1e30).astype(np.float32),
+                std=None,
+                features=cutter.features(self._features, spec.history, spec.horizon),
+            )
+
+    def seeds(self, seed: int) -> np.ndarray:
+        """Return two words for each window, which the other series in the panel don't affect."""
+        names = np.array([zlib.crc32(name.encode(errors="replace")) for name in self.panel.ids])
+        second = (seed * 1_000_003 + self.origins.positions) % 2**32
+        return np.stack([names[self.origins.series], second], axis=1).astype(np.uint32)
+
+    def in_data_units(self, values: np.ndarray) -> np.ndarray:
+        """Convert (rows, a, b). A history that never moved stays where it is."""
+        values = self.reference[:, None, None] + self._movement[:, None, None] * values
+        if isinstance(self._recipe.output_head, NegativeBinomial):
+            values = np.round(values)
+        return np.maximum(values, self._floor[:, None, None]) + 0.0  # No negative zeros.
+
+    def in_window_units(self, values: np.ndarray) -> np.ndarray:
+        """Convert (rows, steps). The result is NaN for a history that never moved."""
+        movement = np.where(self._movement > 0, self._movement, np.nan)
+        return (values - self.reference[:, None]) / movement[:, None]
+
+
+class Predictor:
+    """Keeps the compiled programs of one model."""
+
+    def __init__(self, model: Model, recipe: Recipe, devices: DeviceChoice = None) -> None:
+        self._model, self._head, self._devices = model, recipe.output_head, devices
+        self._parameters = Forward(model, lambda net, batch: net.parameters(batch), devices)
+        self._samplers: dict[int, Forward] = {}
+        self.calibration: Calibration | None = None
+
+    def parameters(self, cases: Cases) -> np.ndarray:
+        """Return the head's parameters, shape (rows, horizon, parameters), in window units."""
+        return np.concatenate(list(self._parameters(cases.batches(_ROWS), _ROWS)), dtype=float)
+
+    def quantiles(
+        self, cases: Cases, levels: Sequence[float], paths: int = PATHS, seed: int = 0
+    ) -> np.ndarray:
+        """Return shape (rows, horizon, levels). `paths` is for autoregressive networks."""
+        if self._model.module.is_autoregressive:
+            drawn = self._draws(cases, paths, seed)
+            parts = [np.moveaxis(np.quantile(part, levels, axis=1), 0, -1) for part in drawn]
+            return cases.in_data_units(np.concatenate(parts))
+        source: Any = self.calibration or self._head
+        return cases.in_data_units(source.quantiles(self.parameters(cases), levels))
+
+    def samples(self, cases: Cases, paths: int, seed: int) -> np.ndarray:
+        """Return shape (rows, paths, horizon)."""
+        return cases.in_data_units(np.concatenate(list(self._draws(cases, paths, seed))))
+
+    def _draws(self, cases: Cases, paths: int, seed: int) -> Iterator[np.ndarray]:
+        if paths not in self._samplers:
+            self._samplers[paths] = Forward(
+                self._model, lambda net, batch: net.sample(*batch, paths), self._devices
+            )
+        size = min(max(_PATHS_PER_BATCH // paths, 1), _ROWS)
+        seeds = np.split(cases.seeds(seed), range(size, len(cases), size))
+        return self._samplers[paths](zip(cases.batches(size), seeds, strict=True), size)

@@ -1,0 +1,120 @@
+"""All that is settled before training, and that prediction needs again."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxtrain._core._errors import InputError
+from jaxtrain.forecast import _calendar
+from jaxtrain.forecast._encoding import (
+    ROLES,
+    Encoding,
+    count_categories,
+    count_numbers,
+    learn_encodings,
+)
+from jaxtrain.forecast._heads import HEADS, Head
+from jaxtrain.forecast._options import ForecastOptions
+from jaxtrain.forecast._panel import Panel
+from jaxtrain.zoo import ForecastSpec, _registry
+from jaxtrain.zoo._forecasting import trait
+
+_SHORTEST_CONTEXT = 4
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """JSON data, which a run keeps in its configuration."""
+
+    network: dict[str, str]  # The arguments of `zoo._registry.find`.
+    model_options: dict[str, Any]
+    head: str
+    scaling: str
+    horizon: int
+    context: int
+    lookback: int
+    season: int
+    calendar: list[str]
+    encodings: dict[str, Encoding]
+    non_negative: bool
+    schema: dict[str, Any]
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Recipe":
+        return cls(**config["recipe"], schema=config["notes"])
+
+    def as_config(self) -> dict[str, Any]:
+        # How the file was read is only a note, so that the same data saved anew still resumes.
+        fields = dict(vars(self))
+        return {"notes": fields.pop("schema"), "recipe": fields}
+
+    @property
+    def output_head(self) -> Head:
+        return HEADS[self.head]
+
+    @property
+    def spec(self) -> ForecastSpec:
+        widths = {
+            role: count_numbers(each) + sum(map(embedding_size, count_categories(each)))
+            for role, each in self.encodings.items()
+        }
+        return ForecastSpec(
+            context=self.context,
+            horizon=self.horizon,
+            season=self.season,
+            outputs=self.output_head.outputs,
+            lookback=self.lookback,
+            calendar=_calendar.count_features(self.calendar),
+            **widths,
+        )
+
+
+def embedding_size(categories: int) -> int:
+    return min(max(categories, 1), round(2 * categories**0.4) + 1, 16)
+
+
+def choose_head(options: ForecastOptions) -> str:
+    """Return the head's name. Raises for what the network can't do, before any data is read."""
+    network = _registry.find(options.model)
+    name = _registry.identify(options.model)["model"]
+    _registry.check_options(network, options.model_options)
+    for role in ROLES:
+        if getattr(options, role) and role not in trait(network, "covariates"):
+            raise InputError(
+                f"The {name} network can't use {role} covariates "
+                f"({', '.join(getattr(options, role))}). Leave out --{role}, or use a network "
+                "that can: the default, nhits or tide."
+            )
+    head = options.head or trait(network, "default_head")
+    if head not in HEADS:
+        raise InputError(f"{name}'s default_head must be one of {', '.join(HEADS)}; got {head!r}.")
+    if hasattr(network, "sample") and not HEADS[head].has_samples:
+        able = ", ".join(key for key, each in HEADS.items() if each.has_samples)
+        raise InputError(f"{name} draws sample paths, so its head must be one of {able}.")
+    return head
+
+
+def make_recipe(panel: Panel, options: ForecastOptions) -> Recipe:
+    """Derive what the user left open from the horizon, the season and the training data."""
+    network, horizon = _registry.find(options.model), options.horizon
+    season = options.season or panel.clock.season
+    # No use in a context that nine series in ten can't fill.
+    available = max(int(np.quantile(panel.lengths, 0.9)) - horizon // 2, _SHORTEST_CONTEXT)
+    context = min(trait(network, "default_context")(horizon, season), available)
+    if context < season <= panel.lengths.max():
+        context = season
+    return Recipe(
+        network=_registry.identify(options.model),
+        model_options=dict(options.model_options),
+        head=choose_head(options),
+        scaling=options.scaling,
+        horizon=horizon,
+        context=options.context or context,
+        lookback=trait(network, "lookback")(season),
+        season=season,
+        calendar=_calendar.useful_cycles(panel) * ("calendar" in trait(network, "covariates")),
+        encodings=learn_encodings(panel),
+        non_negative=bool(np.nanmin(panel.values) >= 0),
+        schema=panel.schema,
+    )

@@ -1,0 +1,82 @@
+"""What a forecasting run keeps beside the common files, and opening such a run.
+
+Both additions name the parameters that they were made from. One that a longer or a newer run has
+left behind is thus never used.
+"""
+
+import json
+import logging
+from pathlib import Path
+
+from jaxtrain._core._errors import InputError
+from jaxtrain._core._files import PathLike, write_whole, writing
+from jaxtrain._core._model import Model
+from jaxtrain._core._run import load_run
+from jaxtrain._core._run_folder import RunFolder
+from jaxtrain.data._batches import checksum
+from jaxtrain.forecast._calibration import Calibration
+from jaxtrain.forecast._forecaster import Forecaster
+from jaxtrain.forecast._recipe import Recipe
+from jaxtrain.zoo import _registry
+
+KIND = "forecast"
+REFIT = "refit"
+_CALIBRATION = "calibration.json"
+_LOG = logging.getLogger("jaxtrain")
+
+
+def load(workdir: PathLike) -> Forecaster:
+    """Open a run that `jt.forecast.train` wrote: its refit if it has one, else its best epoch."""
+    run = load_run(workdir, kind=KIND)
+    recipe = Recipe.from_config(run.config["task"])
+    forecaster = Forecaster(recipe, _registry.find(**recipe.network))
+    run.restore(forecaster.model)
+    forecaster.run = run
+    folder, source = RunFolder(workdir).path, fingerprint(forecaster.model)
+    forecaster._predictor.calibration = _read_calibration(folder, source)
+    if recipe.output_head.is_point and forecaster._predictor.calibration is None:
+        _LOG.warning("%s has not finished training, so its bands are only rough.", workdir)
+    if (
+        refit_source(folder) == source
+        and RunFolder(folder / REFIT).read_info()["status"] == "finished"
+    ):
+        forecaster.refit_run = load_run(folder / REFIT)
+        forecaster.refit_run.restore(forecaster.model)
+    return forecaster
+
+
+def fingerprint(model: Model) -> str:
+    return checksum(model.get_parameters(grad_only=False))
+
+
+def refit_source(folder: Path) -> str | None:
+    """Return the fingerprint of the parameters that the folder's refit started from."""
+    refit = RunFolder(folder / REFIT)
+    return refit.read_info()["config"].get("task", {}).get("source") if refit.holds_run() else None
+
+
+def remove_refit(folder: Path) -> None:
+    if refit_source(folder) is not None:
+        RunFolder(folder / REFIT).remove()
+
+
+def write_calibration(folder: Path, source: str, calibration: Calibration | None) -> None:
+    path = folder / _CALIBRATION
+    if calibration is None:
+        with writing(path):
+            path.unlink(missing_ok=True)
+    else:
+        write_whole(path, json.dumps({"source": source, **vars(calibration)}).encode())
+
+
+def _read_calibration(folder: Path, source: str) -> Calibration | None:
+    path = folder / _CALIBRATION
+    if not path.is_file():
+        return None
+    try:
+        fields = json.loads(path.read_bytes())
+        return Calibration(**fields) if fields.pop("source") == source else None
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"{path} is damaged ({error}). Repeat the training command with --resume to remake it."
+        ) from error

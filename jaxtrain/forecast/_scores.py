@@ -1,0 +1,81 @@
+"""The report on a set of forecasts."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxtrain._core._errors import InputError
+from jaxtrain.forecast._metrics import METRICS, SCORED_LEVELS, mase_units, measure, seasonal_naive
+from jaxtrain.forecast._panel import Origins, Panel
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Scores(Mapping[str, Any]):
+    """A dict of the overall metrics, which prints as a table.
+
+    Besides the metrics it has `seasonal_naive` (the same metrics for that baseline), `season`,
+    `series`, `points` and `mase_undefined` (series left out of MASE and MSIS).
+
+    Attributes:
+        per_series: One row a series, with the baseline's columns prefixed by `seasonal_naive_`.
+    """
+
+    _overall: dict[str, Any]
+    per_series: pd.DataFrame
+
+    def __getitem__(self, name: str) -> Any:
+        return self._overall[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._overall)
+
+    def __len__(self) -> int:
+        return len(self._overall)
+
+    def __repr__(self) -> str:
+        lines = [f"{'':10}{'model':>12}{'seasonal naive':>16}"]
+        lines += [
+            f"{name:10}{self[name]:12.5g}{self['seasonal_naive'][name]:16.5g}" for name in METRICS
+        ]
+        lines.append(
+            f"{self['points']} points of {self['series']} series, season {self['season']}."
+        )
+        if self["mase_undefined"]:
+            lines.append(
+                f"MASE and MSIS leave out {self['mase_undefined']} series whose history does not "
+                "change from season to season."
+            )
+        return "\n".join(lines)
+
+
+def score_windows(
+    panel: Panel, origins: Origins, quantiles: np.ndarray, levels: Sequence[float], season: int
+) -> Scores:
+    """Score forecasts, shape (origins, horizon, levels), against the values of `panel`."""
+    horizon = quantiles.shape[1]
+    y = panel.ahead(origins, horizon)
+    y[np.isnan(quantiles[..., list(levels).index(0.5)])] = np.nan
+    if np.isnan(y).all():
+        raise InputError(f"{panel.name} has no actual value for any step that was forecast.")
+    units = mase_units(panel, origins, season)
+    indices, series = np.unique(origins.series, return_inverse=True)
+    model = measure(y, quantiles, levels, units, series)
+    naive = measure(
+        y, seasonal_naive(panel, origins, season, horizon), SCORED_LEVELS, units, series
+    )
+    points = np.bincount(series, (~np.isnan(y)).sum(1)).astype(int)
+    table = pd.DataFrame(
+        {"unique_id": [panel.ids[index] for index in indices], "points": points}
+        | model.per_series
+        | {f"seasonal_naive_{name}": column for name, column in naive.per_series.items()}
+    )[points > 0].reset_index(drop=True)
+    counts = {
+        "season": season,
+        "series": len(table),
+        "points": int(points.sum()),
+        "mase_undefined": int(table["mase"].isna().sum()),
+    }
+    return Scores(model.overall | {"seasonal_naive": naive.overall} | counts, table)

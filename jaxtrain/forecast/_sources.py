@@ -1,0 +1,230 @@
+"""The training and validation windows of a panel, as sources for `jt.fit`."""
+
+import dataclasses
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxtrain._core._errors import InputError
+from jaxtrain.data._batches import checksum
+from jaxtrain.data._sources import Resident, Rng, in_batches
+from jaxtrain.forecast._metrics import seasonal_errors
+from jaxtrain.forecast._panel import Panel
+from jaxtrain.forecast._recipe import Recipe
+from jaxtrain.forecast._windows import Batch, Cutter, Features, features_of, movement_of
+from jaxtrain.zoo import ForecastSpec
+
+_HORIZONS_TO_VALIDATE_ON = 200
+_MOST_VALIDATION_WINDOWS = 2048
+_VALIDATION_BATCH = 512
+_RECENCY = 3.0  # A series' newest window is e to this power times as likely as its oldest.
+# A series that repeats almost exactly has a tiny MASE unit, and would drown out the others.
+_SMALLEST_UNIT = 0.03
+
+
+def training_lengths(panel: Panel, horizon: int, validation: int | None) -> np.ndarray:
+    """Return how much of each series comes before its validation steps.
+
+    Those are its last horizon, or more of a long series, most of all where there are few. Missing
+    values at the very end don't count, and a short series keeps half for training.
+    """
+    lengths = panel.observed_lengths()
+    if lengths.max() < max(horizon + 2, 4):
+        longest = int(lengths.argmax())
+        raise InputError(
+            f"{panel.name}: no series is long enough for a horizon of {horizon}. The longest, "
+            f"{panel.ids[longest]!r}, has {lengths[longest]} points, and training needs "
+            f"{max(horizon + 2, 4)}. Shorten --horizon, or give longer series."
+        )
+    to_be_reliable = np.minimum(horizon * _HORIZONS_TO_VALIDATE_ON // len(panel), lengths // 5)
+    to_be_varied = np.clip(lengths // 7, horizon, 4 * horizon)
+    held_out = validation or np.maximum(to_be_reliable, to_be_varied)
+    return lengths - np.minimum(held_out, lengths // 2)
+
+
+class _Data(NamedTuple):
+    """What stays on the device. Arrays of points are padded by a window at each end."""
+
+    values: Any
+    movement: Any
+    features: Features
+    starts: Any  # This and the rest have one value a series.
+    ends: Any
+    limits: Any  # No target is taken from here on.
+    zero: Any
+    unit: Any
+    std: Any
+
+
+class Windows:
+    """A panel in the form that the step reads. `lengths` is the training part of each series."""
+
+    def __init__(self, panel: Panel, recipe: Recipe, lengths: np.ndarray) -> None:
+        self._panel, self._spec, self._lengths = panel, recipe.spec, lengths
+        features = features_of(panel, recipe, warn=False)
+        self._features = jax.tree.map(self._padded, features)._replace(static=features.static)
+
+    def _padded(self, array: np.ndarray) -> np.ndarray:
+        return np.pad(
+            array, [(self._spec.history, self._spec.horizon)] + [(0, 0)] * (array.ndim - 1)
+        )
+
+    def _data(self, limits: np.ndarray) -> _Data:
+        """Express each series in the MASE unit of its first `limits[i]` points."""
+        panel = self._panel
+        sizes = [
+            _sizes(panel.series(i)[:limit], self._spec.season) for i, limit in enumerate(limits)
+        ]
+        reference, unit, std = np.array(sizes).T
+
+        def in_units(values: np.ndarray) -> np.ndarray:
+            values /= np.repeat(unit, panel.lengths)
+            return self._padded(values.astype(np.float32))
+
+        offsets = (panel.offsets + self._spec.history).astype(np.int32)
+        return _Data(
+            values=in_units(panel.values - np.repeat(reference, panel.lengths)),
+            movement=in_units(movement_of(panel)),
+            features=self._features,
+            starts=offsets[:-1],
+            ends=offsets[1:],
+            limits=(offsets[:-1] + limits).astype(np.int32),
+            zero=(-reference / unit).astype(np.float32),
+            unit=unit.clip(1e-30, 1e30).astype(np.float32),
+            std=(std / unit).astype(np.float32),
+        )
+
+    def training(self, *, whole: bool = False) -> "Pool":
+        """Return the windows whose targets lie before the validation steps, or else anywhere."""
+        lengths = self._panel.observed_lengths() if whole else self._lengths
+        # A forecast from the first few points of a long series is unlike any that will be wanted.
+        first = np.maximum(np.minimum(lengths // 4, self._spec.context // 2), 1)
+        pool = self._pool(first, lengths, lengths)
+        if not len(pool.origins):
+            raise InputError(
+                f"{self._panel.name}: no series has two values to train on before its validation "
+                "steps. Give longer series, or shorten --horizon or --validation."
+            )
+        return pool
+
+    def validation(self) -> "Pool":
+        """Return windows that start in the validation steps, evenly spread if there are many."""
+        lengths = self._panel.observed_lengths()
+        last = np.maximum(lengths - self._spec.horizon, self._lengths)
+        pool = self._pool(self._lengths, np.minimum(last + 1, lengths), lengths)
+        if not len(pool.origins):
+            raise InputError(
+                f"{self._panel.name}: the ends of the series have too few values to validate on. "
+                "Give longer series, or a longer --context or --validation."
+            )
+        most = max(_MOST_VALIDATION_WINDOWS, len(self._panel))
+        if len(pool.origins) <= most:
+            return pool
+        # Steps of the golden ratio never fall in line with a season.
+        chosen = np.unique(
+            (np.arange(most) * 0.6180339887498949 % 1 * len(pool.origins)).astype(int)
+        )
+        return dataclasses.replace(pool, origins=pool.origins[chosen])
+
+    def _pool(self, first: np.ndarray, stop: np.ndarray, limits: np.ndarray) -> "Pool":
+        """Keep the origins in [first, stop) that have a value behind them and a target ahead."""
+        data, spec, found = self._data(limits), self._spec, []
+        for start, *bounds, limit in zip(data.starts, first, stop, limits, strict=True):
+            places = np.arange(*bounds, dtype=np.int32)
+            seen = np.concatenate([[0], np.cumsum(~np.isnan(data.values[start : start + limit]))])
+            behind = seen[places] > seen[np.maximum(places - spec.history, 0)]
+            ahead = seen[np.minimum(places + spec.horizon, limit)] > seen[places]
+            found.append(start + places[behind & ahead])
+        origins = np.concatenate(found)
+        # A history that never moved is forecast as constant, so it has nothing to teach.
+        moved = data.movement[origins - 1] > 0
+        return Pool(data, spec, origins[moved] if moved.any() else origins)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pool:
+    """A set of windows."""
+
+    data: _Data
+    spec: ForecastSpec
+    origins: np.ndarray
+
+    def places(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return each window's series, and the position of its origin within that series."""
+        series = self._indices(self.origins)[:, 0]
+        return series, self.origins - self.data.starts[series]
+
+    def sampled(self, batch_size: int, steps: int, *, balanced: bool = False) -> Resident:
+        """Draw each epoch's windows with replacement: all equally often, or else `balanced`."""
+
+        def plan(rng: Rng) -> tuple[np.ndarray, np.ndarray]:
+            rng, shape = rng or np.random.default_rng(0), (steps, batch_size)
+            drawn = self._balanced(rng, shape) if balanced else rng.choice(self.origins, shape)
+            return self._indices(drawn), np.ones(shape, np.float32)
+
+        return self._source(plan, steps, batch_size=batch_size, balanced=balanced)
+
+    def _balanced(self, rng: np.random.Generator, shape: tuple[int, int]) -> np.ndarray:
+        """Draw a series whatever its length, and then a window of it, preferring recent ones.
+
+        MASE counts all series alike, while wQL counts the large ones more. The odds lie between.
+        """
+        firsts, stops = np.searchsorted(self.origins, [self.data.starts, self.data.ends])
+        sizes = self.data.unit.astype(float)
+        odds = (stops > firsts) * (1 + np.sqrt(sizes / sizes.mean()))
+        series = rng.choice(len(odds), shape, p=odds / odds.sum())
+        ages = -np.log1p(rng.random(shape) * np.expm1(-_RECENCY)) / _RECENCY
+        return self.origins[stops[series] - 1 - (ages * (stops - firsts)[series]).astype(int)]
+
+    def in_order(self) -> Resident:
+        steps = -(-len(self.origins) // _VALIDATION_BATCH)
+        planned = in_batches(self._indices(self.origins), -(-len(self.origins) // steps))
+        return self._source(lambda _: planned, steps)
+
+    def _indices(self, origins: np.ndarray) -> np.ndarray:
+        series = np.searchsorted(self.data.starts, origins, side="right") - 1
+        return np.stack([series, origins], axis=-1, dtype=np.int32, casting="unsafe")
+
+    def _source(self, plan: Any, steps: int, **settings: Any) -> Resident:
+        return Resident(
+            data=self.data,
+            gather=partial(_gather, self.spec),
+            plan=plan,
+            steps=steps,
+            describe=lambda: {
+                **settings,
+                "windows": len(self.origins),
+                "checksum": checksum(self.data),
+            },
+        )
+
+
+def _gather(spec: ForecastSpec, data: _Data, indices: jax.Array) -> Batch:
+    series, origins = jnp.unstack(indices, axis=-1)
+    cutter = Cutter(series, origins, data.starts[series], data.ends[series])
+    values = cutter.steps(
+        data.values, -spec.history, spec.history + spec.horizon, np.nan, data.limits[series]
+    )
+    return Batch(
+        history=values[:, : spec.history],
+        future=values[:, spec.history :],
+        movement=data.movement[origins - 1],
+        zero=data.zero[series],
+        unit=data.unit[series],
+        std=data.std[series],
+        features=cutter.features(data.features, spec.history, spec.horizon),
+    )
+
+
+def _sizes(values: np.ndarray, season: int) -> tuple[float, float, float]:
+    """Return a series' reference, unit and standard deviation."""
+    seen = values[~np.isnan(values)]
+    if not len(seen) or seen.min() == seen.max():
+        level = seen[0] if len(seen) else 0.0
+        return level, abs(level) or 1.0, abs(level) or 1.0
+    std = seen.std()
+    error = seasonal_errors(values, season, np.array([len(values)]))[0]
+    return seen[-1], max(error, _SMALLEST_UNIT * std) if error > 0 else std, std

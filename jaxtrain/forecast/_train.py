@@ -1,0 +1,159 @@
+"""Training a forecaster."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxtrain._core._errors import InputError, suggest
+from jaxtrain._core._files import PathLike
+from jaxtrain._core._fit import fit
+from jaxtrain._core._loss import Loss
+from jaxtrain._core._progress import note
+from jaxtrain._core._run import Run
+from jaxtrain.forecast import _saved
+from jaxtrain.forecast._forecaster import Forecaster
+from jaxtrain.forecast._held_out import HeldOut
+from jaxtrain.forecast._input._read import describe, read_panel
+from jaxtrain.forecast._metrics import METRICS
+from jaxtrain.forecast._options import ForecastOptions
+from jaxtrain.forecast._panel import Origins, Panel
+from jaxtrain.forecast._recipe import choose_head, make_recipe
+from jaxtrain.forecast._sources import Pool, Windows, training_lengths
+from jaxtrain.forecast._windows import Batch
+from jaxtrain.zoo import _registry
+from jaxtrain.zoo._forecasting import trait
+
+_DEFAULTS = {
+    "epochs": 30,
+    "patience": 10,
+    "batch_size": 128,
+    "lr": 2e-3,
+    "refit": True,
+    "ema": 0.99,
+}
+_MOST_STEPS_PER_EPOCH = 100
+_REFIT_SHARE = 0.5  # Of the steps that led to the best epoch.
+_REFIT_RATE = 0.5
+
+
+def train(
+    data: Any, *, horizon: int, workdir: PathLike | None = None, **options: Any
+) -> Forecaster:
+    """Train one network on all the series in `data`, and return it ready to predict.
+
+    Args:
+        data: A path, a pandas frame or series, an array, or a list or dict of arrays.
+        horizon: Steps to forecast.
+        workdir: The run folder.
+        **options: The flags of `jaxtrain forecast train`, such as `model`, `season` and `known`.
+    """
+    chosen = check_options(options | {"horizon": horizon}, workdir)
+    return train_on(read_for_training(data, chosen), chosen, workdir)
+
+
+def check_options(keywords: dict[str, Any], workdir: PathLike | None) -> ForecastOptions:
+    """Return the options with the network's defaults. Raises for what would stop training later."""
+    options = ForecastOptions.from_keywords(keywords)
+    network = _registry.find(options.model)
+    options = options.with_defaults(**_DEFAULTS | dict(trait(network, "train_defaults")))
+    monitor = options.monitor if options.monitor == "loss" else options.monitor.removeprefix("val_")
+    if monitor != "loss" and monitor not in METRICS:
+        raise InputError(
+            f"Can't monitor {options.monitor!r}.{suggest(monitor, METRICS)} "
+            f"Choose loss, val_loss or one of {', '.join(METRICS)}."
+        )
+    if monitor != "loss":
+        monitor = "coverage_error" if monitor == "coverage" else monitor
+        options = dataclasses.replace(options, monitor=f"val_{monitor}")
+    options = dataclasses.replace(options, head=choose_head(options))
+    options.check(workdir)
+    return options
+
+
+def read_for_training(data: Any, options: ForecastOptions) -> Panel:
+    panel = read_panel(data, options.data_options(), counts=options.head == "negative-binomial")
+    note(describe(panel), options.progress)
+    return panel
+
+
+def train_on(panel: Panel, options: ForecastOptions, workdir: PathLike | None) -> Forecaster:
+    lengths = training_lengths(panel, options.horizon, options.validation)
+    recipe = make_recipe(panel, options)
+    windows = Windows(panel, recipe, lengths)
+    training, validation = windows.training(), windows.validation()
+    assert options.batch_size is not None
+    steps = int(np.clip(len(training.origins) // options.batch_size, 2, _MOST_STEPS_PER_EPOCH))
+    options = options.with_defaults(steps_per_epoch=steps)
+    options = options.with_defaults(warmup=options.steps_per_epoch)
+
+    forecaster = Forecaster(recipe, _registry.find(options.model), options.seed, options.devices)
+    note(
+        f"Training {forecaster} on {len(training.origins):,} windows, and validating on "
+        f"{len(validation.origins):,}.",
+        options.progress,
+    )
+    held_out = HeldOut(forecaster._predictor, recipe, panel, Origins(*validation.places()))
+    forecaster.run = fit(
+        forecaster.model,
+        objective,
+        _batches(training, options),
+        validation.in_order(),
+        evaluate=None if options.monitor.endswith("loss") else held_out.metrics,
+        workdir=workdir,
+        config=recipe.as_config(),
+        kind=_saved.KIND,
+        **options.fit_keywords(),
+    )
+
+    folder, source = forecaster.run.workdir, _saved.fingerprint(forecaster.model)
+    if not recipe.output_head.has_samples:
+        forecaster._predictor.calibration = held_out.calibration()
+    refits = options.refit and options.quit != "fixed"
+    if folder is not None:
+        _saved.write_calibration(folder, source, forecaster._predictor.calibration)
+        if not refits or _saved.refit_source(folder) != source:
+            _saved.remove_refit(folder)
+    if refits:
+        forecaster.refit_run = _refit(forecaster, windows.training(whole=True), options, folder)
+    return forecaster
+
+
+def objective(net: Any, batch: Batch) -> Loss:
+    return net.loss(batch)
+
+
+def _batches(pool: Pool, options: ForecastOptions) -> Any:
+    assert options.batch_size is not None and options.steps_per_epoch is not None
+    balanced = options.sampling == "balanced"
+    return pool.sampled(options.batch_size, options.steps_per_epoch, balanced=balanced)
+
+
+def _refit(
+    forecaster: Forecaster, pool: Pool, options: ForecastOptions, folder: Path | None
+) -> Run:
+    """Go on from the best epoch, now with the validation steps, which are the most recent."""
+    epochs = max(round(_REFIT_SHARE * (forecaster.run.best_epoch or 1)), 1)
+    note(f"Refitting on all the data for {epochs} epochs.", options.progress)
+    assert options.lr is not None
+    options = dataclasses.replace(
+        options,
+        epochs=epochs,
+        lr=_REFIT_RATE * options.lr,
+        schedule="cosine",
+        warmup=(options.warmup or 0) // 2,
+        seed=(options.seed + 2**31) % 2**32,
+        keep_every=None,
+        resume=folder is not None,
+        overwrite=False,
+    )
+    return fit(
+        forecaster.model,
+        objective,
+        _batches(pool, options),
+        workdir=folder and folder / _saved.REFIT,
+        config={"source": _saved.fingerprint(forecaster.model)},
+        kind="refit",
+        **dict(options.fit_keywords(), stopper=None),
+    )

@@ -1,0 +1,95 @@
+"""Cutting windows out of series, on the device for training and on the host for prediction.
+
+A window is a series and an *origin*: the place of its first forecast step in the flat arrays.
+Nothing is stored for each window, so memory grows with the data alone.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxtrain._core._errors import InputError
+from jaxtrain.forecast._calendar import calendar_features
+from jaxtrain.forecast._encoding import Columns, encode
+from jaxtrain.forecast._panel import Panel
+from jaxtrain.forecast._recipe import Recipe
+
+
+class Features(NamedTuple):
+    """All but the target, for every point or for a batch of windows."""
+
+    calendar: Any
+    known: Columns
+    past: Columns
+    static: Columns
+
+
+class Batch(NamedTuple):
+    """Windows in units that float32 holds well: a value is `(y - reference) / unit`."""
+
+    history: Any  # (rows, history), NaN where missing.
+    future: Any  # (rows, horizon), NaN where missing. None in prediction.
+    movement: Any  # (rows,): the mean size of a change, over all of the series before the origin.
+    zero: Any  # (rows,): `-reference / unit`.
+    unit: Any  # (rows,)
+    std: Any  # (rows,): of the series' training values. None in prediction.
+    features: Features
+
+
+def features_of(panel: Panel, recipe: Recipe, *, warn: bool = True) -> Features:
+    if recipe.calendar and not panel.clock.dated:
+        raise InputError(
+            f"{panel.name} has no dates, but this model was trained with calendar features. "
+            "Give the series with a time column."
+        )
+    columns = {
+        role: encode(panel, role, each, warn=warn) for role, each in recipe.encodings.items()
+    }
+    return Features(calendar_features(panel, recipe.calendar), **columns)
+
+
+def movement_of(panel: Panel) -> np.ndarray:
+    """Return, for each point, the mean absolute change between the values up to and with it."""
+    movement = np.zeros(len(panel.values))
+    for index in range(len(panel)):
+        values = panel.series(index)
+        seen = ~np.isnan(values)
+        sums = np.cumsum(np.abs(np.diff(values[seen])))
+        means = np.concatenate([[0, 0], sums / np.arange(1, len(sums) + 1)])
+        movement[panel.offsets[index] : panel.offsets[index + 1]] = means[np.cumsum(seen)]
+    return movement
+
+
+class Cutter(NamedTuple):
+    """Cuts a batch of windows out of flat arrays, which may be NumPy's or JAX's."""
+
+    series: Any  # (rows,)
+    origins: Any  # (rows,)
+    starts: Any  # (rows,): where each row's series starts.
+    ends: Any
+
+    def steps(self, array: Any, first: int, count: int, fill: float = 0, ends: Any = None) -> Any:
+        """Return `count` steps from `origin + first`, with `fill` outside the series."""
+        xp = np if isinstance(self.origins, np.ndarray) else jnp
+        places = self.origins[:, None] + first + np.arange(count, dtype=np.int32)
+        ends = self.ends if ends is None else ends
+        inside = (places >= self.starts[:, None]) & (places < ends[:, None])
+        if xp is np or not array.size:
+            cut = array[places.clip(0, len(array) - 1)]
+        else:
+            # Slices are much quicker than a gather of single points, but need padded arrays.
+            cut = jax.vmap(lambda at: jax.lax.dynamic_slice_in_dim(array, at, count))(places[:, 0])
+        return xp.where(inside.reshape(inside.shape + (1,) * (cut.ndim - 2)), cut, fill)
+
+    def features(self, features: Features, history: int, horizon: int) -> Features:
+        def cut(tree: Any, count: int) -> Any:
+            return jax.tree.map(lambda array: self.steps(array, -history, count), tree)
+
+        return Features(
+            calendar=cut(features.calendar, history + horizon),
+            known=cut(features.known, history + horizon),
+            past=cut(features.past, history),
+            static=jax.tree.map(lambda array: array[self.series], features.static),
+        )

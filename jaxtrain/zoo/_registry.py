@@ -1,0 +1,127 @@
+"""Finding a network by its name or import path, and building it."""
+
+import functools
+import importlib
+import importlib.metadata
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from flax import nnx
+
+from jaxtrain._core._errors import InputError, InputTypeError, suggest
+
+ENTRY_POINTS = "jaxtrain.zoo"
+
+_BUILT_IN = {
+    "blend": "jaxtrain.zoo._blend:Blend",
+    "deepar": "jaxtrain.zoo._deepar:DeepAR",
+    "dlinear": "jaxtrain.zoo._dlinear:DLinear",
+    "feedforward": "jaxtrain.zoo._feedforward:FeedForward",
+    "nbeats": "jaxtrain.zoo._nbeats:NBeats",
+    "nbeats-interpretable": "jaxtrain.zoo._nbeats:InterpretableNBeats",
+    "nhits": "jaxtrain.zoo._nhits:NHiTS",
+    "patchtst": "jaxtrain.zoo._patchtst:PatchTST",
+    "seasonal-naive": "jaxtrain.zoo._seasonal_naive:SeasonalNaive",
+    "tide": "jaxtrain.zoo._tide:TiDE",
+}
+_REGISTERED: dict[str, type] = {}
+
+Network = TypeVar("Network", bound=type)
+
+
+def register(name: str) -> Callable[[Network], Network]:
+    """Return a class decorator that makes a Flax module available as `model=name`.
+
+    Registering a name again replaces the earlier class, so a notebook cell can be re-run.
+    """
+    if not isinstance(name, str) or not name or ":" in name:
+        raise InputError(f'Give a name without a colon: @jt.zoo.register("name"); got {name!r}.')
+    if name in _BUILT_IN:
+        raise InputError(f"{name!r} is a built-in network. Choose another name.")
+
+    def add(network: Network) -> Network:
+        _REGISTERED[name] = _checked(network, name)
+        return network
+
+    return add
+
+
+def names() -> list[str]:
+    """Return the names of the built-in, registered and installed networks."""
+    installed = importlib.metadata.entry_points(group=ENTRY_POINTS).names
+    return sorted({*_BUILT_IN, *_REGISTERED, *installed})
+
+
+def find(model: str | type, path: str | None = None) -> Any:
+    """Return the class that `model` stands for. `path` is where a run recorded it to be."""
+    if not isinstance(model, str):
+        return _checked(model, "model")
+    if model in _REGISTERED:
+        return _REGISTERED[model]
+    if model in _BUILT_IN or ":" in model:
+        return _imported(_BUILT_IN.get(model, model))
+    for entry in importlib.metadata.entry_points(group=ENTRY_POINTS, name=model):
+        return _imported(entry.value)
+    if path is not None:
+        return _imported(path)
+    raise InputError(
+        f"There is no network {model!r}.{suggest(model, names())} "
+        f"Choose from {', '.join(names())}, or give package.module:Class."
+    )
+
+
+def identify(model: str | type) -> dict[str, str]:
+    """Return the arguments with which `find` gives this network in another process."""
+    network = find(model)
+    path = f"{network.__module__}:{network.__qualname__}"
+    if isinstance(model, str):
+        return {"model": model} if model in _BUILT_IN else {"model": model, "path": path}
+    registered = [name for name, other in _REGISTERED.items() if other is network]
+    return {"model": registered[0] if registered else path, "path": path}
+
+
+def check_options(network: type, options: Mapping[str, Any]) -> None:
+    """Raise unless the network's constructor takes these options, of these kinds."""
+    parameters = list(inspect.signature(network.__init__).parameters.values())[2:]  # type: ignore[misc]
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return
+    known = {each.name: each.default for each in parameters if each.name != "rngs"}
+    if len(known) == len(parameters):
+        raise InputTypeError(f"{network.__name__} must be built as (spec, *, rngs, **options).")
+    for name, value in options.items():
+        if name not in known:
+            listing = f"It takes {', '.join(known)}." if known else "It takes none."
+            raise InputError(f"{network.__name__} has no option {name!r}. {listing}")
+        if network.__module__.startswith("jaxtrain.") and not _is_like(value, known[name]):
+            raise InputError(
+                f"{network.__name__}'s option {name} must be a positive value like its default, "
+                f"{known[name]!r}; got {value!r}."
+            )
+
+
+def _is_like(value: Any, default: Any) -> bool:
+    if isinstance(default, tuple):
+        is_list = isinstance(value, list | tuple) and len(value) > 0
+        return is_list and all(_is_like(item, default[0]) for item in value)
+    if isinstance(default, float):
+        return isinstance(value, int | float) and value >= 0
+    return type(value) is type(default) and (type(value) is not int or value > 0)
+
+
+def _imported(path: str) -> Any:
+    module, _, name = path.partition(":")
+    try:
+        found = functools.reduce(getattr, name.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise InputError(
+            f"Can't import the network {path} ({error}). Put its module on the Python path or, "
+            "if a script or notebook defines it, run that definition first."
+        ) from error
+    return _checked(found, path)
+
+
+def _checked(network: Any, name: str) -> Any:
+    if not (isinstance(network, type) and issubclass(network, nnx.Module)):
+        raise InputTypeError(f"{name} must be a subclass of flax.nnx.Module; got {network!r:.60}.")
+    return network

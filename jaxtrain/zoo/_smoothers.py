@@ -1,0 +1,180 @@
+"""A bank of classical forecasts of one window, each with its errors inside that window.
+
+A forecast is a *base* (nothing, a drift, or an average of earlier cycles) plus a smoothed *level*
+of what the base leaves. That spans the naive, drift, Theta, simple-smoothing and airline methods.
+
+Inside this file time is the first axis and rows are the last, which makes each filter one product
+of matrices.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxtrain.zoo._forecasting import ForecastSpec
+
+ANCHORS = 3  # Errors are measured for near, middle and far leads.
+LEVELS = 6
+_ORIGINS = 20
+_LEADS = 5
+_SMALLEST_ERROR = 0.003
+_STEPS_PER_DAY = (24, 48, 96, 144, 288)
+# The weight of a cycle against the next, for each base of the first and of the second period.
+_MEMORIES = (1e-3, 0.5, 0.85), (1e-3, 0.7)
+
+
+class Bank(NamedTuple):
+    """Forecast (b, l) at step h is `bases[:, b, h] + growth[b, h] * levels[:, b, l]`."""
+
+    bases: jax.Array  # (rows, bases, horizon)
+    growth: np.ndarray  # (bases, horizon)
+    levels: jax.Array  # (rows, bases, LEVELS)
+    log_errors: jax.Array  # (rows, ANCHORS, bases, LEVELS)
+    usable: jax.Array  # (rows, bases): whether the history reaches back far enough.
+
+
+class _Family(NamedTuple):
+    """Bases that are known at the same steps."""
+
+    values: jax.Array  # (context + horizon, bases, rows)
+    known: jax.Array  # (context + horizon, 1, rows), 1 or 0.
+    growth: np.ndarray  # (bases, horizon)
+
+
+def cycles_of(season: int) -> tuple[int, ...]:
+    """Return the season and, where it looks like a day, the week."""
+    return () if season == 1 else (season, 7 * season) if season in _STEPS_PER_DAY else (season,)
+
+
+@dataclasses.dataclass(frozen=True)
+class Smoothers:
+    """The fixed filters for windows of one size."""
+
+    spec: ForecastSpec
+
+    @property
+    def periods(self) -> list[int]:
+        return [period for period in cycles_of(self.spec.season) if period <= self.spec.context]
+
+    @property
+    def bases(self) -> int:
+        return 3 + sum(map(len, _MEMORIES[: len(self.periods)]))
+
+    @property
+    def reach(self) -> int:
+        """The longest lead that is tried inside the window.
+
+        Past one season, a seasonal base would have seen values from after the trial's origin.
+        """
+        return max(min(self.spec.horizon, self.spec.context // 3, *self.periods), 1)
+
+    def __call__(self, x: jax.Array, observed: jax.Array) -> Bank:
+        """Forecast from `x` and its mask, both of shape (rows, context)."""
+        x, observed, context = x.T, observed.T, self.spec.context
+        families = [self._lines(x, observed)]
+        families += [self._cycles(x, observed, *each) for each in zip(self.periods, _MEMORIES)]  # noqa: B905
+        masks = [each.known[:context] * observed[:, None] for each in families]
+        # Side by side: each family's residuals and then, once for them all, its mask.
+        sizes = [len(each.growth) for each in families]
+        mask_of = np.repeat(self.bases + np.arange(len(sizes)), sizes)
+        residuals = [
+            (x[:, None] - each.values[:context]) * mask
+            for each, mask in zip(families, masks, strict=True)
+        ]
+        columns = jnp.concatenate([*residuals, *masks], axis=1)
+        usable = jnp.stack([each.known[context:, 0].mean(0) >= 0.5 for each in families])
+        return Bank(
+            bases=jnp.concatenate([each.values[context:] for each in families], axis=1).T,
+            growth=np.concatenate([each.growth for each in families]).astype(np.float32),
+            levels=self._levels(columns, mask_of, np.array([context]))[0][0].T,
+            log_errors=self._log_errors(jax.lax.stop_gradient(columns), mask_of),
+            usable=usable[mask_of - self.bases].T,
+        )
+
+    def _lines(self, x: jax.Array, observed: jax.Array) -> _Family:
+        """No trend, the window's trend, and the recent one, from changes over a season."""
+        context, horizon = self.spec.context, self.spec.horizon
+        lag = self.spec.season if 2 * self.spec.season <= context else 1
+        pairs = observed[lag:] * observed[:-lag]
+        memories = np.array([[context], [max(horizon, 4)]])
+        weights = np.exp(-np.arange(context - lag)[::-1] / memories).astype(np.float32)
+        slopes = weights @ (pairs * (x[lag:] - x[:-lag])) / (lag * (weights @ pairs + 0.5))
+        times = np.arange(1 - context, horizon + 1, dtype=np.float32)[:, None, None]
+        lines = jnp.pad(slopes, ((1, 0), (0, 0))) * times
+        return _Family(lines, jnp.ones_like(lines[:, :1]), np.ones((3, horizon)))
+
+    def _cycles(
+        self, x: jax.Array, observed: jax.Array, period: int, memories: tuple[float, ...]
+    ) -> _Family:
+        """Average the same step of all earlier cycles."""
+        context, horizon = self.spec.context, self.spec.horizon
+        pad = -context % period
+        count = (context + pad) // period
+        last = np.minimum(np.arange(count + -(-horizon // period)), count) - 1
+        ages = last[:, None] - np.arange(count)
+        # The small constant bridges a gap of any length.
+        weights = (np.power.outer(memories, np.abs(ages)) + 1e-30) * (ages >= 0)
+
+        def totals(values: jax.Array) -> jax.Array:
+            folded = jnp.pad(values, ((pad, 0), (0, 0))).reshape(count, period, -1)
+            summed = jnp.tensordot(weights.astype(np.float32), folded, 1)
+            return summed.reshape(len(memories), -1, x.shape[1])[:, pad : pad + context + horizon]
+
+        means, known = _ratio(totals(x * observed), totals(observed))
+        growth = 1 + np.outer(1 - np.array(memories), np.arange(horizon) // period)
+        return _Family(means.swapaxes(0, 1), known[0, :, None], growth)
+
+    def _levels(
+        self, columns: jax.Array, mask_of: np.ndarray, origins: np.ndarray
+    ) -> tuple[jax.Array, jax.Array]:
+        """Smooth up to each origin. Returns (origins, LEVELS, bases, rows), and where known."""
+        ages = origins[:, None] - np.arange(self.spec.context)
+        memories = np.geomspace(1.5, max(self.spec.context, 8), LEVELS - 2)
+        # The steep power law picks the last value, however long ago that was.
+        last = np.maximum(ages, 1.0) ** -10
+        weights = np.stack([last, *(last + np.exp(-np.abs(ages) / m) for m in memories)], axis=1)
+        totals = jnp.tensordot((weights * (ages[:, None] > 0)).astype(np.float32), columns, 1)
+        levels, known = _ratio(totals[:, :, : self.bases], totals[:, :, mask_of])
+        # The last level is 0, which leaves the base as it is.
+        return jnp.pad(levels, ((0, 0), (0, 1), (0, 0), (0, 0))), known[:, :1]
+
+    def _log_errors(self, columns: jax.Array, mask_of: np.ndarray) -> jax.Array:
+        """Try each forecast from earlier origins, and return the log of its mean error."""
+        context = self.spec.context
+        span = min(max(6 * self.spec.horizon, 4 * self.spec.season, _ORIGINS), context - 1)
+        # Origins thin out with age, and so don't fall in step with the season.
+        ranks = np.arange(1, _ORIGINS + 1)
+        ages = ranks + max(span - _ORIGINS, 0) * (ranks / _ORIGINS) ** 1.7
+        origins = np.unique(np.maximum(context - np.round(ages).astype(int), 1))
+        leads = np.unique(np.round(np.geomspace(1, self.reach, _LEADS)).astype(int))
+        places = origins + leads[:, None] - 1
+        shares = (nearness(leads, self.reach)[..., None] * (places < context)).astype(np.float32)
+
+        levels, known = self._levels(columns, mask_of, origins)
+        later = columns[np.minimum(places, context - 1), None]
+        counted = later[..., mask_of, :] * known
+        errors = jnp.abs(later[..., : self.bases, :] - levels)
+        # Bases are tried at different points, so each is compared with the last value on its own.
+        counts, naive, own = (
+            jnp.tensordot(shares, counted * term, 2) for term in (1, errors[:, :, :1, :1], errors)
+        )
+        naive = _SMALLEST_ERROR + (naive + 0.5) / (counts + 0.5)
+        own = _SMALLEST_ERROR + own / jnp.maximum(counts, 1e-6)
+        log_errors = jnp.log(naive[:, :, :1]) + jnp.log(own / naive) * counts / (counts + 2)
+        return log_errors.transpose(3, 0, 2, 1)
+
+
+def nearness(leads: np.ndarray, longest: int) -> np.ndarray:
+    """Share each lead between the anchors, which lie evenly on a log scale. (ANCHORS, leads)."""
+    if longest == 1:
+        return np.full((ANCHORS, len(leads)), 1 / ANCHORS)
+    places = (ANCHORS - 1) * np.log(leads) / np.log(longest)
+    return np.maximum(1 - np.abs(places - np.arange(ANCHORS)[:, None]), 0)
+
+
+def _ratio(totals: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    known = weights > 1e-34
+    return totals / jnp.where(known, weights, 1), known.astype(totals.dtype)

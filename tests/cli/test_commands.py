@@ -1,0 +1,113 @@
+import io
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from lines import glyph_lines, write_lines
+from series import DECILES, split, weekly_sales, with_promotions
+
+import jaxtrain as jt
+
+QUICK = "--horizon 7 --model series:Linear --context 14 --epochs 2 --no-refit --devices 1"
+NAMED = "--id shop --time day --target sales"
+
+
+@pytest.fixture
+def files(jaxtrain):
+    parts = split(with_promotions(weekly_sales(["007", "7"])), 7)
+    for name, part in zip(("history.csv", "actuals.csv"), parts, strict=True):
+        part = part.rename(columns={"unique_id": "shop", "ds": "day", "y": "sales"})
+        part.to_csv(name, index=False)
+
+
+def test_a_forecaster_is_trained_used_and_tested(jaxtrain, files):
+    trained = jaxtrain(f"forecast train history.csv --out run {QUICK} {NAMED} --known promo --json")
+    assert trained.json["epochs"] == 2
+    assert "2 series of 113 points, frequency D" in trained.err
+
+    printed = jaxtrain("forecast predict run history.csv --future actuals.csv --plot plot.svg").out
+    frame = pd.read_csv(io.StringIO(printed), dtype={"unique_id": str})
+    assert list(frame.columns) == ["unique_id", "ds", "forecast", *DECILES]
+    assert list(frame.iloc[0, :2]) == ["007", "2024-04-23"]
+    assert "<svg" in Path("plot.svg").read_text()
+
+    scores = jaxtrain("forecast test run history.csv actuals.csv --json --per-series each.csv").json
+    errors = frame["forecast"] - pd.read_csv("actuals.csv")["sales"]
+    assert scores["mae"] == pytest.approx(errors.abs().mean())
+    assert {"mase", "smape", "wql", "mse"} <= scores.keys() & scores["seasonal_naive"].keys()
+    assert len(pd.read_csv("each.csv")) == 2
+    assert "seasonal naive" in jaxtrain("forecast test run history.csv actuals.csv").out
+
+    described = jaxtrain("info run --json").json
+    assert (described["kind"], described["status"]) == ("forecast", "finished")
+    assert "--resume" in jaxtrain(f"forecast train history.csv --out run {QUICK} {NAMED}").err
+
+
+def test_a_backtest_prints_forecasts_or_scores(jaxtrain, files):
+    command = f"forecast backtest history.csv --windows 2 {QUICK} {NAMED}"
+    frame = pd.read_csv(io.StringIO(jaxtrain(command).out))
+    assert list(frame.columns) == ["unique_id", "ds", "cutoff", "y", "forecast", *DECILES]
+    assert sorted(set(frame["cutoff"])) == ["2024-04-08", "2024-04-15"]
+    errors = frame["forecast"] - frame["y"]
+    assert jaxtrain(f"{command} --json").json["mae"] == pytest.approx(errors.abs().mean())
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("c.yaml", "lr: 5e-3\nseed: 3\nbatch-size: 8\nknown: [promo]\nid: shop\nrefit: no\n"),
+        ("c.json", '{\n\t"lr": 5e-3, "seed": 3, "batch_size": 8, "known": "promo", "id": "shop"}'),
+    ],
+)
+def test_a_config_file_sets_flags_and_flags_override_it(jaxtrain, files, name, text):
+    Path(name).write_text(text, encoding="utf-16")
+    flags = f"{QUICK} --target sales --config {name} --seed 4"
+    assert jaxtrain(f"forecast train history.csv --out run {flags}").status == 0
+    config = jt.load_run("run").config
+    assert (config["optimizer"]["lr"], config["seed"], config["train"]["batch_size"]) == (
+        5e-3,
+        4,
+        8,
+    )
+    assert list(config["task"]["recipe"]["encodings"]["known"]) == ["promo"]
+
+
+def test_a_recogniser_is_trained_used_and_tested(jaxtrain):
+    write_lines(Path("lines"), glyph_lines(10))
+    trained = jaxtrain("ocr train lines --valid lines --out run --epochs 1 --devices 2 --json").json
+    printed = jaxtrain("ocr predict run ./lines/003.png lines/001.png").out.splitlines()
+    assert [line.split("\t")[0] for line in printed] == ["./lines/003.png", "lines/001.png"]
+    scores = jaxtrain("ocr test run lines --json").json
+    assert {"cer", "wer", "chars", "errors", "lines", "skipped"} <= scores.keys()
+    assert scores["cer"] == pytest.approx(trained["best_value"])
+    assert "of kind 'ocr'" in jaxtrain("forecast predict run lines").err
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("forecast train absent.csv --horizon 3 --out run", "absent.csv: no such file"),
+        ("forecast train history.csv --out run", "--horizon"),
+        ("forecast train history.csv --horizon 3 --out run --optimizer adan", "mean 'adam'"),
+        ("forecast train history.csv --horizon 3 --out run --devices 99", "99 devices"),
+        ("forecast train history.csv --horizon 3 --out run --config c.yaml", "mean 'epochs'"),
+        ("forecast predict run history.csv", "run does not exist"),
+        ("ocr train absent --out run", "absent: no such file"),
+        ("ocr train . --out run --batch-size 0", "batch_size must be"),
+        ("info run", "run does not exist"),
+        ("fit", "No such command"),
+    ],
+)
+def test_bad_input_exits_with_2_and_leaves_nothing(jaxtrain, line, message):
+    weekly_sales().to_csv("history.csv", index=False)
+    Path("c.yaml").write_text("epoch: 3")
+    outcome = jaxtrain(line)
+    assert (outcome.status, outcome.out) == (2, "")
+    assert message in outcome.err
+    assert not Path("run").exists()
+
+
+def test_the_demo_replaces_only_its_own_files(jaxtrain):
+    Path("lines").mkdir()
+    outcome = jaxtrain("demo --out .")
+    assert outcome.status == 2 and "would replace lines" in outcome.err

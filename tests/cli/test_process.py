@@ -1,0 +1,42 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from series import weekly_sales
+
+import jaxtrain as jt
+
+ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[1])}
+
+
+def start(folder, flags):
+    line = "forecast train sales.csv --out run --horizon 7 --model series:Linear --quit fixed"
+    environment = {k: v for k, v in os.environ.items() if k != "JAX_NUM_CPU_DEVICES"} | ENVIRONMENT
+    command = [sys.executable, "-m", "jaxtrain", *line.split(), *flags.split()]
+    return subprocess.Popen(command, cwd=folder, env=environment, stderr=subprocess.PIPE, text=True)
+
+
+@pytest.mark.parametrize("flag", ["--help", "--version"])
+def test_help_and_version_do_not_import_jax(flag):
+    command = [sys.executable, "-X", "importtime", "-m", "jaxtrain", flag]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "jaxtrain" in done.stdout
+    assert not {"jax", "numpy"} & {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+
+
+def test_signals_stop_a_run_cleanly_and_it_resumes_on_the_same_devices(tmp_path):
+    weekly_sales().to_csv(tmp_path / "sales.csv", index=False)
+    for number, flags in [(signal.SIGTERM, "--devices 3"), (signal.SIGINT, "--resume")]:
+        with start(tmp_path, f"--epochs 100000 {flags}") as process:
+            next(line for line in process.stderr if line.startswith("epoch"))
+            process.send_signal(number)
+            assert "Traceback" not in process.communicate()[1]
+        assert process.returncode == 128 + number
+        info = json.loads((tmp_path / "run/run.json").read_text())
+        assert (info["status"], info["devices"]) == ("interrupted", 3)
+    epochs = [line["epoch"] for line in jt.load_run(tmp_path / "run").history]
+    assert len(epochs) > 1 and epochs == list(range(1, len(epochs) + 1))

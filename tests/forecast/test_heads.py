@@ -1,0 +1,70 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+from jaxtrain.forecast._calibration import calibrate
+from jaxtrain.forecast._heads import HEADS, LEVELS, Output
+
+DISTRIBUTIONS = {
+    "normal": lambda p: stats.norm(p[0], p[1]),
+    "student-t": lambda p: stats.t(p[2], p[0], p[1]),
+    "negative-binomial": lambda p: stats.nbinom(p[1], p[1] / (p[0] + p[1])),
+}
+
+
+def output(values, loc=6.0, scale=2.0):
+    values = jnp.asarray(values, float)
+    return Output(values, *(jnp.full(values.shape[:-1], x) for x in (loc, scale, 0.0, 1.0)))
+
+
+@pytest.mark.parametrize("name", DISTRIBUTIONS)
+def test_losses_quantiles_and_draws_are_those_of_scipy(name):
+    head = HEADS[name]
+    described = output([0.4, 0.3, -0.2][: head.outputs])
+    parameters = np.asarray(jax.jit(head.parameters)(described), float)
+    truth = DISTRIBUTIONS[name](parameters)
+    density = truth.logpmf if name == "negative-binomial" else truth.logpdf
+    assert jax.jit(head.loss)(described, 9.0, 1.0) == pytest.approx(-density(9), rel=1e-4)
+    levels = [0.05, 0.3, 0.5, 0.9]
+    np.testing.assert_allclose(head.quantiles(parameters, levels), truth.ppf(levels), rtol=1e-6)
+    draws = np.asarray(jax.jit(head.draw)(np.tile(parameters, (20_000, 1)), jax.random.key(0)))
+    for point in truth.ppf(levels):
+        assert (draws <= point).mean() == pytest.approx(truth.cdf(point), abs=0.012)
+
+
+def test_quantiles_never_cross():
+    head, wild = HEADS["quantiles"], np.random.default_rng(0).normal(0, 30, (500, len(LEVELS)))
+    parameters = np.asarray(head.parameters(output(wild)), float)
+    assert (np.diff(head.quantiles(parameters, np.linspace(0.001, 0.999, 57))) >= 0).all()
+
+
+def test_blank_quantile_outputs_are_a_normal_distribution_at_any_level():
+    head, levels = HEADS["quantiles"], [0.001, 0.25, 0.5, 0.95]
+    parameters = np.asarray(head.parameters(output(np.zeros(len(LEVELS)))), float)
+    expected = stats.norm(6, 2).ppf(levels)
+    np.testing.assert_allclose(head.quantiles(parameters, levels), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "y", "loss"),
+    [("mae", 10, 3), ("mse", 10, 2.25), ("huber", 10, 2.5), ("mape", 10, 0.3), ("mape", 0, 0)],
+)
+def test_point_losses(name, y, loss):
+    assert HEADS[name].loss(output([0.5]), jnp.float32(y), 2.0) == pytest.approx(loss)
+
+
+def test_a_point_model_takes_each_steps_band_from_its_residuals():
+    y = np.random.default_rng(0).normal(5, [2, 6], (20_000, 2))
+    parameters = np.broadcast_to([5.0, 2.0], (*y.shape, 2))
+    bands = calibrate(HEADS["mae"], parameters, y, len(y)).quantiles(parameters[0], [0.1, 0.5, 0.9])
+    np.testing.assert_allclose(bands, 5 + np.outer([2, 6], [-1.2816, 0, 1.2816]), atol=0.2)
+
+
+def test_a_band_that_is_too_narrow_is_stretched():
+    y = np.random.default_rng(0).normal(0, 2, (20_000, 1))
+    parameters = np.broadcast_to(stats.norm.ppf(LEVELS), (*y.shape, len(LEVELS)))
+    assert calibrate(HEADS["quantiles"], parameters, y, len(y)).stretch == pytest.approx(
+        2, abs=0.05
+    )

@@ -1,0 +1,83 @@
+import jax
+import numpy as np
+import pytest
+from series import weekly_sales, with_promotions
+
+from jaxtrain.forecast._input._read import read_panel
+from jaxtrain.forecast._panel import Origins
+from jaxtrain.forecast._predictor import Cases
+from jaxtrain.forecast._recipe import make_recipe
+from jaxtrain.forecast._sources import Windows, training_lengths
+from jaxtrain.forecast._train import check_options
+
+
+def prepare(data, **keywords):
+    options = check_options({"horizon": 4, "context": 6} | keywords, None)
+    panel = read_panel(data, options.data_options())
+    recipe = make_recipe(panel, options)
+    lengths = training_lengths(panel, options.horizon, options.validation)
+    return panel, recipe, Windows(panel, recipe, lengths)
+
+
+def gathered(pool):
+    source = pool.in_order()
+    indices, weights = source.plan(None)
+    return jax.device_get(jax.jit(source.gather)(source.data, indices[weights > 0]))
+
+
+def in_data_units(batch, values):
+    return (values - batch.zero[:, None]) * batch.unit[:, None]
+
+
+def test_no_training_window_reaches_the_validation_steps_or_another_series():
+    data = {"long": np.arange(40.0), "short": 100 + np.arange(7.0)}
+    _, _, windows = prepare(data, validation=5)
+    batch = gathered(windows.training())
+    values = np.round(in_data_units(batch, np.hstack([batch.history, batch.future])))
+    assert set(values[~np.isnan(values)]) == {*range(35), *range(100, 104)}
+    assert np.nanmax(np.abs(np.diff(values) - 1)) == 0
+
+    batch = gathered(windows.validation())
+    values = np.round(in_data_units(batch, batch.future))
+    assert set(values[~np.isnan(values)]) == {*range(35, 40), *range(104, 107)}
+
+
+def test_validation_ends_at_the_last_value_rather_than_the_last_row():
+    _, _, windows = prepare({"a": [*range(30), *[np.nan] * 10]}, validation=4)
+    batch = gathered(windows.validation())
+    np.testing.assert_allclose(in_data_units(batch, batch.future), [[26, 27, 28, 29]], atol=1e-4)
+
+
+def test_training_and_prediction_cut_the_same_windows():
+    frame = with_promotions(weekly_sales(days=30)).drop(index=[5, 6, 40])
+    panel, recipe, windows = prepare(frame, known="promo", past="visits", static="region")
+    pool = windows.training(whole=True)
+    device = gathered(pool)
+    host = next(Cases(panel, Origins(*pool.places()), recipe).batches(len(pool.origins)))
+    assert np.isnan(host.history).any()
+    for mine, theirs in [
+        (in_data_units(host, host.history), in_data_units(device, device.history)),
+        (host.movement * host.unit, device.movement * device.unit),
+    ]:
+        np.testing.assert_allclose(mine, theirs, rtol=1e-4)
+    jax.tree.map(np.testing.assert_array_equal, host.features, device.features)
+
+
+@pytest.mark.parametrize("context", [8, 400])
+def test_memory_follows_the_data_and_not_the_windows(context):
+    data = np.random.default_rng(0).normal(size=(1000, 50))
+    pool = prepare(data, context=context)[2].training()
+    assert sum(x.nbytes for x in jax.tree.leaves((pool.data, pool.origins))) < 13 * data.size
+
+
+def test_balanced_sampling_evens_out_lengths_and_favours_recent_windows():
+    pool = prepare({"long": np.arange(2000.0), "short": np.arange(100.0)})[2].training()
+    uniform, balanced = (
+        pool.sampled(100, 100, balanced=each).plan(np.random.default_rng(0))[0].reshape(-1, 2)
+        for each in (False, True)
+    )
+    assert set(balanced[:, 1]) <= set(pool.origins)
+    assert uniform[:, 0].mean() == pytest.approx(0.04, abs=0.01)
+    assert balanced[:, 0].mean() == pytest.approx(0.5, abs=0.02)
+    newer_half = 1 / (1 + np.exp(-1.5))
+    assert (balanced[balanced[:, 0] == 0, 1] > 806).mean() == pytest.approx(newer_half, abs=0.02)

@@ -1,0 +1,26 @@
+"""Text lines in an alphabet of three shapes, which a network learns in seconds."""
+
+import numpy as np
+from PIL import Image
+
+_SHAPES = {"a": (8, 20), "b": (20, 30), "c": (30, 42)}
+
+
+def glyph_lines(count, seed=0, shapes=_SHAPES):
+    """Return (image, text) pairs. Each letter is a block of ink at its own height."""
+    rng, pairs = np.random.default_rng(seed), []
+    for _ in range(count):
+        text = "".join(rng.choice(list(shapes), rng.integers(2, 5)))
+        image = np.full((48, 64), 255, np.uint8)
+        for place, letter in enumerate(text):
+            image[slice(*shapes[letter]), 16 * place + 3 : 16 * place + 12] = 0
+        pairs.append((image, text))
+    return pairs
+
+
+def write_lines(folder, pairs):
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, (image, text) in enumerate(pairs):
+        Image.fromarray(image).save(folder / f"{number:03}.png")
+        (folder / f"{number:03}.gt.txt").write_text(f"{text}\n", encoding="utf-8")
+    return folder

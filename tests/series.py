@@ -1,0 +1,70 @@
+"""Small series, and a small network that trains on them in a moment."""
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from flax import nnx
+
+import jaxtrain as jt
+
+QUICK = {"epochs": 2, "steps_per_epoch": 5, "batch_size": 16, "devices": 1, "progress": False}
+LINEAR = QUICK | {"model": "series:Linear", "context": 14, "horizon": 7, "refit": False, "ema": 0}
+DECILES = [f"q0.{level}" for level in range(1, 10)]
+
+
+class Linear(jt.zoo.ForecastNet):
+    """Linear in the history, and in each step's known covariates."""
+
+    covariates = ("known", "past", "static")
+
+    def __init__(self, spec, *, rngs):
+        self.spec = spec
+        seen = spec.context * (1 + spec.past) + spec.static
+        self.history = nnx.Linear(seen, spec.horizon * spec.outputs, rngs=rngs)
+        self.known = nnx.Linear(spec.known, spec.outputs, rngs=rngs) if spec.known else None
+
+    def __call__(self, window):
+        rows = len(window.target)
+        seen = jnp.hstack([window.target, window.past.reshape(rows, -1), window.static])
+        outputs = self.history(seen).reshape(rows, self.spec.horizon, -1)
+        return (
+            outputs + self.known(window.known[:, -self.spec.horizon :]) if self.known else outputs
+        )
+
+
+def weekly_sales(names=("a", "b", "c"), days=120, noise=0.5, seed=0):
+    """A long frame of daily series, each with its own level and weekly pattern."""
+    rng = np.random.default_rng(seed)
+    return pd.concat(
+        [
+            pd.DataFrame(
+                {
+                    "unique_id": name,
+                    "ds": pd.date_range("2024-01-01", periods=days),
+                    "y": rng.uniform(50, 100)
+                    + np.resize(rng.normal(0, 10, 7), days)
+                    + rng.normal(0, noise, days),
+                }
+            )
+            for name in names
+        ],
+        ignore_index=True,
+    )
+
+
+def with_promotions(frame, seed=0):
+    """Add a known `promo` that lifts sales by 30, a past `visits` and a static `region`."""
+    rng = np.random.default_rng(seed)
+    promo = rng.random(len(frame)) < 0.2
+    return frame.assign(
+        y=frame["y"] + 30 * promo,
+        promo=np.where(promo, "on", "off"),
+        visits=rng.normal(size=len(frame)),
+        region=frame["unique_id"].map(lambda name: "north" if name < "b" else "south"),
+    )
+
+
+def split(frame, steps):
+    """Return all but the last steps of each series, and those steps."""
+    last = frame.groupby("unique_id").cumcount(ascending=False) < steps
+    return frame[~last], frame[last]
