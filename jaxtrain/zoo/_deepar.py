@@ -1,7 +1,7 @@
 """DeepAR."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 
 from jaxtrain.layers import LSTM, Dropout
+from jaxtrain.zoo._feedforward import FeedForward
 from jaxtrain.zoo._forecasting import ForecastNet, ForecastSpec, Window
 from jaxtrain.zoo._mlp import dense
 
@@ -28,12 +29,7 @@ class DeepAR(ForecastNet):
 
     default_head = "student-t"
     covariates = ("known", "calendar", "static")
-    train_defaults: ClassVar[Mapping[str, Any]] = {
-        "batch_size": 32,
-        "steps_per_epoch": 50,
-        "epochs": 100,
-        "patience": 30,
-    }
+    train_defaults = FeedForward.train_defaults
 
     def __init__(
         self,

@@ -17,6 +17,7 @@ class FeedForward(ForecastNet):
     """
 
     default_head = "student-t"
+    # The budget of GluonTS's estimators.
     train_defaults: ClassVar[Mapping[str, Any]] = {
         "batch_size": 32,
         "steps_per_epoch": 50,

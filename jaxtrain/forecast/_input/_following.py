@@ -129,13 +129,20 @@ def _repeated(records: Records, history: Panel) -> np.ndarray:
         own, earlier = (slice(*bounds[index : index + 2]) for bounds in (offsets, history.offsets))
         length = earlier.stop - earlier.start
         return own.stop - own.start >= length and all(
-            np.allclose(new[own][:length], old[earlier], rtol=1e-7, atol=0, equal_nan=True)
-            for new, old in pairs
+            _is_copy(new[own][:length], old[earlier]) for new, old in pairs
         )
 
     # A short, flat series can match by chance, so most series must agree.
     matches = np.array([bool(pairs) and repeats(index) for index in range(len(history))])
     return history.lengths * (matches & (2 * matches.sum() > np.count_nonzero(np.diff(offsets))))
+
+
+def _is_copy(new: np.ndarray, old: np.ndarray) -> bool:
+    # Rounding is measured against the range, since all values near 1e9 are relatively close.
+    spread = np.nan_to_num(
+        np.fmax.reduce(old, initial=np.nan) - np.fmin.reduce(old, initial=np.nan)
+    )
+    return np.allclose(new, old, rtol=1e-12, atol=1e-4 * spread, equal_nan=True)
 
 
 def _ticks(name: str, times: Times, clock: Clock) -> np.ndarray:

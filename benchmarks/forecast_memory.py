@@ -1,0 +1,44 @@
+"""How much memory does `jaxtrain forecast train` need for a long CSV file of many series?"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+
+def write_series(file: Path, count: int, length: int) -> None:
+    """Write hourly random walks with a daily cycle, a row a point."""
+    rng, hours = np.random.default_rng(0), np.arange(length)
+    times = (np.datetime64("2024-01-01T00:00") + hours.astype("m8[h]")).astype(str).tolist()
+    with file.open("w") as out:
+        out.write("unique_id,ds,y\n")
+        for series in range(count):
+            values = 100 + rng.normal(size=length).cumsum() + 9 * np.sin(2 * np.pi * hours / 24)
+            rows = zip(times, values.tolist(), strict=True)
+            out.writelines(f"s{series},{time},{value:.3f}\n" for time, value in rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--series", type=int, default=10_000)
+    parser.add_argument("--length", type=int, default=1_000)
+    flags, more = parser.parse_known_args()  # Any others go to `forecast train`.
+    with tempfile.TemporaryDirectory() as folder:
+        write_series(Path(folder, "series.csv"), flags.series, flags.length)
+        command = ["forecast", "train", "series.csv", "--horizon", "48", "--out", "run", *more]
+        start = time.perf_counter()
+        process = subprocess.Popen([sys.executable, "-m", "jaxtrain", *command], cwd=folder)
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit("Training failed.")
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    print(f"Peak memory {peak / 1e9:.2f} GB, in {time.perf_counter() - start:.0f} s.")
+
+
+if __name__ == "__main__":
+    main()
