@@ -28,6 +28,8 @@ def read_config(context: click.Context, _: click.Parameter, file: str | None) ->
             continue
         if parameter.metavar == "KEY=VALUE" and isinstance(value, dict):
             value = [f"{name}={_as_text(item)}" for name, item in value.items()]
+        if (parameter.metavar or "").endswith(",...") and isinstance(value, list):
+            value = ",".join(map(_as_text, value))
         values = value if isinstance(value, list) and parameter.multiple else [value]
         try:
             if any(isinstance(item, list | dict) for item in values):
@@ -51,7 +53,8 @@ def _settings_in(file: str) -> dict[str, Any]:
         is_json = text.lstrip().startswith("{") and file.lower().endswith(".json")
         settings = json.loads(text) if is_json else yaml.load(text, yaml.BaseLoader)
     except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{file} is not valid YAML or JSON: {error}") from None
+        problem = str(error).replace('in "<unicode string>", ', "")
+        raise InputError(f"{file} is not valid YAML or JSON: {problem}") from None
     if not isinstance(settings or {}, dict):
         raise InputError(f"{file} must map options to values, with lines such as `epochs: 20`.")
     return settings or {}

@@ -144,7 +144,9 @@ def backtest(
 
     Prints the forecasts as CSV and the scores on standard error, or with --json only the scores.
     """
-    set_up_cpu(devices=options["devices"], threads=threads)
+    resuming = options["resume"] and options["workdir"]
+    first = f"{options['workdir']}/window-1" if resuming else None
+    set_up_cpu(devices=options["devices"], threads=threads, resuming=first)
     frame = library.backtest(data, quantiles={*quantiles, *SCORED_LEVELS}, **options)
     columns = {field.name: options[field.name] for field in dataclasses.fields(DataOptions)}
     scores = library.score(frame, data, season=options["season"], **columns)

@@ -14,7 +14,7 @@ from jaxtrain.forecast._frames import check_levels, levels_in
 from jaxtrain.forecast._input._options import DataOptions
 from jaxtrain.forecast._input._read import read_panel
 from jaxtrain.forecast._metrics import DECILES
-from jaxtrain.forecast._panel import Origins
+from jaxtrain.forecast._panel import Origins, Panel
 from jaxtrain.forecast._scores import Scores, score_windows
 from jaxtrain.forecast._train import check_options, read_for_training, train_on
 
@@ -60,6 +60,8 @@ def backtest(
     for number, group in enumerate(np.split(lengths, windows if retrain else 1), start=1):
         note(f"Window {number} of {windows}.", chosen.progress and retrain)
         origins = _cutoffs.origins_of(panel, group)
+        if not len(origins.series):
+            continue
         forecaster = train_on(panel.head(group[0]), chosen, root and root / f"window-{number}")
         frames.append(forecaster._rolling(panel, origins, shown))
         series.append(np.repeat(origins.series, horizon))
@@ -83,6 +85,8 @@ def score(
         raise InputTypeError(f"forecasts must be a frame; got {type(forecasts).__name__}.")
     if missing := {"unique_id", "ds", "forecast"} - set(forecasts.columns):
         raise InputError(f"The forecasts have no column {some(sorted(missing))}.")
+    if forecasts.empty:
+        raise InputError("The forecasts have no rows.")
     if season is not None:
         check_count("season", season)
     panel = read_panel(data, DataOptions.from_keywords(columns))
@@ -90,23 +94,49 @@ def score(
     series = pd.Index(panel.ids).get_indexer(names)
     if (series < 0).any():
         raise InputError(f"{panel.name} has no series {some(names[series < 0].unique())}.")
-
-    def positions(column: str) -> np.ndarray:
-        times = pd.Index(forecasts[column])
-        is_text = panel.clock.dated and not isinstance(times, pd.DatetimeIndex)
-        zoned = is_text and panel.clock.times(series[:1], series[:1]).tz is not None
-        return panel.clock.positions(series, pd.to_datetime(times, utc=zoned) if is_text else times)
-
-    places = positions("ds")
+    places = _positions(panel, series, forecasts["ds"])
     if "cutoff" in forecasts:
-        starts = positions("cutoff") + 1
+        starts = _positions(panel, series, forecasts["cutoff"]) + 1
     else:
         starts = pd.Series(places).groupby(series).transform("min").to_numpy()
     if ((places < starts) | (starts < 1) | (starts > panel.lengths[series])).any():
         raise InputError(f"Each forecast must start after a point of its series in {panel.name}.")
+    if (repeated := pd.MultiIndex.from_arrays([series, starts, places]).duplicated()).any():
+        row = forecasts.iloc[repeated.argmax()]
+        raise InputError(
+            f"Series {str(row['unique_id'])!r} has two forecasts for {row['ds']}. Score each "
+            "model on its own, and tell the windows of a backtest apart by a `cutoff` column."
+        )
     rows, windows = pd.MultiIndex.from_arrays([series, starts]).factorize()
     levels = levels_in(forecasts)
-    values = np.full((len(windows), (places - starts).max() + 1, len(levels)), np.nan)
-    values[rows, places - starts] = forecasts[list(levels.values())].to_numpy(float)
+    # Steps after the data can't be scored, and a mistyped year would take all the memory.
+    inside = places < panel.lengths[series]
+    steps = (places - starts)[inside]
+    values = np.full((len(windows), steps.max(initial=0) + 1, len(levels)), np.nan)
+    values[rows[inside], steps] = _numbers(forecasts[list(levels.values())])[inside]
     origins = Origins(*(windows.get_level_values(level).to_numpy() for level in (0, 1)))
     return score_windows(panel, origins, values, list(levels), season or panel.clock.season)
+
+
+def _positions(panel: Panel, series: np.ndarray, column: pd.Series) -> np.ndarray:
+    """Return the place in its series of each time in a column of the forecasts."""
+    times, clock = pd.Index(column), panel.clock
+    try:
+        if clock.dated and not isinstance(times, pd.DatetimeIndex):
+            times = pd.to_datetime(times, utc=clock.zone is not None)
+        if not times.hasnans:
+            return clock.positions(series, times)
+    except (ValueError, TypeError) as error:
+        kind = "dates" if clock.dated else "whole numbers"
+        raise InputError(
+            f"The forecasts' column {column.name!r} must hold {kind}, as {panel.name} does: {error}"
+        ) from error
+    row = column.index[times.isna().argmax()]
+    raise InputError(f"The forecasts' column {column.name!r} is empty in row {row}.")
+
+
+def _numbers(columns: pd.DataFrame) -> np.ndarray:
+    try:
+        return columns.to_numpy(float)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"The forecasts and their quantiles must be numbers: {error}") from error

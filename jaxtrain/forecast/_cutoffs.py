@@ -49,6 +49,12 @@ def origins_of(panel: Panel, lengths: np.ndarray) -> Origins:
 
 
 def warn_of_absent(panel: Panel, series: np.ndarray) -> None:
+    """Say which series have no window. Raises if that is all of them."""
+    if not len(series):
+        raise InputError(
+            f"{panel.name}: no series has values both before and after a cutoff. "
+            "--cutoffs own counts back from the end of each series."
+        )
     absent = np.setdiff1d(np.arange(len(panel)), series)
     if len(absent):
         _LOG.warning(

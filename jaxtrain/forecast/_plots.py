@@ -1,6 +1,6 @@
 """Plots of forecasts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,10 @@ def choose_series(panel: Panel, names: str | Sequence[str] | None) -> np.ndarray
     """Return the indices of the named series, or by default of a few that are evenly spread."""
     if names is None:
         return np.unique(np.linspace(0, len(panel) - 1, _MOST_SERIES).round().astype(int))
-    wanted = [names] if isinstance(names, str) else list(map(str, names))
+    is_one = isinstance(names, str) or not isinstance(names, Iterable)
+    wanted = [str(names)] if is_one else list(map(str, names))
+    if not wanted:
+        raise InputError("series is empty. Name a series to draw, or leave it out.")
     for name in wanted:
         if name not in panel.ids:
             raise InputError(f"{panel.name} has no series {name!r}.{suggest(name, panel.ids)}")

@@ -60,6 +60,17 @@ def remove_refit(folder: Path) -> None:
         RunFolder(folder / REFIT).remove()
 
 
+def discard_refit(workdir: PathLike) -> None:
+    """Remove the refit of a run that is about to be replaced.
+
+    Its fingerprint can't tell: data that differs only in the validation steps may give the same.
+    """
+    folder = RunFolder(workdir)
+    if folder.holds_run():
+        with folder.claim():
+            remove_refit(folder.path)
+
+
 def write_calibration(folder: Path, source: str, calibration: Calibration | None) -> None:
     path = folder / _CALIBRATION
     if calibration is None:

@@ -1,6 +1,7 @@
 """Training a forecaster."""
 
 import dataclasses
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,7 @@ _DEFAULTS = {
 _MOST_STEPS_PER_EPOCH = 100
 _REFIT_SHARE = 0.5  # Of the steps that led to the best epoch.
 _REFIT_RATE = 0.5
+_LOG = logging.getLogger("jaxtrain")
 
 
 def train(
@@ -95,6 +97,8 @@ def train_on(panel: Panel, options: ForecastOptions, workdir: PathLike | None) -
         options.progress,
     )
     held_out = HeldOut(forecaster._predictor, recipe, panel, Origins(*validation.places()))
+    if options.overwrite and workdir is not None:
+        _saved.discard_refit(workdir)
     forecaster.run = fit(
         forecaster.model,
         objective,
@@ -106,6 +110,13 @@ def train_on(panel: Panel, options: ForecastOptions, workdir: PathLike | None) -
         kind=_saved.KIND,
         **options.fit_keywords(),
     )
+    if forecaster.run.best_epoch is None and not options.monitor.endswith("loss"):
+        _LOG.warning(
+            "%s is undefined on the validation steps of %s, so it chose no epoch. "
+            "Use another --monitor, such as val_loss.",
+            options.monitor,
+            panel.name,
+        )
 
     folder, source = forecaster.run.workdir, _saved.fingerprint(forecaster.model)
     if not recipe.output_head.has_samples:

@@ -53,3 +53,12 @@ def test_a_trained_model_backtests_as_it_predicts():
 def test_too_many_windows_are_refused():
     with pytest.raises(jt.JaxtrainError, match="20 windows take up 140 points"):
         jt.forecast.backtest(DATA, windows=20, **LINEAR)
+
+
+def test_cutoffs_that_fall_between_the_series_are_skipped_or_refused():
+    name, day = DATA["unique_id"], DATA["ds"]
+    data = DATA[(name == "a") & (day <= "2024-04-20") | (name == "b") & (day > "2024-04-25")]
+    frame = jt.forecast.backtest(data, windows=2, retrain=True, **OPTIONS)
+    assert list(frame["cutoff"]) == [pd.Timestamp("2024-04-15")] * 7
+    with pytest.raises(jt.JaxtrainError, match=r"no series has values both.*--cutoffs own"):
+        jt.forecast.backtest(data, windows=1, **OPTIONS)

@@ -288,6 +288,16 @@ def test_actuals_start_where_each_history_ends(read, save, source, expected):
     assert starts(actuals) == ["2024-03-05", "2024-03-03"]
 
 
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [([3, 4, 6, 5], [3, 4, 6, 5]), ([0.5, 1, 2, 5], [0.5, 1, 2, 5]), ([0, 1, 2, 5], [5])],
+)
+def test_actuals_near_1e9_are_a_copy_of_the_history_only_if_they_equal_it(read, changes, expected):
+    history = read({"a": 1e9 + np.arange(3)})
+    actuals = read_following({"a": 1e9 + np.array(changes)}, history, want="target")
+    assert_series(actuals, {"a": [1e9 + change for change in expected]})
+
+
 def test_actuals_in_another_zone_are_placed_by_their_instant(read):
     days = pd.date_range("2024-03-29", periods=5, tz="Europe/Berlin")
     series = pd.Series(range(5), days, name="y")

@@ -64,6 +64,28 @@ def test_each_cutoff_has_the_mase_unit_of_its_own_history():
     assert jt.forecast.score(frame, {"a": [0, 1, 4, 8]})["mase"] == (4 / 1 + 8 / 2) / 2
 
 
+@pytest.mark.parametrize(
+    ("frame", "message"),
+    [
+        (forecasts("a", 3, []), "no rows"),
+        (pd.concat([forecasts("a", 3, [0, 1]), forecasts("a", 4, [2])]), "two forecasts for 4"),
+        (forecasts("a", 3, [0, 1]).assign(ds=[3, np.nan]), "'ds' is empty in row 1"),
+        (forecasts("a", 3, [0, 1], cutoff=[np.nan, 2]), "'cutoff' is empty in row 0"),
+        (forecasts("a", 3, [0, 1]).assign(ds=["3", "soon"]), "must hold whole numbers.*soon"),
+        (forecasts("a", 3, [0, "many"]), "must be numbers.*many"),
+    ],
+)
+def test_forecasts_that_cannot_be_scored_are_refused(frame, message):
+    with pytest.raises(jt.JaxtrainError, match=message):
+        jt.forecast.score(frame, {"a": [0, 1, 4, 8]})
+
+
+def test_a_forecast_far_past_the_data_is_left_out():
+    frame = forecasts("a", 3, [1, 1]).assign(ds=[3, 10**15])
+    scores = jt.forecast.score(frame, {"a": [0, 1, 4, 8]})
+    assert (scores["points"], scores["mae"]) == (1, 3)
+
+
 def test_seasonal_naive_has_its_published_scores_on_m4_hourly(real_data):
     train, test = (
         pd.read_csv(real_data / f"series/m4_hourly/Hourly-{part}.csv", index_col=0)

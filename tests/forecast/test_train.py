@@ -55,6 +55,21 @@ def test_the_refit_is_a_run_of_its_own_and_is_off_when_the_epochs_are_fixed(tmp_
     same_forecasts(jt.forecast.load(tmp_path), fixed)
 
 
+def test_overwriting_after_correcting_the_last_value_refits_on_it(tmp_path):
+    options = REFITTING | {"monitor": "loss"}
+    corrected = HISTORY.copy()
+    corrected.loc[HISTORY.index[-1], "y"] += 20
+    jt.forecast.train(HISTORY, workdir=tmp_path, **options)
+    jt.forecast.train(corrected, workdir=tmp_path, overwrite=True, **options)
+    same_forecasts(jt.forecast.load(tmp_path), jt.forecast.train(corrected, **options))
+
+
+def test_a_monitor_that_is_undefined_is_warned_of(caplog):
+    repeating = HISTORY.assign(y=HISTORY["ds"].dt.day_of_week)
+    assert jt.forecast.train(repeating, monitor="mase", **LINEAR).run.best_epoch is None
+    assert "val_mase is undefined" in caplog.text
+
+
 def test_an_interrupted_refit_is_not_used_until_it_is_resumed(tmp_path, monkeypatch):
     def interrupt(_):
         raise KeyboardInterrupt
