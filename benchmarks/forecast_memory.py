@@ -1,13 +1,10 @@
 """How much memory does `jaxtrain forecast train` need for a long CSV file of many series?"""
 
 import argparse
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
+import harness
 import numpy as np
 
 
@@ -31,13 +28,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_series(Path(folder, "series.csv"), flags.series, flags.length)
         command = ["forecast", "train", "series.csv", "--horizon", "48", "--out", "run", *more]
-        start = time.perf_counter()
-        process = subprocess.Popen([sys.executable, "-m", "jaxtrain", *command], cwd=folder)
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit("Training failed.")
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(f"Peak memory {peak / 1e9:.2f} GB, in {time.perf_counter() - start:.0f} s.")
+        harness.peak_memory(command, folder)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import os
 import platform
 import subprocess
 import sys
+import time
 import venv
 from collections.abc import Sequence
 from pathlib import Path
@@ -40,6 +41,17 @@ def peer_environment(folder: Path, *requirements: str) -> Path:
         subprocess.run(install, check=True, stdout=sys.stderr)
         done.touch()
     return folder / "bin"
+
+
+def peak_memory(arguments: Sequence[str], folder: str) -> None:
+    """Run a jaxtrain command in `folder`, and print the most memory that it held."""
+    start = time.perf_counter()
+    process = subprocess.Popen([sys.executable, "-m", "jaxtrain", *arguments], cwd=folder)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit("The command failed.")
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    print(f"Peak memory {peak / 1e9:.2f} GB, in {time.perf_counter() - start:.0f} s.")
 
 
 def machine() -> dict[str, Any]:

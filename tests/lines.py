@@ -3,6 +3,15 @@
 import numpy as np
 from PIL import Image
 
+import jaxtrain as jt
+from jaxtrain.ocr._input._prepare import ImageSettings
+from jaxtrain.ocr._recipe import Recipe
+from jaxtrain.ocr._text import TextSettings
+from jaxtrain.zoo._vgsl._syntax import parse
+
+TINY = "[1,24,0,1 Cr3,3,8 Mp2,2 S1(1x0)1,3]"
+QUICK = {"spec": TINY, "lr": 0.02, "warmup": 5, "augment": False, "devices": 2, "progress": False}
+
 _SHAPES = {"a": (8, 20), "b": (20, 30), "c": (30, 42)}
 
 
@@ -24,3 +33,9 @@ def write_lines(folder, pairs):
         Image.fromarray(image).save(folder / f"{number:03}.png")
         (folder / f"{number:03}.gt.txt").write_text(f"{text}\n", encoding="utf-8")
     return folder
+
+
+def untrained(spec=TINY, codec="abc"):
+    codec, spec = jt.ocr.Codec(codec), parse(spec)
+    network, image = {"spec": str(spec.with_output(codec.classes))}, ImageSettings(*spec.image)
+    return jt.ocr.Recognizer(Recipe(network, codec, codec.classes, image, TextSettings()))

@@ -17,7 +17,12 @@ _ONE_WAY = ("resume", "overwrite", "verbose")
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
 
-def option_flags(options: type, *, without: Collection[str] = ()) -> Callable:
+def option_flags(
+    options: type,
+    *,
+    without: Collection[str] = (),
+    aliases: Mapping[str, tuple[str, ...]] | None = None,
+) -> Callable:
     """Return a decorator that adds a flag for each field. A job's own come first in the help."""
     hints = typing.get_type_hints(options)
     order = [name for cls in options.__mro__ for name in _declared_in(cls)]
@@ -26,7 +31,9 @@ def option_flags(options: type, *, without: Collection[str] = ()) -> Callable:
     def add(command: Callable) -> Callable:
         for field in reversed(fields):
             if field.name not in without:
-                command = _flag(field, hints[field.name], declaration(options, field.name))(command)
+                declared = declaration(options, field.name)
+                flags = (*declared["flags"], *(aliases or {}).get(field.name, ()))
+                command = _flag(field, hints[field.name], {**declared, "flags": flags})(command)
         return command
 
     return add
@@ -52,7 +59,7 @@ def _declared_in(cls: type) -> list[str]:
 
 
 def _flag(field: dataclasses.Field, hint: Any, declared: Mapping[str, Any]) -> Callable:
-    if isinstance(hint, types.UnionType):
+    if typing.get_origin(hint) in (types.UnionType, typing.Union):
         hint = typing.get_args(hint)[0]
     flag = f"--{field.name.replace('_', '-')}"
     settings: dict[str, Any] = {"help": declared["help"], "metavar": declared["metavar"]}

@@ -1,43 +1,77 @@
 """`jaxtrain ocr`."""
 
+import dataclasses
 from typing import Any
 
 import click
 
 import jaxtrain.ocr as library
 from jaxtrain._cli._flags import json_flag, option_flags, training_flags
-from jaxtrain._cli._output import print_summary, run_summary
+from jaxtrain._cli._output import print_json, print_summary, run_summary
 from jaxtrain._cli._runtime import set_up_cpu
-from jaxtrain.ocr._options import GT_SUFFIX, OcrOptions
-from jaxtrain.ocr._text import FORMS
+from jaxtrain.ocr._options import OcrOptions, ReadOptions, TestOptions
+from jaxtrain.ocr._synth import SynthOptions
+
+_MOST_DEVICES_TO_READ_ON = 8
+_KETOS_FLAGS = {
+    "batch_size": ("-B",),
+    "codec": ("-c",),
+    "epochs": ("-N",),
+    "load": ("-i",),
+    "lr": ("--lrate", "-r"),
+    "momentum": ("-m",),
+    "normalization": ("-u",),
+    "padding": ("--pad",),
+    "partition": ("-p",),
+    "patience": ("--lag",),
+    "quit": ("-q",),
+    "spec": ("-s",),
+    "verbose": ("-v",),
+    "weight_decay": ("-w",),
+}
 
 _inputs = click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
-_MOST_DEVICES_TO_READ_ON = 8
+# ketos must be told the kind of its inputs. Here each file says so itself.
+_format_type = click.option(
+    "-f",
+    "--format-type",
+    type=click.Choice(["path", "xml", "alto", "page"]),
+    hidden=True,
+    expose_value=False,
+)
 
 
 @click.group()
 def ocr() -> None:
     """Train, use and test text-line recognisers.
 
-    An INPUT is an image, a folder of images, or a .txt list of paths.
+    An INPUT is an image, a folder, an ALTO or PAGE file, or a .txt list of paths. A MODEL is a run
+    folder or a kraken model file.
     """
 
 
 @ocr.command()
-@_inputs
-@click.option("--out", required=True, metavar="RUN", help="The run folder.")
-@click.option("--valid", multiple=True, metavar="INPUT", help="Lines to validate on.")
-@option_flags(OcrOptions)
+@click.argument("inputs", nargs=-1, metavar="INPUT...")
+@click.option("--out", "-o", "--output", required=True, metavar="RUN", help="The run folder.")
+@click.option("--training-data", "-t", multiple=True, metavar="INPUT", help="More lines.")
+@click.option(
+    "--valid", "-e", "--evaluation-data", multiple=True, metavar="INPUT", help="Validation lines."
+)
+@_format_type
+@option_flags(OcrOptions, aliases=_KETOS_FLAGS | {"model_options": ("--model-option",)})
 @training_flags
 def train(
     inputs: tuple[str, ...],
     out: str,
+    training_data: tuple[str, ...],
     valid: tuple[str, ...],
     threads: int | None,
     as_json: bool,
     **options: Any,
 ) -> None:
     """Train a recogniser on transcribed lines."""
+    if not inputs and not training_data:
+        raise click.UsageError("Give at least one INPUT to train on.")
     # Convolutions scale better over CPU devices than over one device's threads.
     set_up_cpu(
         devices=options["devices"],
@@ -45,27 +79,67 @@ def train(
         resuming=out if options["resume"] else None,
         most_by_default=max(options["batch_size"], 1),
     )
-    recognizer = library.train(inputs, valid=valid or None, workdir=out, **options)
-    print_summary(run_summary(recognizer.run), as_json)
+    run = library.train([*inputs, *training_data], valid=valid or None, workdir=out, **options).run
+    assert run is not None
+    print_summary(run_summary(run), as_json)
 
 
 @ocr.command()
 @click.argument("model")
 @_inputs
-def predict(model: str, inputs: tuple[str, ...]) -> None:
-    """Read lines, and print each one's path, a tab and its text."""
-    set_up_cpu(most_by_default=_MOST_DEVICES_TO_READ_ON)
-    for line in library.load(model).predict(inputs):
-        click.echo(f"{line.name}\t{line.text}")
-
-
-@ocr.command()
-@click.argument("model")
-@_inputs
-@click.option("--normalization", metavar=f"[{'|'.join(FORMS)}]", help="[default: the model's]")
-@click.option("--gt-suffix", default=GT_SUFFIX, show_default=True, help="How transcriptions end.")
+@option_flags(ReadOptions, aliases=_KETOS_FLAGS)
 @json_flag
-def test(model: str, inputs: tuple[str, ...], as_json: bool, **options: Any) -> None:
+def predict(model: str, inputs: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Read lines, and print each one's path, a tab and its text.
+
+    With --json, each character also has its confidence and position.
+    """
+    set_up_cpu(most_by_default=_MOST_DEVICES_TO_READ_ON)
+    lines = library.load(model).predict(inputs, **options)
+    if as_json:
+        print_json({"lines": [dataclasses.asdict(line) for line in lines]})
+    for line in () if as_json else lines:
+        if not line.problem:
+            click.echo(f"{line.name}\t{line.text}")
+
+
+@ocr.command()
+@click.argument("model")
+@_inputs
+@_format_type
+@option_flags(TestOptions, aliases=_KETOS_FLAGS)
+@click.option("--html", metavar="FILE", help="Also write a page that shows the worst lines.")
+@json_flag
+def test(
+    model: str, inputs: tuple[str, ...], html: str | None, as_json: bool, **options: Any
+) -> None:
     """Score a recogniser on transcribed lines."""
     set_up_cpu(most_by_default=_MOST_DEVICES_TO_READ_ON)
-    print_summary(library.load(model).test(inputs, **options), as_json)
+    report = library.load(model).test(inputs, **options)
+    if as_json:
+        print_json(report)
+    else:
+        click.echo(report)
+    if html is not None:
+        report.write_html(html)
+
+
+@ocr.command()
+@click.argument("run")
+@click.argument("file", metavar="FILE.safetensors")
+@click.option("--overwrite", is_flag=True, help="Replace the file, if there is one.")
+@json_flag
+def export(run: str, file: str, overwrite: bool, as_json: bool) -> None:
+    """Write the best epoch of RUN as a model for kraken 7."""
+    library.load(run).export(file, overwrite=overwrite)
+    print_summary({"file": file}, as_json)
+
+
+@ocr.command()
+@click.argument("text")
+@click.option("--out", required=True, metavar="DIR", help="The folder for the lines.")
+@option_flags(SynthOptions)
+@json_flag
+def synth(text: str, out: str, as_json: bool, **options: Any) -> None:
+    """Draw the lines of the file TEXT as worn print, to train on."""
+    print_summary({"folder": out, "lines": len(library.synth(text, out, **options))}, as_json)

@@ -5,6 +5,7 @@ import os
 
 import jax
 
+from jaxtrain._core._devices import usable_cores
 from jaxtrain._core._errors import check_count
 from jaxtrain._core._run_folder import RunFolder
 
@@ -24,7 +25,6 @@ def set_up_cpu(
         resuming: A run folder, whose recorded number of devices is then the default.
         most_by_default: Otherwise each core is a device, up to this many.
     """
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     if threads is not None:
         os.environ["PJRT_NPROC"] = os.environ["NPROC"] = str(threads)
     if devices is not None:
@@ -35,5 +35,5 @@ def set_up_cpu(
     if "JAX_NUM_CPU_DEVICES" not in os.environ and "host_platform_device_count" not in flags:
         # JAX refuses once it has started, as when another program calls the command line.
         with contextlib.suppress(RuntimeError):
-            count = devices or min(threads or cores or 1, most_by_default)
+            count = devices or min(threads or usable_cores(), most_by_default)
             jax.config.update("jax_num_cpu_devices", count)

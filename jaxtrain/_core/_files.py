@@ -35,6 +35,8 @@ def writing(path: PathLike) -> Iterator[None]:
 
 def write_whole(path: Path, content: bytes) -> None:
     """Replace the file at `path` in one step, making its folder if need be."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give the name of a file.")
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -98,7 +98,8 @@ def fit(
         max_nonfinite: Raise after this many non-finite steps in a row.
         eval_every: Evaluate every N steps rather than every epoch. The stopper then counts
             evaluations.
-        evaluate: `evaluate(model)` returns more `val_` metrics, computed on the host.
+        evaluate: `evaluate(model)` returns more `val_` metrics, computed on the host. Any text
+            or Pillow image among them goes to TensorBoard.
         on_step: Called with a dict of the step's metrics.
         on_step_every: Steps between calls of `on_step`. Fewer calls are faster.
         on_epoch: Called after each evaluation, with its line of the history.

@@ -65,6 +65,9 @@ class Journal:
         self._folder.append_history(record)
         self._board.log(record, examples_per_second)
 
+    def show(self, name: str, exhibit: Any, step: int) -> None:
+        self._board.show(name, exhibit, step)
+
     def keep_epoch(self, epoch: int, variables: Arrays) -> None:
         self._checkpoints.keep_epoch(epoch, variables)
 

@@ -20,6 +20,7 @@ from jaxtrain._core._progress import Progress
 from jaxtrain._core._report import Outcome, Report
 from jaxtrain._core._signals import Abandoned, Signals
 from jaxtrain._core._stopper import EarlyStopping
+from jaxtrain._core._tensorboard import is_exhibit
 from jaxtrain._core._variables import Arrays
 
 _LOG = logging.getLogger("jaxtrain")
@@ -189,7 +190,11 @@ class Loop:
             more = self.rules.evaluate(self.model)
             if not isinstance(more, Mapping):
                 raise InputTypeError(f"evaluate must return a dict of metrics; got {more!r:.60}.")
-            scores |= {name.removeprefix("val_"): as_metric(x) for name, x in more.items()}
+            for name, value in more.items():
+                if not is_exhibit(value):
+                    scores[name.removeprefix("val_")] = as_metric(value)
+                elif self.journal:
+                    self.journal.show(name, value, self.ledger.step)
         return {f"val_{name}": value for name, value in scores.items()}
 
     def _announce(self, record: Record) -> None:

@@ -44,6 +44,7 @@ class EarlyStopping:
         min_delta: An improvement must exceed this to count against the patience.
         baseline: An improvement must also beat this value to count.
         min_epochs: Never stop before this epoch.
+        start_after: Patience is not used up until some value has beaten this one.
         restore_best: Leave the model on its best epoch, however the run ends.
     """
 
@@ -54,6 +55,7 @@ class EarlyStopping:
     min_delta: float = 0.0
     baseline: float | None = None
     min_epochs: int = 0
+    start_after: float | None = None
     restore_best: bool = True
 
     def __post_init__(self) -> None:
@@ -62,8 +64,9 @@ class EarlyStopping:
         check_choice("mode", self.mode, ("auto", "min", "max"))
         if self.patience is not None:
             check_count("patience", self.patience, 0)
-        if self.baseline is not None:
-            check_number("baseline", self.baseline)
+        for name in ("baseline", "start_after"):
+            if (value := getattr(self, name)) is not None:
+                check_number(name, value)
         check_number("min_delta", self.min_delta, 0)
         check_count("min_epochs", self.min_epochs, 0)
         self._sign()
@@ -89,14 +92,18 @@ class EarlyStopping:
         sign, finite, epoch = self._sign(), jnp.isfinite(value), state.epoch + 1
         is_best = finite & (sign * value < sign * state.best_value)
         improved = finite & (sign * value < sign * state.to_beat - self.min_delta)
-        wait = jnp.where(improved, 0, state.wait + 1)
+        best_value = jnp.where(is_best, value, state.best_value)
+        excused = improved
+        if self.start_after is not None:
+            excused |= sign * best_value >= sign * self.start_after
+        wait = jnp.where(excused, 0, state.wait + 1)
         out_of_patience = False if self.patience is None else wait >= self.patience
         return StopperState(
             epoch=epoch,
-            best_value=jnp.where(is_best, value, state.best_value),
+            best_value=best_value,
             best_epoch=jnp.where(is_best, epoch, state.best_epoch),
             wait=wait,
-            should_stop=~improved & out_of_patience & (epoch >= self.min_epochs),
+            should_stop=~excused & out_of_patience & (epoch >= self.min_epochs),
             to_beat=jnp.where(improved, value, state.to_beat),
         )
 

@@ -1,5 +1,6 @@
 """TensorBoard event files, written through tensorboardX."""
 
+import io
 import json
 import time
 from pathlib import Path
@@ -8,6 +9,11 @@ from typing import Any
 from jaxtrain._core._configuration import flatten
 from jaxtrain._core._files import writing
 from jaxtrain._core._ledger import Record
+
+
+def is_exhibit(value: Any) -> bool:
+    """Tell Markdown text and Pillow images from metrics."""
+    return isinstance(value, str) or type(value).__module__.startswith("PIL.")
 
 
 class Board:
@@ -50,6 +56,15 @@ class Board:
         summary = self._summary.Summary
         values = [summary.Value(tag=name, simple_value=value) for name, value in scalars.items()]
         self._write(record["step"], summary=summary(value=values))
+
+    def show(self, name: str, exhibit: Any, step: int) -> None:
+        if isinstance(exhibit, str):
+            return self._write(step, summary=self._summary.text(name, exhibit))
+        summary, png = self._summary.Summary, io.BytesIO()
+        exhibit.save(png, "PNG", compress_level=1)
+        width, height = exhibit.size
+        image = summary.Image(height=height, width=width, encoded_image_string=png.getvalue())
+        return self._write(step, summary=summary(value=[summary.Value(tag=name, image=image)]))
 
     def close(self) -> None:
         with writing(self._folder):

@@ -26,7 +26,6 @@ def read_lines(folder: Path) -> list[str]:
         epochs=20,
         patience=2,
         min_delta=0.005,
-        min_epochs=5,
         workdir=folder / "ocr",
         overwrite=True,
     )

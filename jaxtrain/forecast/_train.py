@@ -159,6 +159,7 @@ def _refit(
         resume=folder is not None,
         overwrite=False,
     )
+    keywords: dict[str, Any] = options.fit_keywords() | {"stopper": None}
     return fit(
         forecaster.model,
         objective,
@@ -166,5 +167,5 @@ def _refit(
         workdir=folder and folder / _saved.REFIT,
         config={"source": _saved.fingerprint(forecaster.model)},
         kind="refit",
-        **dict(options.fit_keywords(), stopper=None),
+        **keywords,
     )

@@ -4,8 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
+from jaxtrain._core._errors import InputError
 from jaxtrain._core._variables import RowMask
 
 
@@ -58,3 +60,36 @@ class BatchNorm(nnx.Module):
         for running, batch in ((self.mean, mean), (self.var, var)):
             running[...] += rate * (jax.lax.stop_gradient(batch) - running[...])
         return mean, var
+
+
+class GroupNorm(nnx.Module):
+    """Group normalisation of each image over its real columns.
+
+    Args:
+        features: The size of the input's last axis.
+        groups: Each group of neighbouring channels has its own mean and variance.
+        epsilon: Added to the variance.
+    """
+
+    def __init__(self, features: int, groups: int, *, epsilon: float = 1e-5) -> None:
+        if groups < 1 or features % groups:
+            raise InputError(f"{features} channels can't be split into {groups} equal groups.")
+        self.scale = nnx.Param(jax.device_put(np.ones(features, np.float32)))
+        self.bias = nnx.Param(jax.device_put(np.zeros(features, np.float32)))
+        self.groups, self.epsilon = groups, epsilon
+
+    def __call__(self, x: jax.Array, widths: jax.Array) -> jax.Array:
+        """Normalise `x`, shape (rows, height, width, features), of which `widths` are real."""
+        rows, height, width, features = x.shape
+        real = (jnp.arange(width) < widths[:, None])[:, None, :, None]
+        count = height * jnp.maximum(widths, 1)[:, None, None]
+
+        def group_mean(values: jax.Array) -> jax.Array:
+            sums = jnp.where(real, values, 0).sum((1, 2)).reshape(rows, self.groups, -1)
+            means = jnp.broadcast_to(sums.mean(-1, keepdims=True) / count, sums.shape)
+            return means.reshape(rows, 1, 1, features)
+
+        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        centred = wide - group_mean(wide)
+        factor = jax.lax.rsqrt(group_mean(centred**2) + self.epsilon) * self.scale[...]
+        return (centred * factor + self.bias[...]).astype(jnp.result_type(x, self.scale[...]))

@@ -7,11 +7,12 @@ import numpy as np
 
 from jaxtrain.data._batches import checksum
 from jaxtrain.data._sources import Rng, Stream
+from jaxtrain.ocr._augment import augment
 
-_MOST_SHAPES = 8
+_ABOUT_MOST_SHAPES = 8
 # Compiling the step for one more shape takes as long as training on this many columns of pixels.
-_COLUMNS_PER_COMPILATION = 200_000
-_EPOCHS_TO_PAY_OFF = 10
+_COLUMNS_PER_COMPILATION = 300_000
+_EPOCHS_TO_PAY_OFF = 6
 
 
 def bucket_widths(widths: np.ndarray) -> np.ndarray:
@@ -20,7 +21,9 @@ def bucket_widths(widths: np.ndarray) -> np.ndarray:
     below = np.concatenate([[0], np.cumsum(counts)])
     # cheapest[j] is the cost and the choice that covers the first j candidates.
     cheapest: list[tuple[float, tuple[int, ...]]] = [(0.0, ())]
-    penalty = max(_COLUMNS_PER_COMPILATION / _EPOCHS_TO_PAY_OFF, widths.sum() / _MOST_SHAPES**2)
+    penalty = max(
+        _COLUMNS_PER_COMPILATION / _EPOCHS_TO_PAY_OFF, widths.sum() / _ABOUT_MOST_SHAPES**2
+    )
     for end, width in enumerate(candidates, start=1):
         cheapest.append(
             min(
@@ -37,16 +40,17 @@ def ladder_width(width: int) -> int:
     return 3 * power // 4 if power > 256 and 4 * width <= 3 * power else power
 
 
-def stack_images(images: Sequence[np.ndarray], width: int) -> dict[str, np.ndarray]:
-    """Pad prepared lines on the right, to `images` of (rows, height, width, 1) and `widths`."""
-    padded = np.zeros((len(images), images[0].shape[0], width, 1), np.uint8)
+def stack_images(images: Sequence[Any], width: int) -> dict[str, np.ndarray]:
+    """Pad lines on the right, to `images` of (rows, height, width, channels), and give `widths`."""
+    height, _, channels = images[0].shape
+    padded = np.zeros((len(images), height, width, channels), np.uint8)
     for row, image in zip(padded, images, strict=True):
-        row[:, : image.shape[1], 0] = image
+        row[:, : image.shape[1]] = np.asarray(image)
     return {"images": padded, "widths": np.array([x.shape[1] for x in images], np.int32)}
 
 
 def training_batches(
-    images: Sequence[np.ndarray], labels: Sequence[np.ndarray], batch_size: int
+    images: Sequence[Any], labels: Sequence[np.ndarray], batch_size: int, *, augmented: bool
 ) -> Stream:
     """Use every line once an epoch, in batches of similar width and in random order."""
     widths = np.array([image.shape[1] for image in images])
@@ -55,12 +59,15 @@ def training_batches(
     buckets: Any = [np.flatnonzero(bucket_of == index) for index in range(len(padded))]
     longest = [max(len(labels[line]) for line in bucket) for bucket in buckets]
 
-    def make(lines: np.ndarray) -> dict[str, np.ndarray]:
+    def make(lines: np.ndarray, rng: Rng) -> dict[str, np.ndarray]:
         bucket = bucket_of[lines[0]]
         rows = np.zeros((len(lines), longest[bucket]), np.int32)
         for row, line in zip(rows, lines, strict=True):
             row[: len(labels[line])] = labels[line]
-        return stack_images([images[line] for line in lines], padded[bucket]) | {"labels": rows}
+        chosen = [np.asarray(images[line]) for line in lines]
+        if augmented and rng is not None:
+            chosen = [augment(image, padded[bucket], rng) for image in chosen]
+        return stack_images(chosen, padded[bucket]) | {"labels": rows}
 
     def batches(rng: Rng) -> Iterator[Any]:
         shuffle = np.asarray if rng is None else rng.permutation
@@ -69,7 +76,7 @@ def training_batches(
             for bucket in buckets
             for group in np.split(shuffle(bucket), range(batch_size, len(bucket), batch_size))
         ]
-        return (make(groups[index]) for index in shuffle(np.arange(len(groups))))
+        return (make(groups[index], rng) for index in shuffle(np.arange(len(groups))))
 
     return Stream(
         batches=batches,
@@ -79,6 +86,7 @@ def training_batches(
         describe=lambda: {
             "batch_size": batch_size,
             "lines": len(images),
+            "augment": augmented,
             "checksum": checksum([list(images), list(labels)]),
         },
     )

@@ -1,28 +1,122 @@
 """The mapping between text and labels. Label 0 is CTC's blank."""
 
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
-import numpy as np
+from jaxtrain._core._errors import InputError
+from jaxtrain._core._files import PathLike, local_path
+from jaxtrain.data._text_files import read_text
+
+_MOST_LABELS = 1_000_000
 
 
 class Codec:
-    """Gives each character of an alphabet one label."""
+    """Maps entries of one or more characters to one or more labels. The longest match wins.
 
-    def __init__(self, alphabet: Sequence[str]) -> None:
-        self.alphabet = list(alphabet)
-        self._labels = {character: label for label, character in enumerate(alphabet, start=1)}
+    Args:
+        entries: `{"a": [1], "ch": [2], "é": [3, 4]}`, or just the entries, to be numbered from 1.
+    """
+
+    def __init__(self, entries: Mapping[str, Any] | Iterable[str]) -> None:
+        if not isinstance(entries, Mapping):
+            entries = {_text(entry): label for label, entry in enumerate(entries, start=1)}
+        self.labels = {_text(entry): _labels(entry, value) for entry, value in entries.items()}
+        if not self.labels:
+            raise InputError("A codec needs at least one entry.")
+        # Of entries with the same labels, the first is what they are read as.
+        self._entries = {labels: entry for entry, labels in reversed(self.labels.items())}
+        self._longest_entry = max(map(len, self.labels))
+        self._longest_code = max(map(len, self._entries))
 
     @classmethod
     def from_texts(cls, texts: Iterable[str]) -> "Codec":
-        return cls(sorted(set().union(*texts)))
+        """Give each character of `texts` one label."""
+        return cls(sorted({character for text in texts for character in text}))
+
+    @classmethod
+    def load(cls, file: PathLike) -> "Codec":
+        """Read a JSON object or list, as `Codec` takes them. kraken's codec files are such."""
+        text = read_text(local_path(file))
+        try:
+            entries = json.loads(text)
+            if not isinstance(entries, dict | list):
+                raise InputError("It is not an object or a list.")
+            return cls(entries)
+        except ValueError as error:
+            raise InputError(
+                f'{file} is not a codec, such as {{"a": [1], "ch": [2]}}. {error}'
+            ) from None
 
     @property
     def classes(self) -> int:
         """The size of the output layer, with the blank."""
-        return len(self.alphabet) + 1
+        return 1 + max(map(max, self._entries))
 
-    def encode(self, text: str) -> np.ndarray:
-        return np.array([self._labels[character] for character in text], np.int32)
+    def split(self, text: str) -> list[str]:
+        """Cut text into entries, and single characters where no entry fits."""
+        if self._longest_entry == 1:
+            return list(text)
+        return [text[start:end] for start, end in _matches(text, self.labels, self._longest_entry)]
+
+    def encode(self, text: str) -> list[int]:
+        try:
+            return [label for entry in self.split(text) for label in self.labels[entry]]
+        except KeyError as error:
+            raise InputError(f"The codec has no label for {error} in {text!r}.") from None
 
     def decode(self, labels: Iterable[int]) -> str:
-        return "".join(self.alphabet[label - 1] for label in labels)
+        return "".join(entry for entry, _, _ in self.spans(labels))
+
+    def spans(self, labels: Iterable[int]) -> list[tuple[str, int, int]]:
+        """Return each entry with the start and end of its labels. Stray labels are left out."""
+        codes = tuple(map(int, labels))
+        return [
+            (self._entries[codes[start:end]], start, end)
+            for start, end in _matches(codes, self._entries, self._longest_code)
+            if codes[start:end] in self._entries
+        ]
+
+    def adding(self, entries: Iterable[str], first_label: int) -> "Codec":
+        """Return a codec in which each new entry has a new label."""
+        new = sorted(set(entries) - set(self.labels))
+        return Codec(self.labels | {entry: label for label, entry in enumerate(new, first_label)})
+
+    def keeping(self, entries: Iterable[str]) -> "Codec":
+        """Return a codec of just these entries, with labels in the same order and without gaps."""
+        wanted = set(entries)
+        kept = {entry: labels for entry, labels in self.labels.items() if entry in wanted}
+        used = sorted({label for labels in kept.values() for label in labels})
+        numbers = {old: new for new, old in enumerate(used, start=1)}
+        return Codec({entry: [numbers[x] for x in labels] for entry, labels in kept.items()})
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Codec) and self.labels == other.labels
+
+    def __repr__(self) -> str:
+        return f"Codec({len(self.labels)} entries, {self.classes} classes)"
+
+
+def _matches(items: Sequence, known: Mapping, longest: int) -> Iterator[tuple[int, int]]:
+    start = 0
+    while start < len(items):
+        ends = range(min(start + longest, len(items)), start, -1)
+        end = next((end for end in ends if items[start:end] in known), start + 1)
+        yield start, end
+        start = end
+
+
+def _text(entry: Any) -> str:
+    if not isinstance(entry, str) or not entry:
+        raise InputError(f"A codec's entries are text; got {entry!r}.")
+    return entry
+
+
+def _labels(entry: str, value: Any) -> tuple[int, ...]:
+    labels = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not labels or not all(type(label) is int and 0 < label < _MOST_LABELS for label in labels):
+        raise InputError(
+            f"The labels of {entry!r} must be whole numbers from 1, since 0 is the blank; "
+            f"got {value!r}."
+        )
+    return labels

@@ -1,28 +1,135 @@
-"""The options of `ocr.train`."""
+"""The options of training, predicting and testing."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
-from jaxtrain._core._errors import check_number
-from jaxtrain._core._options import TrainOptions, option
-from jaxtrain.ocr._text import FORMS
+from jaxtrain._core._errors import InputError, check_choice, check_count, check_number
+from jaxtrain._core._options import Options, TrainOptions, option
+from jaxtrain._core._stopper import EarlyStopping
+from jaxtrain.ocr._input._prepare import ImageSettings
+from jaxtrain.ocr._input._transcriptions import GT_SUFFIX
+from jaxtrain.ocr._text import FORMS, TextSettings
 
-GT_SUFFIX = ".gt.txt"
+Settings = TypeVar("Settings", ImageSettings, TextSettings)
+
+# Other spellings of values, in lower case. Most are ketos's.
+_SPELLINGS = {
+    "normalization": {form.lower(): form for form in FORMS},
+    "base_dir": {"l": "L", "ltr": "L", "r": "R", "rtl": "R"},
+    "quit": {"dumb": "fixed"},
+    "resize": {"union": "add", "new": "both"},
+    "schedule": {"1cycle": "one-cycle", "reduceonplateau": "reduce-on-plateau"},
+}
+# While CTC emits nothing but blanks and a stray letter or two, a metric stays above this.
+_BLANK_LEVELS = {"val_cer": 0.9, "val_wer": 0.99}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class OcrOptions(TrainOptions):
+class LineOptions(Options):
+    """How images and texts are prepared. What is left unset follows the model, if there is one."""
+
+    normalization: str | None = option(
+        None, "The Unicode form.  [default: the model's, or that of most lines]", choices=FORMS
+    )
+    normalize_whitespace: bool | None = option(
+        None, "Make each run of whitespace one space.  [default: yes]"
+    )
+    reorder: bool | None = option(None, "Reorder right-to-left text.  [default: yes]")
+    base_dir: str | None = option(
+        None, "The direction of every line.  [default: auto]", choices=("auto", "L", "R")
+    )
+    padding: int | None = option(None, "White columns on each side of a line.  [default: 16]")
+    dewarp: bool | None = option(
+        None, "Level each line along its centre, as kraken does.  [default: the model's, or no]"
+    )
+
+    def __post_init__(self) -> None:
+        for name, spellings in (*_SPELLINGS.items(), ("optimizer", {})):
+            if isinstance(value := getattr(self, name, None), str):
+                object.__setattr__(self, name, spellings.get(value.lower(), value.lower()))
+        super().__post_init__()
+        check_count("padding", self.padding or 0, 0)
+
+    def applied_to(self, settings: Settings) -> Settings:
+        given = {name: x for name in vars(settings) if (x := getattr(self, name, None)) is not None}
+        if isinstance(settings, ImageSettings) and self.dewarp and not settings.may_dewarp:
+            raise InputError("Only grey lines of any width can be dewarped: [1,48,0,1 ...].")
+        return dataclasses.replace(settings, **given)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ReadOptions(LineOptions):
+    beam: int | None = option(
+        None, "Prefixes kept in a beam search.  [default: greedy, or 10 with --ngram]"
+    )
+    ngram: int = option(0, "Guide the beam with a character model of this order, such as 6.")
+    ngram_weight: float = option(0.4, "The weight of that model.")
+    ngram_text: Any = option(
+        None, "Build that model from this text.  [default: the training text]", metavar="FILE"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("beam", 1 if self.beam is None else self.beam)
+        check_count("ngram", self.ngram, 0)
+        check_number("ngram", self.ngram, 0, 12)
+        check_number("ngram_weight", self.ngram_weight, 0, 10)
+        if self.ngram_text is not None and not self.ngram:
+            raise InputError("--ngram-text needs an order, such as --ngram 6.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TruthOptions(LineOptions):
+    gt_suffix: str = option(GT_SUFFIX, "How transcription files end.", metavar="SUFFIX")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TestOptions(TruthOptions, ReadOptions):
+    pass
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OcrOptions(TruthOptions, TrainOptions):
     batch_size: int = 4
     lr: float = 2e-3
     warmup: int = 100
     clip_norm: float = 10.0
     monitor: str = "val_cer"
 
-    partition: float = option(0.9, "Without validation lines: the share of lines to train on.")
-    normalization: str | None = option(
-        None, "The Unicode form.  [default: the one that most lines are in]", choices=FORMS
+    spec: str | None = option(None, "The network, or the preset `kraken`.", metavar="VGSL")
+    model: Any = option(None, "Your own network: a name, or package.module:Class.", metavar="NAME")
+    model_options: Mapping[str, Any] | None = option(None, "An argument of that network.")
+    codec: Any = option(None, "A JSON file that maps text to labels.", metavar="FILE")
+    load: Any = option(None, "Start from a run folder or a kraken model.", metavar="MODEL")
+    append: int | None = option(None, "Keep this many layers of it, and add --spec after them.")
+    resize: str | None = option(
+        None, "What to do about new characters.  [default: fail]", choices=("fail", "add", "both")
     )
-    gt_suffix: str = option(GT_SUFFIX, "How transcription files end.", metavar="SUFFIX")
+    freeze_backbone: int = option(0, "Train only the output, or what was appended, for N steps.")
+    partition: float = option(0.9, "Without validation lines: the share of lines to train on.")
+    augment: bool = option(True, "Distort the training lines at random.")
+    cache: Any = option(
+        None, "Keep prepared lines here.  [default: ~/.cache, for large sets]", metavar="DIR"
+    )
+    verbose: bool = option(False, "Show the alphabet with its frequencies.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_choice("monitor", self.monitor, ("val_cer", "val_wer", "loss"))
         check_number("partition", self.partition, 0, 1, strict=True)
+        check_count("freeze_backbone", self.freeze_backbone, 0)
+        for name in ("append", "resize"):
+            if getattr(self, name) is not None and self.load is None:
+                raise InputError(f"--{name} changes a loaded model, so it needs --load.")
+        if self.append is not None and self.spec is None:
+            raise InputError("--append needs the layers to add, as in --spec '[Lbx100 Do]'.")
+        if self.load is not None and self.spec is not None and self.append is None:
+            raise InputError("A loaded model has its own spec. To add --spec to it, give --append.")
+        if self.model is not None and (self.spec is not None or self.load is not None):
+            raise InputError("--model can't be combined with --spec or --load.")
+        if self.model_options and self.model is None:
+            raise InputError("--model-option needs --model.")
+
+    def stopper(self) -> EarlyStopping:
+        return dataclasses.replace(super().stopper(), start_after=_BLANK_LEVELS.get(self.monitor))

@@ -1,39 +1,40 @@
 """A trained recogniser."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+from rapidfuzz.distance import Levenshtein
 
 from jaxtrain._core._devices import DeviceChoice
-from jaxtrain._core._errors import InputError, check_choice
-from jaxtrain._core._files import PathLike
+from jaxtrain._core._errors import InputError
+from jaxtrain._core._files import PathLike, local_path
 from jaxtrain._core._forward import Forward
 from jaxtrain._core._model import Model
-from jaxtrain._core._run import Run, load_run
-from jaxtrain.ocr import _ctc
+from jaxtrain._core._run import Run
+from jaxtrain.data._text_files import read_text
+from jaxtrain.ocr import _ctc, _decoding
 from jaxtrain.ocr._batches import ladder_width, stack_images
 from jaxtrain.ocr._codec import Codec
-from jaxtrain.ocr._images import ImageSettings
-from jaxtrain.ocr._lines import Line, find_lines, usable, widths_of, with_pixels, with_text
-from jaxtrain.ocr._options import GT_SUFFIX
-from jaxtrain.ocr._scores import error_rates
-from jaxtrain.ocr._text import FORMS, TextSettings
-from jaxtrain.zoo._crnn import CRNN
+from jaxtrain.ocr._input._find import find_lines
+from jaxtrain.ocr._input._line import Line, usable
+from jaxtrain.ocr._input._prepare import prepared
+from jaxtrain.ocr._input._transcriptions import with_texts
+from jaxtrain.ocr._ngrams import NGrams
+from jaxtrain.ocr._options import ReadOptions, TestOptions
+from jaxtrain.ocr._predictions import Prediction, make_prediction
+from jaxtrain.ocr._recipe import Recipe
+from jaxtrain.ocr._report import Reading, Report, make_report
 
-_LINES_PER_DEVICE = 4
-
-
-@dataclasses.dataclass(frozen=True)
-class Prediction:
-    """What was read in one line."""
-
-    name: str
-    text: str
+TRAINING_TEXT = "training-text.txt.gz"
+_LINES_PER_DEVICE = 2
+_LINES_AT_ONCE = 2048
+_BEAM_WITH_NGRAMS = 10
 
 
 class Recognizer:
@@ -41,71 +42,136 @@ class Recognizer:
 
     Attributes:
         model: The network, as a `jt.Model`.
-        run: The training run, with its history and best epoch.
+        run: The training run, with its history and best epoch. None for a kraken model.
     """
 
-    run: Run
-
-    def __init__(self, config: dict[str, Any], seed: int = 0, devices: DeviceChoice = None) -> None:
-        self.codec = Codec(config["alphabet"])
-        self.image_settings = ImageSettings(**config["image"])
-        self.text_settings = TextSettings(**config["text"])
-        height, classes = self.image_settings.height, self.codec.classes
-        network = nnx.jit(lambda: CRNN(height, classes, rngs=nnx.Rngs(seed)))()
+    def __init__(self, recipe: Recipe, *, seed: int = 0, devices: DeviceChoice = None) -> None:
+        self._recipe, network = recipe, recipe.build(seed)
         network.eval()
         self.model = Model("recognizer", network)
-        self._forward = Forward(self.model, _best_path, devices)
+        self.run: Run | None = None
+        self._training_text: Sequence[str] | None = None
+        self._forward = Forward(self.model, _likeliest, devices)
 
-    def predict(self, images: Any) -> list[Prediction]:
-        """Read images, folders, lists of paths, Pillow images or arrays. One result a line."""
-        lines = with_pixels(find_lines(images), self.image_settings)
-        for line in lines:
-            if line.problem:
-                raise InputError(f"{line.name} {line.problem}.")
-        texts = map(self.text_settings.clean, self.read(lines))
-        return [Prediction(line.name, text) for line, text in zip(lines, texts, strict=True)]
+    @property
+    def codec(self) -> Codec:
+        return self._recipe.codec
 
-    def test(
-        self, inputs: Any, *, normalization: str | None = None, gt_suffix: str = GT_SUFFIX
-    ) -> dict[str, Any]:
-        """Score transcribed lines: `cer`, `wer`, `chars`, `errors`, `lines` and `skipped`."""
-        settings = self.text_settings
-        if normalization is not None:
-            check_choice("normalization", normalization, FORMS)
-            settings = dataclasses.replace(settings, normalization=normalization)
-        found = [with_text(line, gt_suffix) for line in find_lines(inputs)]
-        lines = usable(with_pixels(found, self.image_settings), "test")
-        return self.score(lines, settings) | {"skipped": len(found) - len(lines)}
+    @property
+    def spec(self) -> str | None:
+        """The network in VGSL, with its layers' names. None for a network of your own."""
+        return self._recipe.network.get("spec")
 
-    def score(self, lines: Sequence[Line], settings: TextSettings) -> dict[str, Any]:
-        truths = [settings.clean(line.text or "") for line in lines]
-        return error_rates(truths, [settings.clean(text) for text in self.read(lines)])
+    def __repr__(self) -> str:
+        return f"Recognizer({self.spec or self._recipe.network['model']}, {self.codec})"
 
-    def read(self, lines: Sequence[Line]) -> list[str]:
-        """Decode prepared lines greedily."""
-        size = _LINES_PER_DEVICE * len(self._forward.devices)
-        order = np.argsort(widths_of(lines), kind="stable")
-        groups = [
-            [lines[index].pixels for index in order[start : start + size]]
-            for start in range(0, len(order), size)
+    def predict(self, images: Any, **options: Any) -> list[Prediction]:
+        """Return one result a line, in order. An unreadable line's has a `problem` and no text.
+
+        Raises if most lines are unreadable.
+
+        Args:
+            images: Images, folders, page files, lists of paths, Pillow images or arrays.
+            **options: The flags of `jaxtrain ocr predict`, such as `beam` and `ngram`.
+        """
+        chosen = ReadOptions.from_keywords(options)
+        results = list(self._read(find_lines(images), chosen))
+        if results:
+            usable([line for line, _ in results], "input")
+        return [prediction for _, prediction in results]
+
+    def test(self, inputs: Any, **options: Any) -> Report:
+        """Score transcribed lines. `options` are the flags of `jaxtrain ocr test`."""
+        chosen = TestOptions.from_keywords(options)
+        lines = with_texts(find_lines(inputs, chosen.gt_suffix), chosen.gt_suffix)
+        return self._score(lines, chosen)
+
+    def export(self, file: PathLike, *, overwrite: bool = False) -> None:
+        """Write a `.safetensors` file for kraken 7. Raises if kraken would misread the model."""
+        from jaxtrain.ocr._kraken._write import write_model
+
+        write_model(file, self._recipe, self.model.get_parameters(False), self.run, overwrite)
+
+    def _score(self, lines: Sequence[Line], options: ReadOptions) -> Report:
+        recipe = self._adjusted(options)
+        results = [(line, prediction.text) for line, prediction in self._read(lines, options)]
+        scored = usable([line for line, _ in results], "test")
+        truths = [recipe.text.clean(line.text or "") for line in scored]
+        texts = [text for line, text in results if not line.problem]
+        readings = [
+            Reading(line.name, truth, text, Levenshtein.distance(truth, text))
+            for line, truth, text in zip(scored, truths, texts, strict=True)
         ]
-        batches = (stack_images(group, ladder_width(group[-1].shape[1])) for group in groups)
-        results = (zip(*result, strict=True) for result in self._forward(batches, size))
-        texts = [""] * len(lines)
-        for index, (path, frames) in zip(order, itertools.chain(*results), strict=True):
-            texts[index] = self.codec.decode(x for x, _ in itertools.groupby(path[:frames]) if x)
-        return texts
+
+        def pixels(indices: Sequence[int]) -> list[Any]:
+            return [line.pixels for line in prepared((scored[i] for i in indices), recipe.image)]
+
+        return make_report(readings, [line for line, _ in results if line.problem], pixels)
+
+    def _adjusted(self, options: ReadOptions) -> Recipe:
+        image, text = options.applied_to(self._recipe.image), options.applied_to(self._recipe.text)
+        return dataclasses.replace(self._recipe, image=image, text=text)
+
+    def _read(
+        self, lines: Sequence[Line], options: ReadOptions
+    ) -> Iterator[tuple[Line, Prediction]]:
+        """Yield each line, without its pixels, and its prediction."""
+        recipe, decode = self._adjusted(options), self._decoder(options)
+        waiting = prepared(lines, recipe.image)
+        while some := list(itertools.islice(waiting, _LINES_AT_ONCE)):
+            found = dict(self._run([line for line in some if not line.problem]))
+            for line in some:
+                if line.problem:
+                    prediction = Prediction(line.given or line.name, "", problem=line.problem)
+                else:
+                    marks, frames = decode(*found[line]), len(found[line][0])
+                    prediction = make_prediction(line, marks, frames, recipe)
+                yield line.with_(pixels=None), prediction
+
+    def _run(self, lines: Sequence[Line]) -> Iterator[tuple[Line, tuple[np.ndarray, np.ndarray]]]:
+        """Yield the likeliest classes of each line's frames, and their chances."""
+
+        # A line's own width decides its padding, so that not even rounding depends on the others.
+        def rung(line: Line) -> int:
+            return ladder_width(line.pixels.shape[1])
+
+        size = _LINES_PER_DEVICE * len(self._forward.devices)
+        rungs = [list(same) for _, same in itertools.groupby(sorted(lines, key=rung), rung)]
+        groups = [same[at : at + size] for same in rungs for at in range(0, len(same), size)]
+        batches = (stack_images([x.pixels for x in group], rung(group[0])) for group in groups)
+        for group, results in zip(groups, self._forward(batches, size), strict=True):
+            for line, classes, chances, frames in zip(group, *results, strict=True):
+                yield line, (classes[:frames], chances[:frames])
+
+    def _decoder(self, options: ReadOptions) -> Callable[..., list[_decoding.Mark]]:
+        if not options.ngram and (options.beam or 1) == 1:
+            return _decoding.greedy
+        return functools.partial(
+            _decoding.beam_search,
+            width=options.beam or _BEAM_WITH_NGRAMS,
+            ngrams=self._ngrams(options) if options.ngram else None,
+            weight=options.ngram_weight,
+        )
+
+    def _ngrams(self, options: ReadOptions) -> NGrams:
+        texts, file = self._training_text, options.ngram_text
+        if file is None and texts is None:
+            if self.run is None or self.run.workdir is None:
+                raise InputError("A kraken model has no training text. Give some: --ngram-text.")
+            file = self.run.workdir / TRAINING_TEXT
+        if file is not None:
+            texts = read_text(local_path(file)).split("\n")
+        known, display = self.codec.labels, self._recipe.text.to_display
+        lines = [
+            [label for entry in self.codec.split(display(text)) for label in known.get(entry, ())]
+            for text in texts or ()
+        ]
+        if not any(lines):
+            raise InputError(f"{file} has no text in the model's alphabet.")
+        return NGrams(lines, options.ngram, self._recipe.classes)
 
 
-def _best_path(net: Any, batch: dict[str, jax.Array]) -> tuple[jax.Array, jax.Array]:
+def _likeliest(net: Any, batch: dict[str, jax.Array]) -> tuple[jax.Array, jax.Array, jax.Array]:
     logits, frames = _ctc.read(net, batch)
-    return logits.argmax(axis=-1), frames
-
-
-def load(workdir: PathLike) -> Recognizer:
-    """Open the best epoch of a run that `jt.ocr.train` wrote."""
-    run = load_run(workdir, kind="ocr")
-    recognizer = Recognizer(run.config["task"])
-    run.restore(recognizer.model)
-    recognizer.run = run
-    return recognizer
+    top, classes = jax.lax.top_k(logits, min(_decoding.CANDIDATES, logits.shape[-1]))
+    return classes, jnp.exp(top - jax.nn.logsumexp(logits, axis=-1, keepdims=True)), frames

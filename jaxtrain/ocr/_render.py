@@ -2,6 +2,7 @@
 
 import functools
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
@@ -18,14 +19,19 @@ def default_fonts() -> list[Path]:
     return [Path(matplotlib.get_data_path(), "fonts", "ttf", f"{name}.ttf") for name in names]
 
 
-def render(text: str, font_file: Path, rng: np.random.Generator) -> Image.Image:
+def render(
+    text: str, font_file: Path, rng: np.random.Generator, *, right_to_left: bool = False
+) -> Image.Image:
     """Return a grey image of `text`, with random slant, blur, ink spread and noise."""
     font = _font(font_file)
-    left, top, right, bottom = font.getbbox(text, anchor="ls")
+    layout: dict[str, Any] = {"anchor": "ls"}
+    if font.layout_engine == ImageFont.Layout.RAQM:
+        layout["direction"] = "rtl" if right_to_left else "ltr"
+    left, top, right, bottom = font.getbbox(text, **layout)
     top, bottom = min(top, -0.8 * _SIZE), max(bottom, 0.25 * _SIZE)
     size = round(right - left) + 2 * _MARGIN, round(bottom - top) + 2 * _MARGIN
     image = Image.new("L", size)
-    ImageDraw.Draw(image).text((_MARGIN - left, _MARGIN - top), text, 255, font, anchor="ls")
+    ImageDraw.Draw(image).text((_MARGIN - left, _MARGIN - top), text, 255, font, **layout)
 
     slant, rise = rng.uniform(-0.1, 0.1), rng.uniform(-0.5, 0.5) * _MARGIN / size[0]
     matrix = (1, slant, -slant * size[1] / 2, rise, 1, -rise * size[0] / 2)

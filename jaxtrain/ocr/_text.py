@@ -1,9 +1,13 @@
-"""Turning a transcription into the text that is learnt and scored."""
+"""Between a transcription and the text that a network learns."""
 
 import dataclasses
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
+
+from rapidfuzz.distance import Levenshtein
+
+from jaxtrain.ocr import _bidi
 
 FORMS = ("NFC", "NFD", "NFKC", "NFKD", "none")
 
@@ -11,12 +15,45 @@ FORMS = ("NFC", "NFD", "NFKC", "NFKD", "none")
 @dataclasses.dataclass(frozen=True)
 class TextSettings:
     normalization: Any = "none"
+    normalize_whitespace: bool = True
+    reorder: bool = True
+    base_dir: str = "auto"
+    usual_dir: str | None = None  # Of the training text, if it has one. It settles mixed lines.
 
     def clean(self, text: str) -> str:
-        """Normalise the Unicode form, trim the ends, and make each run of whitespace one space."""
+        """Return the text that is scored, in logical order."""
+        if self.reorder and not text.isascii():
+            text = "".join(character for character in text if not _bidi.is_control(character))
+        return self._normalised(text)
+
+    def to_display(self, text: str) -> str:
+        """Return the text that is learnt, from left to right."""
+        text = self._normalised(text)
+        return self._spaced(_bidi.to_display(text, self._base(text))) if self.reorder else text
+
+    def from_display(self, display: str) -> tuple[str, list[int]]:
+        """Return the clean text of what was read, and each character's place in `display`."""
+        text, places = display, list(range(len(display)))
+        if self.reorder:
+            text, places = _bidi.to_logical(display, self._base(display))
+        clean, origins = self.clean(text), []
+        for _, start, end, clean_start, clean_end in Levenshtein.opcodes(text, clean).as_list():
+            last = max(end - 1, 0)
+            origins += [places[min(start + i, last)] for i in range(clean_end - clean_start)]
+        return clean, origins
+
+    def _normalised(self, text: str) -> str:
         if self.normalization != "none":
             text = unicodedata.normalize(self.normalization, text)
-        return " ".join(text.split())
+        return self._spaced(text)
+
+    def _spaced(self, text: str) -> str:
+        return " ".join(text.split()) if self.normalize_whitespace else text
+
+    def _base(self, text: str) -> str:
+        return (
+            _bidi.direction_of(text, self.usual_dir) if self.base_dir == "auto" else self.base_dir
+        )
 
 
 def usual_form(texts: Sequence[str]) -> str:
@@ -24,3 +61,19 @@ def usual_form(texts: Sequence[str]) -> str:
     composed = sum(unicodedata.is_normalized("NFC", text) for text in texts)
     decomposed = sum(unicodedata.is_normalized("NFD", text) for text in texts)
     return "NFD" if decomposed > composed else "NFC"
+
+
+def form_of_alphabet(alphabet: Collection[str]) -> str:
+    """Return the Unicode form that a model with this alphabet was trained on, if it had one."""
+    if not all(unicodedata.is_normalized("NFC", entry) for entry in alphabet):
+        return "none"
+    has_marks = any(unicodedata.combining(x) for entry in alphabet for x in entry)
+    is_decomposed = all(unicodedata.is_normalized("NFD", entry) for entry in alphabet)
+    return "NFD" if has_marks and is_decomposed else "NFC"
+
+
+def describe(text: str) -> str:
+    """Return text that a message can show: marks, spaces and controls go by their names."""
+    visible = all(unicodedata.category(character)[0] in "LNPS" for character in text)
+    names = (unicodedata.name(character, f"U+{ord(character):04X}") for character in text)
+    return text if visible else " + ".join(names)

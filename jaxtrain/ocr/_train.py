@@ -1,22 +1,29 @@
 """Training a recogniser."""
 
+import dataclasses
+import functools
+import gzip
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from jaxtrain._core._errors import InputError
-from jaxtrain._core._files import PathLike
+from jaxtrain._core._files import PathLike, local_path, write_whole
 from jaxtrain._core._fit import fit
-from jaxtrain._core._progress import note
+from jaxtrain.data._batches import checksum
 from jaxtrain.ocr import _ctc
 from jaxtrain.ocr._batches import training_batches
-from jaxtrain.ocr._codec import Codec
-from jaxtrain.ocr._images import ImageSettings
-from jaxtrain.ocr._lines import Line, find_lines, usable, with_pixels, with_text
-from jaxtrain.ocr._options import OcrOptions
-from jaxtrain.ocr._recognizer import Recognizer
-from jaxtrain.ocr._text import TextSettings, usual_form
-from jaxtrain.zoo._crnn import STRIDE
+from jaxtrain.ocr._design import Design
+from jaxtrain.ocr._ground_truth import announce, labels_of, split, with_room
+from jaxtrain.ocr._input._cache import with_pixels
+from jaxtrain.ocr._input._find import find_lines
+from jaxtrain.ocr._input._line import Line, check_most_usable, usable
+from jaxtrain.ocr._input._transcriptions import with_texts
+from jaxtrain.ocr._options import OcrOptions, ReadOptions
+from jaxtrain.ocr._pictures import samples
+from jaxtrain.ocr._recipe import Recipe
+from jaxtrain.ocr._recognizer import TRAINING_TEXT, Recognizer
+
+# The default number of epochs shows the network about this many lines, within these limits.
+_LINES_TO_SEE, _LEAST_EPOCHS, _MOST_EPOCHS = 40_000, 10, 60
 
 
 def train(
@@ -25,68 +32,95 @@ def train(
     """Train a recogniser on transcribed lines, and return it at its best epoch.
 
     Args:
-        inputs: Images beside their transcriptions, folders, lists of paths, or (image, text) pairs.
+        inputs: Images beside their transcriptions, ALTO or PAGE files, folders, lists of paths,
+            or (image, text) pairs.
         valid: The same, to validate on. By default, a seeded share of `inputs`.
         workdir: The run folder.
-        **options: The flags of `jaxtrain ocr train`, such as `epochs` and `batch_size`.
+        **options: The flags of `jaxtrain ocr train`, such as `epochs`, `spec` and `load`.
     """
-    chosen = OcrOptions.from_keywords(options).with_defaults(epochs=50)
+    chosen = OcrOptions.from_keywords(options)
     chosen.check(workdir)
-    image = ImageSettings()
+    design = Design(chosen)
+    lines, held_out, recipe = _gather(inputs, valid, design, chosen)
+    if chosen.progress or chosen.verbose:
+        announce(lines, held_out, recipe, verbose=chosen.verbose)
+    epochs = min(max(round(_LINES_TO_SEE / len(lines)), _LEAST_EPOCHS), _MOST_EPOCHS)
+    keywords = chosen.with_defaults(epochs=epochs).fit_keywords()
 
-    def read(inputs: Any) -> list[Line]:
-        return with_pixels([with_text(x, chosen.gt_suffix) for x in find_lines(inputs)], image)
+    recognizer = design.recognizer(recipe)
+    recognizer._training_text = texts = [recipe.text.clean(line.text or "") for line in lines]
+    config = recipe.to_config() | {"validation": _fingerprint(held_out, recipe)}
+    if design.loaded is not None:
+        config["loaded"] = checksum(design.loaded.model.get_parameters(grad_only=False))
+    if chosen.freeze_backbone:
+        held = tuple(x for x in design.backbone(recipe) if x in recognizer.model.get_parameters())
+        changes: dict[str, Any] = {"hold": held, "hold_steps": chosen.freeze_backbone}
+        keywords["optimizer"] = dataclasses.replace(keywords["optimizer"], **changes)
 
-    found = read(inputs)
-    text = TextSettings(chosen.normalization or usual_form([x.text for x in found if x.text]))
-    lines = usable([_learnable(line, text) for line in found], "training")
-    if valid is None:
-        lines, held_out = _split(lines, chosen.partition, chosen.seed)
-    else:
-        held_out = usable(read(valid), "validation")
+    @functools.cache  # By the first evaluation the folder is this run's, and it has no best epoch.
+    def save_text_once() -> None:
+        if workdir is not None:
+            content = gzip.compress("\n".join(texts).encode(), mtime=0)
+            write_whole(local_path(workdir) / TRAINING_TEXT, content)
 
-    texts = [text.clean(line.text or "") for line in lines]
-    codec = Codec.from_texts(texts)
-    note(
-        f"Training on {len(lines)} lines with {len(codec.alphabet)} characters "
-        f"({text.normalization}), and validating on {len(held_out)}.",
-        chosen.progress,
+    def evaluate(_: object) -> dict[str, Any]:
+        save_text_once()
+        report = recognizer._score(held_out, ReadOptions())
+        counts = {name: report[name] for name in ("cer", "wer")}
+        return counts | samples(held_out, report.readings)
+
+    batches = training_batches(
+        [line.pixels for line in lines],
+        [labels_of(line, recipe) for line in lines],
+        chosen.batch_size,
+        augmented=chosen.augment,
     )
-    config = {"alphabet": codec.alphabet, "image": vars(image), "text": vars(text)}
-    recognizer = Recognizer(config, chosen.seed, chosen.devices)
-
-    def evaluate(_: object) -> dict[str, float]:
-        scores = recognizer.score(held_out, text)
-        return {"cer": scores["cer"], "wer": scores["wer"]}
-
-    labels = [codec.encode(text) for text in texts]
     recognizer.run = fit(
         recognizer.model,
         _ctc.objective,
-        training_batches([line.pixels for line in lines], labels, chosen.batch_size),
+        batches,
         evaluate=evaluate,
         workdir=workdir,
         config=config,
         kind="ocr",
-        **chosen.fit_keywords(),
+        **keywords,
     )
     return recognizer
 
 
-def _learnable(line: Line, settings: TextSettings) -> Line:
-    if line.problem:
-        return line
-    text = settings.clean(line.text or "")
-    if not text:
-        return line.failing("has an empty transcription")
-    if _ctc.frames_needed(np.array(list(map(ord, text)))) > line.pixels.shape[1] // STRIDE:
-        return line.failing("is too narrow for its text")
-    return line
+def _gather(
+    inputs: Any, valid: Any, design: Design, options: OcrOptions
+) -> tuple[list[Line], list[Line], Recipe]:
+    """Return the training lines, the validation lines, and the recipe that fits them."""
+    found, found_valid = (
+        [] if given is None else with_texts(find_lines(given, options.gt_suffix), options.gt_suffix)
+        for given in (inputs, valid)
+    )
+    image = design.image_settings(found)
+    found = with_pixels(found, image, "training", options.cache)
+    check_most_usable(found, "training")
+    lines = [line for line in found if not line.problem]
+    if valid is None:
+        lines, held_out = split(lines, options.partition, options.seed)
+    else:
+        held_out = usable(
+            with_pixels(found_valid, image, "validation", options.cache), "validation"
+        )
+
+    text = design.text_settings([line.text or "" for line in lines])
+    checked = with_room(lines, design.recipe(lines, image, text))
+    failed = [line for line in found if line.problem]
+    usable([*failed, *checked, *(held_out if valid is None else ())], "training")
+    check_most_usable(checked, "training")
+    lines = [line for line in checked if not line.problem]
+    # Again, so that a skipped line leaves no character in the codec.
+    return lines, held_out, design.recipe(lines, image, text)
 
 
-def _split(lines: list[Line], share: float, seed: int) -> tuple[list[Line], list[Line]]:
-    if len(lines) < 2:
-        raise InputError("One line can't be split. Give more, or name validation lines (--valid).")
-    order = np.random.default_rng(seed).permutation(len(lines))
-    cut = min(max(round(share * len(lines)), 1), len(lines) - 1)
-    return [lines[i] for i in sorted(order[:cut])], [lines[i] for i in sorted(order[cut:])]
+def _fingerprint(lines: Sequence[Line], recipe: Recipe) -> dict[str, Any]:
+    """Scores on other lines could not be compared with the best so far, so a resume checks this."""
+    texts = "\n".join(recipe.text.clean(line.text or "") for line in lines).encode(errors="replace")
+    return {
+        "lines": len(lines),
+        "checksum": checksum([bytearray(texts), [x.pixels for x in lines]]),
+    }

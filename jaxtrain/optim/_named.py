@@ -1,11 +1,13 @@
 """Optimisers by name."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import optax
 
 from jaxtrain._core._errors import InputError, check_choice, check_count, check_number
+from jaxtrain.optim._holding import hold_back
 from jaxtrain.optim._schedules import OPEN_ENDED, SCHEDULES, momentum_cycle, rate_schedule
 
 _DEFAULT_MOMENTUM = {"sgd": 0.9, "adam": 0.9, "adamw": 0.9, "rmsprop": 0.0, "adagrad": 0.0}
@@ -25,6 +27,8 @@ class NamedOptimizer:
     weight_decay: float
     factor: float
     patience: int
+    hold: tuple[str, ...] = ()
+    hold_steps: int = 0
 
     def build(self, run_steps: int | None = None) -> optax.GradientTransformation:
         """Return the Optax optimiser for a run of `run_steps` updates."""
@@ -45,6 +49,8 @@ class NamedOptimizer:
         if self.weight_decay:
             # AdamW decays the weights directly; the others add an L2 term to the gradient.
             chain.insert(int(self.name == "adamw"), optax.add_decayed_weights(self.weight_decay))
+        if self.hold and self.hold_steps:
+            chain.append(hold_back(self.hold, self.hold_steps))
         return optax.chain(*chain)
 
     def _direction(self, momentum: Any) -> optax.GradientTransformation:
@@ -66,6 +72,8 @@ def named(
     weight_decay: float | None = None,
     factor: float = 0.1,
     patience: int = 3,
+    hold: Sequence[str] = (),
+    hold_steps: int = 0,
 ) -> NamedOptimizer:
     """Describe an optimiser and its schedule for `jt.fit`.
 
@@ -80,6 +88,8 @@ def named(
         weight_decay: By default 0.01 for AdamW, and otherwise 0.
         factor: Each cut of `step` and `reduce-on-plateau` multiplies the rate by this.
         patience: `reduce-on-plateau` cuts after this many evaluations without improvement.
+        hold: Paths of parameters, or of whole layers, that stay as they are at first.
+        hold_steps: For how many steps they do.
     """
     name = str(name).lower()
     schedule = str(schedule).lower().replace("_", "-")
@@ -95,8 +105,20 @@ def named(
     check_number("factor", factor, 0, 1, strict=True)
     check_count("warmup", warmup, 0)
     check_count("patience", patience)
+    check_count("hold_steps", hold_steps, 0)
     if steps is not None:
         check_count("steps", steps)
+    held = (hold,) if isinstance(hold, str) else tuple(hold)
     return NamedOptimizer(
-        name, lr, schedule, warmup, steps, momentum, weight_decay, factor, patience
+        name,
+        lr,
+        schedule,
+        warmup,
+        steps,
+        momentum,
+        weight_decay,
+        factor,
+        patience,
+        held,
+        hold_steps,
     )

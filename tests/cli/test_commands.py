@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from lines import glyph_lines, write_lines
 from series import DECILES, split, weekly_sales, with_promotions
 
 import jaxtrain as jt
@@ -72,17 +71,6 @@ def test_a_config_file_sets_flags_and_flags_override_it(jaxtrain, files, name, t
     assert list(config["task"]["recipe"]["encodings"]["known"]) == ["promo"]
 
 
-def test_a_recogniser_is_trained_used_and_tested(jaxtrain):
-    write_lines(Path("lines"), glyph_lines(10))
-    trained = jaxtrain("ocr train lines --valid lines --out run --epochs 1 --devices 2 --json").json
-    printed = jaxtrain("ocr predict run ./lines/003.png lines/001.png").out.splitlines()
-    assert [line.split("\t")[0] for line in printed] == ["./lines/003.png", "lines/001.png"]
-    scores = jaxtrain("ocr test run lines --json").json
-    assert {"cer", "wer", "chars", "errors", "lines", "skipped"} <= scores.keys()
-    assert scores["cer"] == pytest.approx(trained["best_value"])
-    assert "of kind 'ocr'" in jaxtrain("forecast predict run lines").err
-
-
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -94,6 +82,11 @@ def test_a_recogniser_is_trained_used_and_tested(jaxtrain):
         ("forecast predict run history.csv", "run does not exist"),
         ("ocr train absent --out run", "absent: no such file"),
         ("ocr train . --out run --batch-size 0", "batch_size must be"),
+        ("ocr train . --out run --resize add", "needs --load"),
+        ("ocr train . --out run --append 2", "needs --load"),
+        ("ocr train . --out run --spec Lbx8", "square brackets"),
+        ("ocr train --out run", "at least one INPUT"),
+        ("ocr test run .", "run does not exist"),
         ("info run", "run does not exist"),
         ("fit", "No such command"),
     ],

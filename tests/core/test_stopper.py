@@ -122,3 +122,10 @@ def test_bad_options_are_named(options):
 def test_the_stopper_is_frozen():
     with pytest.raises(dataclasses.FrozenInstanceError):
         jt.EarlyStopping().patience = 1
+
+
+def test_patience_waits_until_a_value_beats_start_after():
+    values = [1.0, 1.0, NAN, 0.95, 1.0, 0.5, 1.0, 1.0, 0.1]
+    state = feed(values, patience=2, start_after=0.9)
+    assert (state.epoch, state.best_epoch, state.should_stop) == (8, 6, True)
+    assert feed(values, patience=0, start_after=0.9).epoch == 7

@@ -96,3 +96,19 @@ def test_dropout_can_drop_whole_channels():
     dropout = jt.layers.Dropout(0.5, broadcast_dims=(1,), rngs=nnx.Rngs(0))
     dropped = np.asarray(dropout(jnp.ones((4, 5, 16))))
     assert (dropped == dropped[:, :1]).all() and 0 < (dropped == 0).mean() < 1
+
+
+def test_a_gru_has_the_values_and_gradients_of_flaxs():
+    layer, x = jt.layers.GRU(3, 4, rngs=nnx.Rngs(0)), RNG.normal(size=(2, 5, 3)).astype("f")
+
+    def flax_gru(layer, x):
+        cell = nnx.GRUCell(3, 4, rngs=nnx.Rngs(0))
+        cell.dense_i.kernel[...], cell.dense_i.bias[...] = layer.input_kernel[0], layer.bias[0]
+        cell.dense_h.kernel[...] = layer.hidden_kernel[0]
+        hidden = [jnp.zeros((2, 4))]
+        for step in range(5):
+            hidden.append(cell(hidden[-1], x[:, step])[0])
+        return jnp.stack(hidden[1:], axis=1)
+
+    ours = value_and_grads(lambda layer, x: layer(x), layer, x)
+    assert_close(ours, value_and_grads(flax_gru, layer, x))

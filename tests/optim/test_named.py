@@ -93,3 +93,13 @@ def test_a_schedule_asks_for_its_length_when_the_batches_have_none():
 def test_the_rate_of_a_plain_optax_optimiser_is_logged(optimizer):
     run = fit(linear(), train=[table()], optimizer=optimizer)
     assert [line["learning_rate"] for line in run.history] == pytest.approx([1, 0.9])
+
+
+def test_held_parameters_stay_put_despite_weight_decay_and_then_move():
+    model, kernels = linear(), []
+    first = np.array(model.module.kernel[...])
+    optimizer = jt.optim.named("adamw", weight_decay=0.5, hold=["kernel"], hold_steps=3)
+    fit(model, optimizer=optimizer, on_step=lambda _: kernels.append(model.module.kernel[...]))
+    assert [np.array_equal(kernel, first) for kernel in kernels[:5]] == [True] * 3 + [False] * 2
+    with pytest.raises(ValueError, match="no parameter 'kern'"):
+        fit(model, optimizer=jt.optim.named(hold="kern", hold_steps=1))

@@ -1,0 +1,178 @@
+"""Choosing the network, the codec and the first weights of a recogniser that is to be trained."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from jaxtrain._core._errors import InputError, some
+from jaxtrain._core._model import Model, assign
+from jaxtrain.ocr._bidi import usual_direction
+from jaxtrain.ocr._codec import Codec
+from jaxtrain.ocr._input._line import Line
+from jaxtrain.ocr._input._prepare import ImageSettings
+from jaxtrain.ocr._options import OcrOptions
+from jaxtrain.ocr._recipe import Recipe, find_network
+from jaxtrain.ocr._recognizer import Recognizer
+from jaxtrain.ocr._saved import load
+from jaxtrain.ocr._text import TextSettings, describe, usual_form
+from jaxtrain.zoo import VGSL, RecognizerNet, _registry
+from jaxtrain.zoo._vgsl._syntax import Group, Spec, blocks, parse, parse_layers
+
+
+class Design:
+    """What the options ask for. Making one checks all that does not depend on the lines."""
+
+    def __init__(self, options: OcrOptions) -> None:
+        self._options = options
+        self._codec = _as_codec(options.codec)
+        self.loaded: Recognizer | None = options.load
+        if options.load is not None and not isinstance(options.load, Recognizer):
+            self.loaded = load(options.load)
+        self._kept_layers: list[str] = []
+        self._network, image = self._choose_network()
+        self._image = options.applied_to(image)
+
+    def image_settings(self, lines: Sequence[Line]) -> ImageSettings:
+        """Pages are cut as kraken cuts them, so that the model also reads well there."""
+        if 2 * sum(line.has_baseline for line in lines) > len(lines):
+            return dataclasses.replace(self._image, black_surround=True)
+        return self._image
+
+    def text_settings(self, texts: Sequence[str]) -> TextSettings:
+        settings = self.loaded._recipe.text if self.loaded else TextSettings(usual_form(texts))
+        usual = usual_direction(texts[:: len(texts) // 5000 + 1])
+        return self._options.applied_to(dataclasses.replace(settings, usual_dir=usual))
+
+    def recipe(self, lines: Sequence[Line], image: ImageSettings, text: TextSettings) -> Recipe:
+        """Return the recipe with a codec for these training lines."""
+        texts = {line: text.to_display(line.text or "") for line in lines}
+        if self.loaded is None or self._options.append is not None:
+            codec, outputs_kept = self._codec or Codec.from_texts(texts.values()), 0
+        else:
+            codec = self._resized(self.loaded._recipe, texts)
+            outputs_kept = 0 if self._options.resize == "both" else self.loaded._recipe.classes
+        _check_alphabet(codec, texts, "Add them to the codec, or try --normalization.")
+        classes = max(codec.classes, outputs_kept)
+        return Recipe(_sized(self._network, classes), codec, classes, image, text)
+
+    def _resized(self, before: Recipe, texts: dict[Line, str]) -> Codec:
+        if self._options.resize in (None, "fail"):
+            if self._codec not in (None, before.codec):
+                raise InputError("--codec is not the loaded model's. Give --resize both to change.")
+            mend = "Pass --resize add to extend it, or --resize both to fit it to these lines."
+            _check_alphabet(before.codec, texts, mend)
+        needed = {entry for text in texts.values() for entry in before.codec.split(text)}
+        codec = before.codec.adding(needed, before.classes)
+        return self._codec or (codec.keeping(needed) if self._options.resize == "both" else codec)
+
+    def recognizer(self, recipe: Recipe) -> Recognizer:
+        """Build the network, with whatever weights it inherits."""
+        recognizer = Recognizer(recipe, seed=self._options.seed, devices=self._options.devices)
+        if self.loaded is None:
+            return recognizer
+        old, arrays = (x.model.get_parameters(grad_only=False) for x in (self.loaded, recognizer))
+        if self._options.append is not None:
+            arrays |= {name: old[name] for name in self.backbone(recipe)}
+        else:
+            axes, (places, origins) = _class_axes(recipe), _origins(recipe, self.loaded._recipe)
+            fresh, arrays = arrays, dict(old)
+            for name, axis in axes.items():
+                by_class = np.moveaxis(np.array(fresh[name]), axis, 0)
+                by_class[places] = np.moveaxis(np.asarray(old[name]), axis, 0)[origins]
+                arrays[name] = np.moveaxis(by_class, 0, axis)
+        assign(recognizer.model, arrays)
+        return recognizer
+
+    def backbone(self, recipe: Recipe) -> list[str]:
+        """Return the variables of the layers before the appended ones, or before the output."""
+        if self._options.append is not None:
+            return [name for name in _shapes(recipe) if name.split("/")[1] in self._kept_layers]
+        axes = _class_axes(recipe)
+        return [name for name in _shapes(recipe) if name not in axes]
+
+    def _choose_network(self) -> tuple[dict[str, Any], ImageSettings]:
+        options = self._options
+        if options.model is not None:
+            network, settings = find_network(options.model), dict(options.model_options or {})
+            _registry.check_options(network, settings)
+            height, channels = (
+                getattr(network, name, getattr(RecognizerNet, name))
+                for name in ("height", "channels")
+            )
+            described = _registry.identify(options.model) | {"options": settings}
+            return described, ImageSettings(height, 0, channels)
+        if self.loaded is None:
+            spec = parse("default" if options.spec is None else options.spec)
+            image = ImageSettings(*spec.image)
+        elif options.append is None:
+            return self.loaded._recipe.network, self.loaded._recipe.image
+        else:
+            spec, image = self._appended(self.loaded), self.loaded._recipe.image
+        VGSL(2, vgsl=spec, rngs=nnx.Rngs(0))  # Checks the shapes.
+        return {"spec": str(spec)}, image
+
+    def _appended(self, loaded: Recognizer) -> Spec:
+        if loaded.spec is None:
+            raise InputError("--append needs a model that was built from a spec.")
+        spec, count = parse(loaded.spec), self._options.append or 0
+        layers = spec.body.items[:-1]
+        if not 1 <= count <= len(layers):
+            listing = "".join(f"\n  {number:2} {item}" for number, item in enumerate(layers, 1))
+            raise InputError(f"--append must be the last layer to keep; got {count}.{listing}")
+        shape, more = parse_layers(self._options.spec or "")
+        if shape is not None and shape[1:] != spec.input[1:]:
+            raise InputError("With --append, --spec has only the new layers, as in '[Lbx100 Do]'.")
+        self._kept_layers = [block.name for block in blocks(Group(layers[:count]))]
+        return Spec(spec.input, Group((*layers[:count], *more.items)))
+
+
+def _as_codec(codec: Any) -> Codec | None:
+    if codec is None or isinstance(codec, Codec):
+        return codec
+    return Codec(codec) if isinstance(codec, dict | list | tuple) else Codec.load(codec)
+
+
+def _check_alphabet(codec: Codec, texts: dict[Line, str], mend: str) -> None:
+    unknown: dict[str, str] = {}
+    for line, text in texts.items():
+        for entry in codec.split(text):
+            if entry not in codec.labels:
+                unknown.setdefault(entry, line.name)
+    if unknown:
+        items = (f"{describe(x)} (U+{ord(x):04X}) in {name}" for x, name in sorted(unknown.items()))
+        listing = some(items, 200, "\n  ")
+        raise InputError(f"The codec lacks these characters of the lines:\n  {listing}\n{mend}")
+
+
+def _sized(network: dict[str, Any], classes: int) -> dict[str, Any]:
+    return (
+        {"spec": str(parse(network["spec"]).with_output(classes))} if "spec" in network else network
+    )
+
+
+def _shapes(recipe: Recipe) -> dict[str, tuple[int, ...]]:
+    arrays = Model("trial", recipe.build()).get_parameters(grad_only=False)
+    return {name: array.shape for name, array in arrays.items()}
+
+
+def _class_axes(recipe: Recipe) -> dict[str, int]:
+    """Find the output layer of any network: the axes that grow with the number of classes."""
+    larger = _shapes(dataclasses.replace(recipe, classes=recipe.classes + 1))
+    return {
+        name: int(np.flatnonzero(np.subtract(larger[name], shape))[0])
+        for name, shape in _shapes(recipe).items()
+        if shape != larger[name]
+    }
+
+
+def _origins(new: Recipe, old: Recipe) -> tuple[list[int], list[int]]:
+    """Return the classes that go on, as their new numbers and their old ones."""
+    unmoved = all(new.codec.labels.get(x) == labels for x, labels in old.codec.labels.items())
+    pairs = {label: label for label in range(min(old.classes, new.classes) if unmoved else 1)}
+    for entry, labels in new.codec.labels.items():
+        if len(old.codec.labels.get(entry, ())) == len(labels):
+            pairs |= dict(zip(labels, old.codec.labels[entry], strict=True))
+    return list(pairs), list(pairs.values())

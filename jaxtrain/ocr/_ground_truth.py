@@ -1,0 +1,80 @@
+"""Gathering the training and validation lines, and telling the user what they hold."""
+
+import collections
+from collections.abc import Hashable, Sequence
+from itertools import compress
+
+import numpy as np
+
+from jaxtrain._core._errors import InputError, some
+from jaxtrain._core._progress import note
+from jaxtrain.ocr import _ctc
+from jaxtrain.ocr._input._line import Line, widths_of
+from jaxtrain.ocr._recipe import Recipe
+from jaxtrain.ocr._text import describe
+
+# Holding out whole pages may cost this share of the lines more than was asked for.
+_MOST_EXCESS = 0.4
+_LEAST_OF_WANTED = 0.3  # With fewer lines than this in whole pages, single lines are held out.
+
+
+def split(lines: Sequence[Line], share: float, seed: int) -> tuple[list[Line], list[Line]]:
+    """Return about `share` of the lines and the rest. Pages stay whole where their sizes allow."""
+    if len(lines) < 2:
+        raise InputError("One line can't be split. Give more, or name validation lines (--valid).")
+    wanted = max((1 - share) * len(lines), 1)
+    held = _held_out([line.group or index for index, line in enumerate(lines)], wanted, seed)
+    if sum(held) < _LEAST_OF_WANTED * wanted or all(held):
+        held = _held_out(range(len(lines)), wanted, seed)
+    return list(compress(lines, np.logical_not(held))), list(compress(lines, held))
+
+
+def _held_out(groups: Sequence[Hashable], wanted: float, seed: int) -> list[bool]:
+    """Flag about `wanted` lines, in whole groups."""
+    sizes = list(collections.Counter(groups).items())
+    room, count = min(wanted + _MOST_EXCESS * len(groups), len(groups) - 1), 0
+    held: set[Hashable] = set()
+    for index in np.random.default_rng(seed).permutation(len(sizes)):
+        group, size = sizes[index]
+        if (count + size / 2 < wanted or not held) and count + size <= room:
+            held.add(group)
+            count += size
+    return [group in held for group in groups]
+
+
+def with_room(lines: Sequence[Line], recipe: Recipe) -> list[Line]:
+    """Fail the lines whose text can't be aligned with the frames that the network makes of them."""
+    (network := recipe.build()).eval()
+    shape = recipe.image.height, recipe.image.channels
+    frames = _ctc.frames_given(network, widths_of(lines), shape, recipe.classes)
+
+    def check(line: Line, frames: int) -> Line:
+        needed = _ctc.frames_needed(labels_of(line, recipe))
+        if not needed:
+            return line.failing("has an empty transcription")
+        problem = f"has a text too long for its image ({needed} frames needed, {frames} made)"
+        return line.failing(problem) if needed > frames else line
+
+    return list(map(check, lines, frames))
+
+
+def labels_of(line: Line, recipe: Recipe) -> np.ndarray:
+    return np.array(recipe.codec.encode(recipe.text.to_display(line.text or "")), np.int32)
+
+
+def announce(
+    lines: Sequence[Line], held_out: Sequence[Line], recipe: Recipe, *, verbose: bool
+) -> None:
+    def count(lines: Sequence[Line]) -> collections.Counter[str]:
+        texts = (recipe.text.to_display(line.text or "") for line in lines)
+        return collections.Counter(entry for text in texts for entry in recipe.codec.split(text))
+
+    alphabet = count(lines)
+    note(
+        f"Training on {len(lines)} lines with {len(alphabet)} different characters "
+        f"({recipe.text.normalization}), and validating on {len(held_out)} lines."
+    )
+    if verbose:
+        note("\n".join(f"{times:9}  {describe(entry)}" for entry, times in alphabet.most_common()))
+    if unseen := sorted(set(count(held_out)) - set(alphabet)):
+        note(f"Only in the validation lines: {some(map(describe, unseen), 50)}")

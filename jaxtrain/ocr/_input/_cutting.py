@@ -1,0 +1,90 @@
+"""Cutting a line out of its page, and straightening it along its baseline."""
+
+import numpy as np
+import scipy
+from PIL import Image, ImageDraw
+
+from jaxtrain._core._errors import InputError
+from jaxtrain.ocr._input._images import same_proportions
+from jaxtrain.ocr._input._line import Region
+
+_STRIP = 8  # The width of the strips that are each straightened as a whole, in pixels.
+
+
+def cut(page: Image.Image, region: Region, *, black_surround: bool) -> Image.Image:
+    """Return the line, with black or its own paper wherever the polygon does not reach."""
+    width, height = size = region.page_size or page.size
+    if not same_proportions(size, page.size):
+        raise InputError(
+            f"is on a page of another shape than its image ({width:g}x{height:g} against "
+            f"{page.width}x{page.height}; use the image that was transcribed)"
+        )
+    # Coordinates may be in another unit, or be those of a larger scan.
+    scale = np.divide(page.size, size)
+    polygon = region.polygon * scale
+    if len(polygon) < 3 or np.linalg.matrix_rank(polygon - polygon[0]) < 2:
+        raise InputError("has an empty polygon")
+    corner = np.clip(np.floor(polygon.min(axis=0)), 0, page.size)
+    end = np.clip(np.floor(polygon.max(axis=0)) + 1, 0, page.size)
+    patch = page.crop((*corner, *end))
+    mask = Image.new("L", patch.size)
+    ImageDraw.Draw(mask).polygon((polygon - corner).clip(-1e6, 1e6).ravel().tolist(), fill=255)
+    if mask.getbbox() is None:
+        raise InputError("has a polygon that lies off the page")
+
+    paper = np.percentile(np.asarray(patch)[np.asarray(mask) > 0], 70, axis=0)
+    colour = tuple(np.atleast_1d(paper * (not black_surround)).astype(int).tolist())
+    patch = Image.composite(patch, Image.new(patch.mode, patch.size, colour), mask)
+    if region.baseline is not None:
+        outline = (np.clip(polygon, corner, end) - corner).astype(float)
+        size, mesh = _mesh(np.clip(region.baseline * scale, 0, page.size) - corner, outline)
+        method, smooth = Image.Transform.MESH, Image.Resampling.BILINEAR
+        patch = patch.transform(size, method, mesh, smooth, fillcolor=colour)
+        mask = mask.transform(size, method, mesh)
+    return patch.crop(mask.getbbox())
+
+
+def _mesh(baseline: np.ndarray, outline: np.ndarray) -> tuple[tuple[int, int], list]:
+    """Return the size of the straight line, and for each strip its box there and its source."""
+    centres, along = _track(baseline, outline)
+    lengthwise, sideways = _project(outline, centres, along)
+    # Some tools draw the baselines of right-to-left scripts backwards. Letters stand on a
+    # baseline, so if they seem to hang from one that runs leftwards, it is one of those.
+    if baseline[-1, 0] < baseline[0, 0] and sideways.min() + sideways.max() > 0:
+        return _mesh(baseline[::-1], outline)
+    top, bottom = np.floor(sideways.min()), np.ceil(sideways.max())
+    places = np.arange(np.floor(lengthwise.min()), lengthwise.max() + _STRIP, _STRIP)
+    nearest = places.astype(int).clip(0, len(centres) - 1)
+    spine = centres[nearest] + (places - nearest)[:, None] * along[nearest]
+    down = along[nearest] @ [[0, 1], [-1, 0]]
+    upper, lower = spine + top * down, spine + bottom * down
+    quads = np.hstack([upper[:-1], lower[:-1], lower[1:], upper[1:]]).tolist()
+    height = max(int(bottom - top), 1)
+    boxes = [(index * _STRIP, 0, (index + 1) * _STRIP, height) for index in range(len(quads))]
+    return (len(quads) * _STRIP, height), list(zip(boxes, quads, strict=True))
+
+
+def _track(baseline: np.ndarray, outline: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return a point for each pixel of the baseline's length, and the direction there."""
+    travelled = np.concatenate([[0], np.cumsum(np.hypot(*np.diff(baseline, axis=0).T))])
+    if travelled[-1] < 2:
+        return baseline[:1], np.array([[1.0, 0.0]])
+    steps = np.arange(travelled[-1])
+    centres = np.stack([np.interp(steps, travelled, axis) for axis in baseline.T], axis=1)
+    # At a sharp bend the strips would cross, so the direction turns over a line's height.
+    height = max(np.ptp(outline, axis=0).min(), 4)
+    along = scipy.ndimage.gaussian_filter1d(
+        np.gradient(centres, axis=0), min(height, 200) / 2, axis=0
+    )
+    return centres, along / np.maximum(np.hypot(*along.T), 1e-9)[:, None]
+
+
+def _project(
+    outline: np.ndarray, centres: np.ndarray, along: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return how far along the baseline, and how far below it, points of the outline are."""
+    shares = np.linspace(0, 1, max(256 // len(outline), 1), endpoint=False)[:, None, None]
+    points = (outline + shares * (np.roll(outline, -1, axis=0) - outline)).reshape(-1, 2)
+    nearest = ((centres**2).sum(axis=1) - 2 * points @ centres.T).argmin(axis=1)
+    (x, y), (cos, sin) = (points - centres[nearest]).T, along[nearest].T
+    return nearest + x * cos + y * sin, y * cos - x * sin

@@ -1,0 +1,173 @@
+"""Turning inputs into lines: images, folders, page files, lists of paths and objects in memory."""
+
+import logging
+import os
+import unicodedata
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from jaxtrain._core._errors import (
+    InputError,
+    InputTypeError,
+    JaxtrainError,
+    MissingFileError,
+    some,
+)
+from jaxtrain._core._files import local_path
+from jaxtrain.data._text_files import read_text
+from jaxtrain.ocr._input._images import SUFFIXES
+from jaxtrain.ocr._input._line import Line
+from jaxtrain.ocr._input._pages import NotAPageError, read_page
+from jaxtrain.ocr._input._transcriptions import GT_SUFFIX
+
+_LOG = logging.getLogger("jaxtrain")
+# File names change their Unicode form when they move between systems.
+_FORMS: Any = ("NFC", "NFD")
+
+
+def find_lines(inputs: Any, gt_suffix: str = GT_SUFFIX) -> list[Line]:
+    """Return the lines of one input or several, in order. No image is opened yet."""
+    finder, lines = _Finder(gt_suffix), []
+    for number, item in enumerate(_items(inputs), start=1):
+        source, text = item if isinstance(item, tuple | list) and len(item) == 2 else (item, None)
+        if not isinstance(text, str | None):
+            raise InputTypeError(f"Pair {number} must end in its text; got {text!r:.60}.")
+        if not _is_path(source):
+            lines.append(Line(f"image {number}", source, text))
+        elif text is not None:
+            lines.append(Line(os.fspath(source), local_path(source), text))
+        elif (path := local_path(source)).exists():
+            lines += finder.expand(path, os.fspath(source))
+        else:
+            raise MissingFileError(f"{source}: no such file or folder. Check the path.")
+    return finder.finish(lines)
+
+
+def _items(inputs: Any) -> Iterable[Any]:
+    is_pair = isinstance(inputs, tuple) and len(inputs) == 2 and isinstance(inputs[1], str)
+    if _is_path(inputs) or _is_image(inputs) or (is_pair and _is_image(inputs[0])):
+        return [inputs]
+    if not isinstance(inputs, Iterable) or isinstance(inputs, bytes) or hasattr(inputs, "columns"):
+        raise InputTypeError(f"Give paths, images or (image, text) pairs; got {inputs!r:.60}.")
+    return inputs.items() if isinstance(inputs, dict) else inputs
+
+
+def _is_path(item: Any) -> bool:
+    return isinstance(item, str | os.PathLike)
+
+
+def _is_image(item: Any) -> bool:
+    """Tell one image from a stack of them."""
+    shape: Any = getattr(item, "shape", ())
+    kind = getattr(getattr(item, "dtype", None), "kind", "O")
+    is_picture = len(shape) == 2 or (len(shape) == 3 and shape[-1] <= 4)
+    return isinstance(item, Image.Image) or (is_picture and kind in "biuf")
+
+
+class _Finder:
+    """Expands paths. A folder or a shell's `*` brings more than lines, and that is left out."""
+
+    def __init__(self, gt_suffix: str) -> None:
+        self._gt_suffix = gt_suffix
+        self._open_lists: set[Path] = set()
+        self._page_images: set[str] = set()
+        self._described: dict[str, str] = {}  # For each page image, the file that gave its lines.
+        self._repeats: list[str] = []
+        self._other_xml: list[str] = []
+
+    def expand(self, path: Path, name: str) -> list[Line]:
+        suffix = path.suffix.lower()
+        if path.is_dir():
+            return self._in_folder(path, name)
+        if suffix == ".xml":
+            return self._on_page(path, name)
+        if suffix in SUFFIXES or suffix in Image.registered_extensions():
+            return [Line(name, path)]
+        return [] if self._is_transcription(path) else list(self._in_list(path))
+
+    def finish(self, lines: list[Line]) -> list[Line]:
+        if self._other_xml and not lines:
+            raise InputError(f"{self._other_xml[0]}. Give ALTO or PAGE files, or images.")
+        if self._repeats:
+            _LOG.warning("Left out files whose page was already read: %s.", some(self._repeats, 3))
+        return [line for line in lines if not self._is_whole_page(line)]
+
+    def _is_whole_page(self, line: Line) -> bool:
+        is_image = self._page_images and isinstance(line.source, Path) and not line.group
+        return bool(is_image) and line.text is None and _real(line.source) in self._page_images
+
+    def _is_transcription(self, path: Path) -> bool:
+        stem = str(path).removesuffix(self._gt_suffix)
+        has_image = stem != str(path) and any(Path(stem + x).exists() for x in SUFFIXES)
+        return has_image or path.name.lower().endswith(GT_SUFFIX)
+
+    def _on_page(self, path: Path, name: str) -> list[Line]:
+        try:
+            image, lines = read_page(path, name)
+        except NotAPageError as error:
+            self._other_xml.append(f"{name}: {error}")
+            return []
+        except JaxtrainError as error:
+            self._page_images |= {_real(path.with_suffix(suffix)) for suffix in SUFFIXES}
+            return [Line(name, problem=f"is not a readable page file ({error})")]
+        if image is not None:
+            self._page_images.add(_real(image))
+            # Transkribus exports each page as both ALTO and PAGE.
+            if lines and self._described.setdefault(_real(image), _real(path)) != _real(path):
+                self._repeats.append(name)
+                return []
+        return lines
+
+    def _in_folder(self, folder: Path, name: str) -> list[Line]:
+        files = sorted(x for x in _files_below(folder) if x.suffix.lower() in (*SUFFIXES, ".xml"))
+        if not files:
+            raise InputError(f"{name} has no images ({', '.join(SUFFIXES)}) and no page files.")
+        # Unlike a Path, this keeps `name` as it was given.
+        names = (os.path.join(name, file.relative_to(folder)) for file in files)  # noqa: PTH118
+        return [line for lines in map(self.expand, files, names) for line in lines]
+
+    def _in_list(self, file: Path) -> Iterator[Line]:
+        if file.resolve() in self._open_lists:
+            raise InputError(f"{file} lists itself. Remove that entry.")
+        self._open_lists.add(file.resolve())
+        for number, row in enumerate(read_text(file).split("\n"), start=1):
+            entry = row.strip().strip("\x1a")
+            if len(entry) > 1 and entry[0] == entry[-1] and entry[0] in "\"'":
+                entry = entry[1:-1]
+            if entry and (path := _listed(entry, file.parent)):
+                for line in self.expand(path, str(path)):
+                    given = entry.rstrip("/\\") + line.name.removeprefix(str(path))
+                    yield line if line.given else line.with_(given=given)
+            elif entry and not entry.startswith("#"):
+                problem = f"does not exist (line {number} of the list {file})"
+                yield Line(str(file.parent / entry), given=entry, problem=problem)
+        self._open_lists.remove(file.resolve())
+
+
+def _real(path: Path) -> str:
+    return os.path.realpath(path)
+
+
+def _files_below(folder: Path) -> Iterator[Path]:
+    """Follow links, and leave out hidden files and the litter of archives."""
+    seen = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(x for x in folders if not x.startswith(".") and x != "__MACOSX")
+        yield from (Path(parent, name) for name in names if not name.startswith("."))
+
+
+def _listed(entry: str, folder: Path) -> Path | None:
+    """Find a list's entry beside the list or, as ketos does, in the current folder."""
+    slashed = os.path.expanduser(entry.replace("\\", "/"))  # noqa: PTH111 - never raises
+    for base in (folder, Path()):
+        for spelling in (entry, slashed, *(unicodedata.normalize(x, slashed) for x in _FORMS)):
+            if os.path.exists(base / spelling):  # noqa: PTH110 - never raises
+                return base / spelling
+    return None

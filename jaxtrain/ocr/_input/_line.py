@@ -1,0 +1,87 @@
+"""A text line on its way to the network, and the account of those that can't be used."""
+
+import collections
+import dataclasses
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxtrain._core._errors import InputError, some
+
+_LOG = logging.getLogger("jaxtrain")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Region:
+    """Where a line is on its page. Points have shape (count, 2), as x and y."""
+
+    polygon: np.ndarray
+    baseline: np.ndarray | None
+    page_size: tuple[float, float] | None  # The page's width and height in the points' unit.
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Line:
+    """A line image, and what is known of it.
+
+    Attributes:
+        name: For messages: the file, and in a page file the line's id after a `#`.
+        source: The path of the image, which may be a whole page, or an image in memory.
+        given: The name as a list of paths has it, if it came from one.
+        group: Lines of one page or one transcription share this, and are never split up.
+        pixels: Once prepared, bytes of shape (height, width, channels), or a handle to them.
+        source_width: The width of the line before it was prepared.
+        problem: Why the line can't be used: the kind of fault, then any details in brackets.
+    """
+
+    name: str
+    source: Any = None
+    text: str | None = None
+    region: Region | None = None
+    given: str | None = None
+    group: str | None = None
+    pixels: Any = None
+    source_width: int = 0
+    problem: str | None = None
+
+    def with_(self, **changes: Any) -> "Line":
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def has_baseline(self) -> bool:
+        return self.region is not None and self.region.baseline is not None
+
+    def failing(self, problem: str) -> "Line":
+        return self if self.problem else self.with_(problem=problem)
+
+
+def usable(lines: Sequence[Line], purpose: str) -> list[Line]:
+    """Return the lines without problems, and warn of the rest. Raises if most have problems."""
+    check_most_usable(lines, purpose)
+    if any(line.problem for line in lines):
+        _LOG.warning("Skipped %s:\n  %s", *_account(lines, purpose))
+    return [line for line in lines if not line.problem]
+
+
+def check_most_usable(lines: Sequence[Line], purpose: str) -> None:
+    if not lines:
+        raise InputError(f"There are no {purpose} lines. Check the lists and page files.")
+    if 2 * sum(bool(line.problem) for line in lines) > len(lines):
+        count, listing = _account(lines, purpose)
+        raise InputError(f"{count} can't be used. Mend them, or leave them out:\n  {listing}")
+
+
+def _account(lines: Sequence[Line], purpose: str) -> tuple[str, str]:
+    """Count the lines with problems, and name a few of each kind."""
+    by_kind = collections.defaultdict(list)
+    for line in lines:
+        if line.problem:
+            by_kind[line.problem.partition(" (")[0]].append(f"{line.name} {line.problem}")
+    count = f"{sum(map(len, by_kind.values()))} of {len(lines)} {purpose} lines"
+    return count, some((some(names, 10, "\n  ") for names in by_kind.values()), 10, "\n  ")
+
+
+def widths_of(lines: Sequence[Line]) -> np.ndarray:
+    return np.array([line.pixels.shape[1] for line in lines], np.int32)

@@ -1,0 +1,154 @@
+"""Reading the lines of ALTO and PAGE files, of any version."""
+
+import contextlib
+import re
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+from urllib.parse import unquote
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from jaxtrain._core._errors import InputError
+from jaxtrain.data._text_files import decode, read_bytes
+from jaxtrain.ocr._input._images import SUFFIXES
+from jaxtrain.ocr._input._line import Line, Region
+
+
+class NotAPageError(InputError):
+    """The file is sound XML of another kind."""
+
+
+class Page(NamedTuple):
+    image: Path | None
+    lines: list[Line]  # In the order of the file, each named `file#id`.
+
+
+def read_page(file: Path, name: str) -> Page:
+    root = _parse(file)
+    page = root.find(".//Page")
+    if root.tag not in ("alto", "PcGts"):
+        raise NotAPageError(f"its root is <{root.tag}>, not ALTO's <alto> or PAGE's <PcGts>")
+    if page is None or len(root.findall(".//Page")) > 1:
+        raise InputError("it must describe exactly one <Page>")
+    if is_alto := root.tag == "alto":
+        stated, size = root.findtext(".//fileName"), _numbers(page, "WIDTH", "HEIGHT")
+    else:
+        stated, size = page.get("imageFilename"), _numbers(page, "imageWidth", "imageHeight")
+    image = _find_image(file, stated or "")
+    page_size = (size[0], size[1]) if size and min(size) > 0 else None
+    if page_size is None and (root.findtext(".//MeasurementUnit") or "pixel").strip() != "pixel":
+        raise InputError("it is not measured in pixels, so its <Page> needs a WIDTH and a HEIGHT")
+
+    lines = []
+    for number, element in enumerate(page.iter("TextLine"), start=1):
+        label = element.get("ID") or element.get("id") or number
+        text = _alto_text(element) if is_alto else _page_text(element)
+        line = Line(f"{name}#{label}", image, text, group=str(image or file))
+        try:
+            polygon, baseline = _alto_points(element) if is_alto else _page_points(element)
+            line = line.with_(region=Region(polygon, baseline, page_size))
+        except ValueError as error:
+            line = line.failing(f"has unreadable coordinates ({error})")
+        missing = f"has no page image ({stated or 'none is named'}; put it beside the XML file)"
+        lines.append(line if image else line.failing(missing))
+    return Page(image, lines)
+
+
+def _parse(file: Path) -> Element:
+    content = read_bytes(file)
+    # A file that was saved again keeps its declaration, so that is the last thing to trust.
+    declared = re.match(rb"<\?xml[^>]*encoding=.([\w-]+)", content)
+    try:
+        text = content.decode("utf-8-sig") if b"\0" not in content else decode(content, file.name)
+    except UnicodeDecodeError:
+        try:
+            text = content.decode(declared[1].decode() if declared else "utf-8")
+        except (UnicodeError, LookupError):
+            text = decode(content, file.name)
+    try:
+        root = ElementTree.fromstring(text.strip("\ufeff \t\r\n\x1a"))
+    except ElementTree.ParseError as error:
+        raise InputError(f"{error}; export it again") from None
+    for element in root.iter():
+        element.tag = element.tag.rpartition("}")[2]
+    return root
+
+
+def _find_image(file: Path, stated: str) -> Path | None:
+    def names() -> Iterator[str]:
+        for spelling in (stated.strip().replace("\\", "/"), unquote(stated.strip())):
+            yield from (spelling, short := PurePosixPath(spelling).name)
+            yield from (unicodedata.normalize("NFC", short), unicodedata.normalize("NFD", short))
+        for suffix in SUFFIXES:
+            yield from (file.stem + suffix, file.stem + suffix.upper())
+
+    # Transkribus keeps the XML files one folder below the images.
+    above = file.parent.parent if file.parent.name not in ("", "..") else file.parent / ".."
+    for folder in (file.parent, above):
+        for name in filter(None, names()):
+            with contextlib.suppress(OSError):
+                if (folder / name).is_file():
+                    return folder / name
+    return None
+
+
+def _alto_text(line: Element) -> str | None:
+    """Spaces are <SP> elements. A line without any has one between its words."""
+    parts = [part for part in line if part.tag in ("String", "SP", "HYP")]
+    gap = "" if line.find("SP") is not None else " "
+    before = {"String": gap, "SP": " ", "HYP": ""}
+    text = "".join(before[part.tag] + part.get("CONTENT", "") for part in parts)
+    return text.strip(" ") if parts else None
+
+
+def _page_text(element: Element) -> str | None:
+    """The reading with the lowest index is the true one. Without any, the words make it up."""
+    readings = sorted(element.findall("TextEquiv"), key=lambda x: _numbers(x, "index") or [0])
+    text = (
+        readings[0].findtext("Unicode") or readings[0].findtext("PlainText") if readings else None
+    )
+    words = " ".join(filter(None, map(_page_text, element.findall("Word"))))
+    return text or words or ("" if readings else None)
+
+
+def _alto_points(line: Element) -> tuple[np.ndarray, np.ndarray | None]:
+    shape = line.find("Shape/Polygon")
+    polygon = _points("" if shape is None else shape.get("POINTS", ""))
+    if shape is None and (box := _numbers(line, "HPOS", "VPOS", "WIDTH", "HEIGHT")):
+        polygon = box[:2] + np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) * box[2:]
+    # Before ALTO 4.2 a baseline was one number, a height, which says that the line is level.
+    is_level = _numbers(line, "BASELINE") is not None
+    return polygon, None if is_level else _baseline(_points(line.get("BASELINE", "")))
+
+
+def _page_points(line: Element) -> tuple[np.ndarray, np.ndarray | None]:
+    def points(element: Element | None) -> np.ndarray:
+        if element is None:
+            return _points("")
+        older = " ".join(f"{point.get('x')} {point.get('y')}" for point in element.iter("Point"))
+        return _points(element.get("points", older))
+
+    return points(line.find("Coords")), _baseline(points(line.find("Baseline")))
+
+
+def _baseline(points: np.ndarray) -> np.ndarray | None:
+    return points if len(points) > 1 and np.ptp(points, axis=0).max() > 0 else None
+
+
+def _points(text: str) -> np.ndarray:
+    values = np.array(re.sub(r"[(),]", " ", text).split(), float)
+    if len(values) % 2 or not np.isfinite(values).all():
+        raise ValueError(f"{text:.40} is not pairs of numbers")
+    return values.reshape(-1, 2)
+
+
+def _numbers(element: Element, *attributes: str) -> list[float] | None:
+    try:
+        values = [float(element.get(name, "")) for name in attributes]
+    except ValueError:
+        return None
+    return values if np.isfinite(values).all() else None

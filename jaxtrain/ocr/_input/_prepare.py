@@ -1,0 +1,97 @@
+"""Making lines into the pixels that a network reads."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from PIL import Image
+
+from jaxtrain._core._devices import usable_cores
+from jaxtrain._core._errors import InputError
+from jaxtrain.ocr._input._cutting import cut
+from jaxtrain.ocr._input._dewarp import dewarp
+from jaxtrain.ocr._input._images import open_image
+from jaxtrain.ocr._input._line import Line
+
+_LEAST_WIDTH, _MOST_WIDTH = 32, 16_384
+_IMAGES_AT_ONCE = 256
+_MOST_THREADS = 8  # Each may hold a whole page.
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageSettings:
+    """How a model wants its lines. kraken can do each of these in the same way."""
+
+    height: int = 48
+    width: int = 0  # 0 keeps each line's proportions.
+    channels: int = 1
+    padding: int = 16  # White columns on each side.
+    dewarp: bool = False  # A line that was straightened along its baseline never is.
+    black_surround: bool = False  # Of a polygon, as kraken cuts a line that has a baseline.
+
+    @property
+    def margin(self) -> int:
+        return 0 if self.width else self.padding
+
+    @property
+    def may_dewarp(self) -> bool:
+        """Whether lines are grey and of any width. kraken dewarps all such."""
+        return self.channels == 1 and not self.width
+
+    def pixels(self, image: Image.Image, *, is_level: bool) -> np.ndarray:
+        """Return bytes of shape (height, width, channels), with white 0 and black 255."""
+        width = self.width or max(int(image.width * self.height / image.height), 1)
+        if (
+            self.dewarp
+            and not is_level
+            and width <= _MOST_WIDTH
+            and len(set(image.getextrema())) > 1
+        ):
+            line = dewarp(np.asarray(image), self.height)
+            width = line.shape[1]
+        elif width <= _MOST_WIDTH:
+            line = np.asarray(image.resize((width, self.height), Image.Resampling.LANCZOS))
+        if width > _MOST_WIDTH:
+            raise InputError(f"is too wide ({width} pixels once scaled, of at most {_MOST_WIDTH})")
+        right = max(self.margin, _LEAST_WIDTH - self.margin - line.shape[1])
+        return np.pad(255 - np.atleast_3d(line), ((0, 0), (self.margin, right), (0, 0)))
+
+
+def prepared(lines: Iterable[Line], settings: ImageSettings) -> Iterator[Line]:
+    """Yield each line with its pixels or a problem. They are made in parallel, a few at a time."""
+    # The lines of a page stay together, so that its image is decoded once.
+    groups = (
+        list(x) for _, x in itertools.groupby(lines, lambda x: x.group if x.region else id(x))
+    )
+    with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
+        while some := list(itertools.islice(groups, _IMAGES_AT_ONCE)):
+            for group in pool.map(lambda group: _from_one_image(group, settings), some):
+                yield from group
+
+
+def _from_one_image(lines: Sequence[Line], settings: ImageSettings) -> list[Line]:
+    wanted = [line for line in lines if not line.problem and line.pixels is None]
+    if not wanted:
+        return list(lines)
+    source, region = wanted[0].source, wanted[0].region
+    try:
+        image = open_image(
+            source, "L" if settings.channels == 1 else "RGB", region and region.page_size
+        )
+    except InputError as error:
+        problem = f"has a page image that {error}" if region else str(error)
+        return [line.failing(problem) for line in lines]
+    return [_from_image(line, image, settings) if line in wanted else line for line in lines]
+
+
+def _from_image(line: Line, image: Image.Image, settings: ImageSettings) -> Line:
+    try:
+        if line.region is not None:
+            black = settings.black_surround and line.has_baseline
+            image = cut(image, line.region, black_surround=black)
+        pixels = settings.pixels(image, is_level=line.has_baseline)
+        return line.with_(pixels=pixels, source_width=image.width)
+    except InputError as error:
+        return line.failing(str(error))

@@ -1,0 +1,85 @@
+"""Pairing line images with the text files beside them."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from jaxtrain._core._errors import InputError, JaxtrainError, some
+from jaxtrain.data._text_files import decode, encoding_of, read_bytes
+from jaxtrain.ocr._input._line import Line
+
+GT_SUFFIX = ".gt.txt"
+_LOG = logging.getLogger("jaxtrain")
+_MISSING = "has no transcription"
+_CONTROL = re.compile("[\x00-\x08\x0e-\x1b]")
+_STAGES = (".bin", ".nrm")  # OCRopus marks binarised and normalised copies of a line with these.
+
+
+def with_texts(lines: Sequence[Line], suffix: str) -> list[Line]:
+    """Give each line its text, or a problem. An empty text is one: nobody has transcribed it."""
+    suffix = suffix if suffix[:1] in "._-" else f".{suffix}"
+    guessed: list[Path] = []
+    paired = [_checked(_with_file(line, suffix, guessed)) for line in lines]
+    if not any(line.group or line.text is not None for line in paired):
+        _suggest_suffix(lines, suffix)
+    if guessed:
+        _LOG.warning(
+            "%d transcriptions are not Unicode, and were read as Western (Windows-1252): %s. "
+            "If they are in another script, save them as UTF-8.",
+            len(guessed),
+            some(guessed, 3),
+        )
+    return paired
+
+
+def _with_file(line: Line, suffix: str, guessed: list[Path]) -> Line:
+    if line.problem or line.text is not None or line.region or not isinstance(line.source, Path):
+        return line
+    files = (Path(stem + x) for stem in _stems(line.source) for x in (suffix, suffix.upper()))
+    file = next((file for file in files if file.is_file()), None)
+    if file is None:
+        return line.failing(f"{_MISSING} ({suffix})" if line.source.exists() else "does not exist")
+    line = line.with_(group=str(file))
+    try:
+        content = read_bytes(file)
+        line = line.with_(text=decode(content, str(file)).strip("\x1a\n"))
+    except JaxtrainError as error:
+        return line.failing(f"has an unreadable transcription ({error})")
+    guessed += [file] if encoding_of(content) == "cp1252" else []
+    return line
+
+
+def _checked(line: Line) -> Line:
+    if line.text is None:
+        return line.failing(_MISSING)
+    if not line.text.strip():
+        return line.failing("has an empty transcription")
+    if _CONTROL.search(line.text):
+        return line.failing("has control characters in its transcription (save it as UTF-8)")
+    if len(line.text.strip().splitlines()) > 1:
+        return line.failing("has a transcription of several lines")
+    return line
+
+
+def _stems(image: Path) -> Iterator[str]:
+    stem = image.with_suffix("")
+    yield str(stem)
+    if stem.suffix.lower() in _STAGES:
+        yield str(stem.with_suffix(""))
+    yield str(image)
+
+
+def _suggest_suffix(lines: Sequence[Line], suffix: str) -> None:
+    for line in lines[:20]:
+        if isinstance(line.source, Path) and line.region is None and line.source.exists():
+            beside = sorted(os.listdir(line.source.parent))  # noqa: PTH208 - names alone
+            for stem in (Path(stem).name for stem in _stems(line.source)):
+                for name in beside:
+                    ending = name.removeprefix(stem)
+                    if ending != name and ending[:1] in "._-" and ending.lower().endswith(".txt"):
+                        raise InputError(
+                            f"No image has a {suffix} file, but {name} lies beside {line.name}. "
+                            f"If that is its transcription, pass --gt-suffix {ending}."
+                        )

@@ -1,0 +1,1 @@
+"""Reading and writing the model files of kraken, without PyTorch."""

@@ -1,0 +1,92 @@
+"""Opening a kraken model so that it computes what it does in kraken."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+
+from jaxtrain._core._errors import InputError, JaxtrainError
+from jaxtrain.ocr._codec import Codec
+from jaxtrain.ocr._input._prepare import ImageSettings
+from jaxtrain.ocr._kraken._coreml import read_coreml
+from jaxtrain.ocr._kraken._weights import from_kraken
+from jaxtrain.ocr._recipe import Recipe
+from jaxtrain.ocr._text import TextSettings, form_of_alphabet
+from jaxtrain.zoo._vgsl._syntax import Block, Spec, blocks, parse
+
+
+def read_model(file: Path) -> tuple[Recipe, dict[str, np.ndarray]]:
+    """Return the recipe and the weights of a `.safetensors` or `.mlmodel` file."""
+    try:
+        with file.open("rb") as stream:
+            is_safetensors = stream.read(9)[8:] == b"{" or file.suffix.lower() == ".safetensors"
+        metadata, tensors = _read_safetensors(file) if is_safetensors else read_coreml(file)
+        return _convert(metadata, tensors, file)
+    except JaxtrainError as error:
+        if str(file) in str(error):
+            raise
+        raise InputError(f"{file} can't be used. {error}") from error
+    except (safetensors.SafetensorError, OSError, ValueError, LookupError, TypeError) as error:
+        raise InputError(
+            f"{file} is damaged, or is not a kraken model ({type(error).__name__}: {error}). "
+            "Give a run folder, or a .safetensors or .mlmodel file that kraken opens."
+        ) from error
+
+
+def _read_safetensors(file: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    with safetensors.safe_open(file, framework="numpy") as tensors:
+        models = dict(json.loads((tensors.metadata() or {})["kraken_meta"]))
+        # A file can hold several models, such as a segmenter and a recogniser.
+        prefix = max(models, key=lambda key: "recognition" in (models[key]["_tasks"] or ()))
+        names = [name for name in tensors.keys() if name.startswith(f"{prefix}.")]  # noqa: SIM118
+        arrays = {".".join(name.split(".")[-3:]): tensors.get_tensor(name) for name in names}
+    return models[prefix] | {"model_type": models[prefix]["_tasks"]}, arrays
+
+
+def _convert(
+    metadata: dict[str, Any], tensors: dict[str, np.ndarray], file: Path
+) -> tuple[Recipe, dict[str, np.ndarray]]:
+    if "recognition" not in (metadata["model_type"] or "recognition"):
+        raise InputError(f"{file} is not a recogniser: it is for {metadata['model_type']}.")
+    if (kind := metadata.get("_model", "TorchVGSLModel")) != "TorchVGSLModel":
+        raise InputError(f"{file} holds a {kind}. Only kraken's VGSL models can be read.")
+    stated = parse(metadata["vgsl"])
+    last = stated.body.items[-1]
+    if not isinstance(last, Block) or last.kind != "O":
+        raise InputError(f"{file} does not end in an output layer, so it is not a recogniser.")
+    classes = last.numbers[-1]
+    spec = Spec(stated.input, stated.body.map(_as_kraken_builds_it)).with_output(classes)
+
+    arrays: dict[str, np.ndarray] = {}
+    for block, written in zip(blocks(spec.body), blocks(stated.body), strict=True):
+        start = f"{block.name}."
+        own = {key.removeprefix(start): x for key, x in tensors.items() if key.startswith(start)}
+        wide = {key: array.astype(np.float32) for key, array in own.items()}
+        converted = from_kraken(written if block.kind == "O" else block, wide)
+        arrays |= {f"layers/{block.name}/{name}": array for name, array in converted.items()}
+
+    entries = metadata["codec"]
+    codec = Codec(json.loads(entries) if isinstance(entries, str) else entries)
+    if codec.classes > classes:
+        raise ValueError(f"its codec needs {codec.classes} outputs, and it has {classes}")
+    image = ImageSettings(*spec.image, black_surround=metadata.get("seg_type") == "baselines")
+    image = dataclasses.replace(image, dewarp=image.may_dewarp)
+    text = TextSettings(form_of_alphabet(codec.labels))
+    if own_settings := metadata.get("jaxtrain"):
+        image = dataclasses.replace(image, padding=own_settings["padding"])
+        text = TextSettings(**own_settings["text"])
+    return Recipe({"spec": str(spec)}, codec, classes, image, text), arrays
+
+
+def _as_kraken_builds_it(block: Block) -> Block:
+    """kraken makes an LSTM of `G`, runs `r` forwards, and leaves out the sigmoid of `Cs`."""
+    if block.kind in ("L", "G"):
+        return dataclasses.replace(block, kind="L", letters=block.letters.replace("r", "f"))
+    if block.kind == "C" and block.letters == "s":
+        return dataclasses.replace(block, letters="l")
+    if block.kind == "O":
+        return dataclasses.replace(block, arguments=f"{block.numbers[0]}c{block.numbers[1]}")
+    return block

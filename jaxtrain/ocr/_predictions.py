@@ -1,0 +1,44 @@
+"""What a recogniser read in a line."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxtrain.ocr._decoding import Mark
+from jaxtrain.ocr._input._line import Line
+from jaxtrain.ocr._recipe import Recipe
+
+
+@dataclasses.dataclass(frozen=True)
+class Prediction:
+    """A line's text in logical order, with a confidence and a position for each character.
+
+    Attributes:
+        name: The path as it was given, with `#id` for a line of a page.
+        confidences: From 0 to 1.
+        positions: The left and right of where the network saw each character, in pixels of the
+            line's image or, on a page, along the straightened line. CTC marks a narrow place in
+            or beside a letter, not its whole width.
+        problem: Why the line could not be read. Its text is then empty.
+    """
+
+    name: str
+    text: str
+    confidences: tuple[float, ...] = dataclasses.field(default=(), repr=False)
+    positions: tuple[tuple[int, int], ...] = dataclasses.field(default=(), repr=False)
+    problem: str | None = None
+
+
+def make_prediction(line: Line, marks: Sequence[Mark], frames: int, recipe: Recipe) -> Prediction:
+    spans = recipe.codec.spans(mark.label for mark in marks)
+    text, places = recipe.text.from_display("".join(entry for entry, _, _ in spans))
+    shown = [marks[start:end] for entry, start, end in spans for _ in entry]
+    parts = [shown[place] for place in places]
+
+    width, margin = line.pixels.shape[1], recipe.image.margin
+    columns = np.array([(part[0].start, part[-1].end) for part in parts]) * width / max(frames, 1)
+    shares = ((columns - margin) / (width - 2 * margin)).clip(0, 1)
+    positions = np.round(shares * line.source_width).astype(int).tolist()
+    confidences = tuple(min(mark.chance for mark in part) for part in parts)
+    return Prediction(line.given or line.name, text, confidences, tuple(map(tuple, positions)))

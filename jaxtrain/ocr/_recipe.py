@@ -1,0 +1,45 @@
+"""All that a recogniser is, apart from its weights. A run records it as `config.task`."""
+
+import dataclasses
+from typing import Any
+
+from flax import nnx
+
+from jaxtrain._core._errors import InputError
+from jaxtrain.ocr._codec import Codec
+from jaxtrain.ocr._input._prepare import ImageSettings
+from jaxtrain.ocr._text import TextSettings
+from jaxtrain.zoo import VGSL, ForecastNet, RecognizerSpec, _registry
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """`network` has either a VGSL `spec`, or `options` and the arguments of `_registry.find`."""
+
+    network: dict[str, Any]
+    codec: Codec
+    classes: int  # An imported model can have more outputs than its codec needs.
+    image: ImageSettings
+    text: TextSettings
+
+    def build(self, seed: int = 0) -> nnx.Module:
+        spec = RecognizerSpec(self.image.height, self.image.channels, self.classes)
+        if "spec" in self.network:
+            return VGSL(spec, vgsl=self.network["spec"], rngs=nnx.Rngs(seed))
+        network = find_network(self.network["model"], self.network.get("path"))
+        return network(spec, rngs=nnx.Rngs(seed), **self.network["options"])
+
+    def to_config(self) -> dict[str, Any]:
+        return vars(self) | {"codec": list(self.codec.labels.items())}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Recipe":
+        image, text = ImageSettings(**config["image"]), TextSettings(**config["text"])
+        return cls(config["network"], Codec(dict(config["codec"])), config["classes"], image, text)
+
+
+def find_network(model: str | type, path: str | None = None) -> Any:
+    network = _registry.find(model, path)
+    if issubclass(network, ForecastNet):
+        raise InputError(f"{model} is a forecaster. Give a jt.zoo.RecognizerNet, or use --spec.")
+    return network

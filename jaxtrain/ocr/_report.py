@@ -1,0 +1,141 @@
+"""Scoring predictions against their transcriptions."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from rapidfuzz.distance import Levenshtein
+
+from jaxtrain._core._files import PathLike, local_path, write_whole
+from jaxtrain.ocr._input._line import Line
+from jaxtrain.ocr._text import describe
+
+_CONFUSIONS = 20
+
+
+class Reading(NamedTuple):
+    """One scored line."""
+
+    name: str
+    truth: str
+    text: str
+    errors: int
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Report(Mapping[str, Any]):
+    """A dict of scores, which prints as a report. Rates are fractions.
+
+    It has `cer`, `wer`, `chars`, `words`, `errors`, `insertions`, `deletions`, `substitutions`,
+    `lines`, `skipped`, `scripts`, `confusions` and `skipped_lines`.
+
+    Attributes:
+        readings: Each scored line's `name`, `truth`, `text` and `errors`.
+    """
+
+    _scores: dict[str, Any]
+    readings: list[Reading]
+    _pixels: Callable[[Sequence[int]], list[Any]]  # Of the lines with these indices.
+
+    def __getitem__(self, name: str) -> Any:
+        return self._scores[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._scores)
+
+    def __len__(self) -> int:
+        return len(self._scores)
+
+    def __repr__(self) -> str:
+        return "\n\n".join([self._summary(), *(_table(rows) for rows in self._tables())])
+
+    def write_html(self, file: PathLike, *, worst: int = 50) -> None:
+        """Write one page with the scores, and the `worst` lines beside their images."""
+        from jaxtrain.ocr._html import page
+
+        wrong = [index for index, reading in enumerate(self.readings) if reading.errors]
+        wrong = sorted(wrong, key=lambda index: -self.readings[index].errors)[:worst]
+        shown = zip((self.readings[index] for index in wrong), self._pixels(wrong), strict=True)
+        content = page(self._summary(), self._tables(), list(shown))
+        write_whole(local_path(file), content.encode(errors="replace"))
+
+    def _summary(self) -> str:
+        return (
+            "CER {cer:.2%}: {errors} errors in {chars} characters ({insertions} insertions, "
+            "{deletions} deletions, {substitutions} substitutions)\n"
+            "WER {wer:.2%} of {words} words\n{lines} lines, and {skipped} skipped"
+        ).format_map(self)
+
+    def _tables(self) -> list[list[Sequence[str]]]:
+        tables: list[list[Sequence[str]]] = [
+            [("Script", "Characters", "Missed", "Accuracy")]
+            + [
+                (name, str(x["chars"]), str(x["missed"]), f"{x['accuracy']:.2%}")
+                for name, x in self["scripts"].items()
+            ],
+            [("Count", "Truth", "Read as")]
+            + [
+                (str(x["count"]), *(describe(x[side]) or "(nothing)" for side in ("truth", "read")))
+                for x in self["confusions"]
+            ],
+            [("Skipped", "Why"), *((x["name"], x["problem"]) for x in self["skipped_lines"])],
+        ]
+        return [table for table in tables if len(table) > 1]
+
+
+def make_report(
+    readings: list[Reading], skipped: Sequence[Line], pixels: Callable[[Sequence[int]], list[Any]]
+) -> Report:
+    edits: collections.Counter[tuple[str, str]] = collections.Counter()
+    for _, truth, text, _ in readings:
+        for kind, at, other in Levenshtein.editops(truth, text).as_list():
+            edits[
+                "" if kind == "insert" else truth[at], "" if kind == "delete" else text[other]
+            ] += 1
+    characters = collections.Counter(x for reading in readings for x in reading.truth)
+    words = [(reading.truth.split(), reading.text.split()) for reading in readings]
+    word_count = sum(len(truth) for truth, _ in words)
+    scores = {
+        "cer": edits.total() / max(characters.total(), 1),
+        "wer": sum(Levenshtein.distance(*pair) for pair in words) / max(word_count, 1),
+        "chars": characters.total(),
+        "words": word_count,
+        "errors": edits.total(),
+        "insertions": sum(count for (truth, _), count in edits.items() if not truth),
+        "deletions": sum(count for (_, read), count in edits.items() if not read),
+        "substitutions": sum(count for pair, count in edits.items() if all(pair)),
+        "lines": len(readings),
+        "skipped": len(skipped),
+        "scripts": _by_script(characters, edits),
+        "confusions": [
+            {"truth": truth, "read": read, "count": count}
+            for (truth, read), count in edits.most_common(_CONFUSIONS)
+        ],
+        "skipped_lines": [{"name": line.name, "problem": line.problem} for line in skipped],
+    }
+    return Report(scores, readings, pixels)
+
+
+def _by_script(
+    characters: Mapping[str, int], edits: Mapping[tuple[str, str], int]
+) -> dict[str, dict[str, Any]]:
+    """Count the true characters of each script, and those that were deleted or replaced."""
+    from fontTools.unicodedata import script, script_name
+
+    chars: collections.Counter[str] = collections.Counter()
+    missed: collections.Counter[str] = collections.Counter()
+    for character, count in characters.items():
+        chars[script_name(script(character))] += count
+    for (character, _), count in edits.items():
+        if character:
+            missed[script_name(script(character))] += count
+    return {
+        name: {"chars": count, "missed": missed[name], "accuracy": 1 - missed[name] / count}
+        for name, count in chars.most_common()
+    }
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

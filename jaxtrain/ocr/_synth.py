@@ -1,0 +1,113 @@
+"""Making training lines from text and fonts."""
+
+import dataclasses
+import re
+import textwrap
+import unicodedata
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import features
+
+from jaxtrain._core._errors import InputError, MissingFileError, OccupiedError, check_count
+from jaxtrain._core._files import PathLike, local_path, writing
+from jaxtrain._core._fit import check_seed
+from jaxtrain._core._options import Options, option
+from jaxtrain.data._text_files import read_text
+from jaxtrain.ocr._bidi import direction_of, usual_direction
+from jaxtrain.ocr._input._line import Line, usable
+from jaxtrain.ocr._input._transcriptions import GT_SUFFIX
+from jaxtrain.ocr._render import default_fonts, render
+from jaxtrain.ocr._text import describe
+
+_OWN_FILE = re.compile(r"line-\d{6,}(\.png|\.gt\.txt)")
+# From Hebrew to Khmer and Mongolian, letters are reordered or change shape with their neighbours.
+_SHAPED = re.compile("[\u0590-\u109f\u1780-\u18af\ufb1d-\ufdff\ufe70-\ufefc]")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SynthOptions(Options):
+    fonts: tuple[str, ...] = option((), "A font to draw with.", flags=("--font",), metavar="FILE")
+    count: int | None = option(None, "Lines to make, reusing the text.  [default: each once]")
+    max_length: int = option(60, "Wrap longer lines at this many characters.")
+    seed: int = option(0, "Seeds the choice of fonts and the wear.")
+    overwrite: bool = option(False, "Replace the lines that are in the folder.")
+
+
+def synth(text: PathLike | Iterable[str], out: PathLike, **options: Any) -> list[Path]:
+    """Draw lines as worn print, and return the images. Each has its `.gt.txt` beside it.
+
+    Args:
+        text: A text file, or a list of lines.
+        out: The folder to write to.
+        **options: The flags of `jaxtrain ocr synth`, such as `fonts` and `count`.
+    """
+    chosen = SynthOptions.from_keywords(options)
+    check_seed(chosen.seed)
+    check_count("max_length", chosen.max_length)
+    check_count("count", 1 if chosen.count is None else chosen.count)
+    given: Any = [chosen.fonts] if isinstance(chosen.fonts, str | Path) else chosen.fonts
+    fonts = {font: _characters_in(font) for font in [*map(local_path, given)] or default_fonts()}
+    lines = usable([_checked(line, fonts) for line in _lines(text, chosen.max_length)], "text")
+    usual, folder = usual_direction(line.text or "" for line in lines), local_path(out)
+    _make_room(folder, chosen.overwrite)
+
+    files = [folder / f"line-{index + 1:06}.png" for index in range(chosen.count or len(lines))]
+    for index, file in enumerate(files):
+        line, rng = lines[index % len(lines)], np.random.default_rng([chosen.seed, index])
+        content = line.text or ""
+        able = [font for font, has in fonts.items() if not _lacking(content, has)]
+        font = able[rng.integers(len(able))]
+        image = render(content, font, rng, right_to_left=direction_of(content, usual) == "R")
+        with writing(file):
+            image.save(file)
+            file.with_suffix(GT_SUFFIX).write_text(f"{content}\n", encoding="utf-8")
+    return files
+
+
+def _lines(text: PathLike | Iterable[str], max_length: int) -> Iterator[Line]:
+    if isinstance(text, str | Path) or not isinstance(text, Iterable):
+        name, rows = f"{text}, line", read_text(local_path(text)).splitlines()
+    else:
+        name, rows = "line", list(text)
+    for number, row in enumerate(rows, start=1):
+        for part in textwrap.wrap(" ".join(row.split()), max_length):
+            yield Line(f"{name} {number}", text=part)
+
+
+def _characters_in(font: Path) -> set[str]:
+    from fontTools.ttLib import TTFont
+
+    if not font.is_file():
+        raise MissingFileError(f"{font}: no such font file. Check the path.")
+    try:
+        with TTFont(font, fontNumber=0, lazy=True) as face:
+            return set(map(chr, face.getBestCmap()))
+    except Exception as error:  # fontTools raises all kinds on a damaged file.
+        raise InputError(f"{font} is not a TrueType or OpenType font ({error}).") from error
+
+
+def _lacking(text: str, font_has: set[str]) -> list[str]:
+    return sorted(x for x in set(text) - font_has if unicodedata.category(x) != "Cf")
+
+
+def _checked(line: Line, fonts: dict[Path, set[str]]) -> Line:
+    if _SHAPED.search(line.text or "") and not features.check("raqm"):
+        return line.failing("needs shaping, which Pillow does only once FriBiDi is installed")
+    fewest = min((_lacking(line.text or "", has) for has in fonts.values()), key=len)
+    listing = ", ".join(map(describe, fewest))
+    problem = f"has characters that no one font has ({listing}; give a --font that does)"
+    return line.failing(problem) if fewest else line
+
+
+def _make_room(folder: Path, overwrite: bool) -> None:
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        earlier = [file for file in folder.iterdir() if _OWN_FILE.fullmatch(file.name)]
+    if earlier and not overwrite:
+        raise OccupiedError(f"{folder} already has lines. Pass --overwrite, or use another folder.")
+    with writing(folder):
+        for file in earlier:
+            file.unlink()

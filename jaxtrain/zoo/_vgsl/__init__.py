@@ -1,0 +1,1 @@
+"""Recognisers described in VGSL, the notation of Tesseract and kraken."""

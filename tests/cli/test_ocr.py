@@ -1,0 +1,41 @@
+from pathlib import Path
+
+import pytest
+from lines import TINY, glyph_lines, write_lines
+
+
+def test_a_ketos_command_line_trains_a_model_that_reads_scores_and_exports(jaxtrain):
+    write_lines(Path("lines"), glyph_lines(16))
+    Path("all.lst").write_text("\n".join(f"lines/{number:03}.png" for number in range(16)))
+    Path("c.yaml").write_text(f"spec: '{TINY}'\nlrate: 0.02\naugment: no\nwarmup: 0\n")
+    outcome = jaxtrain(
+        "ocr train -t all.lst -e all.lst -f path -o run -N 3 -B 4 --lag 1 --quit dumb -u nfd "
+        "--schedule 1cycle --optimizer Adam --config c.yaml --devices 2 --verbose --json"
+    )
+    assert outcome.json["epochs"] == 3
+    assert "16 lines with 3 different characters (NFD)" in outcome.err
+
+    Path("lines/002.png").write_bytes(b"")
+    printed = jaxtrain("ocr predict run ./lines/003.png lines/002.png lines/001.png")
+    names = [line.split("\t")[0] for line in printed.out.splitlines()]
+    assert names == ["./lines/003.png", "lines/001.png"]
+    assert "lines/002.png is not a readable image" in printed.err
+    write_lines(Path("lines"), glyph_lines(16))
+    line = jaxtrain("ocr predict run all.lst --beam 3 --ngram 3 --json").json["lines"][0]
+    assert line["name"] == "lines/000.png" and len(line["confidences"]) == len(line["text"])
+
+    scores = jaxtrain("ocr test run lines --json --html report.html").json
+    assert {"cer", "wer", "chars", "errors", "lines", "skipped"} <= scores.keys()
+    assert scores["cer"] == pytest.approx(outcome.json["best_value"])
+    assert f"CER {scores['cer']:.2%}" in Path("report.html").read_text()
+    assert jaxtrain("ocr export run model.safetensors").status == 0
+    assert f"CER {scores['cer']:.2%}" in jaxtrain("ocr test model.safetensors lines").out
+    assert "of kind 'ocr'" in jaxtrain("forecast predict run lines").err
+
+
+def test_synth_writes_pairs_and_does_not_replace_them_unasked(jaxtrain):
+    Path("text.txt").write_text("one\n\ntwo words\n")
+    assert jaxtrain("ocr synth text.txt --out made --json").json["lines"] == 2
+    assert Path("made/line-000002.gt.txt").read_text() == "two words\n"
+    assert "--overwrite" in jaxtrain("ocr synth text.txt --out made").err
+    assert "not a TrueType" in jaxtrain("ocr synth text.txt --out other --font text.txt").err

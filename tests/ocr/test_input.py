@@ -1,0 +1,179 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from lines import glyph_lines, write_lines
+from PIL import Image
+
+import jaxtrain as jt
+from jaxtrain.ocr._augment import augment
+from jaxtrain.ocr._batches import training_batches
+from jaxtrain.ocr._ground_truth import split
+from jaxtrain.ocr._input import _prepare
+from jaxtrain.ocr._input._cache import with_pixels
+from jaxtrain.ocr._input._find import find_lines
+from jaxtrain.ocr._input._line import Line, usable
+from jaxtrain.ocr._input._prepare import ImageSettings, prepared
+from jaxtrain.ocr._input._transcriptions import with_texts
+
+PIXELS = glyph_lines(1)[0][0]
+
+
+def read(inputs, suffix=".gt.txt", **settings):
+    return list(prepared(with_texts(find_lines(inputs), suffix), ImageSettings(**settings)))
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_every_kind_of_image_gives_the_same_pixels():
+    grey = Image.fromarray(PIXELS)
+    ink = Image.fromarray(np.dstack([0 * PIXELS] * 3 + [255 - PIXELS]))
+    deep = Image.fromarray(PIXELS.astype(np.uint16) * 257)
+    images = [*map(grey.convert, ("1", "P", "RGB", "LA")), ink, deep]
+    for index, image in enumerate(images):
+        image.save(f"{index}.png"), image.save(f"{index}.TIF")
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    grey.rotate(90, expand=True).save("turned.png", exif=turned)
+    lines = find_lines([".", *images, PIXELS, PIXELS / 255, PIXELS > 0, PIXELS // 255])
+    assert len(lines) == 23
+    for line in prepared(lines, ImageSettings(padding=2)):
+        np.testing.assert_array_equal(line.pixels[..., 0], np.pad(255 - PIXELS, ((0, 0), (2, 2))))
+
+
+def test_images_pair_with_their_own_transcriptions(caplog):
+    for name in ("p.1.png", "p.2.png", "p.bin.png", "q.nrm.png", "r.1.png"):
+        Image.fromarray(PIXELS).save(name)
+    Path("p.1.gt.txt").write_text("one\r\n", encoding="utf-16")
+    Path("p.gt.txt").write_text("plain\n\n", encoding="utf-8-sig")
+    Path("q.gt.txt").write_text("né", encoding="cp1252")
+    assert [line.text for line in read(".")] == ["one", None, "plain", "né", None]
+    assert "1 transcriptions are not Unicode" in caplog.text
+
+
+def test_bad_lines_are_named_and_nothing_takes_their_place(caplog):
+    pairs = glyph_lines(9)
+    write_lines(Path(), pairs)
+    Path("000.png").write_bytes(Path("000.png").read_bytes()[:60])
+    Path("001.gt.txt").unlink()
+    Path("002.gt.txt").write_text("two\nlines")
+    Path("003.gt.txt").write_text(" \n")
+    good = usable(read("."), "training")
+    assert [line.text for line in good] == [text for _, text in pairs[4:]]
+    for expected in ("4 of 9", "0.png is not a read", "1.png has no", "several", "an empty"):
+        assert expected in caplog.text
+    with pytest.raises(ValueError, match="4 of 7 training lines can't be used"):
+        usable(read(".")[:7], "training")
+
+
+def test_plain_txt_files_beside_the_images_suggest_the_suffix():
+    Image.fromarray(PIXELS).save("a.png")
+    Path("a.txt").write_text("text")
+    with pytest.raises(ValueError, match=r"--gt-suffix \.txt"):
+        read(".")
+    assert read(".", "txt")[0].text == "text"
+    assert len(find_lines(["a.png", "a.txt"], ".txt")) == 1
+
+
+def test_a_list_is_relative_to_itself_however_it_was_saved():
+    write_lines(Path("set/é x"), glyph_lines(3))
+    entries = ["é x\\000.png", '"e\u0301 x/001.png"', "", "# note", "gone.png"]
+    entries.append(os.path.abspath("set/é x/002.png"))  # noqa: PTH100
+    Path("set/list.txt").write_text("\r\n".join(entries), encoding="utf-16")
+    lines = read("set/list.txt")
+    assert [line.given for line in lines[:2]] == ["é x\\000.png", "e\u0301 x/001.png"]
+    assert [bool(line.text) for line in lines] == [True, True, False, True]
+    assert "line 5 of the list" in lines[2].problem
+
+
+def test_litter_is_not_taken_for_lines():
+    write_lines(Path("lines"), glyph_lines(2))
+    write_lines(Path("lines/.ipynb_checkpoints"), glyph_lines(1))
+    Path("lines/._000.png").touch()
+    Path("lines/METS.xml").write_text("<mets/>")
+    assert len(find_lines("lines")) == len(find_lines(sorted(Path("lines").glob("0*")))) == 2
+
+
+def test_a_sliver_is_padded_and_a_blank_line_is_not_dewarped():
+    lines = [(np.zeros((90, 1), np.uint8), "i"), (np.full((20, 40), 255, np.uint8), "-")]
+    assert [x.pixels.shape[1] for x in read(lines, padding=0, dewarp=True)] == [32, 96]
+
+
+def test_dewarping_levels_a_sloping_line():
+    image = np.full((60, 600), 255, np.uint8)
+    for x in range(600):
+        image[12 + x // 20 : 20 + x // 20, x] = 0
+    (line,) = read((image, "x"), dewarp=True, padding=0)
+    ink = line.pixels[..., 0].astype(float)
+    middle = np.array_split(np.arange(48) @ ink / ink.sum(axis=0).clip(1), 5)[1:-1]
+    np.testing.assert_allclose([part.mean() for part in middle], 24, atol=3)
+
+
+def test_the_cache_prepares_again_only_what_changed(monkeypatch):
+    write_lines(Path("lines"), glyph_lines(4))
+    opened, open_image = [], _prepare.open_image
+    monkeypatch.setattr(_prepare, "open_image", lambda *x: opened.append(x[0]) or open_image(*x))
+
+    def check():
+        opened.clear()
+        cached = with_pixels(find_lines("lines"), ImageSettings(), "training", "cache")
+        names = sorted(path.name for path in opened)
+        for line, fresh in zip(cached, read("lines"), strict=True):
+            np.testing.assert_array_equal(np.asarray(line.pixels), fresh.pixels)
+        return names
+
+    assert len(check()) == 4
+    assert check() == []
+    before = Path("lines/002.png").stat()
+    Image.fromarray(PIXELS[::-1]).save("lines/002.png")
+    os.utime("lines/002.png", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert check() == ["002.png"]
+    (file,) = Path("cache").iterdir()
+    Path("lines/bad.png").touch()
+    written = file.stat().st_ino
+    assert (check(), file.stat().st_ino) == (["bad.png"], written)
+    Path("lines/bad.png").unlink()
+    file.write_bytes(file.read_bytes()[:-100])
+    assert len(check()) == 4
+
+
+def test_a_split_is_seeded_and_keeps_pages_whole():
+    lines = [Line(str(number), group=f"page {number // 10}") for number in range(100)]
+    kept, held = split(lines, 0.8, seed=0)
+    assert (len(kept), len(held), len({line.group for line in held})) == (80, 20, 2)
+    assert split(lines, 0.8, seed=0)[1] == held != split(lines, 0.8, seed=1)[1]
+    assert [len(part) for part in split(lines[:10], 0.8, seed=0)] == [8, 2]
+    assert [len(part) for part in split(lines[:11], 0.5, seed=0)] == [6, 5]
+    assert all(len(split(lines[:12], 0.9, seed)[1]) == 2 for seed in range(4))
+
+
+def test_an_epoch_has_every_line_once_in_a_few_shapes():
+    widths = np.random.default_rng(0).integers(32, 2000, 3001)
+    images = [np.zeros((1, width, 1), np.uint8) for width in widths]
+    stream = training_batches(images, np.arange(1, 3002)[:, None], 4, augmented=False)
+    batches = list(stream.batches(np.random.default_rng(0)))
+    assert sorted(np.concatenate([x["labels"][:, 0] for x in batches])) == list(range(1, 3002))
+    assert len(batches) == stream.steps and len({x["images"].shape[2] for x in batches}) <= 8
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_augmentation_is_seeded_and_stays_within_its_width(channels):
+    (line,) = read((PIXELS, "x"), channels=channels)
+    first, again, *others = (
+        augment(line.pixels, 100, np.random.default_rng(x)) for x in [0, *range(9)]
+    )
+    np.testing.assert_array_equal(first, again)
+    assert len({image.tobytes() for image in others}) > 4
+    assert all(x.shape[::2] == (48, channels) and x.shape[1] <= 100 for x in others)
+
+
+def test_synth_is_seeded_wraps_and_skips_what_no_font_has(caplog):
+    text = ["alpha beta gamma", "字", "δέλτα"]
+    first, again = (jt.ocr.synth(text, out, max_length=10, count=4) for out in "ab")
+    assert [line.text for line in read("a")] == ["alpha beta", "gamma", "δέλτα", "alpha beta"]
+    assert first[0].read_bytes() == again[0].read_bytes() != first[3].read_bytes()
+    assert "line 2 has characters that no one font has (字" in caplog.text
