@@ -10,7 +10,15 @@ from jaxtrain.ocr._text import TextSettings
 from jaxtrain.zoo._vgsl._syntax import parse
 
 TINY = "[1,24,0,1 Cr3,3,8 Mp2,2 S1(1x0)1,3]"
-QUICK = {"spec": TINY, "lr": 0.02, "warmup": 5, "augment": False, "devices": 2, "progress": False}
+QUICK = {
+    "spec": TINY,
+    "lr": 0.02,
+    "batch_size": 4,
+    "warmup": 5,
+    "augment": False,
+    "devices": 2,
+    "progress": False,
+}
 
 _SHAPES = {"a": (8, 20), "b": (20, 30), "c": (30, 42)}
 

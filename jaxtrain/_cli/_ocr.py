@@ -13,6 +13,7 @@ from jaxtrain.ocr._options import OcrOptions, ReadOptions, TestOptions
 from jaxtrain.ocr._synth import SynthOptions
 
 _MOST_DEVICES_TO_READ_ON = 8
+_USUAL_BATCH = 4
 _KETOS_FLAGS = {
     "batch_size": ("-B",),
     "codec": ("-c",),
@@ -77,7 +78,7 @@ def train(
         devices=options["devices"],
         threads=threads,
         resuming=out if options["resume"] else None,
-        most_by_default=max(options["batch_size"], 1),
+        most_by_default=max(options["batch_size"] or _USUAL_BATCH, 1),
     )
     run = library.train([*inputs, *training_data], valid=valid or None, workdir=out, **options).run
     assert run is not None

@@ -7,8 +7,6 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
 from jaxtrain._core._checkpoints import Snapshot
 from jaxtrain._core._errors import DivergedError, InputError, InputTypeError
 from jaxtrain._core._feed import Call, Feed
@@ -22,6 +20,7 @@ from jaxtrain._core._signals import Abandoned, Signals
 from jaxtrain._core._stopper import EarlyStopping
 from jaxtrain._core._tensorboard import is_exhibit
 from jaxtrain._core._variables import Arrays
+from jaxtrain.data._sources import epoch_rng
 
 _LOG = logging.getLogger("jaxtrain")
 
@@ -94,7 +93,7 @@ class Loop:
         epoch = ledger.epoch + 1
         pauses = (rules.eval_every, rules.on_step and rules.on_step_every)
         calls = self.train.feed.calls(
-            np.random.default_rng([rules.seed, epoch]),
+            epoch_rng(rules.seed, epoch),
             skip=ledger.position,
             step=ledger.step,
             pause_every=tuple(every for every in pauses if every),

@@ -13,6 +13,15 @@ import numpy as np
 Rng = np.random.Generator | None
 
 
+def epoch_rng(seed: int, epoch: int) -> np.random.Generator:
+    return np.random.default_rng([seed, epoch])
+
+
+def epoch_of(rng: Any) -> int:
+    """Return the epoch, counting from 1, that `epoch_rng` made this generator for."""
+    return rng.bit_generator.seed_seq.entropy[1]
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Resident:
     """Data that is put on the device once. The host sends only indices.

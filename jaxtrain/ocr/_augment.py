@@ -5,13 +5,16 @@ import itertools
 import numpy as np
 from PIL import Image, ImageFilter
 
-_UNTOUCHED = 0.15  # The share of lines that are used as they are.
+_SHARE_PER_EPOCH, _MOST_SHARE = 0.15, 0.85
+
+
+def share_in(epoch: int) -> float:
+    """Return the share of lines to change. That slows learning, so it waits until lines repeat."""
+    return min(_SHARE_PER_EPOCH * (epoch - 1), _MOST_SHARE)
 
 
 def augment(pixels: np.ndarray, most_width: int, rng: np.random.Generator) -> np.ndarray:
     """Bend, stretch and slant a line of shape (height, width, channels), and vary its ink."""
-    if rng.random() < _UNTOUCHED:
-        return pixels
     image = _warped(pixels, most_width, rng)
     if rng.random() < 0.3:
         image = image.filter(ImageFilter.GaussianBlur(rng.uniform(0.3, 0.9) * len(pixels) / 48))

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.data._batches import checksum
-from jaxtrain.data._sources import Rng, Stream
-from jaxtrain.ocr._augment import augment
+from jaxtrain.data._sources import Rng, Stream, epoch_of
+from jaxtrain.ocr._augment import augment, share_in
 
 _ABOUT_MOST_SHAPES = 8
 # Compiling the step for one more shape takes as long as training on this many columns of pixels.
@@ -66,7 +66,8 @@ def training_batches(
             row[: len(labels[line])] = labels[line]
         chosen = [np.asarray(images[line]) for line in lines]
         if augmented and rng is not None:
-            chosen = [augment(image, padded[bucket], rng) for image in chosen]
+            share, width = share_in(epoch_of(rng)), padded[bucket]
+            chosen = [augment(x, width, rng) if rng.random() < share else x for x in chosen]
         return stack_images(chosen, padded[bucket]) | {"labels": rows}
 
     def batches(rng: Rng) -> Iterator[Any]:

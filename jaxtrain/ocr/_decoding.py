@@ -15,8 +15,8 @@ from jaxtrain.ocr._ngrams import NGrams
 CANDIDATES = 8
 _LEAST_CHANCE = 1e-3
 # A language model charges for every character, so without a refund it would favour leaving some
-# out. This is about what a character costs it on average, in nats.
-_REFUND = 2.0
+# out. This, in nats, did best on French and Greek validation lines.
+_REFUND = 4.0
 
 
 class Mark(NamedTuple):

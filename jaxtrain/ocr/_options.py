@@ -64,7 +64,7 @@ class ReadOptions(LineOptions):
         None, "Prefixes kept in a beam search.  [default: greedy, or 10 with --ngram]"
     )
     ngram: int = option(0, "Guide the beam with a character model of this order, such as 6.")
-    ngram_weight: float = option(0.4, "The weight of that model.")
+    ngram_weight: float = option(0.3, "The weight of that model.")
     ngram_text: Any = option(
         None, "Build that model from this text.  [default: the training text]", metavar="FILE"
     )
@@ -91,8 +91,7 @@ class TestOptions(TruthOptions, ReadOptions):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OcrOptions(TruthOptions, TrainOptions):
-    batch_size: int = 4
-    lr: float = 2e-3
+    lr: float = 3e-3
     warmup: int = 100
     clip_norm: float = 10.0
     monitor: str = "val_cer"

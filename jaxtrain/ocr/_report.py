@@ -89,10 +89,9 @@ def make_report(
 ) -> Report:
     edits: collections.Counter[tuple[str, str]] = collections.Counter()
     for _, truth, text, _ in readings:
-        for kind, at, other in Levenshtein.editops(truth, text).as_list():
-            edits[
-                "" if kind == "insert" else truth[at], "" if kind == "delete" else text[other]
-            ] += 1
+        for edit in Levenshtein.editops(truth, text):
+            wanted = "" if edit.tag == "insert" else truth[edit.src_pos]
+            edits[wanted, "" if edit.tag == "delete" else text[edit.dest_pos]] += 1
     characters = collections.Counter(x for reading in readings for x in reading.truth)
     words = [(reading.truth.split(), reading.text.split()) for reading in readings]
     word_count = sum(len(truth) for truth, _ in words)

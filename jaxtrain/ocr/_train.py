@@ -44,8 +44,8 @@ def train(
     lines, held_out, recipe = _gather(inputs, valid, design, chosen)
     if chosen.progress or chosen.verbose:
         announce(lines, held_out, recipe, verbose=chosen.verbose)
-    epochs = min(max(round(_LINES_TO_SEE / len(lines)), _LEAST_EPOCHS), _MOST_EPOCHS)
-    keywords = chosen.with_defaults(epochs=epochs).fit_keywords()
+    chosen = chosen.with_defaults(**_defaults_for(len(lines)))
+    keywords = chosen.fit_keywords()
 
     recognizer = design.recognizer(recipe)
     recognizer._training_text = texts = [recipe.text.clean(line.text or "") for line in lines]
@@ -69,6 +69,7 @@ def train(
         counts = {name: report[name] for name in ("cer", "wer")}
         return counts | samples(held_out, report.readings)
 
+    assert chosen.batch_size is not None
     batches = training_batches(
         [line.pixels for line in lines],
         [labels_of(line, recipe) for line in lines],
@@ -86,6 +87,12 @@ def train(
         **keywords,
     )
     return recognizer
+
+
+def _defaults_for(lines: int) -> dict[str, int]:
+    """A small set is short of steps above all, so it gets small batches."""
+    epochs = min(max(round(_LINES_TO_SEE / lines), _LEAST_EPOCHS), _MOST_EPOCHS)
+    return {"epochs": epochs, "batch_size": 2 if lines < 2000 else 4 if lines < 20_000 else 8}
 
 
 def _gather(
