@@ -21,6 +21,7 @@ from jaxtrain.zoo import ForecastSpec, _registry
 from jaxtrain.zoo._forecasting import trait
 
 _SHORTEST_CONTEXT = 4
+_LONGEST_CYCLE = 10_080  # A window can't hold more, such as a day of seconds, in ordinary memory.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -101,9 +102,10 @@ def make_recipe(panel: Panel, options: ForecastOptions) -> Recipe:
     season = options.season or panel.clock.season
     # No use in a context that nine series in ten can't fill.
     available = max(int(np.quantile(panel.lengths, 0.9)) - horizon // 2, _SHORTEST_CONTEXT)
-    context = min(trait(network, "default_context")(horizon, season), available)
-    if context < season <= panel.lengths.max():
-        context = season
+    cycle = season if season <= _LONGEST_CYCLE else 1
+    context = min(trait(network, "default_context")(horizon, cycle), available)
+    if context < cycle <= panel.lengths.max():
+        context = cycle
     return Recipe(
         network=_registry.identify(options.model),
         model_options=dict(options.model_options),

@@ -7,6 +7,8 @@ from series import DECILES, LINEAR, split, weekly_sales, with_promotions
 
 import jaxtrain as jt
 from jaxtrain.forecast import _train
+from jaxtrain.forecast._recipe import make_recipe
+from jaxtrain.forecast._train import check_options, read_for_training
 
 HISTORY, ACTUALS = split(weekly_sales(), 7)
 REFITTING = LINEAR | {"refit": True, "epochs": 4}
@@ -145,3 +147,9 @@ def test_bad_input_is_refused_before_anything_is_written(options, message, tmp_p
     with pytest.raises(jt.JaxtrainError, match=message):
         jt.forecast.train(with_promotions(HISTORY), workdir=tmp_path / "run", **LINEAR | options)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_day_of_seconds_does_not_become_the_context():
+    options = check_options({"horizon": 60, "season": 86_400, "progress": False}, None)
+    panel = read_for_training(np.arange(200_000.0), options)
+    assert make_recipe(panel, options).context < 1000
