@@ -17,7 +17,7 @@ def set_up_cpu(
     resuming: str | None = None,
     most_by_default: int = 1,
 ) -> None:
-    """Choose how many devices the CPU is split into, unless the environment has.
+    """Choose how many devices the CPU is split into, unless the environment or a caller has.
 
     Args:
         devices: What the user asked for.
@@ -32,7 +32,7 @@ def set_up_cpu(
     elif resuming is not None:
         devices = RunFolder(resuming).recorded_devices()
     flags = os.environ.get("XLA_FLAGS", "")
-    if "JAX_NUM_CPU_DEVICES" not in os.environ and "host_platform_device_count" not in flags:
+    if jax.config.values["jax_num_cpu_devices"] < 0 and "host_platform_device_count" not in flags:
         # JAX refuses once it has started, as when another program calls the command line.
         with contextlib.suppress(RuntimeError):
             count = devices or min(threads or usable_cores(), most_by_default)

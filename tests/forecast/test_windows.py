@@ -71,7 +71,7 @@ def test_memory_follows_the_data_and_not_the_windows(context):
 
 
 def test_balanced_sampling_evens_out_lengths_and_favours_recent_windows():
-    pool = prepare({"long": np.arange(2000.0), "short": np.arange(100.0)})[2].training()
+    pool = prepare({"long": np.arange(2000.0) % 10, "short": np.arange(100.0) % 10})[2].training()
     uniform, balanced = (
         pool.sampled(100, 100, balanced=each).plan(np.random.default_rng(0))[0].reshape(-1, 2)
         for each in (False, True)
