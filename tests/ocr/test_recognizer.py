@@ -139,7 +139,7 @@ def test_a_frozen_backbone_stays_while_appended_layers_learn(trained):
     assert tuned.spec == "[1,24,0,1 Cr{C_0}3,3,8 Mp{Mp_1}2,2 Lfys{L_2}4 O{O_3}1c4]"
     old, new = snapshot(trained.model), snapshot(tuned.model)
     np.testing.assert_array_equal(old["layers/C_0/kernel"], new["layers/C_0/kernel"])
-    assert new[BIAS].any()
+    assert new[BIAS][1:].any()
     with pytest.raises(ValueError, match="3 S"):
         train(OTHERS, load=trained, append=9, spec=TINY)
 

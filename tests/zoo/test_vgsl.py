@@ -57,6 +57,12 @@ def test_layers_are_named_and_the_output_is_added():
     assert str(build("[1,1,0,8 Lfx2 O1c99]").spec).endswith("Lfx{L_0}2 O{O_1}1c5]")
 
 
+def test_a_new_network_takes_two_frames_in_three_for_blank():
+    network = jt.zoo.VGSL(100, vgsl="[1,1,0,1 I]", rngs=nnx.Rngs(0))
+    logits, _ = run(network, np.zeros((1, 1, 4, 1), "f"), [4])
+    np.testing.assert_allclose(jax.nn.softmax(logits)[..., 0], 2 / 3, atol=0.01)
+
+
 def test_the_kraken_preset_has_krakens_size():
     parameters = jt.Model("m", build("kraken", classes=100)).get_parameters()
     convolutions = 39 * 32 + 39 * 32 * 32 + 27 * 32 * 64 + 27 * 64 * 64 + 192

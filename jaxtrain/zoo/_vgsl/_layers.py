@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxtrain import layers
@@ -210,7 +211,12 @@ class Output(Layer):
         self.shape = Shape(shape.height, classes)
         bound = math.sqrt(3 / shape.channels)
         self.kernel = nnx.Param(uniform(bound)(rngs.params(), (shape.channels, classes)))
-        self.bias = nnx.Param(zeros(None, (classes,)))
+        bias = np.zeros(classes, np.float32)
+        if "c" in block.arguments:
+            # Most frames are blank. A network that starts without knowing so learns to spell short
+            # lines from their ends, and can take dozens of epochs to find where the letters are.
+            bias[0] = math.log(2 * classes)
+        self.bias = nnx.Param(jax.device_put(bias))
 
     def __call__(self, x: jax.Array, widths: jax.Array) -> jax.Array:
         return x.astype(self.kernel[...].dtype) @ self.kernel[...] + self.bias[...]
