@@ -57,7 +57,9 @@ def peak_memory(arguments: Sequence[str], folder: str) -> None:
 def machine() -> dict[str, Any]:
     import jax
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    from jaxtrain._core._devices import usable_cores
+
+    cores = usable_cores()
     versions = {name: importlib.metadata.version(name) for name in ("jaxtrain", "jax", "flax")}
     device = jax.devices()[0].device_kind
     return {"device": device, "cores": cores, "python": platform.python_version(), **versions}

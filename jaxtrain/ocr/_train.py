@@ -53,7 +53,8 @@ def train(
     if design.loaded is not None:
         config["loaded"] = checksum(design.loaded.model.get_parameters(grad_only=False))
     if chosen.freeze_backbone:
-        held = tuple(x for x in design.backbone(recipe) if x in recognizer.model.get_parameters())
+        trainable = recognizer.model.get_parameters()
+        held = tuple(name for name in design.backbone(recipe) if name in trainable)
         changes: dict[str, Any] = {"hold": held, "hold_steps": chosen.freeze_backbone}
         keywords["optimizer"] = dataclasses.replace(keywords["optimizer"], **changes)
 

@@ -4,6 +4,7 @@ import logging
 import os
 import unicodedata
 from collections.abc import Iterable, Iterator
+from os.path import realpath
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +98,7 @@ class _Finder:
 
     def _is_whole_page(self, line: Line) -> bool:
         is_image = self._page_images and isinstance(line.source, Path) and not line.group
-        return bool(is_image) and line.text is None and _real(line.source) in self._page_images
+        return bool(is_image) and line.text is None and realpath(line.source) in self._page_images
 
     def _is_transcription(self, path: Path) -> bool:
         stem = str(path).removesuffix(self._gt_suffix)
@@ -111,12 +112,14 @@ class _Finder:
             self._other_xml.append(f"{name}: {error}")
             return []
         except JaxtrainError as error:
-            self._page_images |= {_real(path.with_suffix(suffix)) for suffix in SUFFIXES}
+            self._page_images |= {realpath(path.with_suffix(suffix)) for suffix in SUFFIXES}
             return [Line(name, problem=f"is not a readable page file ({error})")]
         if image is not None:
-            self._page_images.add(_real(image))
+            self._page_images.add(realpath(image))
             # Transkribus exports each page as both ALTO and PAGE.
-            if lines and self._described.setdefault(_real(image), _real(path)) != _real(path):
+            if lines and self._described.setdefault(realpath(image), realpath(path)) != realpath(
+                path
+            ):
                 self._repeats.append(name)
                 return []
         return lines
@@ -147,15 +150,11 @@ class _Finder:
         self._open_lists.remove(file.resolve())
 
 
-def _real(path: Path) -> str:
-    return os.path.realpath(path)
-
-
 def _files_below(folder: Path) -> Iterator[Path]:
     """Follow links, and leave out hidden files and the litter of archives."""
     seen = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:
+        if (real := realpath(parent)) in seen:
             folders.clear()
             continue
         seen.add(real)
