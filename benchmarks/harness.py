@@ -18,17 +18,20 @@ import pandas as pd
 HERE = Path(__file__).resolve().parent
 
 
-def parser(description: str | None, parts: Sequence[str]) -> argparse.ArgumentParser:
+def parser(
+    description: str | None, parts: Sequence[str], *, peer: bool = True
+) -> argparse.ArgumentParser:
     """Return the flags that every benchmark has."""
     flags = argparse.ArgumentParser(description=description)
     data = os.environ.get("JAXTRAIN_DATA")
     flags.add_argument("--data", type=Path, default=data, required=not data, help="the data folder")
     flags.add_argument("--only", nargs="+", choices=parts, default=parts, help="the parts to run")
     flags.add_argument("--json", type=Path, help="also write the results to this file")
-    flags.add_argument("--no-peer", action="store_true", help="leave out the other library")
-    flags.add_argument(
-        "--peers", type=Path, default=HERE / ".peers", help="the folder for peers' environments"
-    )
+    if peer:
+        flags.add_argument("--no-peer", action="store_true", help="leave out the other library")
+        flags.add_argument(
+            "--peers", type=Path, default=HERE / ".peers", help="the folder for peers' environments"
+        )
     return flags
 
 
@@ -65,11 +68,13 @@ def machine() -> dict[str, Any]:
     return {"device": device, "cores": cores, "python": platform.python_version(), **versions}
 
 
-def report(rows: list[dict[str, Any]], keys: list[str], file: Path | None) -> None:
-    """Print the means of the rows that share their `keys`, and save every row as JSON."""
+def report(
+    rows: list[dict[str, Any]], keys: list[str], file: Path | None, *, saved: Any = None
+) -> None:
+    """Print the means of the rows that share their `keys`, and write them, or `saved`, as JSON."""
     groups = pd.DataFrame(rows).drop(columns="seed", errors="ignore").groupby(keys, sort=False)
     table = groups.mean().assign(runs=groups.size())
     print(table.to_string(float_format="{:.4g}".format, na_rep=""))
     print(", ".join(f"{name} {value}" for name, value in machine().items()))
     if file is not None:
-        file.write_text(json.dumps({"machine": machine(), "runs": rows}, indent=1))
+        file.write_text(json.dumps({"machine": machine(), "runs": saved or rows}, indent=1))

@@ -12,7 +12,7 @@ import click
 from jaxtrain._cli._config import read_config
 from jaxtrain._core._options import declaration
 
-_ONE_WAY = ("resume", "overwrite", "verbose")
+_ONE_WAY = ("resume", "overwrite", "verbose", "full_batch")
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 

@@ -10,6 +10,7 @@ _MOST_STEPS_PER_CALL = 1024
 # Forward operations in a call: enough to hide the dispatch, and little enough to stop promptly.
 _CPU_BUDGET = 2e9
 _ACCELERATOR_BUDGET = 5e11
+_SWEEP_BUDGET, _MOST_ROWS_IN_A_SWEEP = 2**28, 2048
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,13 @@ class Cost:
         """Depends on shapes alone, so that the calls of a resumed run fall in the same places."""
         budget = _CPU_BUDGET if platform == "cpu" else _ACCELERATOR_BUDGET
         return int(min(max(budget // max(self.operations, 1), 1), _MOST_STEPS_PER_CALL))
+
+    def rows_to_sweep(self, rows: int) -> int:
+        """Return how many rows a device may take at once, given that this is the cost of `rows`."""
+        # Every value in memory took an operation to make, so this bounds memory too.
+        return max(
+            min(rows * _SWEEP_BUDGET // max(self.operations, 1), _MOST_ROWS_IN_A_SWEEP), rows
+        )
 
 
 def cost_of(jaxpr: Any) -> Cost:

@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from jaxtrain._core._configuration import describe_model, plain
@@ -24,18 +23,20 @@ from jaxtrain._core._files import PathLike
 from jaxtrain._core._journal import Journal, find_resumable
 from jaxtrain._core._ledger import Ledger, Record, check_monitor
 from jaxtrain._core._live_state import LiveState
-from jaxtrain._core._loop import Loop, Phase, Rules
+from jaxtrain._core._loop import Loop, Rules
 from jaxtrain._core._loss import RESERVED
 from jaxtrain._core._model import Model
 from jaxtrain._core._network import Network
+from jaxtrain._core._phases import label_strata, prepare
 from jaxtrain._core._progress import Progress, note
 from jaxtrain._core._run import Run, make_run
 from jaxtrain._core._run_folder import RunFolder
 from jaxtrain._core._step import Objective, Step
 from jaxtrain._core._stopper import EarlyStopping
+from jaxtrain.data._batches import checksum
 from jaxtrain.data._iterables import as_source
-from jaxtrain.data._sources import Resident
 from jaxtrain.optim import _inspect
+from jaxtrain.optim._estimators import Estimator, as_estimator
 from jaxtrain.optim._named import NamedOptimizer, named
 
 PRECISIONS = {"float32": None, "bfloat16": jnp.bfloat16}
@@ -62,6 +63,9 @@ def fit(
     accumulate: int = 1,
     precision: str = "float32",
     ema: float | None = None,
+    gradient: Estimator | str = "plain",
+    strata: Any = None,
+    full_batch: bool = False,
     max_nonfinite: int = 20,
     eval_every: int | None = None,
     evaluate: Callable[[Model], Mapping[str, Any]] | None = None,
@@ -95,6 +99,11 @@ def fit(
         precision: `"bfloat16"` trains in that dtype, while parameters stay float32.
         ema: Keep a moving average of the parameters with this decay, such as 0.99. The average is
             then what is evaluated, saved and left in `model`.
+        gradient: `"stratified"`, `"scsg"` or `"scott"` cut the gradient's noise, for data on the
+            device. A `jt.optim.Estimator` also sets when anchors are refreshed.
+        strata: For those: a policy such as `"cluster:16"` (the default) or an array's name, a
+            label for each row, or a function of the arrays that gives them.
+        full_batch: Add the exact `full_loss` and `full_grad_norm` over `train` to the history.
         max_nonfinite: Raise after this many non-finite steps in a row.
         eval_every: Evaluate every N steps rather than every epoch. The stopper then counts
             evaluations.
@@ -135,6 +144,9 @@ def fit(
     train_feed = Feed(as_source(train, "train"), "train", len(chosen), accumulate)
     valid_feed = None if valid is None else Feed(as_source(valid, "valid"), "valid", len(chosen))
 
+    estimator = as_estimator(gradient)
+    labels = label_strata(train_feed.source, estimator, strata)
+
     steps = train_feed.source.steps
     settings: dict[str, Any] = {
         "epochs": epochs,
@@ -147,6 +159,9 @@ def fit(
         "ema": ema,
         "eval_every": eval_every,
     }
+    if labels is not None:
+        settings["gradient"] = estimator
+        settings["strata"] = {"count": labels.max() + 1, "checksum": checksum(labels)}
     if folder is not None:
         folder.check_free(resume=resume, overwrite=overwrite)
         for feed in filter(None, (train_feed, valid_feed)):
@@ -172,11 +187,12 @@ def fit(
         built = (
             recipe.build(info["schedule_steps"]) if isinstance(recipe, NamedOptimizer) else recipe
         )
-        step = Step(Network(model), objective, built, chosen, clip_norm, PRECISIONS[precision], ema)
-        train_phase, metrics = _prepare(step, train_feed, training=True)
+        dtype = PRECISIONS[precision]
+        step = Step(Network(model), objective, built, chosen, clip_norm, dtype, ema, estimator)
+        train_phase, metrics = prepare(step, train_feed, training=True, labels=labels)
         valid_phase = None
         if valid_feed is not None:
-            valid_phase, more = _prepare(step, valid_feed, training=False)
+            valid_phase, more = prepare(step, valid_feed, training=False)
             metrics |= {f"val_{name}": value for name, value in more.items()}
         if stopper is not None and evaluate is None and stopper.monitor not in RESERVED:
             check_monitor(stopper.monitor, metrics)  # Before any time is spent, or a run replaced.
@@ -201,6 +217,7 @@ def fit(
             model=model,
             train=train_phase,
             valid=valid_phase,
+            full_batch=train_phase.sweep.full_batch if full_batch else None,
             rules=rules,
             state=LiveState(step, seed, resumed),
             ledger=ledger,
@@ -243,19 +260,6 @@ def _as_optimizer(optimizer: Any) -> Optimizer:
             f"or a name; got {optimizer!r:.60}."
         )
     return optimizer
-
-
-def _prepare(step: Step, feed: Feed, *, training: bool) -> tuple[Phase, dict[str, Any]]:
-    """Put a source's data on the devices and map the step. Also returns blank metrics."""
-    data = step.devices.replicate(feed.data, copy=False)
-    cost, sums = step.probe(feed.gather, data, feed.example(), training=training)
-    platform = step.devices.platform
-    may_loop = cost.may_loop(platform)
-    if may_loop and isinstance(feed.source, Resident):
-        room = max(cost.steps_per_call(platform) // feed.micro_batches, 1)
-        feed = dataclasses.replace(feed, room=min(room, feed.source.steps))
-    run = step.pmapped(feed.gather, training=training, may_loop=may_loop)
-    return Phase(feed, data, run), {name: np.zeros(x.shape) for name, (x, _) in sums.items()}
 
 
 def _plateau(recipe: Optimizer, stopper: EarlyStopping | None, loss: str) -> EarlyStopping | None:

@@ -25,7 +25,8 @@ class Ledger:
     epoch: int = 0  # Epochs completed.
     position: int = 0  # Batches done in the current epoch.
     step: int = 0
-    rows: int = 0
+    rows: int = 0  # Whose gradient was computed, each as often as it was.
+    refreshes: int | None = None  # Of the anchor, if the run has one.
     skipped: int = 0
     streak: int = 0  # Steps skipped since the last good one.
     learning_rate: float | None = None
@@ -57,6 +58,8 @@ class Ledger:
         sums = outcome.sums | {"grad_norm": (facts["grad_norm"], counted.astype(float))}
         add_totals(self.totals, sums, good)
         self.rows += int(facts["rows"].sum())
+        if "refreshed" in facts:
+            self.refreshes = (self.refreshes or 0) + int(facts["refreshed"].sum())
         self.skipped += int((~good).sum())
         if "learning_rate" in facts:
             self.learning_rate = float(facts["learning_rate"][-1])
@@ -66,7 +69,7 @@ class Ledger:
         self.streak = int(streaks[-1])
         return int(streaks.max())
 
-    def record(self, epoch: int, validation: Record) -> Record:
+    def record(self, epoch: int, scores: Record) -> Record:
         """Return the history's next line."""
         training = means(self.totals)
         grad_norm = training.pop("grad_norm")
@@ -75,11 +78,12 @@ class Ledger:
             "epoch": epoch,
             "step": self.step,
             **training,
-            **validation,
+            **scores,
             **rate,
             "grad_norm": grad_norm,
             "skipped_steps": self.skipped,
             "gradient_evaluations": self.rows,
+            **({} if self.refreshes is None else {"anchor_refreshes": self.refreshes}),
         }
 
 

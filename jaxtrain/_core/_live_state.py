@@ -12,6 +12,7 @@ from jaxtrain._core._errors import InputError, some
 from jaxtrain._core._model import Model, assign
 from jaxtrain._core._step import Step, TrainState
 from jaxtrain._core._variables import Arrays, mismatches
+from jaxtrain.optim._estimators import first_anchor
 
 
 class LiveState:
@@ -32,6 +33,7 @@ class LiveState:
             rate_scale=jnp.asarray(np.float32(1)),
             seed=jnp.asarray(np.uint32(seed)),
             average=params if step.ema else None,
+            anchor=jax.jit(first_anchor)(params) if step.estimator.has_anchor else None,
         )
         if resumed is not None:
             state = _with_trainer(state, resumed.trainer)
@@ -64,6 +66,10 @@ class LiveState:
         for label, arrays in self._seen.items():
             if all(array is before[label][name] for name, array in arrays.items()):
                 continue
+            if self.value.anchor is not None:
+                # Its gradient may be that of another loss now.
+                due = self.value.anchor._replace(steps_left=self._devices.replicate(np.int32(0)))
+                self.value = self.value._replace(anchor=due)
             placed = self._devices.replicate(arrays)
             if label is None:
                 params = {name: placed.pop(name) for name in self.value.params}

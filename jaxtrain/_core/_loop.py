@@ -9,11 +9,12 @@ from typing import Any
 
 from jaxtrain._core._checkpoints import Snapshot
 from jaxtrain._core._errors import DivergedError, InputError, InputTypeError
-from jaxtrain._core._feed import Call, Feed
+from jaxtrain._core._feed import Call
 from jaxtrain._core._journal import Journal
 from jaxtrain._core._ledger import Ledger, Record, Totals, add_totals, as_metric, judge, means
 from jaxtrain._core._live_state import LiveState
 from jaxtrain._core._model import Model, assign
+from jaxtrain._core._phases import Phase
 from jaxtrain._core._progress import Progress
 from jaxtrain._core._report import Outcome, Report
 from jaxtrain._core._signals import Abandoned, Signals
@@ -23,15 +24,6 @@ from jaxtrain._core._variables import Arrays
 from jaxtrain.data._sources import epoch_rng
 
 _LOG = logging.getLogger("jaxtrain")
-
-
-@dataclasses.dataclass(frozen=True)
-class Phase:
-    """Training or validation: the batches, their data on the devices, and the compiled step."""
-
-    feed: Feed
-    data: Any
-    run: Callable
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -62,6 +54,7 @@ class Loop:
     model: Model
     train: Phase
     valid: Phase | None
+    full_batch: Callable[[Any], Record] | None
     rules: Rules
     state: LiveState
     ledger: Ledger
@@ -118,7 +111,7 @@ class Loop:
 
     def _send(self, call: Call, epoch: int) -> None:
         ledger, count = self.ledger, int(call.count)
-        self.state.value, report = self.train.run(self.state.value, self.train.data, call)
+        self.state.value, report = self.train.run(self.state.value, self.train.tables, call)
         self._in_flight.append((report, count))
         ledger.position += count
         ledger.step += count
@@ -157,7 +150,8 @@ class Loop:
         self._absorb()
         since, rows = self._timed_from
         self._throughput = (ledger.rows - rows) / max(time.monotonic() - since, 1e-9)
-        record = ledger.record(epoch, self._validate())
+        scores = self._validate() | (self.full_batch(self.state.value) if self.full_batch else {})
+        record = ledger.record(epoch, scores)
         stopper = judge(rules.stopper, ledger.stopper, record) if rules.stopper else None
         plateau = judge(rules.plateau, ledger.plateau, record) if rules.plateau else None
         if stopper and stopper["best_epoch"] == stopper["epoch"]:
@@ -176,7 +170,7 @@ class Loop:
             reports: collections.deque[tuple[Report, int]] = collections.deque()
             for call in self.valid.feed.calls(None):
                 reports.append(
-                    (self.valid.run(self.state.value, self.valid.data, call)[1], call.count)
+                    (self.valid.run(self.state.value, self.valid.tables, call)[1], call.count)
                 )
                 if len(reports) > 1:
                     add_totals(totals, Report.unpack(*reports.popleft()).sums)

@@ -13,8 +13,9 @@ Sums = dict[str, tuple[jax.Array, jax.Array]]
 """For the loss and each metric: the weighted total and the sum of the weights."""
 
 # The history uses these names itself.
+_COUNTERS = ("epoch", "step", "skipped_steps", "gradient_evaluations", "anchor_refreshes")
 RESERVED = frozenset(
-    {"epoch", "step", "loss", "learning_rate", "grad_norm", "skipped_steps", "gradient_evaluations"}
+    {*_COUNTERS, "loss", "learning_rate", "grad_norm", "full_loss", "full_grad_norm"}
 )
 
 
@@ -38,12 +39,7 @@ class Loss:
 
 def weighted_sums(loss: Any, row_weights: jax.Array) -> Sums:
     """Reduce an objective's result over one device's rows. `row_weights` has shape (rows,)."""
-    if isinstance(loss, jax.Array):
-        loss = Loss(loss)
-    if not isinstance(loss, Loss):
-        raise InputTypeError(
-            f"The objective must return jt.Loss(per_example_values); got {type(loss).__name__}."
-        )
+    loss = _as_loss(loss)
     weights = _weights("The loss", loss.values, loss.weights, row_weights)
     sums = {"loss": _total(loss.values, weights)}
     for name, metric in (loss.metrics or {}).items():
@@ -55,6 +51,20 @@ def weighted_sums(loss: Any, row_weights: jax.Array) -> Sums:
         else:
             sums[name] = _total(metric, weights)
     return sums
+
+
+def weight_by_row(loss: Any, given: jax.Array) -> jax.Array:
+    """Return each row's whole weight in an objective's result. `given` has shape (rows,)."""
+    loss = _as_loss(loss)
+    return _weights("The loss", loss.values, loss.weights, given).reshape(len(given), -1).sum(1)
+
+
+def _as_loss(loss: Any) -> Loss:
+    if not isinstance(loss, Loss | jax.Array):
+        raise InputTypeError(
+            f"The objective must return jt.Loss(per_example_values); got {type(loss).__name__}."
+        )
+    return loss if isinstance(loss, Loss) else Loss(loss)
 
 
 def _weights(what: str, values: Any, weights: Any, row_weights: jax.Array) -> jax.Array:

@@ -31,7 +31,7 @@ class Progress:
         scores = "  ".join(
             f"{name} {value:.4g}"
             for name, value in record.items()
-            if isinstance(value, float) and (name == "loss" or name not in RESERVED)
+            if isinstance(value, float) and (name.endswith("loss") or name not in RESERVED)
         )
         if self._bar is not None:
             self._bar.set_postfix_str(scores, refresh=False)

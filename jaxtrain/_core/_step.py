@@ -1,9 +1,4 @@
-"""The one pmapped step.
-
-Each device sums its rows' weighted losses, their gradients and their weights. Those sums are added
-over micro-batches and devices and divided once, so the result does not depend on how the batch was
-cut up.
-"""
+"""The one pmapped step."""
 
 import dataclasses
 import math
@@ -18,10 +13,13 @@ import optax
 from jaxtrain._core._cost import Cost, cost_of
 from jaxtrain._core._devices import AXIS, Devices
 from jaxtrain._core._feed import Call
+from jaxtrain._core._gradient import Differentiator, Gradient, Sample, select
 from jaxtrain._core._loss import Sums, weighted_sums
 from jaxtrain._core._network import Network, Pass
 from jaxtrain._core._report import Report
 from jaxtrain._core._variables import Arrays
+from jaxtrain.data._strata import Strata
+from jaxtrain.optim._estimators import Anchor, Estimator, aged, corrected, global_norm, refresh
 from jaxtrain.optim._inspect import learning_rate
 
 Objective = Callable[[Any, Any], Any]
@@ -39,6 +37,7 @@ class TrainState(NamedTuple):
     rate_scale: jax.Array  # Cut by reduce-on-plateau.
     seed: jax.Array
     average: Arrays | None = None  # A moving average of `params`.
+    anchor: Anchor | None = None
 
     @property
     def model_arrays(self) -> Arrays:
@@ -46,14 +45,11 @@ class TrainState(NamedTuple):
         return (self.average or self.params) | self.variables
 
 
-class Gradient(NamedTuple):
-    """The result of differentiating over a global batch."""
+class Tables(NamedTuple):
+    """What a phase keeps on the devices."""
 
-    loss: jax.Array
-    grads: Arrays
-    variables: Arrays
-    sums: Sums
-    rows: jax.Array
+    rows: Any  # What the source gathers its batches from.
+    strata: Strata | None = None  # What anchors are drawn from.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +63,13 @@ class Step:
     clip_norm: float | None = None
     dtype: Any = None
     ema: float | None = None
+    estimator: Estimator = dataclasses.field(default_factory=Estimator)
+
+    def bound(self, gather: Gather, data: Any, companions: dict[str, Arrays]) -> Callable:
+        """Return `apply(feed, arrays, how)`, which gives the loss and the changed statistics."""
+        return lambda feed, arrays, how: self.network.apply(
+            self.objective, gather(data, feed), arrays, companions, how
+        )
 
     def probe(self, gather: Gather, data: Any, call: Call, *, training: bool) -> tuple[Cost, Sums]:
         """Trace one micro-batch without running it. This also finds the companions."""
@@ -74,7 +77,7 @@ class Step:
 
         def forward(data: Any, feed: Any, weights: jax.Array) -> Sums:
             how = Pass(training, jax.random.key(0), weights != 0, self.dtype if training else None)
-            loss, _ = self.network.apply(self.objective, gather(data, feed), arrays, {}, how)
+            loss, _ = self.bound(gather, data, {})(feed, arrays, how)
             return weighted_sums(loss, weights)
 
         feed, weights = jax.tree.map(lambda x: x[0, 0, 0], (call.feed, call.weights))
@@ -82,16 +85,19 @@ class Step:
         jaxpr, sums = trace(data, feed, weights)
         return cost_of(jaxpr.jaxpr), sums
 
-    def pmapped(self, gather: Gather, *, training: bool, may_loop: bool) -> Callable:
-        """Return `run(state, data, call) -> (state, report)`. Evaluation returns no state."""
-        one = partial(self._train, may_loop=may_loop) if training else self._evaluate
+    def pmapped(
+        self, gather: Gather, *, training: bool, may_loop: bool, sample: Sample | None = None
+    ) -> Callable:
+        """Return `run(state, tables, call) -> (state, report)`. Evaluation returns no state."""
+        one = partial(self._train, may_loop=may_loop, sample=sample) if training else self._evaluate
 
-        def run(state: TrainState, data: Any, call: Call) -> tuple[TrainState | None, Report]:
+        def run(state: TrainState, tables: Tables, call: Call) -> tuple[TrainState | None, Report]:
             @jax.jit  # So that sizing the report does not trace the step a second time.
             def advance(carried: TrainState | None, index: jax.Array) -> tuple[Any, Report]:
                 feed, weights = jax.tree.map(lambda x: x[index], (call.feed, call.weights))
-                step = call.first + index
-                return one(carried or state, partial(gather, data), feed, weights, step)
+                now = carried or state
+                apply = self.bound(gather, tables.rows, now.companions)
+                return one(now, apply, tables, feed, weights, call.first + index)
 
             return _repeat(advance, state if training else None, call.count, len(call.weights))
 
@@ -101,21 +107,36 @@ class Step:
     def _train(
         self,
         state: TrainState,
-        gather: Callable,
+        apply: Callable,
+        tables: Tables,
         feed: Any,
         weights: jax.Array,
         step: jax.Array,
         *,
         may_loop: bool,
+        sample: Sample | None,
     ) -> tuple[TrainState, Report]:
-        key = _key(state.seed, step, training=True)
+        objective, key = Differentiator(apply, self.dtype), _key(state.seed, step, training=True)
 
         def gradient_at(params: Arrays) -> Gradient:
-            at = state._replace(params=params)
-            return self._gradient(at, gather, feed, weights, key, may_loop)
+            return objective.over_batch(
+                params, state.variables, feed, weights, key, may_loop=may_loop
+            )
 
         loss, grads, variables, sums, rows = gradient_at(state.params)
-        norm = optax.tree.norm(jax.tree.map(_at_least_float32, grads))
+        facts = {"rows": rows}
+        if (anchor := state.anchor) is not None:
+            assert sample is not None and tables.strata is not None
+            drawn = tables.strata, sample, _key(state.seed, step, training=None)
+            estimate = partial(objective.over_sample, state.params, state.variables, *drawn)
+            facts["refreshed"] = anchor.due
+            facts["rows"] = 2 * rows + anchor.due * float(sample.batches * sample.batch_size)
+            anchor = refresh(self.estimator, anchor, state.params, estimate)
+            grads = corrected(anchor, grads, gradient_at(anchor.params).grads)
+        norm = global_norm(grads)
+        if anchor is not None:
+            # Even a skipped step keeps the anchor that it has paid for.
+            state = state._replace(anchor=aged(self.estimator, anchor, norm))
         if self.clip_norm is not None:
             shrink = self.clip_norm / jnp.maximum(norm, self.clip_norm)
             grads = jax.tree.map(lambda g: (shrink * g).astype(g.dtype), grads)
@@ -139,56 +160,33 @@ class Step:
             share = (1 - self.ema) / -jnp.expm1(proposed.updates * math.log(self.ema))
             average = optax.incremental_update(params, state.average, share)
             proposed = proposed._replace(average=average)
-        facts = {"finite": finite, "grad_norm": norm, "rows": rows}
+        facts |= {"finite": finite, "grad_norm": norm}
         if (rate := learning_rate(self.optimizer, optimizer, state.updates)) is not None:
             facts["learning_rate"] = rate * state.rate_scale
         # A batch without weight has nothing to teach, and momentum must not move on it.
         accept = finite & (sums["loss"][1] != 0)
-        return jax.tree.map(partial(_select, accept), proposed, state), Report.pack(sums, **facts)
-
-    def _gradient(
-        self,
-        state: TrainState,
-        gather: Callable,
-        feed: Any,
-        weights: jax.Array,
-        key: jax.Array,
-        may_loop: bool,
-    ) -> Gradient:
-        def total(params: Arrays, variables: Arrays, index: Any) -> tuple[jax.Array, Any]:
-            batch = gather(jax.tree.map(lambda x: x[index], feed))
-            how = Pass(True, jax.random.fold_in(key, index), weights[index] != 0, self.dtype)
-            loss, changed = self.network.apply(
-                self.objective, batch, params | variables, state.companions, how
-            )
-            sums = weighted_sums(loss, weights[index])
-            return sums["loss"][0], (sums, changed)
-
-        def micro_batch(variables: Arrays, index: Any) -> tuple[Arrays, Any]:
-            grads, (sums, changed) = jax.grad(total, has_aux=True)(state.params, variables, index)
-            rows = jnp.sum(weights[index] != 0, dtype=float)
-            return variables | _agree(changed, variables, rows), (grads, sums, rows)
-
-        variables, local = _accumulate(micro_batch, state.variables, len(weights), may_loop)
-        grads, sums, rows = jax.lax.psum(local, AXIS)
-        weight = jnp.where(sums["loss"][1] != 0, sums["loss"][1], 1)
-        grads = jax.tree.map(lambda g: (jnp.conj(g) / weight).astype(g.dtype), grads)
-        return Gradient(sums["loss"][0] / weight, grads, variables, sums, rows)
+        return jax.tree.map(partial(select, accept), proposed, state), Report.pack(sums, **facts)
 
     def _evaluate(
-        self, state: TrainState, gather: Callable, feed: Any, weights: jax.Array, step: jax.Array
+        self,
+        state: TrainState,
+        apply: Callable,
+        _: Tables,
+        feed: Any,
+        weights: jax.Array,
+        step: jax.Array,
     ) -> tuple[None, Report]:
         feed, weights = jax.tree.map(lambda x: x[0], (feed, weights))
         how = Pass(False, _key(state.seed, step, training=False), weights != 0)
-        arrays = state.model_arrays
-        loss, _ = self.network.apply(self.objective, gather(feed), arrays, state.companions, how)
+        loss = apply(feed, state.model_arrays, how)[0]
         return None, Report.pack(jax.lax.psum(weighted_sums(loss, weights), AXIS))
 
 
-def _key(seed: jax.Array, step: jax.Array, *, training: bool) -> jax.Array:
-    """Return a key that depends only on the seed, the step and the device."""
+def _key(seed: jax.Array, step: jax.Array, *, training: bool | None) -> jax.Array:
+    """Return a key for this step and device, or with `training=None` one that all devices share."""
     key = jax.random.fold_in(jax.random.key(seed), step)
-    return jax.random.fold_in(key, 2 * jax.lax.axis_index(AXIS) + training)
+    stream = 2**31 - 1 if training is None else 2 * jax.lax.axis_index(AXIS) + training
+    return jax.random.fold_in(key, stream)
 
 
 def _repeat(advance: Callable, state: Any, count: jax.Array, room: int) -> tuple[Any, Report]:
@@ -207,38 +205,6 @@ def _repeat(advance: Callable, state: Any, count: jax.Array, room: int) -> tuple
     return jax.lax.fori_loop(zero, count, body, (state, blank))
 
 
-def _accumulate(micro_batch: Callable, variables: Arrays, count: int, may_loop: bool) -> Any:
-    """Add up what `micro_batch(variables, index)` gives, passing the variables along."""
-
-    def add(index: Any, carry: tuple[Arrays, Any]) -> tuple[Arrays, Any]:
-        # Without the barrier, XLA may hold the activations of all unrolled micro-batches at once.
-        (variables, so_far), index = jax.lax.optimization_barrier((carry, index))
-        variables, more = micro_batch(variables, index)
-        return variables, optax.tree.add(so_far, more)
-
-    carry = micro_batch(variables, 0)
-    if may_loop and count > 2:
-        return jax.lax.fori_loop(1, count, add, carry)
-    for index in range(1, count):
-        carry = add(index, carry)
-    return carry
-
-
-def _agree(changed: Arrays, old: Arrays, rows: jax.Array) -> Arrays:
-    """Make new statistics the same on every device: their mean, weighted by real rows."""
-    all_rows = jax.lax.psum(rows, AXIS) if changed else rows
-
-    def merge(new: jax.Array, old: jax.Array) -> jax.Array:
-        new = jnp.asarray(new, old.dtype)
-        if jnp.issubdtype(old.dtype, jnp.inexact):
-            merged = jax.lax.psum(jnp.where(rows > 0, new * (rows / all_rows), 0), AXIS)
-        else:
-            merged = jax.lax.pmax(new, AXIS)
-        return _select(all_rows > 0, merged, old)
-
-    return {name: merge(new, old[name]) for name, new in changed.items()}
-
-
 def _value(gradient_at: Callable[[Arrays], Gradient]) -> Callable:
     """Return the global loss as a differentiable function, which line searches ask for."""
 
@@ -252,11 +218,3 @@ def _value(gradient_at: Callable[[Arrays], Gradient]) -> Callable:
         return found.loss, optax.tree.vdot(found.grads, *tangents)
 
     return lambda params: value(params)
-
-
-def _select(take_new: jax.Array, new: Any, old: jax.Array) -> jax.Array:
-    return old if new is old else jnp.where(take_new, new, old).astype(old.dtype)
-
-
-def _at_least_float32(x: jax.Array) -> jax.Array:
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))

@@ -1,6 +1,6 @@
 """Batches from arrays in memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -9,9 +9,10 @@ import numpy as np
 from jaxtrain._core._errors import check_count
 from jaxtrain._core._variables import signature
 from jaxtrain.data._batches import as_batch, checksum, count_rows
-from jaxtrain.data._sources import Resident, Rng, Source, Stream, in_batches
+from jaxtrain.data._sources import Population, Resident, Rng, Source, Stream, in_batches
 
 _MOST_RESIDENT_BYTES = 2 * 2**30
+_MOST_FEATURES_PER_ARRAY = 64
 
 
 def arrays(
@@ -59,6 +60,7 @@ def arrays(
             plan=lambda rng: in_batches(order(rng), batch_size),
             steps=steps,
             describe=describe,
+            population=lambda: _population(data),
         )
     return Stream(
         batches=batches, example=lambda: next(batches(None)), steps=steps, describe=describe
@@ -67,3 +69,21 @@ def arrays(
 
 def _take(data: Any, indices: Any) -> Any:
     return jax.tree.map(lambda x: x[indices], data)
+
+
+def _population(data: Any) -> Population:
+    indices = np.arange(count_rows(data), dtype=np.int32)
+    named = data if isinstance(data, Mapping) else {}
+    columns = {str(key): x for key, x in named.items() if getattr(x, "ndim", 0) == 1}
+
+    def features(rows: np.ndarray) -> np.ndarray:
+        parts = [np.real(x[rows]).reshape(len(rows), -1) for x in jax.tree.leaves(data) if x.size]
+        return np.hstack([x[:, :: -(-x.shape[1] // _MOST_FEATURES_PER_ARRAY)] for x in parts])
+
+    return Population(
+        indices=indices,
+        fields={name: x.view for name, x in ({"time": indices} | columns).items()},
+        features=features,
+        own=lambda labels: labels(data) if callable(labels) else labels,
+        hint="Your own labels, one a row, or a function of the arrays will also do.",
+    )

@@ -5,7 +5,7 @@ evaluation the generator is None, and they give each example once, in order.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,27 @@ def epoch_of(rng: Any) -> int:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Population:
+    """Every row that a resident source can draw, and what strata can be made from.
+
+    Attributes:
+        indices: Shape (rows, ...), as `Resident.gather` takes them.
+        odds: How likely each row is to be drawn, if not all alike.
+        fields: By name, functions that give a value for each row. `time` must be among them.
+        features: `features(rows)` gives numbers to cluster by, shape (len(rows), features).
+        own: Turns the user's labels or function into a label for each row.
+        hint: Added to the error for an unknown policy.
+    """
+
+    indices: np.ndarray
+    odds: np.ndarray | None = None
+    fields: Mapping[str, Callable[[], np.ndarray]]
+    features: Callable[[np.ndarray], np.ndarray]
+    own: Callable[[Any], Any]
+    hint: str = ""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Resident:
     """Data that is put on the device once. The host sends only indices.
 
@@ -33,6 +54,7 @@ class Resident:
             weights, shape (steps, batch_size).
         steps: Batches in an epoch.
         describe: Returns what must stay the same for a run to resume.
+        population: Returns all the rows, for strata and the full-batch loss.
     """
 
     data: Any
@@ -40,6 +62,7 @@ class Resident:
     plan: Callable[[Rng], tuple[np.ndarray, np.ndarray]]
     steps: int
     describe: Callable[[], dict[str, Any]]
+    population: Callable[[], Population]
 
     def __repr__(self) -> str:
         return f"<{self.steps} batches an epoch, gathered on the device>"

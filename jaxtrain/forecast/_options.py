@@ -6,8 +6,10 @@ from typing import Any
 
 from jaxtrain._core._errors import InputTypeError, check_count
 from jaxtrain._core._options import TrainOptions, option
+from jaxtrain.data._policies import DEFAULT_POLICY
 from jaxtrain.forecast._heads import HEADS
 from jaxtrain.forecast._input._options import DataOptions
+from jaxtrain.optim._estimators import GRADIENTS, Estimator
 
 SCALINGS = ("standard", "mean")
 
@@ -36,6 +38,18 @@ class ForecastOptions(TrainOptions, DataOptions):
     steps_per_epoch: int | None = option(None, "Batches between evaluations.")
     validation: int | None = option(None, "Steps held out at the end of each series.")
     refit: bool | None = option(None, "Finish with a short fit that includes those steps.")
+    gradient: str = option("plain", "The gradient estimator.", choices=GRADIENTS)
+    strata: Any = option(
+        None,
+        "Its strata: series, time:N, cluster:N, phase, a calendar field such as weekday, a static "
+        f"column, or several with commas.  [default: {DEFAULT_POLICY}]",
+        metavar="POLICY",
+    )
+    refresh_every: int = option(Estimator.refresh_every, "The most steps from one anchor.")
+    gamma: float = option(
+        Estimator.gamma, "scott also refreshes once the squared gradient is down to this share."
+    )
+    full_batch: bool = option(False, "Log the exact loss and gradient norm over all windows.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -46,6 +60,14 @@ class ForecastOptions(TrainOptions, DataOptions):
         if not isinstance(self.model_options or {}, Mapping):
             raise InputTypeError(f"model_options must be a dict; got {self.model_options!r:.60}.")
         object.__setattr__(self, "model_options", dict(self.model_options or {}))
+        self._estimator()
+
+    def fit_keywords(self) -> dict[str, Any]:
+        own = {"gradient": self._estimator(), "strata": self.strata, "full_batch": self.full_batch}
+        return super().fit_keywords() | own
+
+    def _estimator(self) -> Estimator:
+        return Estimator(self.gradient, refresh_every=self.refresh_every, gamma=self.gamma)
 
     def data_options(self) -> DataOptions:
         return DataOptions(

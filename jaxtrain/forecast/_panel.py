@@ -44,6 +44,7 @@ class Panel:
         known: Covariates that are known in advance, laid out like `values`.
         past: Covariates that are known only once their time has passed.
         static: Covariates with one value a series.
+        groups: Columns like those, which only strata use.
         schema: The `DataOptions` that were given or worked out, as JSON data.
     """
 
@@ -55,6 +56,7 @@ class Panel:
     known: dict[str, Covariate] = dataclasses.field(default_factory=dict)
     past: dict[str, Covariate] = dataclasses.field(default_factory=dict)
     static: dict[str, Covariate] = dataclasses.field(default_factory=dict)
+    groups: dict[str, Covariate] = dataclasses.field(default_factory=dict)
     schema: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:

@@ -1,7 +1,7 @@
 """The training and validation windows of a panel, as sources for `jt.fit`."""
 
 import dataclasses
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,9 +10,10 @@ import numpy as np
 
 from jaxtrain._core._errors import InputError
 from jaxtrain.data._batches import checksum
-from jaxtrain.data._sources import Resident, Rng, in_batches
+from jaxtrain.data._sources import Population, Resident, Rng, in_batches
+from jaxtrain.forecast import _strata
 from jaxtrain.forecast._metrics import seasonal_errors
-from jaxtrain.forecast._panel import Panel
+from jaxtrain.forecast._panel import Origins, Panel
 from jaxtrain.forecast._recipe import Recipe
 from jaxtrain.forecast._windows import Batch, Cutter, Features, features_of, movement_of
 from jaxtrain.zoo import ForecastSpec
@@ -141,21 +142,22 @@ class Windows:
         origins = np.concatenate(found)
         # A history that never moved is forecast as constant, so it has nothing to teach.
         moved = data.movement[origins - 1] > 0
-        return Pool(data, spec, origins[moved] if moved.any() else origins)
+        return Pool(self._panel, data, spec, origins[moved] if moved.any() else origins)
 
 
 @dataclasses.dataclass(frozen=True)
 class Pool:
     """A set of windows."""
 
+    panel: Panel
     data: _Data
     spec: ForecastSpec
     origins: np.ndarray
 
-    def places(self) -> tuple[np.ndarray, np.ndarray]:
+    def places(self) -> Origins:
         """Return each window's series, and the position of its origin within that series."""
         series = self._indices(self.origins)[:, 0]
-        return series, self.origins - self.data.starts[series]
+        return Origins(series, self.origins - self.data.starts[series])
 
     def sampled(self, batch_size: int, steps: int, *, balanced: bool = False) -> Resident:
         """Draw each epoch's windows with replacement: all equally often, or else `balanced`."""
@@ -168,16 +170,40 @@ class Pool:
         return self._source(plan, steps, batch_size=batch_size, balanced=balanced)
 
     def _balanced(self, rng: np.random.Generator, shape: tuple[int, int]) -> np.ndarray:
-        """Draw a series whatever its length, and then a window of it, preferring recent ones.
+        """Draw a series whatever its length, and then a window of it, preferring recent ones."""
+        firsts, stops, odds = self._series_odds()
+        series = rng.choice(len(odds), shape, p=odds)
+        ages = -np.log1p(rng.random(shape) * np.expm1(-_RECENCY)) / _RECENCY
+        return self.origins[stops[series] - 1 - (ages * (stops - firsts)[series]).astype(int)]
+
+    def _series_odds(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return where each series' windows start and stop, and its chance in a balanced draw.
 
         MASE counts all series alike, while wQL counts the large ones more. The odds lie between.
         """
         firsts, stops = np.searchsorted(self.origins, [self.data.starts, self.data.ends])
         sizes = self.data.unit.astype(float)
         odds = (stops > firsts) * (1 + np.sqrt(sizes / sizes.mean()))
-        series = rng.choice(len(odds), shape, p=odds / odds.sum())
-        ages = -np.log1p(rng.random(shape) * np.expm1(-_RECENCY)) / _RECENCY
-        return self.origins[stops[series] - 1 - (ages * (stops - firsts)[series]).astype(int)]
+        return firsts, stops, odds / odds.sum()
+
+    def _window_odds(self) -> np.ndarray:
+        """Return each window's chance in a balanced draw."""
+        firsts, stops, odds = (x[self.places().series] for x in self._series_odds())
+        age, fading = stops - 1 - np.arange(len(stops)), -_RECENCY / (stops - firsts)
+        return odds * np.exp(age * fading) * np.expm1(fading) / np.expm1(-_RECENCY)
+
+    def _population(self, balanced: bool) -> Population:
+        panel, places, ends = self.panel, self.places(), self.data.limits - self.data.starts
+        return Population(
+            indices=self._indices(self.origins),
+            odds=self._window_odds() if balanced else None,
+            fields=_strata.fields_of(panel, places, self.spec.season),
+            features=lambda rows: _strata.shapes_of(
+                panel, Origins(*(x[rows] for x in places)), ends, self.spec
+            ),
+            own=partial(_strata.own_labels, panel, places),
+            hint="Any column with one value a series will also do.",
+        )
 
     def in_order(self) -> Resident:
         steps = -(-len(self.origins) // _VALIDATION_BATCH)
@@ -194,6 +220,7 @@ class Pool:
             gather=partial(_gather, self.spec),
             plan=plan,
             steps=steps,
+            population=cache(partial(self._population, settings.get("balanced", False))),
             describe=lambda: {
                 **settings,
                 "windows": len(self.origins),

@@ -19,9 +19,10 @@ from jaxtrain.forecast._held_out import HeldOut
 from jaxtrain.forecast._input._read import describe, read_panel
 from jaxtrain.forecast._metrics import METRICS
 from jaxtrain.forecast._options import ForecastOptions
-from jaxtrain.forecast._panel import Origins, Panel
+from jaxtrain.forecast._panel import Panel
 from jaxtrain.forecast._recipe import choose_head, make_recipe
 from jaxtrain.forecast._sources import Pool, Windows, training_lengths
+from jaxtrain.forecast._strata import columns_in
 from jaxtrain.forecast._windows import Batch
 from jaxtrain.zoo import _registry
 from jaxtrain.zoo._forecasting import trait
@@ -75,7 +76,8 @@ def check_options(keywords: dict[str, Any], workdir: PathLike | None) -> Forecas
 
 
 def read_for_training(data: Any, options: ForecastOptions) -> Panel:
-    panel = read_panel(data, options.data_options(), counts=options.head == "negative-binomial")
+    counts, groups = options.head == "negative-binomial", columns_in(options.strata)
+    panel = read_panel(data, options.data_options(), counts=counts, groups=groups)
     note(describe(panel), options.progress)
     return panel
 
@@ -96,7 +98,7 @@ def train_on(panel: Panel, options: ForecastOptions, workdir: PathLike | None) -
         f"{len(validation.origins):,}.",
         options.progress,
     )
-    held_out = HeldOut(forecaster._predictor, recipe, panel, Origins(*validation.places()))
+    held_out = HeldOut(forecaster._predictor, recipe, panel, validation.places())
     if options.overwrite and workdir is not None:
         _saved.discard_refit(workdir)
     forecaster.run = fit(
@@ -158,6 +160,7 @@ def _refit(
         keep_every=None,
         resume=folder is not None,
         overwrite=False,
+        strata=None if options.gradient == "plain" else options.strata,
     )
     keywords: dict[str, Any] = options.fit_keywords() | {"stopper": None}
     return fit(

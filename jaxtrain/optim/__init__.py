@@ -1,5 +1,6 @@
-"""Optimisers and learning-rate schedules, by name."""
+"""Optimisers and learning-rate schedules by name, and gradient estimators."""
 
+from jaxtrain.optim._estimators import Estimator
 from jaxtrain.optim._named import named
 
-__all__ = ["named"]
+__all__ = ["Estimator", "named"]

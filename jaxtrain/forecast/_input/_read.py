@@ -1,7 +1,7 @@
 """Reading users' series into a `Panel`, and saying what was chosen."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import pyarrow as pa
 from jaxtrain._core._errors import InputError, some
 from jaxtrain.forecast._input._following import read_following
 from jaxtrain.forecast._input._grid import count_within, locate, to_panel
-from jaxtrain.forecast._input._load import load, open_with
+from jaxtrain.forecast._input._load import load, open_with, table_of
 from jaxtrain.forecast._input._options import COVARIATE_ROLES, DataOptions
 from jaxtrain.forecast._input._records import Records
 from jaxtrain.forecast._input._spacing import make_clock, ticks_for
@@ -33,6 +33,7 @@ def read_panel(
     *,
     remembered: Mapping[str, Any] | None = None,
     counts: bool = False,
+    groups: Sequence[str] = (),
 ) -> Panel:
     """Read a file, a folder, a pandas frame or series, an array, or a list or dict of arrays.
 
@@ -40,9 +41,15 @@ def read_panel(
         remembered: The schema of an earlier panel. It applies where it fits this source, and
             where `options` say nothing.
         counts: Refuse a target that is negative or fractional.
+        groups: Columns to read like static covariates, if they are there, but not to remember.
     """
     remembered = remembered or {}
-    loaded = load(open_with(source, options, remembered), options, remembered)
+    opened = open_with(source, options, remembered)
+    free = set(table_of(opened).columns) - set(map(table_of(opened).find, options.covariates))
+    groups = [name for name in groups if table_of(opened).find(name) in free]
+    options = dataclasses.replace(options, static=(*options.static, *groups))
+    loaded = load(opened, options, remembered)
+    del opened
     # Arrow would otherwise keep the memory of the table's text for itself.
     pa.default_memory_pool().release_unused()
     records = loaded.records
@@ -55,7 +62,15 @@ def read_panel(
         positions = locate(records, clock, ticks_for(clock.step, records.times))
     panel = to_panel(records, positions, clock, loaded.options)
     spacing = {"freq": clock.freq, "step": None if clock.dated else clock.step.count}
-    return dataclasses.replace(panel, schema=loaded.schema | spacing)
+    return _set_apart(dataclasses.replace(panel, schema=loaded.schema | spacing), groups)
+
+
+def _set_apart(panel: Panel, groups: Sequence[str]) -> Panel:
+    static = dict(panel.static)
+    apart = {name: static.pop(name) for name in dict.fromkeys(groups)}
+    categorical = [name for name in panel.schema["categorical"] if name not in apart]
+    schema = panel.schema | {"static": list(static), "categorical": categorical}
+    return dataclasses.replace(panel, static=static, groups=apart, schema=schema)
 
 
 def describe(panel: Panel) -> str:
