@@ -19,12 +19,13 @@ HERE = Path(__file__).resolve().parent
 
 
 def parser(
-    description: str | None, parts: Sequence[str], *, peer: bool = True
+    description: str | None, parts: Sequence[str], *, data: bool = True, peer: bool = True
 ) -> argparse.ArgumentParser:
     """Return the flags that every benchmark has."""
     flags = argparse.ArgumentParser(description=description)
-    data = os.environ.get("JAXTRAIN_DATA")
-    flags.add_argument("--data", type=Path, default=data, required=not data, help="the data folder")
+    if data:
+        usual = os.environ.get("JAXTRAIN_DATA")
+        flags.add_argument("--data", type=Path, default=usual, required=not usual, help="the data folder")
     flags.add_argument("--only", nargs="+", choices=parts, default=parts, help="the parts to run")
     flags.add_argument("--json", type=Path, help="also write the results to this file")
     if peer:

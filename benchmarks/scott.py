@@ -32,7 +32,7 @@ from jaxtrain.forecast._sources import Windows, training_lengths
 from jaxtrain.forecast._train import check_options, objective, read_for_training
 from jaxtrain.zoo import _registry
 
-BATCH, STEPS_PER_EPOCH, POINTS, TUNING_SEED = 32, 50, 6, 100
+BATCH, POINTS, TUNING_SEED = 32, 6, 100
 OPTIMIZERS = {"SGD": optax.sgd, "Adam": optax.adam, "Adagrad": optax.adagrad}
 FIRST_GUESS = {"SGD": -3, "Adam": -5, "Adagrad": -2}  # Rates are 10 ** (notch / 2).
 METHODS = [
@@ -82,22 +82,23 @@ class Problem:
         self.budget, self.recipe = budget, make_recipe(panel, chosen)
         lengths = training_lengths(panel, chosen.horizon, chosen.validation)
         windows = Windows(panel, self.recipe, lengths)
-        self.source = windows.training().sampled(BATCH, STEPS_PER_EPOCH)
-        labels = label_rows(self.source.population(), chosen.strata)
+        self.windows = windows.training()
+        everything = self.windows.in_order()
+        labels = label_rows(everything.population(), chosen.strata)
         # The windows are labelled once, for all runs.
-        population = dataclasses.replace(self.source.population(), own=lambda _: labels)
-        self.source = dataclasses.replace(self.source, population=lambda: population)
-        self.train_loss = mean_loss(self.source)
+        self.population = dataclasses.replace(everything.population(), own=lambda _: labels)
+        self.train_loss = mean_loss(everything)
         self.held_out_loss = mean_loss(windows.validation().in_order())
 
-    def fit(self, seed: int, on_epoch: Callable, gradient: Any, optimizer: Any) -> None:
+    def fit(self, seed: int, on_epoch: Callable, gradient: Any, optimizer: Any, steps: int) -> None:
+        source = self.windows.sampled(BATCH, steps)
         network = _registry.find(**self.recipe.network)
         model = jt.forecast.Forecaster(self.recipe, network, seed).model
         with contextlib.suppress(Spent):
             jt.fit(
                 model,
                 objective,
-                self.source,
+                dataclasses.replace(source, population=lambda: self.population),
                 optimizer=optimizer,
                 gradient=gradient,
                 strata=None if gradient == "plain" else [],
@@ -143,8 +144,10 @@ class Problem:
 
         # As part of the state, the rate needs no compilation of its own.
         optimizer = optax.inject_hyperparams(lambda rate: rule(rate))(rate)
+        # Timed epochs have about equal evaluations, so the host's pauses count alike for all.
+        steps = 50 if kind in ("scsg", "scott") or seed == TUNING_SEED else 200
         with contextlib.suppress(FloatingPointError):
-            self.fit(seed, on_epoch, "plain" if kind == "cosine" else kind, optimizer)
+            self.fit(seed, on_epoch, "plain" if kind == "cosine" else kind, optimizer, steps)
         return lines
 
     def tuned_rate(self, method: tuple[str, str]) -> float:
@@ -161,16 +164,16 @@ class Problem:
         return 10 ** (notch / 2)
 
     def step_seconds(self, gradient: Any) -> float:
-        """Return the median time of an Adam step, over 40 epochs."""
+        """Return the median time of an Adam step, over 4 long epochs."""
         times = []
 
         def on_epoch(*_: Any) -> None:
             times.append(time.perf_counter())
-            if len(times) > 40:
+            if len(times) > 4:
                 raise Spent
 
-        self.fit(0, on_epoch, gradient, optax.adam(1e-4))
-        return float(np.median(np.diff(times))) / STEPS_PER_EPOCH
+        self.fit(0, on_epoch, gradient, optax.adam(1e-4), 500)
+        return float(np.median(np.diff(times))) / 500
 
 
 def mean_loss(source: Resident) -> Callable[[jt.Model], float]:

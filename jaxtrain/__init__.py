@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jaxtrain._version import __version__
 
 if TYPE_CHECKING:
-    from jaxtrain import data, forecast, layers, ocr, optim, zoo
+    from jaxtrain import data, experiments, forecast, layers, ocr, optim, zoo
     from jaxtrain._core._errors import JaxtrainError
     from jaxtrain._core._fit import fit
     from jaxtrain._core._loss import Loss
@@ -25,6 +25,7 @@ __all__ = [
     "Run",
     "__version__",
     "data",
+    "experiments",
     "fit",
     "forecast",
     "layers",

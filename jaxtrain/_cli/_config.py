@@ -1,13 +1,11 @@
 """`--config` files, whose settings become the defaults of a command's flags."""
 
-import json
 from typing import Any
 
 import click
 
 from jaxtrain._core._errors import InputError, suggest
 from jaxtrain._core._files import local_path
-from jaxtrain.data._text_files import read_text
 
 
 def read_config(context: click.Context, _: click.Parameter, file: str | None) -> None:
@@ -45,16 +43,10 @@ def _as_text(value: Any) -> str:
 
 
 def _settings_in(file: str) -> dict[str, Any]:
-    import yaml
+    from jaxtrain.data._yaml import read_yaml
 
-    text = read_text(local_path(file))
-    try:
-        # Values stay text until their flag converts them, so a column named `no` or `007` survives.
-        is_json = text.lstrip().startswith("{") and file.lower().endswith(".json")
-        settings = json.loads(text) if is_json else yaml.load(text, yaml.BaseLoader)
-    except (yaml.YAMLError, ValueError) as error:
-        problem = str(error).replace('in "<unicode string>", ', "")
-        raise InputError(f"{file} is not valid YAML or JSON: {problem}") from None
+    # Values stay text until their flag converts them, so a column named `no` or `007` survives.
+    settings = read_yaml(local_path(file), as_text=True)
     if not isinstance(settings or {}, dict):
         raise InputError(f"{file} must map options to values, with lines such as `epochs: 20`.")
     return settings or {}

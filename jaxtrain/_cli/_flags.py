@@ -10,11 +10,10 @@ from typing import Any
 import click
 
 from jaxtrain._cli._config import read_config
+from jaxtrain._cli._output import json_flag
 from jaxtrain._core._options import declaration
 
 _ONE_WAY = ("resume", "overwrite", "verbose", "full_batch")
-
-json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
 
 def option_flags(

@@ -8,8 +8,8 @@ import click
 import pandas as pd
 
 import jaxtrain.forecast as library
-from jaxtrain._cli._flags import json_flag, option_flags, training_flags
-from jaxtrain._cli._output import print_json, print_summary, run_summary
+from jaxtrain._cli._flags import option_flags, training_flags
+from jaxtrain._cli._output import json_flag, print_json, print_summary, run_summary
 from jaxtrain._cli._runtime import set_up_cpu
 from jaxtrain._core._files import local_path, write_whole
 from jaxtrain.forecast._cutoffs import CUTOFFS

@@ -2,8 +2,7 @@
 
 import click
 
-from jaxtrain._cli._flags import json_flag
-from jaxtrain._cli._output import print_summary, run_summary
+from jaxtrain._cli._output import json_flag, print_summary, run_summary
 from jaxtrain._core._run import load_run
 from jaxtrain._core._run_folder import RunFolder
 

@@ -6,17 +6,19 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import click
 
 from jaxtrain._core._errors import DivergedError, JaxtrainError
+from jaxtrain._core._signals import exit_on_sigterm
 from jaxtrain._version import __version__
 
 _COMMANDS = {
     "demo": "Train a forecaster and a recogniser on data that comes with jaxtrain.",
     "forecast": "Train, use and test forecasters.",
     "ocr": "Train, use and test text-line recognisers.",
+    "tasks": "Run lists of training tasks, on one machine or many.",
     "info": "Describe a run folder.",
 }
 
@@ -61,7 +63,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
     except JaxtrainError as error:
         click.echo(f"Error: {error}", err=True)
-        return 1 if isinstance(error, DivergedError) else 2
+        return 1 if isinstance(error, DivergedError | TimeoutError) else 2
     finally:
         log.removeHandler(handler)
         log.propagate = propagated
@@ -71,7 +73,7 @@ def main() -> NoReturn:
     """The entry point, which also settles what only a whole process may."""
     # A shell starts background jobs with SIGINT ignored, but `kill -INT` should still stop a run.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, _terminate)
+    exit_on_sigterm()
     # Results are data, so they are UTF-8 whatever the locale. Odd bytes in paths pass through.
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
@@ -79,7 +81,3 @@ def main() -> NoReturn:
     # file there can't stand in for an installed package.
     sys.path.append(os.curdir)
     sys.exit(run())
-
-
-def _terminate(number: int, _: Any) -> NoReturn:
-    raise SystemExit(128 + number)

@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 import jaxtrain.ocr as library
-from jaxtrain._cli._flags import json_flag, option_flags, training_flags
-from jaxtrain._cli._output import print_json, print_summary, run_summary
+from jaxtrain._cli._flags import option_flags, training_flags
+from jaxtrain._cli._output import json_flag, print_json, print_summary, run_summary
 from jaxtrain._cli._runtime import set_up_cpu
 from jaxtrain.ocr._options import OcrOptions, ReadOptions, TestOptions
 from jaxtrain.ocr._synth import SynthOptions

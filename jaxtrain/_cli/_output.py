@@ -2,12 +2,16 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from jaxtrain._core._configuration import plain
-from jaxtrain._core._run import Run
+
+if TYPE_CHECKING:
+    from jaxtrain._core._run import Run
+
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
 
 def print_json(summary: Mapping[str, Any]) -> None:
@@ -23,7 +27,7 @@ def print_summary(summary: Mapping[str, Any], as_json: bool) -> None:
     return click.echo("\n".join(f"{name:{width}}{_as_text(x)}" for name, x in shown.items()))
 
 
-def run_summary(run: Run) -> dict[str, Any]:
+def run_summary(run: "Run") -> dict[str, Any]:
     return {
         "run": str(run.workdir),
         "kind": run.kind,

@@ -8,11 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from flax import nnx
 
-from jaxtrain._core import _variables
 from jaxtrain._core._errors import InputTypeError
-from jaxtrain._core._model import Model
 
 # Read out of Flax's and Optax's objects, so their names may change with those libraries. Only
 # names that both sides have are compared.
@@ -37,23 +34,6 @@ def plain(value: Any) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
     raise InputTypeError(f"config may hold only text, numbers, lists and dicts; got {value!r:.60}.")
-
-
-def describe_model(model: Model) -> dict[str, Any]:
-    """Return the shapes of a model's variables, which are frozen, and settings such as dropout."""
-    variables = _variables.stored(model.module)
-    arrays = _variables.values_of(variables)
-    return {
-        "variables": {name: _variables.signature(array) for name, array in arrays.items()},
-        "frozen": [name for name, variable in variables.items() if _variables.is_frozen(variable)],
-        "settings": {
-            "/".join(map(str, (*path, name))): value
-            for path, layer in nnx.iter_modules(model.module)
-            if type(layer).__module__.startswith(("flax.", "jaxtrain."))
-            for name, value in vars(layer).items()
-            if isinstance(value, float)
-        },
-    }
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -31,8 +31,22 @@ class StorageError(JaxtrainError, OSError):
     """A file could not be read or written."""
 
 
+class MissingExtraError(JaxtrainError, ImportError):
+    """An optional dependency is not installed."""
+
+
+class WaitingError(JaxtrainError, TimeoutError):
+    """Tasks were not finished in the time allowed."""
+
+
 class DivergedError(JaxtrainError, FloatingPointError):
     """The loss or its gradient stayed non-finite."""
+
+
+def missing_extra(what: str, extra: str) -> MissingExtraError:
+    return MissingExtraError(
+        f"{what} needs the {extra} extra. In jaxtrain's source folder, run: pip install '.[{extra}]'"
+    )
 
 
 def some(items: Iterable[object], limit: int = 5, separator: str = ", ") -> str:

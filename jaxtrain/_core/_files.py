@@ -1,7 +1,11 @@
 """Writing a file so that a failure leaves the old one whole."""
 
 import contextlib
+import errno
 import os
+import shutil
+import sys
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -33,11 +37,11 @@ def writing(path: PathLike) -> Iterator[None]:
         ) from error
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    """Replace the file at `path` in one step, making its folder if need be."""
+def write_whole(path: Path, content: bytes, *, shared: bool = False) -> None:
+    """Replace the file at `path` in one step. `shared` says that others may be writing it too."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give the name of a file.")
-    partial = path.with_name(f".{path.name}.partial")
+    partial = beside(path) if shared else path.with_name(f".{path.name}.partial")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -45,3 +49,45 @@ def write_whole(path: Path, content: bytes) -> None:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def beside(path: Path) -> Path:
+    """Return a hidden name, which no other writer has, under which to make `path`."""
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}.partial")
+
+
+def link_tree(source: Path, target: Path) -> None:
+    """Copy a folder, by hard links where the file system has them."""
+
+    def link(old: str, new: str) -> None:
+        try:
+            os.link(old, new)
+        except OSError:
+            shutil.copy2(old, new)
+
+    with writing(target):
+        shutil.copytree(source, target, symlinks=True, copy_function=link, dirs_exist_ok=True)
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[bool]:
+    """Lock a file or folder, and say whether that worked. The lock dies with its process."""
+    if sys.platform == "win32":
+        yield True
+        return
+    import fcntl
+
+    mode = os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT
+    descriptor, free = os.open(path, mode, 0o666), True
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            # Any other error is a file system without locks, which is no reason not to train.
+            free = error.errno != errno.EWOULDBLOCK
+        yield free
+    finally:
+        # Closing is not enough while a forked data loader holds a copy of the descriptor.
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)

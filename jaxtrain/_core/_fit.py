@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxtrain._core._configuration import describe_model, plain
+from jaxtrain._core._configuration import plain
 from jaxtrain._core._devices import DeviceChoice, Devices
 from jaxtrain._core._errors import (
     InputError,
@@ -26,9 +26,11 @@ from jaxtrain._core._live_state import LiveState
 from jaxtrain._core._loop import Loop, Rules
 from jaxtrain._core._loss import RESERVED
 from jaxtrain._core._model import Model
+from jaxtrain._core._model_summary import describe_model
 from jaxtrain._core._network import Network
+from jaxtrain._core._notes import note
 from jaxtrain._core._phases import label_strata, prepare
-from jaxtrain._core._progress import Progress, note
+from jaxtrain._core._progress import Progress
 from jaxtrain._core._run import Run, make_run
 from jaxtrain._core._run_folder import RunFolder
 from jaxtrain._core._step import Objective, Step

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxtrain._core._ledger import Record
 from jaxtrain._core._loss import RESERVED
+from jaxtrain._core._notes import note
 
 _SECONDS_BETWEEN_LINES = 60
 
@@ -49,12 +50,6 @@ class Progress:
         if self._bar is not None:
             self._bar.close()
             self._bar = None
-
-
-def note(line: str, enabled: bool = True) -> None:
-    """Tell the user something on standard error."""
-    if enabled:
-        print(line, file=sys.stderr, flush=True)
 
 
 def _open_bar(total: int | None, step: int) -> Any:

@@ -1,24 +1,19 @@
 """The files of a run folder, and the rules for starting or resuming in one."""
 
 import contextlib
-import errno
-import importlib.metadata
 import json
-import os
-import platform
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 from jaxtrain._core import _checkpoints
 from jaxtrain._core._configuration import plain
 from jaxtrain._core._errors import InputError, MissingFileError, OccupiedError
-from jaxtrain._core._files import PathLike, local_path, write_whole, writing
+from jaxtrain._core._files import PathLike, local_path, locked, write_whole, writing
 from jaxtrain._core._ledger import Record
+from jaxtrain._core._provenance import versions
 from jaxtrain._version import __version__
 
 FORMAT = 1
-_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 # A file manager's or a notebook's litter does not make a folder occupied.
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", ".run.json.partial"}
 
@@ -63,9 +58,7 @@ class RunFolder:
         return self.read_info()["devices"] if self.holds_run() else None
 
     def write_info(self, info: dict[str, Any]) -> None:
-        versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
-        versions = {"jaxtrain": __version__, "python": platform.python_version(), **versions}
-        text = json.dumps(plain({"format": FORMAT, **info, "versions": versions}), indent=2)
+        text = json.dumps(plain({"format": FORMAT, **info, "versions": versions()}), indent=2)
         write_whole(self._info, f"{text}\n".encode())
 
     def write_history(self, history: list[Record]) -> None:
@@ -126,28 +119,13 @@ class RunFolder:
         """Make the folder and keep other trainers out. The lock dies with its process."""
         with writing(self.name):
             self.path.mkdir(parents=True, exist_ok=True)
-        if sys.platform == "win32":
+        with locked(self.path) as free:
+            if not free:
+                raise OccupiedError(
+                    f"Another process is training in {self.name}. "
+                    "Wait for it or stop it, or choose another folder."
+                )
             yield
-            return
-        import fcntl
-
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                # Any other error is a file system without locks, which is no reason not to train.
-                if error.errno == errno.EWOULDBLOCK:
-                    raise OccupiedError(
-                        f"Another process is training in {self.name}. "
-                        "Wait for it or stop it, or choose another folder."
-                    ) from None
-            yield
-        finally:
-            # Closing is not enough while a forked data loader holds a copy of the descriptor.
-            with contextlib.suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_UN)
-            os.close(descriptor)
 
 
 def _line(record: Record) -> bytes:

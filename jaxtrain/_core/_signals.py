@@ -1,12 +1,18 @@
 """Holding back SIGINT and SIGTERM until the run can stop cleanly."""
 
 import signal
+import sys
 import threading
 from typing import Any, Self
 
 
 class Abandoned(KeyboardInterrupt):
     """A second Ctrl-C. It can land anywhere, so the state is not to be saved."""
+
+
+def exit_on_sigterm() -> None:
+    """Let SIGTERM unwind the stack, as Ctrl-C does. Only for a process that is jaxtrain's own."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
 
 class Signals:

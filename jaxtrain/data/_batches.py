@@ -27,6 +27,24 @@ def as_batch(tree: Any, what: str) -> Any:
     return batch
 
 
+def as_weights(given: Any, rows: int, what: str) -> np.ndarray:
+    """Check the weights that a user gave to `rows` samples."""
+    try:
+        weights = np.asarray(given, float)
+    except (TypeError, ValueError) as error:
+        raise InputTypeError(f"The weights of the {what} must be numbers ({error}).") from None
+    if weights.shape != (rows,):
+        raise InputError(f"Give one weight for each of the {rows} {what}; got {weights.shape}.")
+    if len(wrong := np.flatnonzero(~np.isfinite(weights) | (weights < 0))):
+        raise InputError(
+            f"Row {wrong[0]} of the {what} has weight {weights[wrong[0]]}. "
+            "A weight must be finite, and at least 0."
+        )
+    if not weights.any():
+        raise InputError(f"All the {what} have weight 0, so there is nothing to learn.")
+    return weights
+
+
 def count_rows(batch: Any) -> int:
     return len(jax.tree.leaves(batch)[0])
 

@@ -4,7 +4,7 @@ import datetime
 import io
 from typing import Any
 
-from jaxtrain._core._errors import InputError, some, suggest
+from jaxtrain._core._errors import InputError, missing_extra, some, suggest
 from jaxtrain.data._header import SAMPLE_ROWS, assemble, columns_of, find_header
 from jaxtrain.data._numbers import is_number
 from jaxtrain.data._table import Notation, Table, fold
@@ -15,9 +15,7 @@ def read_excel(name: str, content: bytes, given: Notation, usual: Notation) -> T
     try:
         import python_calamine
     except ImportError:
-        raise InputError(
-            f'{name}: reading it needs the excel extra. Run: pip install "jaxtrain[excel]"'
-        ) from None
+        raise missing_extra(f"Reading {name}", "excel") from None
     try:
         book = python_calamine.load_workbook(io.BytesIO(content))
         sheets = {

@@ -8,7 +8,7 @@ import pandas as pd
 
 from jaxtrain._core._errors import InputError, InputTypeError, check_count, some
 from jaxtrain._core._files import PathLike, local_path
-from jaxtrain._core._progress import note
+from jaxtrain._core._notes import note
 from jaxtrain.forecast import _cutoffs
 from jaxtrain.forecast._frames import check_levels, levels_in
 from jaxtrain.forecast._input._options import DataOptions

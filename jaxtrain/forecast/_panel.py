@@ -123,11 +123,13 @@ class Panel:
             past={name: join(column, None) for name, column in self.past.items()},
         )
 
-    def head(self, lengths: np.ndarray) -> "Panel":
-        """Return the first `lengths[i]` points of each series."""
-        rows = spans(self.offsets[:-1], lengths)
+    def head(self, lengths: np.ndarray, skip: Any = 0) -> "Panel":
+        """Return the first `lengths[i]` points of each series, without the first `skip[i]`."""
+        lengths = np.maximum(lengths - skip, 0)
+        rows = spans(self.offsets[:-1] + skip, lengths)
         return dataclasses.replace(
             self,
+            clock=self.clock.advanced(skip),
             offsets=offsets_of(lengths),
             values=self.values[rows],
             known={name: column.take(rows) for name, column in self.known.items()},

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtrain._core._errors import InputError
-from jaxtrain.data._batches import checksum
+from jaxtrain.data._batches import as_weights, checksum
 from jaxtrain.data._sources import Population, Resident, Rng, in_batches
 from jaxtrain.forecast import _strata
 from jaxtrain.forecast._metrics import seasonal_errors
@@ -159,15 +159,31 @@ class Pool:
         series = self._indices(self.origins)[:, 0]
         return Origins(series, self.origins - self.data.starts[series])
 
-    def sampled(self, batch_size: int, steps: int, *, balanced: bool = False) -> Resident:
-        """Draw each epoch's windows with replacement: all equally often, or else `balanced`."""
+    def sampled(
+        self, batch_size: int, steps: int, *, balanced: bool = False, weights: Any = None
+    ) -> Resident:
+        """Draw each epoch's windows with replacement: all equally often, or else `balanced`.
+
+        `weights(frame)` makes each window that many times as likely.
+        """
+        settings: dict[str, Any] = {"batch_size": batch_size, "balanced": balanced}
+        odds = cache(lambda: self._window_odds() if balanced else None)
+        if weights is not None:
+            frame = _strata.frame_of(self.panel, self.places())
+            given = as_weights(weights(frame), len(frame), "training windows")
+            settings["weights"] = checksum(given)
+            odds = (given * (self._window_odds() if balanced else 1)).view
+            edges = np.cumsum(odds())
 
         def plan(rng: Rng) -> tuple[np.ndarray, np.ndarray]:
             rng, shape = rng or np.random.default_rng(0), (steps, batch_size)
-            drawn = self._balanced(rng, shape) if balanced else rng.choice(self.origins, shape)
+            if weights is not None:
+                drawn = self.origins[edges.searchsorted(edges[-1] * rng.random(shape), "right")]
+            else:
+                drawn = self._balanced(rng, shape) if balanced else rng.choice(self.origins, shape)
             return self._indices(drawn), np.ones(shape, np.float32)
 
-        return self._source(plan, steps, batch_size=batch_size, balanced=balanced)
+        return self._source(plan, steps, odds, **settings)
 
     def _balanced(self, rng: np.random.Generator, shape: tuple[int, int]) -> np.ndarray:
         """Draw a series whatever its length, and then a window of it, preferring recent ones."""
@@ -192,11 +208,11 @@ class Pool:
         age, fading = stops - 1 - np.arange(len(stops)), -_RECENCY / (stops - firsts)
         return odds * np.exp(age * fading) * np.expm1(fading) / np.expm1(-_RECENCY)
 
-    def _population(self, balanced: bool) -> Population:
+    def _population(self, odds: np.ndarray | None) -> Population:
         panel, places, ends = self.panel, self.places(), self.data.limits - self.data.starts
         return Population(
             indices=self._indices(self.origins),
-            odds=self._window_odds() if balanced else None,
+            odds=odds,
             fields=_strata.fields_of(panel, places, self.spec.season),
             features=lambda rows: _strata.shapes_of(
                 panel, Origins(*(x[rows] for x in places)), ends, self.spec
@@ -214,13 +230,13 @@ class Pool:
         series = np.searchsorted(self.data.starts, origins, side="right") - 1
         return np.stack([series, origins], axis=-1, dtype=np.int32, casting="unsafe")
 
-    def _source(self, plan: Any, steps: int, **settings: Any) -> Resident:
+    def _source(self, plan: Any, steps: int, odds: Any = lambda: None, **settings: Any) -> Resident:
         return Resident(
             data=self.data,
             gather=partial(_gather, self.spec),
             plan=plan,
             steps=steps,
-            population=cache(partial(self._population, settings.get("balanced", False))),
+            population=cache(lambda: self._population(odds())),
             describe=lambda: {
                 **settings,
                 "windows": len(self.origins),

@@ -55,15 +55,17 @@ def fields_of(panel: Panel, origins: Origins, season: int) -> dict[str, Callable
     }
 
 
+def frame_of(panel: Panel, origins: Origins) -> pd.DataFrame:
+    """Describe each window to a user's function: its series, first forecast time and constants."""
+    columns = {name: _by_window(x, origins) for name, x in (panel.static | panel.groups).items()}
+    names = np.array(panel.ids, object)[origins.series]
+    return pd.DataFrame({"unique_id": names, "ds": panel.clock.times(*origins), **columns})
+
+
 def own_labels(panel: Panel, origins: Origins, given: Any) -> Any:
     """Label the windows by a function of their frame, or by a label for each series."""
     if callable(given):
-        frame = {
-            "unique_id": np.array(panel.ids, object)[origins.series],
-            "ds": panel.clock.times(*origins),
-            **{name: _by_window(x, origins) for name, x in (panel.static | panel.groups).items()},
-        }
-        return given(pd.DataFrame(frame))
+        return given(frame_of(panel, origins))
     if isinstance(given, Mapping | pd.Series) and not _is_numbered(given, panel):
         named = {str(name): label for name, label in given.items()}
         if missing := [name for name in panel.ids if name not in named]:

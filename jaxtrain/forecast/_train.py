@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from jaxtrain._core._errors import InputError, suggest
 from jaxtrain._core._files import PathLike
 from jaxtrain._core._fit import fit
 from jaxtrain._core._loss import Loss
-from jaxtrain._core._progress import note
+from jaxtrain._core._notes import note
 from jaxtrain._core._run import Run
 from jaxtrain.forecast import _saved
 from jaxtrain.forecast._forecaster import Forecaster
@@ -42,7 +43,12 @@ _LOG = logging.getLogger("jaxtrain")
 
 
 def train(
-    data: Any, *, horizon: int, workdir: PathLike | None = None, **options: Any
+    data: Any,
+    *,
+    horizon: int,
+    workdir: PathLike | None = None,
+    weights: Callable[[Any], Any] | None = None,
+    **options: Any,
 ) -> Forecaster:
     """Train one network on all the series in `data`, and return it ready to predict.
 
@@ -50,10 +56,12 @@ def train(
         data: A path, a pandas frame or series, an array, or a list or dict of arrays.
         horizon: Steps to forecast.
         workdir: The run folder.
+        weights: Gives each training window's weight in the loss, from a frame with a row for
+            each: `unique_id`, `ds` (its first forecast step) and any static columns.
         **options: The flags of `jaxtrain forecast train`, such as `model`, `season` and `known`.
     """
     chosen = check_options(options | {"horizon": horizon}, workdir)
-    return train_on(read_for_training(data, chosen), chosen, workdir)
+    return train_on(read_for_training(data, chosen), chosen, workdir, weights)
 
 
 def check_options(keywords: dict[str, Any], workdir: PathLike | None) -> ForecastOptions:
@@ -82,7 +90,9 @@ def read_for_training(data: Any, options: ForecastOptions) -> Panel:
     return panel
 
 
-def train_on(panel: Panel, options: ForecastOptions, workdir: PathLike | None) -> Forecaster:
+def train_on(
+    panel: Panel, options: ForecastOptions, workdir: PathLike | None, weights: Any = None
+) -> Forecaster:
     lengths = training_lengths(panel, options.horizon, options.validation)
     recipe = make_recipe(panel, options)
     windows = Windows(panel, recipe, lengths)
@@ -104,7 +114,7 @@ def train_on(panel: Panel, options: ForecastOptions, workdir: PathLike | None) -
     forecaster.run = fit(
         forecaster.model,
         objective,
-        _batches(training, options),
+        _batches(training, options, weights),
         validation.in_order(),
         evaluate=None if options.monitor.endswith("loss") else held_out.metrics,
         workdir=workdir,
@@ -129,7 +139,8 @@ def train_on(panel: Panel, options: ForecastOptions, workdir: PathLike | None) -
         if not refits or _saved.refit_source(folder) != source:
             _saved.remove_refit(folder)
     if refits:
-        forecaster.refit_run = _refit(forecaster, windows.training(whole=True), options, folder)
+        batches = _batches(windows.training(whole=True), options, weights)
+        forecaster.refit_run = _refit(forecaster, batches, options, folder)
     return forecaster
 
 
@@ -137,14 +148,16 @@ def objective(net: Any, batch: Batch) -> Loss:
     return net.loss(batch)
 
 
-def _batches(pool: Pool, options: ForecastOptions) -> Any:
+def _batches(pool: Pool, options: ForecastOptions, weights: Any) -> Any:
     assert options.batch_size is not None and options.steps_per_epoch is not None
     balanced = options.sampling == "balanced"
-    return pool.sampled(options.batch_size, options.steps_per_epoch, balanced=balanced)
+    return pool.sampled(
+        options.batch_size, options.steps_per_epoch, balanced=balanced, weights=weights
+    )
 
 
 def _refit(
-    forecaster: Forecaster, pool: Pool, options: ForecastOptions, folder: Path | None
+    forecaster: Forecaster, batches: Any, options: ForecastOptions, folder: Path | None
 ) -> Run:
     """Go on from the best epoch, now with the validation steps, which are the most recent."""
     epochs = max(round(_REFIT_SHARE * (forecaster.run.best_epoch or 1)), 1)
@@ -166,7 +179,7 @@ def _refit(
     return fit(
         forecaster.model,
         objective,
-        _batches(pool, options),
+        batches,
         workdir=folder and folder / _saved.REFIT,
         config={"source": _saved.fingerprint(forecaster.model)},
         kind="refit",

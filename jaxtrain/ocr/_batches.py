@@ -50,7 +50,12 @@ def stack_images(images: Sequence[Any], width: int) -> dict[str, np.ndarray]:
 
 
 def training_batches(
-    images: Sequence[Any], labels: Sequence[np.ndarray], batch_size: int, *, augmented: bool
+    images: Sequence[Any],
+    labels: Sequence[np.ndarray],
+    batch_size: int,
+    *,
+    augmented: bool,
+    weights: np.ndarray | None = None,
 ) -> Stream:
     """Use every line once an epoch, in batches of similar width and in random order."""
     widths = np.array([image.shape[1] for image in images])
@@ -68,7 +73,8 @@ def training_batches(
         if augmented and rng is not None:
             share, width = share_in(epoch_of(rng)), padded[bucket]
             chosen = [augment(x, width, rng) if rng.random() < share else x for x in chosen]
-        return stack_images(chosen, padded[bucket]) | {"labels": rows}
+        weighted = {} if weights is None else {"weights": weights[lines].astype(np.float32)}
+        return stack_images(chosen, padded[bucket]) | {"labels": rows} | weighted
 
     def batches(rng: Rng) -> Iterator[Any]:
         shuffle = np.asarray if rng is None else rng.permutation
@@ -88,6 +94,6 @@ def training_batches(
             "batch_size": batch_size,
             "lines": len(images),
             "augment": augmented,
-            "checksum": checksum([list(images), list(labels)]),
+            "checksum": checksum([list(images), list(labels), weights]),
         },
     )

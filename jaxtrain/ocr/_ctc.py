@@ -57,4 +57,4 @@ def objective(net: Any, batch: dict[str, jax.Array]) -> Loss:
     past_the_end = jnp.arange(logits.shape[1]) >= frames[:, None]
     losses = optax.ctc_loss(logits, past_the_end.astype(float), labels, (labels == 0).astype(float))
     # Optax gives an impossible alignment a large finite loss, and real gradients.
-    return Loss(losses, weights=frames >= frames_needed(labels))
+    return Loss(losses, weights=(frames >= frames_needed(labels)) * batch.get("weights", 1))

@@ -52,13 +52,15 @@ class Report(Mapping[str, Any]):
 
     def write_html(self, file: PathLike, *, worst: int = 50) -> None:
         """Write one page with the scores, and the `worst` lines beside their images."""
+        write_whole(local_path(file), self._html(worst))
+
+    def _html(self, worst: int = 50) -> bytes:
         from jaxtrain.ocr._html import page
 
         wrong = [index for index, reading in enumerate(self.readings) if reading.errors]
         wrong = sorted(wrong, key=lambda index: -self.readings[index].errors)[:worst]
         shown = zip((self.readings[index] for index in wrong), self._pixels(wrong), strict=True)
-        content = page(self._summary(), self._tables(), list(shown))
-        write_whole(local_path(file), content.encode(errors="replace"))
+        return page(self._summary(), self._tables(), list(shown)).encode(errors="replace")
 
     def _summary(self) -> str:
         return (

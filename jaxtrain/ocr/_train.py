@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 import gzip
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxtrain._core._files import PathLike, local_path, write_whole
 from jaxtrain._core._fit import fit
-from jaxtrain.data._batches import checksum
+from jaxtrain.data._batches import as_weights, checksum
 from jaxtrain.ocr import _ctc
 from jaxtrain.ocr._batches import training_batches
 from jaxtrain.ocr._design import Design
@@ -27,7 +27,12 @@ _LINES_TO_SEE, _LEAST_EPOCHS, _MOST_EPOCHS = 40_000, 10, 60
 
 
 def train(
-    inputs: Any, *, valid: Any = None, workdir: PathLike | None = None, **options: Any
+    inputs: Any,
+    *,
+    valid: Any = None,
+    workdir: PathLike | None = None,
+    weights: Callable[[Any], Any] | None = None,
+    **options: Any,
 ) -> Recognizer:
     """Train a recogniser on transcribed lines, and return it at its best epoch.
 
@@ -36,6 +41,8 @@ def train(
             or (image, text) pairs.
         valid: The same, to validate on. By default, a seeded share of `inputs`.
         workdir: The run folder.
+        weights: Gives each training line's weight in the loss, from a frame with its `name` and
+            `text`.
         **options: The flags of `jaxtrain ocr train`, such as `epochs`, `spec` and `load`.
     """
     chosen = OcrOptions.from_keywords(options)
@@ -76,6 +83,7 @@ def train(
         [labels_of(line, recipe) for line in lines],
         chosen.batch_size,
         augmented=chosen.augment,
+        weights=None if weights is None else _weigh(lines, texts, weights),
     )
     recognizer.run = fit(
         recognizer.model,
@@ -88,6 +96,13 @@ def train(
         **keywords,
     )
     return recognizer
+
+
+def _weigh(lines: Sequence[Line], texts: Sequence[str], weights: Callable[[Any], Any]) -> Any:
+    import pandas as pd
+
+    frame = pd.DataFrame({"name": [line.name for line in lines], "text": texts})
+    return as_weights(weights(frame), len(frame), "training lines")
 
 
 def _defaults_for(lines: int) -> dict[str, int]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain._core._errors import InputError
+from jaxtrain._core._errors import InputError, missing_extra
 
 _GATES = ("inputGate", "forgetGate", "blockInput", "outputGate")
 
@@ -37,9 +37,7 @@ def _schema(file: Path) -> Any:
     try:
         from coremltools.proto import Model_pb2
     except ImportError as error:
-        raise InputError(
-            f"Reading {file} needs the coreml extra. Run: pip install coremltools"
-        ) from error
+        raise missing_extra(f"Reading {file}", "coreml") from error
     finally:
         log.setLevel(level)
     return Model_pb2

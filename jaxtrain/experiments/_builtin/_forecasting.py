@@ -1,0 +1,121 @@
+"""Forecasting tasks."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxtrain import forecast
+from jaxtrain._core._errors import InputError, check_count
+from jaxtrain.experiments._builtin._fitted import RunModel, check_dataset, weights_from
+from jaxtrain.experiments._segments import check_segments, locate
+from jaxtrain.forecast import _cutoffs
+from jaxtrain.forecast._input._options import DataOptions
+from jaxtrain.forecast._input._read import read_panel
+from jaxtrain.forecast._metrics import SCORED_LEVELS
+from jaxtrain.forecast._panel import Panel, spans
+from jaxtrain.forecast._train import check_options, read_for_training, train_on
+
+
+class Series:
+    """The dataset `series`.
+
+    Args:
+        data: As for `jt.forecast.train`.
+        segments: The times to train, validate and test on. A forecast starts at every horizon of
+            the test segment.
+        windows: Without segments, this many horizons at the end are tested on.
+        **columns: How to read `data`, such as `id`, `time`, `target` and `known`.
+    """
+
+    def __init__(self, data: Any, segments: Any = None, windows: int = 1, **columns: Any) -> None:
+        check_count("windows", windows)
+        self._options = DataOptions.from_keywords(columns)
+        self.data, self.columns, self.windows = data, columns, windows
+        self.segments = None if segments is None else check_segments(segments)
+
+    def calendar(self) -> pd.Index:
+        return _calendar(read_panel(self.data, self._options))
+
+    def training(self, panel: Panel, horizon: int) -> tuple[Panel, dict[str, int]]:
+        """Return the part to train and validate on, and the options that this implies."""
+        if self.segments is None:
+            return panel.head(self.cutoffs(panel, horizon)[0]), {}
+        times = _calendar(panel)
+        parts = locate(self.segments, times)
+        first, stop = parts["train"].start, parts.get("valid", parts["train"]).stop
+        skipped, kept = _points_before(panel, times, [first, stop])
+        options = {"validation": len(parts["valid"])} if "valid" in parts else {}
+        return panel.head(kept, skipped), options
+
+    def cutoffs(self, panel: Panel, horizon: int) -> np.ndarray:
+        """Return how much of each series each forecast may see, shape (forecasts, series)."""
+        if self.segments is None:
+            return _cutoffs.rolling_lengths(panel, horizon, self.windows, None, None)
+        times = _calendar(panel)
+        return _points_before(panel, times, locate(self.segments, times)["test"][::horizon])
+
+    def tested(self, panel: Panel, forecasts: pd.DataFrame) -> pd.DataFrame:
+        """Drop the steps that reach past the test segment."""
+        if self.segments is None:
+            return forecasts
+        times = _calendar(panel)
+        inside = forecasts["ds"].isin(times[locate(self.segments, times)["test"]])
+        return forecasts[inside].reset_index(drop=True)
+
+
+def _calendar(panel: Panel) -> pd.Index:
+    # Series that start together share their times, so the longest of them stands for all.
+    longest = pd.Series(panel.lengths).groupby(panel.clock.origins).idxmax().to_numpy()
+    lengths = panel.lengths[longest]
+    times = panel.clock.times(np.repeat(longest, lengths), spans(0 * lengths, lengths))
+    return times.unique().sort_values()
+
+
+def _points_before(panel: Panel, times: pd.Index, places: Any) -> np.ndarray:
+    series, places = np.arange(len(panel)), np.asarray(places)
+    last = times[np.maximum(places - 1, 0)].repeat(len(panel))
+    seen = panel.clock.positions(np.tile(series, len(places)), last).reshape(len(places), -1) + 1
+    return np.clip(seen * (places > 0)[:, None], 0, panel.lengths)
+
+
+class ForecastModel(RunModel):
+    """The model `forecaster`, which takes the options of `jt.forecast.train`.
+
+    Attributes:
+        forecaster: Once fitted or loaded, the `jt.forecast.Forecaster`.
+    """
+
+    forecaster: forecast.Forecaster
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(options)
+        if misplaced := set(options) & set(vars(DataOptions())):
+            raise InputError(f"{min(misplaced)} says how to read the data. Give it to the dataset.")
+        check_options({"horizon": 1} | self.options, None)
+        if "horizon" not in options:
+            raise InputError("the key 'horizon' is missing. Add it.")
+
+    def fit(self, dataset: Series, *, workdir: Path, reweighter: Any = None, **more: Any) -> None:
+        check_dataset(dataset, Series, "series")
+        given = self.options | dataset.columns | more
+        panel = read_for_training(dataset.data, check_options(given, workdir))
+        panel, implied = dataset.training(panel, given["horizon"])
+        options = check_options(implied | given, workdir)
+        self.forecaster = train_on(panel, options, workdir, weights_from(reweighter))
+        self._run = self.forecaster.run
+
+    def predict(self, dataset: Any) -> pd.DataFrame:
+        """Forecast a `Series`' test part, beside its actual `y`, or what follows any other data."""
+        self.run  # noqa: B018  (It raises if there is none.)
+        if not isinstance(dataset, Series):
+            return self.forecaster.predict(dataset)
+        panel = self.forecaster._read(dataset.data, dataset.columns)
+        origins = _cutoffs.origins_of(panel, dataset.cutoffs(panel, self.forecaster.horizon))
+        _cutoffs.warn_of_absent(panel, origins.series)
+        return dataset.tested(panel, self.forecaster._rolling(panel, origins, [*SCORED_LEVELS]))
+
+    def load(self, folder: Path) -> None:
+        self.forecaster = forecast.load(folder)
+        self._run = self.forecaster.run

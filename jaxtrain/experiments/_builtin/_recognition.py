@@ -1,0 +1,67 @@
+"""Recognition tasks."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from jaxtrain import ocr
+from jaxtrain._core._errors import InputError
+from jaxtrain.experiments._builtin._fitted import RunModel, check_dataset, weights_from
+from jaxtrain.ocr._input._transcriptions import GT_SUFFIX
+from jaxtrain.ocr._options import OcrOptions
+
+
+@dataclasses.dataclass(frozen=True)
+class Lines:
+    """The dataset `lines`. Each part is an input of `jt.ocr.train`. `test` defaults to `valid`."""
+
+    train: Any
+    valid: Any = None
+    test: Any = None
+    gt_suffix: str = GT_SUFFIX
+
+
+class RecognitionModel(RunModel):
+    """The model `recognizer`, which takes the options of `jt.ocr.train`.
+
+    Attributes:
+        recognizer: Once fitted or loaded, the `jt.ocr.Recognizer`.
+    """
+
+    recognizer: ocr.Recognizer
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(options)
+        OcrOptions.from_keywords(self.options).check(None)
+
+    def fit(self, dataset: Lines, *, workdir: Path, reweighter: Any = None, **more: Any) -> None:
+        check_dataset(dataset, Lines, "lines")
+        options = {"gt_suffix": dataset.gt_suffix} | self.options | more
+        self.recognizer = ocr.train(
+            dataset.train,
+            valid=dataset.valid,
+            workdir=workdir,
+            weights=weights_from(reweighter),
+            **options,
+        )
+        self._run = self.recognizer.run
+
+    def test(self, dataset: Lines, **options: Any) -> ocr.Report:
+        self.run  # noqa: B018  (It raises if there is none.)
+        if not (lines := dataset.test or dataset.valid):
+            raise InputError("The dataset has no lines to test on. Give it test or valid.")
+        suffix = self.options.get("gt_suffix", dataset.gt_suffix)
+        return self.recognizer.test(lines, gt_suffix=suffix, **options)
+
+    def predict(self, dataset: Any) -> pd.DataFrame:
+        """Read the test part of a `Lines`, beside its `truth`, or else any images."""
+        if isinstance(dataset, Lines):
+            return pd.DataFrame(self.test(dataset).readings)
+        self.run  # noqa: B018
+        return pd.DataFrame(self.recognizer.predict(dataset))[["name", "text"]]
+
+    def load(self, folder: Path) -> None:
+        self.recognizer = ocr.load(folder)
+        self._run = self.recognizer.run

@@ -1,0 +1,99 @@
+"""Records. Each `generate` stores artifacts, and returns metrics for the recorder."""
+
+import dataclasses
+import inspect
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxtrain._core._errors import InputTypeError, check_count, check_number
+from jaxtrain.experiments import _portfolio
+from jaxtrain.experiments._recorder import Recorder
+from jaxtrain.experiments._rolling import PREDICTIONS
+from jaxtrain.experiments._signal import signal_analysis
+from jaxtrain.experiments._specs import check_keys
+
+
+class Predictions:
+    """The record `predictions`: what the model predicts for the dataset, with its labels."""
+
+    def generate(self, recorder: Recorder, pred: Any) -> None:
+        if not isinstance(pred, pd.DataFrame):
+            several = np.ndim(pred) > 1
+            pred = pd.DataFrame(pred) if several else pd.Series(pred).to_frame("score")
+        recorder.save_artifact(PREDICTIONS, pred)
+
+
+@dataclasses.dataclass(frozen=True)
+class ForecastMetrics:
+    """The record `forecast-metrics`. `season` is by default the model's."""
+
+    season: int | None = None
+
+    def __post_init__(self) -> None:
+        check_count("season", 1 if self.season is None else self.season)
+
+    def generate(self, recorder: Recorder, model: Any, dataset: Any, pred: Any) -> dict[str, Any]:
+        from jaxtrain.experiments._builtin._fitted import check_dataset
+        from jaxtrain.experiments._builtin._forecasting import Series
+        from jaxtrain.forecast import score
+        from jaxtrain.forecast._metrics import METRICS
+
+        check_dataset(dataset, Series, "series")
+        season = self.season or getattr(model, "options", {}).get("season")
+        scores = score(pred, dataset.data, season=season, **dataset.columns)
+        recorder.save_artifact("forecast-metrics", scores)
+        recorder.save_artifact("per-series", scores.per_series)
+        return {name: scores[name] for name in METRICS}
+
+
+class RecognitionReport:
+    """The record `ocr-report`, which takes the options of `jaxtrain ocr test`."""
+
+    def __init__(self, **options: Any) -> None:
+        from jaxtrain.ocr._options import TestOptions
+
+        TestOptions.from_keywords(options)
+        self._options = options
+
+    def generate(self, recorder: Recorder, model: Any, dataset: Any) -> dict[str, Any]:
+        if not hasattr(model, "test"):
+            raise InputTypeError("The record 'ocr-report' needs the model 'recognizer'.")
+        report = model.test(dataset, **self._options)
+        recorder.save_artifact("ocr-report", report)
+        recorder.save_artifact("ocr-report.html", report._html())
+        return {name: report[name] for name in ("cer", "wer")}
+
+
+class Signal:
+    """The record `signal`, which takes the options of `signal_analysis`."""
+
+    def __init__(self, **options: Any) -> None:
+        self._options = _with_defaults(signal_analysis, options)
+        check_number("quantile", self._options["quantile"], 1e-9, 0.5)
+
+    def generate(self, recorder: Recorder, pred: Any) -> dict[str, float]:
+        metrics, table = signal_analysis(pred, **self._options)
+        recorder.save_artifact("signal", table)
+        return metrics
+
+
+class Portfolio:
+    """The record `portfolio`, which takes the options of `portfolio_backtest`."""
+
+    def __init__(self, **options: Any) -> None:
+        self._options = _with_defaults(_portfolio.portfolio_backtest, options)
+        _portfolio.check_settings(*self._options.values())
+
+    def generate(self, recorder: Recorder, pred: Any) -> dict[str, float]:
+        metrics, table = _portfolio.portfolio_backtest(pred, **self._options)
+        recorder.save_artifact("portfolio", table)
+        recorder.save_artifact("portfolio-plot", _portfolio.draw(table))
+        return metrics
+
+
+def _with_defaults(function: Any, options: dict[str, Any]) -> dict[str, Any]:
+    defaults = inspect.getfullargspec(function).kwonlydefaults or {}
+    check_keys(options, defaults)
+    return defaults | options

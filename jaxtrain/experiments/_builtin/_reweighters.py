@@ -1,0 +1,46 @@
+"""Reweighters, each of which gives a weight for every row of a frame of samples."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from jaxtrain._core._errors import InputError, check_number
+
+
+@dataclasses.dataclass(frozen=True)
+class Recency:
+    """The reweighter `recency`: the weight halves with every `half_life` dates back in time."""
+
+    half_life: float
+
+    def __post_init__(self) -> None:
+        check_number("half_life", self.half_life, 0, strict=True)
+
+    def reweight(self, samples: Any) -> Any:
+        times = _column(samples, "ds" if "ds" in samples else "date")
+        return 0.5 ** ((times.rank(method="dense", ascending=False) - 1) / self.half_life)
+
+
+@dataclasses.dataclass(frozen=True)
+class ByValue:
+    """The reweighter `by-value`: a sample has the weight listed for its value of `column`."""
+
+    column: str
+    weights: Mapping[str, float]
+    default: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.weights, Mapping):
+            raise InputError(f"weights must map values to numbers; got {self.weights!r:.60}.")
+        for weight in (*self.weights.values(), self.default):
+            check_number("A weight", weight, 0)
+
+    def reweight(self, samples: Any) -> Any:
+        values = _column(samples, self.column).astype(str)
+        return values.map(dict(self.weights)).astype(float).fillna(self.default)
+
+
+def _column(samples: Any, name: str) -> Any:
+    if name not in samples:
+        raise InputError(f"The reweighter needs {name!r}, but samples have {', '.join(samples)}.")
+    return samples[name]

@@ -1,0 +1,1 @@
+"""The task pool: a table in SQLite or PostgreSQL, its workers, and its trainer."""

@@ -1,0 +1,211 @@
+"""Training tasks through a pool that many workers can share."""
+
+import json
+import logging
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from jaxtrain._core._errors import InputError, InputTypeError, check_count, check_number, some
+from jaxtrain._core._files import PathLike
+from jaxtrain.experiments._experiment import DEFAULT_EXPERIMENT, DEFAULT_ROOT
+from jaxtrain.experiments._pool._dispatch import Watch, see_through
+from jaxtrain.experiments._pool._states import LOCAL, PHASES, UNFINISHED, stored_call
+from jaxtrain.experiments._pool._worker import Worker
+from jaxtrain.experiments._processes import Processes
+from jaxtrain.experiments._recorder import Recorder, check_name, create_recorder
+from jaxtrain.experiments._running import ENDED, TRAIN_STATUS, Work
+from jaxtrain.experiments._task_files import as_tasks
+from jaxtrain.experiments._tasks import Task, check_priority, identity
+from jaxtrain.experiments._trainer import Function, Trainer
+
+LEASE, ATTEMPTS = 60.0, 3
+
+
+class PoolTrainer(Trainer):
+    """Stores each distinct task once, runs it until it is done or has failed, and survives workers.
+
+    Args:
+        experiment: The folder under `root` that gets the recorders. All workers share `root`.
+        url: The database. By default, an SQLite file under `root`.
+        delay: `train` only records the tasks, and `end_train` or a worker fits them.
+        skip_run: Fit nothing here, but wait for workers to do it.
+        executor: Fit through this `concurrent.futures` executor, or Dask client.
+        workers: Or fit in this many local processes at a time. A list of accelerators' indices
+            gives one process to each.
+        pool: The pool's name. By default, the experiment's.
+        lease: Seconds after which a silent worker counts as dead.
+        attempts: How often a task may raise, or kill its worker, before it has failed.
+        timeout: Seconds that a call may wait. A task that runs in this process is not cut short.
+        train_func, end_train_func: The defaults of `train`, `end_train` and `worker`.
+        progress: Show the tasks' states on standard error.
+    """
+
+    def __init__(
+        self,
+        experiment: str = DEFAULT_EXPERIMENT,
+        root: PathLike = DEFAULT_ROOT,
+        url: Any = None,
+        delay: bool = False,
+        skip_run: bool = False,
+        executor: Any = None,
+        *,
+        workers: int | Sequence[int] | None = None,
+        pool: str | None = None,
+        lease: float = LEASE,
+        attempts: int = ATTEMPTS,
+        timeout: float | None = None,
+        train_func: Function = None,
+        end_train_func: Function = None,
+        progress: bool = True,
+    ) -> None:
+        from jaxtrain.experiments._pool._database import Database
+        from jaxtrain.experiments._pool._table import Pool
+
+        super().__init__(experiment, root, delay, train_func, end_train_func, progress)
+        check_name("A pool", name := experiment if pool is None else pool)
+        check_number("lease", lease, 0, strict=True)
+        check_count("attempts", attempts)
+        check_number("timeout", timeout or 0, 0)
+        if executor is not None and not hasattr(executor, "submit"):
+            raise InputTypeError(f"executor must have a submit method; got {executor!r:.60}.")
+        if sum(map(bool, (skip_run, executor is not None, workers is not None))) > 1:
+            raise InputError("Give only one of skip_run, executor and workers.")
+        if workers is not None:
+            check_count("workers", len(workers) if isinstance(workers, Sequence) else workers)
+        self._slots = [None] * workers if isinstance(workers, int) else workers
+        self._pool = Pool(Database(self.experiment.root, url), name)
+        self._skip_run, self._executor = skip_run, executor
+        self._lease, self._attempts, self._timeout = lease, attempts, timeout
+
+    def add(self, tasks: Any, *, priority: int = 0) -> list[Recorder]:
+        """Put tasks in the pool for workers to find, and return their recorders at once.
+
+        `priority` is that of the tasks that have none of their own. The highest go first.
+        """
+        return self._add(as_tasks(tasks), Work(self._train_func), priority)[0]
+
+    def worker(
+        self,
+        train_func: Function = None,
+        end_train_func: Function = None,
+        *,
+        wait: bool = False,
+        **keywords: Any,
+    ) -> int:
+        """Run any tasks of the pool, in either phase, and return how many attempts that took.
+
+        Args:
+            train_func, end_train_func, keywords: Replace those that the tasks were added with.
+            wait: Stay until every task is done or has failed, rather than until none is free.
+        """
+        functions = train_func or self._train_func, end_train_func or self._end_train_func
+        own = {
+            phase: Work(function, keywords)
+            for phase, function in zip(PHASES, functions, strict=True)
+            if function or keywords
+        }
+        worker, watch = self._worker(own, progress=self._progress), Watch(self._timeout, False)
+        count, reaped = 0, -float("inf")
+        while True:
+            if time.monotonic() - reaped > 1:
+                worker.reap()
+                reaped = time.monotonic()
+            if worker.run_one():
+                count += 1
+                continue
+            counts = self.status()
+            if not any(counts[state] for state in UNFINISHED):
+                return count
+            if worker.run_one():  # Asking for the status may have freed one.
+                count += 1
+            elif wait:
+                watch.see(counts)
+                watch.pause()
+            else:
+                return count
+
+    def status(self) -> dict[str, int]:
+        """Return the number of the pool's tasks in each state."""
+        self._worker({}).reap()
+        return self._pool.counts()
+
+    def retry(self) -> int:
+        """Give each failed task its attempts again, and return how many those are."""
+        worker = self._worker({})
+        worker.reap()
+        failed = self._pool.rows(states=["failed"])
+        for row in failed:
+            if (self.experiment.root / row.experiment / row.id).is_dir():
+                worker.recorder(row)._set_status("scheduled")
+        return self._pool.retry([row.id for row in failed])
+
+    def _add(self, tasks: list[Task], work: Work, priority: int) -> tuple[list[Recorder], int]:
+        """Also returns how many tasks are new."""
+        check_priority(priority)
+        experiment, pool = self.experiment, self._pool
+        ids = [identity(task, pool.name, experiment.name) for task in tasks]
+        done = pool.rows(ids, ["done"])  # First, so that a wrong URL leaves no folders.
+        recorders = [
+            create_recorder(experiment.path / i, x) for i, x in zip(ids, tasks, strict=True)
+        ]
+        how = {
+            "delayed": self._delay,
+            "train_call": stored_call(work),
+            "max_attempts": self._attempts,
+        }
+        how["end_call"] = stored_call(Work(self._end_train_func))
+        rows = {
+            id: {"id": id, "experiment": experiment.name, "task": json.dumps(task), **how}
+            | {"priority": task.get("priority", priority)}
+            for id, task in zip(ids, tasks, strict=True)
+        }
+        new = pool.add(list(rows.values()))
+        if new < len(rows):
+            for level in {row["priority"] for row in rows.values()}:
+                same = [id for id, row in rows.items() if row["priority"] == level]
+                pool.change(same, ["waiting"], **how, **({"priority": level} if level else {}))
+        # A task whose recorder was deleted has no result, so it runs again.
+        gone = [row.id for row in done if experiment.recorder(row.id).status == "scheduled"]
+        pool.change(gone, ["done"], state="waiting", phase="waiting", attempts=0, **how)
+        return recorders, new
+
+    def _begin(self, tasks: list[Task], work: Work) -> list[Recorder]:
+        recorders, _ = self._add(tasks, work, 0)
+        if self._delay:  # Recording is quick, so it is always done here.
+            self._see_through(recorders, {"waiting": work}, ["waiting"], here=True)
+        else:
+            self._see_through(recorders, {"waiting": work}, PHASES)
+        return recorders
+
+    def _fit_delayed(self, recorders: list[Recorder], work: Work) -> None:
+        ids = [recorder.id for recorder in recorders]
+        if strangers := set(ids) - {row.id for row in self._pool.rows(ids)}:
+            raise InputError(
+                f"The pool {self._pool.name!r} has no recorders {some(sorted(strangers))}. "
+                "End them with the trainer that began them."
+            )
+        if work.function or work.keywords:
+            self._pool.change(ids, PHASES, end_call=stored_call(work))
+        self._see_through(recorders, {"part_done": work}, PHASES)
+        for recorder in recorders:
+            if recorder.status == "finished":
+                recorder.set_tags({TRAIN_STATUS: ENDED})
+
+    def _see_through(
+        self, recorders: list[Recorder], own: dict[str, Work], phases: Any, *, here: bool = False
+    ) -> None:
+        if self._skip_run and not here and LOCAL in map(stored_call, own.values()):
+            logging.getLogger("jaxtrain").warning(
+                "Other processes can't import this function, or read its keywords. Only a worker "
+                "that is given a function of its own will take these tasks."
+            )
+        executor = None if here else Processes(self._slots) if self._slots else self._executor
+        worker, ids = self._worker(own, phases=phases), list({x.id: x for x in recorders})
+        watch = Watch(self._timeout, self._progress)
+        see_through(worker, ids, watch, executor=executor, run=here or not self._skip_run)
+        for row in self._pool.rows(ids, ["failed"]):  # Whoever failed it may not have lived to say.
+            worker.recorder(row)._set_status("failed", row.error)
+
+    def _worker(self, own: dict[str, Work], **settings: Any) -> Worker:
+        return Worker(self._pool, self.experiment.root, self._lease, own, **settings)

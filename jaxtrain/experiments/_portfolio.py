@@ -1,0 +1,105 @@
+"""A backtest of the top-k, drop-n strategy."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxtrain._core._errors import InputError, check_count, check_number
+from jaxtrain.experiments._signal import Analysis, by_date, long_frame, mean_over_deviation
+
+
+def portfolio_backtest(
+    predictions: Any,
+    *,
+    top: int = 10,
+    drop: int = 2,
+    buy_cost: float = 0.0005,
+    sell_cost: float = 0.0015,
+    periods_per_year: float = 252,
+) -> Analysis:
+    """Hold the `top` instruments by the previous period's scores, replacing up to `drop`.
+
+    A holding is sold only for one with a higher score. What the sales bring is spent evenly on the
+    purchases, and other holdings are left to drift. The benchmark holds all instruments evenly.
+
+    Args:
+        predictions: A frame with `date`, `instrument`, `score`, and `next_return`: the return over
+            the period after that date. Without that column, `label` is taken to be it.
+        buy_cost, sell_cost: Shares of the value that is traded.
+
+    Returns:
+        `return` (after costs), `cost`, `turnover`, `benchmark` and `excess`, by the date of the
+        scores. The metrics are `annual_excess_return`, `information_ratio`, `max_drawdown` (of the
+        summed excess return, at most 0), `annual_return`, `annual_cost` and `turnover`.
+    """
+    import pandas as pd
+
+    check_settings(top, drop, buy_cost, sell_cost, periods_per_year)
+    earned = "next_return" if "next_return" in long_frame(predictions) else "label"
+    scores, returns = by_date(predictions, "score", earned)
+    if not (known := returns.notna().any(axis=1)).any():
+        raise InputError(f"The predictions' {earned} is missing on every date.")
+    scores, returns = scores[known], returns[known]
+    held, cash, rows = np.zeros(scores.shape[1]), 1.0, []
+    for score, change in zip(scores.to_numpy(), returns.fillna(0).to_numpy(), strict=True):
+        before = held.sum() + cash
+        sold, bought = _trades(held > 0, score, top, drop)
+        sales, held[sold] = held[sold].sum(), 0
+        cash += sales * (1 - sell_cost)
+        purchases = cash / (1 + buy_cost) if len(bought) else 0.0
+        if len(bought):
+            held[bought], cash = purchases / len(bought), 0.0
+        held *= 1 + change
+        cost = sales * sell_cost + purchases * buy_cost
+        rows.append(np.array([held.sum() + cash - before, cost, sales + purchases]) / before)
+    table = pd.DataFrame(rows, scores.index, ["return", "cost", "turnover"])
+    table["benchmark"] = returns.mean(axis=1)
+    table["excess"] = table["return"] - table["benchmark"]
+    summed, yearly = np.r_[0, table["excess"].cumsum()], table.mean() * periods_per_year
+    metrics = {
+        "annual_excess_return": yearly["excess"],
+        "information_ratio": mean_over_deviation(table["excess"]) * periods_per_year**0.5,
+        "max_drawdown": (summed - np.maximum.accumulate(summed)).min(),
+        "annual_return": yearly["return"],
+        "annual_cost": yearly["cost"],
+        "turnover": table["turnover"].mean(),
+    }
+    return Analysis({name: float(value) for name, value in metrics.items()}, table)
+
+
+def check_settings(top: Any, drop: Any, buy_cost: Any, sell_cost: Any, periods: Any) -> None:
+    check_count("top", top)
+    check_count("drop", drop, 0)
+    check_number("buy_cost", buy_cost, 0, 0.5)
+    check_number("sell_cost", sell_cost, 0, 0.5)
+    check_number("periods_per_year", periods, 0, strict=True)
+
+
+def _trades(held: np.ndarray, score: np.ndarray, top: int, drop: int) -> tuple[Any, Any]:
+    """Return the instruments to sell and to buy. One without a score ranks last."""
+    order = np.lexsort((~held, -np.nan_to_num(score, nan=-np.inf)))
+    holdings, others = order[held[order]], order[~held[order] & ~np.isnan(score[order])]
+    room = top - len(holdings)
+    rank = np.argsort(order)
+    swaps = zip(holdings[::-1][:drop], others[room:], strict=False)
+    sold = np.array([old for old, new in swaps if rank[new] < rank[old]], int)
+    return sold, others[: room + len(sold)]
+
+
+def draw(table: Any) -> Any:
+    """Return a Matplotlib figure of a backtest's `by_date`."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    growth, excess = figure.subplots(2, sharex=True, height_ratios=[3, 2])
+    for name, label in (("return", "portfolio, after costs"), ("benchmark", "benchmark")):
+        growth.plot((1 + table[name]).cumprod(), label=label)
+    growth.set_ylabel("Value")
+    excess.plot(100 * table["excess"].cumsum(), label="after costs")
+    excess.plot(100 * (table["excess"] + table["cost"]).cumsum(), "C0:", label="before costs")
+    excess.set_ylabel("Summed excess return, %")
+    for axes in (growth, excess):
+        axes.legend(frameon=False)
+        axes.grid(alpha=0.3)
+    figure.autofmt_xdate()
+    return figure

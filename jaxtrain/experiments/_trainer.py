@@ -1,0 +1,116 @@
+"""What the two trainers share."""
+
+import abc
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from jaxtrain._core._errors import InputTypeError, some
+from jaxtrain._core._files import PathLike
+from jaxtrain.experiments._experiment import Experiment
+from jaxtrain.experiments._recorder import Recorder
+from jaxtrain.experiments._running import ENDED, TRAIN_STATUS, Work, attempt
+from jaxtrain.experiments._task_files import as_tasks
+from jaxtrain.experiments._tasks import Task
+
+Function = Callable[..., Any] | None
+
+
+class Trainer(abc.ABC):
+    """Trains tasks in two phases. With `delay`, the first only records and the second fits."""
+
+    def __init__(
+        self,
+        experiment: str,
+        root: PathLike,
+        delay: bool,
+        train_func: Function,
+        end_train_func: Function,
+        progress: bool,
+    ) -> None:
+        self.experiment = Experiment(experiment, root)
+        self._delay, self._progress = delay, progress
+        self._train_func, self._end_train_func = train_func, end_train_func
+
+    def train(self, tasks: Any, train_func: Function = None, **keywords: Any) -> list[Recorder]:
+        """Begin one task, a list or a file of them, and return their recorders in that order.
+
+        A task that fails is reported and marked `failed`, and the others go on.
+
+        Args:
+            train_func: Is called as `train_func(task, recorder, **keywords)`, in place of
+                `run_task`, or with `delay` in place of nothing.
+        """
+        recorders = self._begin(as_tasks(tasks), Work(train_func or self._train_func, keywords))
+        _report_failures(recorders)
+        return recorders
+
+    def end_train(
+        self, recorders: Any, end_train_func: Function = None, **keywords: Any
+    ) -> list[Recorder]:
+        """Tag as ended the recorders that are not yet. With `delay`, fit them first.
+
+        Args:
+            end_train_func: Is called like `train_func`, with `delay` in place of `run_task`.
+        """
+        recorders = [recorders] if isinstance(recorders, Recorder) else list(recorders)
+        if odd := [x for x in recorders if not isinstance(x, Recorder)]:
+            raise InputTypeError(f"end_train takes what train returned; got {odd[0]!r:.60}.")
+        work = Work(end_train_func or self._end_train_func, keywords)
+        due = [x for x in dict.fromkeys(recorders) if x.tags.get(TRAIN_STATUS) != ENDED]
+        if self._delay:
+            self._fit_delayed(due, work)
+        else:
+            due = [recorder for recorder in due if recorder.status == "finished"]
+            for recorder in due:
+                if work.function is None:
+                    recorder.set_tags({TRAIN_STATUS: ENDED})
+                elif error := attempt(recorder, work, fits=True, ends=True):
+                    recorder._set_status("failed", error)
+        _report_failures(due)
+        return recorders
+
+    def __call__(self, tasks: Any, train_func: Function = None, **keywords: Any) -> list[Recorder]:
+        """Do `train` and then `end_train`. `keywords` go to the phase that fits."""
+        end_train_func = keywords.pop("end_train_func", None)
+        first = keywords if not self._delay or train_func or self._train_func else {}
+        recorders = self.train(tasks, train_func, **first)
+        sound = [recorder for recorder in recorders if recorder.status != "failed"]
+        self.end_train(sound, end_train_func, **(keywords if self._delay else {}))
+        return recorders
+
+    def is_delay(self) -> bool:
+        """Say whether models are fitted by `end_train` rather than by `train`."""
+        return self._delay
+
+    def has_worker(self) -> bool:
+        """Say whether other processes can help, by calling `worker`."""
+        return hasattr(self, "worker")
+
+    def __repr__(self) -> str:
+        delayed = ", delayed" * self._delay
+        return f"{type(self).__name__}({self.experiment.name}, in {self.experiment.root}{delayed})"
+
+    @abc.abstractmethod
+    def _begin(self, tasks: list[Task], work: Work) -> list[Recorder]: ...
+
+    @abc.abstractmethod
+    def _fit_delayed(self, recorders: list[Recorder], work: Work) -> None: ...
+
+
+def _report_failures(recorders: list[Recorder]) -> None:
+    distinct = dict.fromkeys(recorders)
+    if failed := [recorder for recorder in distinct if recorder.status == "failed"]:
+        logging.getLogger("jaxtrain").warning(
+            "%d of %d tasks failed. Each one's traceback is its recorder's `error`.\n  %s",
+            len(failed),
+            len(distinct),
+            some((f"{x.name} ({x.path}): {gist(x.error or '')}" for x in failed), 10, "\n  "),
+        )
+
+
+def gist(traceback: str) -> str:
+    """Return the part of a traceback that follows its last frame."""
+    lines = traceback.strip().splitlines()
+    last = max((i for i, line in enumerate(lines) if line.startswith('  File "')), default=-1)
+    return " ".join(line for line in lines[last + 1 :] if not line.startswith("    "))[:500]

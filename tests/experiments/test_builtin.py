@@ -1,0 +1,124 @@
+"""The built-in models, datasets and records."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from lines import QUICK, glyph_lines, write_lines
+from series import LINEAR, weekly_sales
+
+import jaxtrain as jt
+from jaxtrain.experiments import LocalTrainer, join_predictions, read_tasks, rolling
+from jaxtrain.experiments._builtin._cross_section import CrossSection
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+DAYS = pd.bdate_range("2024-01-01", periods=120)
+SEGMENTS = {"train": [None, DAYS[59]], "valid": [DAYS[60], DAYS[79]], "test": [DAYS[80], None]}
+
+
+def spec(name, **kwargs):
+    return {"class": name, "kwargs": kwargs}
+
+
+def trained(tasks, root):
+    recorders = LocalTrainer(root=root, progress=False)(tasks)
+    assert [recorder.error for recorder in recorders] == [None] * len(recorders)
+    return recorders
+
+
+def market():
+    """The label follows `x` for half of the stocks, and opposes it for the others."""
+    index = pd.MultiIndex.from_product([DAYS, list("ABCDEFGHIJ")], names=["Date", "Ticker"])
+    rng, frame = np.random.default_rng(0), index.to_frame(index=False)
+    x, trend = rng.normal(size=len(frame)), np.arange(len(frame)) // 10
+    label = 0.01 * x * np.where(frame["Ticker"] < "F", 1, -1)
+    return frame.assign(x=x, trend=trend, label=label, price=100 * rng.lognormal(0, 0.1, len(x)))
+
+
+def test_a_rolling_ranker_follows_its_reweighter_and_refits_its_scaler(tmp_path):
+    market().to_csv(tmp_path / "market.csv", sep=";", decimal=",", index=False)
+    task = {
+        "model": spec("ranker", hidden=[], epochs=8, lr=0.1, devices=1, monitor="loss"),
+        "dataset": spec("cross-section", data=tmp_path / "market.csv", segments=SEGMENTS),
+        "reweighter": spec("by-value", column="instrument", weights=dict.fromkeys("FGHIJ", 0)),
+        "record": ["predictions", "signal", spec("portfolio", top=2, drop=1)],
+    }
+    recorders = trained(rolling(task, step=25), tmp_path)
+    models = [recorder.load_model() for recorder in recorders]
+    assert [model.run.config["task"]["centre"][1] for model in models] == [29.5, 54.5]
+    joined = join_predictions(recorders)
+    assert list(joined["date"].unique()) == list(DAYS[80:]) and len(joined) == 400
+    assert jt.experiments.signal_analysis(joined[joined["instrument"] < "F"]).metrics["ic"] > 0.9
+    again = models[0].predict(recorders[0].load_dataset())
+    pd.testing.assert_frame_equal(again, recorders[0].load_artifact("predictions"))
+    assert {"val_loss", "rank_icir", "max_drawdown"} <= set(recorders[0].metrics)
+    assert recorders[0].load_artifact("portfolio-plot").startswith(b"\x89PNG")
+
+
+def test_prices_give_features_from_the_past_and_labels_from_after_the_trade():
+    frame = market()[["Date", "Ticker", "price", "trend"]]
+    later = frame.assign(price=frame["price"] * np.where(frame["Date"] >= DAYS[60], 3, 1))
+    train, changed = (
+        CrossSection(x, SEGMENTS, price="price", volume="trend", horizon=2).segment("train")
+        for x in (frame, later)
+    )
+    pd.testing.assert_frame_equal(train, changed)
+    assert train["date"].max() == DAYS[56]
+    price, row = frame["price"][::10].to_numpy(), train.iloc[100]
+    expected = [price[10] / price[5], price[13] / price[11], price[12] / price[11]]
+    assert list(1 + row[["return_5", "label", "next_return"]]) == pytest.approx(expected)
+
+
+def test_a_forecasting_window_trains_on_its_own_segments_alone(tmp_path):
+    sales = weekly_sales()
+    outside = ~sales["ds"].between("2024-01-15", "2024-03-31")
+    segments = {
+        "train": ["2024-01-15", "2024-03-15"],
+        "valid": ["2024-03-16", "2024-03-31"],
+        "test": ["2024-04-03", "2024-04-12"],
+    }
+    tasks = []
+    for name, frame in (("a", sales), ("b", sales.assign(y=sales["y"] + 500 * outside))):
+        frame.to_csv(tmp_path / f"{name}.csv", index=False)
+        tasks.append(
+            {
+                "model": spec("forecaster", **LINEAR),
+                "dataset": spec("series", data=tmp_path / f"{name}.csv", segments=segments),
+                "reweighter": spec("recency", half_life=20),
+                "record": ["predictions", "forecast-metrics"],
+            }
+        )
+    first, second = trained(tasks, tmp_path)
+    assert first.metrics["val_loss"] == second.metrics["val_loss"]
+    frame = first.load_artifact("predictions")
+    assert list(frame["ds"].unique()) == list(pd.date_range("2024-04-03", "2024-04-12"))
+    assert list(frame["cutoff"].dt.day.unique()) == [2, 9]
+    assert first.metrics["mae"] == pytest.approx((frame["forecast"] - frame["y"]).abs().mean())
+    pd.testing.assert_frame_equal(first.load_model().predict(first.load_dataset()), frame)
+
+
+def test_a_recognition_task_reports_its_errors_and_ignores_lines_without_weight(tmp_path):
+    right = glyph_lines(48)
+    wrong = [(image, "ccccc") for image, _ in right]
+    folders = {"train": right + wrong, "valid": glyph_lines(8, seed=1)}
+    task = {
+        "model": spec("recognizer", **QUICK, epochs=12),
+        "dataset": spec("lines", **{x: write_lines(tmp_path / x, folders[x]) for x in folders}),
+        "reweighter": spec("by-value", column="text", weights={"ccccc": 0}),
+        "record": ["predictions", "ocr-report"],
+    }
+    (recorder,) = trained(task, tmp_path)
+    frame = recorder.load_artifact("predictions")
+    assert recorder.metrics["cer"] == frame["errors"].sum() / frame["truth"].str.len().sum() < 0.1
+    assert "CER" in recorder.load_artifact("ocr-report.html")
+    assert recorder.load_model().predict(tmp_path / "valid")["text"].equals(frame["text"])
+
+
+def test_the_sweep_example_is_valid():
+    assert len(read_tasks(EXAMPLES / "forecast_sweep.yaml")) == 4
+
+
+def test_the_ranking_example_rolls_to_the_last_trading_day(real_data):
+    windows = read_tasks(EXAMPLES / "stock_ranking.yaml")
+    assert windows[-1]["dataset"]["kwargs"]["segments"]["test"][1] == "2017-09-01"
