@@ -25,7 +25,9 @@ def parser(
     flags = argparse.ArgumentParser(description=description)
     if data:
         usual = os.environ.get("JAXTRAIN_DATA")
-        flags.add_argument("--data", type=Path, default=usual, required=not usual, help="the data folder")
+        flags.add_argument(
+            "--data", type=Path, default=usual, required=not usual, help="the data folder"
+        )
     flags.add_argument("--only", nargs="+", choices=parts, default=parts, help="the parts to run")
     flags.add_argument("--json", type=Path, help="also write the results to this file")
     if peer:
@@ -56,6 +58,14 @@ def peak_memory(arguments: Sequence[str], folder: str) -> None:
         sys.exit("The command failed.")
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(f"Peak memory {peak / 1e9:.2f} GB, in {time.perf_counter() - start:.0f} s.")
+
+
+def covered(spans: Sequence[tuple[float, float]]) -> float:
+    """Return the time that lies within any of these spans, which may overlap."""
+    total, reached = 0.0, 0.0
+    for start, end in sorted(spans):
+        total, reached = total + max(end - max(start, reached), 0), max(reached, end)
+    return total
 
 
 def machine() -> dict[str, Any]:

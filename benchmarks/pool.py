@@ -56,7 +56,9 @@ def start_worker(root: str, url: str | None) -> subprocess.Popen:
     line = f"-m jaxtrain tasks worker --experiment faults --wait --lease {LEASE} --root".split()
     environment = os.environ | {"JAXTRAIN_POOL_URL": url or ""}
     quiet: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    return subprocess.Popen([sys.executable, *line, root], env=environment, cwd=harness.HERE, **quiet)
+    return subprocess.Popen(
+        [sys.executable, *line, root], env=environment, cwd=harness.HERE, **quiet
+    )
 
 
 def under_fire(root: str, url: str | None, flags: argparse.Namespace) -> dict[str, float]:
@@ -86,7 +88,9 @@ def under_fire(root: str, url: str | None, flags: argparse.Namespace) -> dict[st
     ]
     return {
         "kills": kills,
-        "taken over": execute(trainer, "SELECT COUNT(*) FROM jaxtrain_tasks WHERE attempts > 1")[0][0],
+        "taken over": execute(trainer, "SELECT COUNT(*) FROM jaxtrain_tasks WHERE attempts > 1")[0][
+            0
+        ],
         "lost": right.count(False),
         "committed twice": sum(count > 1 for count in commits.values()),
         "seconds": time.perf_counter() - started,
@@ -125,7 +129,9 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=8)
     flags = parser.parse_args()
     if "postgresql" in flags.only and not flags.url:
-        sys.exit(f"Give --url or --only sqlite, or run: scripts/postgres.sh python {Path(__file__)}")
+        sys.exit(
+            f"Give --url or --only sqlite, or run: scripts/postgres.sh python {Path(__file__)}"
+        )
     rows = [measure(kind, flags) for kind in flags.only]
     harness.report(rows, ["database"], flags.json)
     sys.exit(any(row["lost"] or row["committed twice"] for row in rows))

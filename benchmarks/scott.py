@@ -66,7 +66,14 @@ def synthetic(_: Path) -> tuple[Any, int, dict[str, Any]]:
     return series, 320_000, options | network
 
 
-PROBLEMS = {"exchange_rate": exchange_rate, "m4_hourly": m4_hourly, "synthetic": synthetic}
+def linear(folder: Path) -> tuple[Any, int, dict[str, Any]]:
+    """A small convex problem, which is soon so near its optimum that only noise holds it back."""
+    series, budget, options = synthetic(folder)
+    small = {"horizon": 1, "context": 8, "model": "dlinear", "model_options": {}}
+    return series, budget, options | small
+
+
+PROBLEMS = {x.__name__: x for x in (exchange_rate, m4_hourly, synthetic, linear)}
 
 
 class Spent(Exception):
@@ -208,6 +215,7 @@ def plot(name: str, curves: pd.DataFrame, folder: Path) -> None:
                 looks = {"color": colours[optimizer], "linewidth": 1.2, "markersize": 3.5}
                 axis.plot(line[x], line[y], styles[kind], label=f"{optimizer}, {kind}", **looks)
             axis.grid(alpha=0.3)
+            axis.locator_params(nbins=5)
         row[0].set_ylabel(f"{loss} loss")
         low, high = means[y].min(), means[y].quantile(0.92)
         row[0].set_ylim(low - 0.04 * (high - low), high)

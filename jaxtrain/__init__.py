@@ -7,8 +7,10 @@ from jaxtrain._version import __version__
 
 if TYPE_CHECKING:
     from jaxtrain import data, experiments, forecast, layers, ocr, optim, zoo
+    from jaxtrain._core._ensemble import fit_ensemble
     from jaxtrain._core._errors import JaxtrainError
     from jaxtrain._core._fit import fit
+    from jaxtrain._core._hosts import connect_hosts
     from jaxtrain._core._loss import Loss
     from jaxtrain._core._model import Model
     from jaxtrain._core._run import Run, load_run
@@ -24,9 +26,11 @@ __all__ = [
     "RowMask",
     "Run",
     "__version__",
+    "connect_hosts",
     "data",
     "experiments",
     "fit",
+    "fit_ensemble",
     "forecast",
     "layers",
     "load_run",
@@ -44,7 +48,9 @@ _HOMES = {
     "RecurrentState": "_variables",
     "RowMask": "_variables",
     "Run": "_run",
+    "connect_hosts": "_hosts",
     "fit": "_fit",
+    "fit_ensemble": "_ensemble",
     "load_run": "_run",
 }
 

@@ -31,3 +31,9 @@ def real_data():
     if not folder:
         pytest.skip("JAXTRAIN_DATA does not name a folder of benchmark data")
     return Path(folder)
+
+
+@pytest.fixture(autouse=True)
+def no_bucket_is_ever_opened(monkeypatch):
+    """Orbax installs a bucket's client, so a `gs://` path in a test would reach the network."""
+    monkeypatch.setattr("jaxtrain._core._storage._BUCKET_CLIENTS", ())

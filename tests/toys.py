@@ -28,9 +28,10 @@ class Mean:
         fault = self.fault if fits <= self.times else None
         if fault == "raise":
             raise RuntimeError(f"No luck. {os.environ.get('TOY_SECRET', '')}".strip())
-        if fault in ("kill", "freeze", "interrupt"):
-            name = {"kill": "SIGKILL", "freeze": "SIGSTOP", "interrupt": "SIGINT"}[fault]
-            os.kill(os.getpid(), getattr(signal, name))
+        if fault in ("kill", "freeze"):
+            os.kill(os.getpid(), signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+        if fault == "interrupt":
+            raise KeyboardInterrupt
         if fault == "exit":
             raise SystemExit(0)
         for _ in range(3000 if fault in ("hang", "freeze") else 0):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import types
 import typing
 from collections.abc import Callable, Collection, Mapping
@@ -11,9 +12,10 @@ import click
 
 from jaxtrain._cli._config import read_config
 from jaxtrain._cli._output import json_flag
+from jaxtrain._core._hosts import connect_hosts
 from jaxtrain._core._options import declaration
 
-_ONE_WAY = ("resume", "overwrite", "verbose", "full_batch")
+_ONE_WAY = ("resume", "overwrite", "verbose", "full_batch", "profile")
 
 
 def option_flags(
@@ -49,7 +51,22 @@ def training_flags(command: Callable) -> Callable:
         callback=read_config,
         help="A YAML or JSON file of these options. Flags override it.",
     )
-    return threads(config(json_flag(command)))
+    hosts = [
+        click.option("--coordinator", metavar="HOST:PORT", help="Train on many hosts: process 0."),
+        click.option("--num-processes", type=int, metavar="N", help="How many processes join."),
+        click.option("--process-id", type=int, metavar="I", help="Which this one is, from 0."),
+        click.option("--distributed", is_flag=True, help="Let JAX find those three by itself."),
+    ]
+
+    @functools.wraps(command)
+    def connected(**given: Any) -> Any:
+        place = [given.pop(name) for name in ("coordinator", "num_processes", "process_id")]
+        if (detect := given.pop("distributed")) or place != [None] * 3:
+            connect_hosts(*place, detect=detect)
+        return command(**given)
+
+    flags = [threads, *hosts, config, json_flag]
+    return functools.reduce(lambda inner, flag: flag(inner), reversed(flags), connected)
 
 
 def _declared_in(cls: type) -> list[str]:

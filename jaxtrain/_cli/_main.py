@@ -21,6 +21,7 @@ _COMMANDS = {
     "tasks": "Run lists of training tasks, on one machine or many.",
     "info": "Describe a run folder.",
 }
+_NOT_THE_INPUT = (DivergedError, TimeoutError, ConnectionError, MemoryError)
 
 
 class _Root(click.Group):
@@ -63,7 +64,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
     except JaxtrainError as error:
         click.echo(f"Error: {error}", err=True)
-        return 1 if isinstance(error, DivergedError | TimeoutError) else 2
+        return 1 if isinstance(error, _NOT_THE_INPUT) else 2
     finally:
         log.removeHandler(handler)
         log.propagate = propagated
@@ -80,4 +81,8 @@ def main() -> NoReturn:
     # So that `--model module:Class` finds a file in the current folder. It comes last, so that a
     # file there can't stand in for an installed package.
     sys.path.append(os.curdir)
-    sys.exit(run())
+    status = run()
+    hosts = sys.modules.get("jaxtrain._core._hosts")
+    if status in (1, 2) and hosts and hosts.host_count() > 1:
+        hosts.leave(status)
+    sys.exit(status)

@@ -28,6 +28,8 @@ def print_summary(summary: Mapping[str, Any], as_json: bool) -> None:
 
 
 def run_summary(run: "Run") -> dict[str, Any]:
+    shown = ("status", "epochs", "best_epoch", "best_value")
+    members = [{name: run_summary(member)[name] for name in shown} for member in run.members]
     return {
         "run": str(run.workdir),
         "kind": run.kind,
@@ -38,12 +40,14 @@ def run_summary(run: "Run") -> dict[str, Any]:
         "monitor": (run.config["stopper"] or {}).get("monitor"),
         "best_value": run.best_value,
         "skipped_steps": run.skipped_steps,
-    }
+    } | ({"members": members} if members else {})
 
 
 def _as_text(value: Any) -> str:
     if isinstance(value, Mapping):
         return ", ".join(f"{name} {_as_text(item)}" for name, item in value.items())
+    if isinstance(value, list) and all(isinstance(item, Mapping) for item in value):
+        return "".join(f"\n  {index}: {_as_text(item)}" for index, item in enumerate(value))
     if isinstance(value, bool):
         return "yes" if value else "no"
     return f"{value:.5g}" if isinstance(value, float) else str(value)

@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+import sys
 
 import jax
 
 from jaxtrain._core._devices import usable_cores
 from jaxtrain._core._errors import check_count
+from jaxtrain._core._hosts import gather, host_count
+from jaxtrain._core._notes import is_leader
 from jaxtrain._core._run_folder import RunFolder
 
 
@@ -30,10 +33,22 @@ def set_up_cpu(
     if devices is not None:
         check_count("devices", devices)
     elif resuming is not None:
-        devices = RunFolder(resuming).recorded_devices()
+        recorded = max(filter(None, gather(RunFolder(resuming).recorded_devices())), default=0)
+        devices = -(-recorded // host_count())
     flags = os.environ.get("XLA_FLAGS", "")
     if jax.config.values["jax_num_cpu_devices"] < 0 and "host_platform_device_count" not in flags:
         # JAX refuses once it has started, as when another program calls the command line.
         with contextlib.suppress(RuntimeError):
             count = devices or min(threads or usable_cores(), most_by_default)
             jax.config.update("jax_num_cpu_devices", count)
+    if host_count() > 1:
+        _keep_output_for_results()
+
+
+def _keep_output_for_results() -> None:
+    """Gloo reports on standard output, where only process 0's results belong."""
+    sys.stdout.flush()
+    results = os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    if is_leader():
+        sys.stdout = os.fdopen(results, "w", encoding="utf-8", errors="surrogateescape")

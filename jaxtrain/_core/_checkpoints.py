@@ -9,21 +9,25 @@ import contextlib
 import dataclasses
 import json
 import logging
-import shutil
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+import jax
 import numpy as np
+from etils.epath import Path
 
+from jaxtrain._core import _storage
 from jaxtrain._core._errors import MissingFileError, StorageError, some
+from jaxtrain._core._hosts import host_count
 from jaxtrain._core._ledger import Ledger
+from jaxtrain._core._storage import children
 from jaxtrain._core._variables import Arrays
 
 _LOG = logging.getLogger("jaxtrain")
 _SERIES = ("state", "epochs")
 _TRASH = "deleted"
+_COMMIT = "commit_success.txt"  # In a bucket, Orbax writes a step in place, and then this file.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,10 +47,10 @@ class CheckpointWriter:
         self._folder = folder
         self._managers: dict[str, Any] = {}
         self._handlers = list(logging.root.handlers)
-        # Orbax would take a stray empty folder for a step.
-        for path in folder.glob("*/[0-9]*"):
-            if path.parent.name in _SERIES and path.is_dir() and not any(path.iterdir()):
-                path.rmdir()
+        # Orbax would take a stray empty folder for a step, and would trip over an unfinished one.
+        for path in (path for series in _SERIES for path in children(folder / series)):
+            if path.name.isdigit() and path.is_dir() and not _is_committed(path):
+                path.rmtree()
         # These epochs ran on past the last snapshot, and will be run again.
         for epoch in _numbers(folder / "epochs"):
             if epoch > resumed.epoch:
@@ -64,7 +68,7 @@ class CheckpointWriter:
     def save(self, snapshot: Snapshot) -> None:
         groups = {name: getattr(snapshot, name) for name in ("latest", "best", "trainer")}
         self._serial += 1
-        self._save("state", self._serial, groups, {"ledger": vars(snapshot.ledger)}, keep=2)
+        self._save("state", self._serial, groups, {"ledger": snapshot.ledger.as_data()}, keep=2)
 
     def keep_epoch(self, epoch: int, variables: Arrays) -> None:
         self._save("epochs", epoch, {"latest": variables}, {}, keep=None)
@@ -88,15 +92,7 @@ class CheckpointWriter:
         with self._writing():
             self._wait()
             if series not in self._managers:
-                options = ocp.CheckpointManagerOptions(
-                    max_to_keep=keep,
-                    # Deleting in place can leave a half-deleted step that still looks whole.
-                    todelete_subdir=_TRASH,
-                    cleanup_tmp_directories=True,
-                )
-                self._managers[series] = ocp.CheckpointManager(
-                    self._folder / series, options=options
-                )
+                self._managers[series] = _manager(self._folder / series, keep)
             items = ocp.args.Composite(
                 arrays=ocp.args.PyTreeSave(arrays),
                 # As text, since Orbax would serialise the live history later, and sort its keys.
@@ -108,7 +104,8 @@ class CheckpointWriter:
     def _wait(self) -> None:
         for series, manager in self._managers.items():
             manager.wait_until_finished()
-            shutil.rmtree(self._folder / series / _TRASH, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                (self._folder / series / _TRASH).rmtree()
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -121,6 +118,55 @@ class CheckpointWriter:
             ) from error
 
 
+def _manager(folder: Path, keep: int | None) -> Any:
+    import orbax.checkpoint as ocp
+
+    folder.mkdir(parents=True, exist_ok=True)
+    # Deleting in place can leave a half-deleted step that still looks whole.
+    settings: dict[str, Any] = {"todelete_subdir": _TRASH}
+    if _storage.is_bucket(folder):
+        settings = {"atomicity_options": _in_place()}
+    options = ocp.CheckpointManagerOptions(
+        max_to_keep=keep,
+        cleanup_tmp_directories=True,
+        create=False,
+        multiprocessing_options=_alone(),
+        **settings,
+    )
+    # Orbax finds the parts of its OCDBT format by `glob`, and so would lose them under `lr[3]/`.
+    handlers = _handlers(use_ocdbt="[" not in str(folder))
+    return ocp.CheckpointManager(folder, options=options, handler_registry=handlers)
+
+
+def _in_place() -> Any:
+    from orbax.checkpoint import options
+
+    return options.AtomicityOptions(options.AtomicityMode.COMMIT_FILE)
+
+
+def _alone() -> Any:
+    """Every process holds the whole state, so one reads and writes without waiting for the rest."""
+    from orbax.checkpoint.options import MultiprocessingOptions
+
+    if host_count() == 1:
+        return MultiprocessingOptions()
+    me = jax.process_index()
+    return MultiprocessingOptions(me, {me}, barrier_sync_key_prefix=f"jaxtrain{me}")
+
+
+def _handlers(*, use_ocdbt: bool = True) -> Any:
+    import orbax.checkpoint as ocp
+
+    registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
+    arrays = ocp.PyTreeCheckpointHandler(use_ocdbt=use_ocdbt, multiprocessing_options=_alone())
+    notes = ocp.JsonCheckpointHandler(multiprocessing_options=_alone())
+    for kind in (ocp.args.PyTreeSave, ocp.args.PyTreeRestore):
+        registry.add("arrays", kind, arrays)
+    for kind in (ocp.args.JsonSave, ocp.args.JsonRestore):
+        registry.add("notes", kind, notes)
+    return registry
+
+
 def read_snapshot(folder: Path, *, set_aside_damaged: bool = False) -> Snapshot | None:
     """Return the newest snapshot that is whole, or None if none was ever written."""
     failures: dict[int, Exception] = {}
@@ -129,7 +175,7 @@ def read_snapshot(folder: Path, *, set_aside_damaged: bool = False) -> Snapshot 
         try:
             groups, notes = _read(folder / "state" / str(untried[-1]))
             snapshot = Snapshot(
-                Ledger(**notes["ledger"]),
+                Ledger.from_data(notes["ledger"]),
                 *(groups.get(g, {}) for g in ("latest", "best", "trainer")),
             )
         except Exception as error:  # As many types as there are ways to damage a file.
@@ -169,20 +215,23 @@ def remove_all(folder: Path) -> None:
 
 def _remove(path: Path) -> None:
     """Delete a folder so that a kill midway leaves no part of it under its name."""
-    doomed = path.with_name(f"{_TRASH}-{path.name}")
-    shutil.rmtree(doomed, ignore_errors=True)
+    if _storage.is_bucket(path):
+        for step in (path, *(x for x in children(path) if x.name.isdigit())):
+            (step / _COMMIT).unlink(missing_ok=True)
+        path.rmtree(missing_ok=True)
+        return
+    doomed = path.parent / f"{_TRASH}-{path.name}"
+    doomed.rmtree(missing_ok=True)
     if path.exists():
-        shutil.rmtree(path.rename(doomed))
+        path.rename(doomed).rmtree()
 
 
 def _numbers(series: Path) -> list[int]:
-    """List the committed steps. A stray empty folder is not one."""
-    found = []
-    for path in series.glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            if path.name.isdigit() and any(path.iterdir()):
-                found.append(int(path.name))
-    return sorted(found)
+    return sorted(int(x.name) for x in children(series) if x.name.isdigit() and _is_committed(x))
+
+
+def _is_committed(step: Path) -> bool:
+    return (step / _COMMIT).exists() if _storage.is_bucket(step) else bool(children(step))
 
 
 def _encode(groups: dict[str, Arrays]) -> tuple[Arrays, dict[str, Any]]:
@@ -202,7 +251,11 @@ def _read(path: Path) -> tuple[dict[str, Arrays], dict[str, Any]]:
         import orbax.checkpoint as ocp
 
         items = ocp.args.Composite(arrays=ocp.args.PyTreeRestore(), notes=ocp.args.JsonRestore())
-        with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
+        options = ocp.CompositeOptions(multiprocessing_options=_alone())
+        handler = ocp.CompositeCheckpointHandler(
+            composite_options=options, handler_registry=_handlers()
+        )
+        with ocp.Checkpointer(handler, multiprocessing_options=_alone()) as checkpointer:
             restored = checkpointer.restore(path, args=items)
     finally:
         _drop_new_log_handlers(handlers)

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxtrain._core._errors import InputError, check_count
+from jaxtrain._core._hosts import gather, host_count
 
 AXIS = "devices"
 
@@ -17,10 +18,17 @@ DeviceChoice = int | Sequence[Any] | None
 
 
 class Devices:
-    """The devices that share each batch: all local ones, the first `choice`, or those listed."""
+    """The devices that share each batch: all local ones, the first `choice`, or those listed.
 
-    def __init__(self, choice: DeviceChoice = None) -> None:
+    With `all_hosts`, the same devices of every other process join them.
+    """
+
+    def __init__(self, choice: DeviceChoice = None, *, all_hosts: bool = False) -> None:
         self.members = _choose(choice)
+        self._everyone = _on_all_hosts(self.members) if all_hosts else self.members
+        self.total = len(self._everyone)
+        first = self._everyone.index(self.members[0])
+        self.share = slice(first, first + len(self.members))  # This process's, of the total.
         self.platform: str = self.members[0].platform
         # Any placement but pmap's own mesh and axis name makes the second call trace again.
         self._replicated = NamedSharding(Mesh(np.array(self.members), (AXIS,)), PartitionSpec())
@@ -35,7 +43,7 @@ class Devices:
             AXIS,
             in_axes=in_axes,
             out_axes=out_axes,
-            devices=self.members,
+            devices=self._everyone,
             donate_argnums=(0,) if donate else (),
         )
 
@@ -65,6 +73,17 @@ def _choose(choice: DeviceChoice) -> list[Any]:
             hint = f" Set JAX_NUM_CPU_DEVICES={choice} before starting Python to get more."
         raise InputError(f"{choice} devices were asked for, but JAX sees {len(present)}.{hint}")
     return list(present[: int(choice)])
+
+
+def _on_all_hosts(members: list[Any]) -> list[Any]:
+    if jax.process_count() != host_count():
+        raise InputError("JAX has several processes. Call jt.connect_hosts first, in each of them.")
+    if host_count() == 1:
+        return members
+    if len(set(counts := gather(len(members)))) > 1:
+        raise InputError(f"Every process needs as many devices as the others; they have {counts}.")
+    places = [jax.local_devices().index(device) for device in members]
+    return [jax.local_devices(host)[place] for host in range(host_count()) for place in places]
 
 
 @jax.jit

@@ -39,13 +39,21 @@ class WaitingError(JaxtrainError, TimeoutError):
     """Tasks were not finished in the time allowed."""
 
 
+class HostError(JaxtrainError, ConnectionError):
+    """Another process of the run is gone."""
+
+
+class OutOfMemoryError(JaxtrainError, MemoryError):
+    """A device's memory is too small for the step."""
+
+
 class DivergedError(JaxtrainError, FloatingPointError):
     """The loss or its gradient stayed non-finite."""
 
 
 def missing_extra(what: str, extra: str) -> MissingExtraError:
     return MissingExtraError(
-        f"{what} needs the {extra} extra. In jaxtrain's source folder, run: pip install '.[{extra}]'"
+        f"{what} needs the {extra} extra. In jaxtrain's checkout, run: pip install '.[{extra}]'"
     )
 
 

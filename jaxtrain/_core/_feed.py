@@ -1,14 +1,14 @@
 """Cutting a source's epochs into calls, and dealing each batch out to the devices."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxtrain.data._batches import as_batch, count_rows
-from jaxtrain.data._sources import Resident, Rng, Source
+from jaxtrain.data._sources import Lazy, Resident, Rng, Source
 
 
 class Call(NamedTuple):
@@ -26,12 +26,15 @@ class Feed:
 
     Attributes:
         name: The argument that the source came in, for messages.
+        devices: Of all processes together.
+        share: Those of this process, whose rows alone are in the calls.
         room: The most steps in a call. A stream always has one.
     """
 
     source: Source
     name: str
     devices: int
+    share: slice
     micro_batches: int = 1
     room: int = 1
 
@@ -47,8 +50,8 @@ class Feed:
         """Return a call of the right shapes, without using up any data."""
         if isinstance(self.source, Resident):
             return next(self.calls(None))
-        batch = as_batch(self.source.example(), f"the first batch of {self.name}")
-        return self._streamed(batch, max(self.source.batch_size, count_rows(batch)), 0)
+        batch = _as_lazy(self.source.example(), f"the first batch of {self.name}")
+        return self._streamed(batch, max(self.source.batch_size, batch.rows), 0)
 
     def calls(
         self, rng: Rng, *, skip: int = 0, step: int = 0, pause_every: tuple[int, ...] = ()
@@ -64,14 +67,14 @@ class Feed:
         if not isinstance(self.source, Resident):
             size = self.source.batch_size
             for index, item in enumerate(self.source.batches(rng)):
-                batch = as_batch(item, f"batch {index + 1} of {self.name}")
-                size = max(size, count_rows(batch))
+                batch = _as_lazy(item, f"batch {index + 1} of {self.name}")
+                size = max(size, batch.rows)
                 if index >= skip:
                     yield self._streamed(batch, size, step + index - skip)
             return
 
         indices, weights = self.source.plan(rng)
-        rows, real = deal(weights.shape[1], weights.shape[1], self.devices, self.micro_batches)
+        rows, real = self._deal(weights.shape[1], weights.shape[1])
         while skip < len(weights):
             limits = [every - step % every for every in pause_every]
             count = min(self.room - skip % self.room, len(weights) - skip, *limits)
@@ -82,10 +85,28 @@ class Feed:
             )
             skip, step = skip + count, step + count
 
-    def _streamed(self, batch: Any, size: int, step: int) -> Call:
-        rows, real = deal(count_rows(batch), size, self.devices, self.micro_batches)
-        feed = jax.tree.map(lambda x: x[rows[:, None]], batch)
+    def _deal(self, rows: int, size: int) -> list[np.ndarray]:
+        return [x[self.share] for x in deal(rows, size, self.devices, self.micro_batches)]
+
+    def _streamed(self, batch: Lazy, size: int, step: int) -> Call:
+        rows, real = self._deal(batch.rows, size)
+        feed = batch.take(rows[:, None])
         return Call(feed, real[:, None].astype(np.float32), np.int32(step), np.int32(1))
+
+
+def _as_lazy(item: Any, what: str) -> Lazy:
+    if isinstance(item, Lazy):
+        return item
+    batch = as_batch(item, what)
+    return Lazy(count_rows(batch), lambda rows: jax.tree.map(lambda x: x[rows], batch))
+
+
+def side_by_side(members: Sequence[Iterator[Call]]) -> Iterator[Call]:
+    """Join the calls of an ensemble's members, on a new axis after the steps."""
+    for calls in zip(*members, strict=True):
+        parts = ((call.feed, call.weights) for call in calls)
+        feed, weights = jax.tree.map(lambda *x: np.stack(x, axis=2), *parts)
+        yield calls[0]._replace(feed=feed, weights=weights)
 
 
 def deal(

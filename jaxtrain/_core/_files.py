@@ -19,7 +19,7 @@ def local_path(path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InputTypeError(f"Expected a path; got {type(path).__name__}.")
     if "://" in str(path):
-        raise InputError(f"{path}: only local paths are supported. Copy or mount it first.")
+        raise InputError(f"{path}: this must be a local path. Copy or mount it first.")
     return Path(path).expanduser()
 
 

@@ -1,16 +1,14 @@
 """`jt.fit`: check the arguments, build the step, find the state to start from, and run the loop."""
 
-import contextlib
-import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from jaxtrain._core._configuration import plain
 from jaxtrain._core._devices import DeviceChoice, Devices
+from jaxtrain._core._diagnosis import explained, write_profile
 from jaxtrain._core._errors import (
     InputError,
     InputTypeError,
@@ -18,9 +16,11 @@ from jaxtrain._core._errors import (
     check_count,
     check_number,
 )
+from jaxtrain._core._evaluation import Evaluator
 from jaxtrain._core._feed import Feed
 from jaxtrain._core._files import PathLike
-from jaxtrain._core._journal import Journal, find_resumable
+from jaxtrain._core._hosts import host_count, on_leader
+from jaxtrain._core._journal import Journal
 from jaxtrain._core._ledger import Ledger, Record, check_monitor
 from jaxtrain._core._live_state import LiveState
 from jaxtrain._core._loop import Loop, Rules
@@ -28,22 +28,29 @@ from jaxtrain._core._loss import RESERVED
 from jaxtrain._core._model import Model
 from jaxtrain._core._model_summary import describe_model
 from jaxtrain._core._network import Network
-from jaxtrain._core._notes import note
-from jaxtrain._core._phases import label_strata, prepare
+from jaxtrain._core._notes import is_leader, note
+from jaxtrain._core._optimizers import (
+    Optimizer,
+    as_optimizer,
+    describe_optimizer,
+    plateau_of,
+    rates_of,
+    scales_of,
+)
+from jaxtrain._core._phases import check_ensemble, label_strata, prepare
 from jaxtrain._core._progress import Progress
+from jaxtrain._core._referee import Referee
 from jaxtrain._core._run import Run, make_run
 from jaxtrain._core._run_folder import RunFolder
+from jaxtrain._core._start import share_parameters, starting
 from jaxtrain._core._step import Objective, Step
 from jaxtrain._core._stopper import EarlyStopping
+from jaxtrain._core._team import Team, members_of
 from jaxtrain.data._batches import checksum
 from jaxtrain.data._iterables import as_source
-from jaxtrain.optim import _inspect
 from jaxtrain.optim._estimators import Estimator, as_estimator
-from jaxtrain.optim._named import NamedOptimizer, named
 
 PRECISIONS = {"float32": None, "bfloat16": jnp.bfloat16}
-
-Optimizer: TypeAlias = optax.GradientTransformation | NamedOptimizer
 
 
 def fit(
@@ -75,6 +82,7 @@ def fit(
     on_step_every: int = 1,
     on_epoch: Callable[[Record], object] | None = None,
     progress: bool = True,
+    profile: bool = False,
     config: Mapping[str, Any] | None = None,
     kind: str = "custom",
 ) -> Run:
@@ -90,12 +98,12 @@ def fit(
         epochs: The most passes over `train`.
         seed: With the step number, decides every shuffle and dropout mask.
         stopper: Chooses the best epoch and ends the run early.
-        workdir: The folder for checkpoints and logs.
+        workdir: The folder for checkpoints and logs, local or `gs://`.
         resume: Continue the run in `workdir`, if there is one.
         overwrite: Replace the run in `workdir`, if there is one.
         keep_every: Also keep the variables of every Nth epoch.
-        devices: A number of devices, or a list of them. By default all, or on resuming as many
-            as before.
+        devices: A number of devices, or a list of them, in each process. By default all, or on
+            resuming as many as before.
         clip_norm: Scale a gradient down to this global norm.
         accumulate: Work through each batch in this many parts, to save memory.
         precision: `"bfloat16"` trains in that dtype, while parameters stay float32.
@@ -110,11 +118,13 @@ def fit(
         eval_every: Evaluate every N steps rather than every epoch. The stopper then counts
             evaluations.
         evaluate: `evaluate(model)` returns more `val_` metrics, computed on the host. Any text
-            or Pillow image among them goes to TensorBoard.
+            or Pillow image among them goes to TensorBoard. A `(value, weight)` pair is averaged
+            over the processes by its weight.
         on_step: Called with a dict of the step's metrics.
         on_step_every: Steps between calls of `on_step`. Fewer calls are faster.
         on_epoch: Called after each evaluation, with its line of the history.
         progress: Show progress on standard error.
+        profile: Also write a JAX profiler trace of a few steps, to the run's `tensorboard` folder.
         config: Your own settings, to be recorded and, apart from any under `"notes"`, checked on
             resuming.
         kind: A label for the run folder, which `load_run` can check.
@@ -136,24 +146,35 @@ def fit(
         check_number("clip_norm", clip_norm, 0, strict=True)
     if ema is not None:
         check_number("ema", ema, 0, 1, strict=True)
-    if workdir is None and (resume or keep_every):
-        raise InputError(f"{'resume' if resume else 'keep_every'} needs a workdir.")
-    recipe = _as_optimizer(optimizer)
+    for name, asked in {"resume": resume, "keep_every": keep_every, "profile": profile}.items():
+        if asked and workdir is None:
+            raise InputError(f"{name} needs a workdir.")
+    optimizer, estimator = as_optimizer(optimizer), as_estimator(gradient)
     folder = None if workdir is None else RunFolder(workdir)
-    if devices is None and resume and folder and (recorded := folder.recorded_devices()):
-        devices = min(recorded, jax.local_device_count())
-    chosen = Devices(devices)
-    train_feed = Feed(as_source(train, "train"), "train", len(chosen), accumulate)
-    valid_feed = None if valid is None else Feed(as_source(valid, "valid"), "valid", len(chosen))
+    if folder is not None:
+        on_leader(lambda: folder.check_free(resume=resume, overwrite=overwrite))
+        if devices is None and resume and (recorded := on_leader(folder.recorded_devices)):
+            devices = min(-(-recorded // host_count()), jax.local_device_count())
+    chosen = Devices(devices, all_hosts=True)
+    feeds = {
+        name: Feed(as_source(given, name), name, chosen.total, chosen.share, parts)
+        for name, given, parts in [("train", train, accumulate), ("valid", valid, 1)]
+        if given is not None or name == "train"
+    }
+    source, models = feeds["train"].source, members_of(model)
+    team = model if isinstance(model, Team) else None
+    if team:
+        check_ensemble(estimator, source)
+    labels = label_strata(source, estimator, strata)
+    seeds = [(seed + index) % 2**32 for index in range(len(models))]
+    limits = list(team.epochs) if team and team.epochs else [epochs] * len(models)
+    own_rates = team.learning_rates if team else None
+    lengths = [source.steps and source.steps * limit for limit in limits]
 
-    estimator = as_estimator(gradient)
-    labels = label_strata(train_feed.source, estimator, strata)
-
-    steps = train_feed.source.steps
     settings: dict[str, Any] = {
         "epochs": epochs,
         "seed": seed,
-        "optimizer": recipe if isinstance(recipe, NamedOptimizer) else _inspect.settings(recipe),
+        "optimizer": describe_optimizer(optimizer),
         "stopper": stopper,
         "clip_norm": clip_norm,
         "accumulate": accumulate,
@@ -161,74 +182,88 @@ def fit(
         "ema": ema,
         "eval_every": eval_every,
     }
+    if team:
+        settings |= {"members": len(models), "learning_rates": own_rates}
     if labels is not None:
         settings["gradient"] = estimator
         settings["strata"] = {"count": labels.max() + 1, "checksum": checksum(labels)}
-    if folder is not None:
-        folder.check_free(resume=resume, overwrite=overwrite)
-        for feed in filter(None, (train_feed, valid_feed)):
-            settings[feed.name] = {"steps": feed.source.steps, **feed.source.describe()}
-        settings["model"] = describe_model(model)
+    if folder is not None or host_count() > 1:
+        settings |= {
+            x: {"steps": feeds[x].source.steps, **feeds[x].source.describe()} for x in feeds
+        }
+        settings["model"] = describe_model(models[0])
     info: dict[str, Any] = {
         "kind": kind,
         "status": "finished",
-        "devices": len(chosen),
-        "processes": 1,
-        "schedule_steps": steps and steps * epochs,
+        "devices": chosen.total,
+        "processes": host_count(),
+        "schedule_steps": lengths if team else lengths[0],
         "config": plain(settings | ({"task": config} if config else {})),
     }
 
-    with folder.claim() if folder else contextlib.nullcontext():
-        resumed = None
-        if folder is not None:
-            # Again, now that no other trainer can slip in.
-            folder.check_free(resume=resume, overwrite=overwrite)
-            if resume:
-                resumed, info = find_resumable(folder, info)
-        ledger = resumed.ledger if resumed else Ledger()
-        built = (
-            recipe.build(info["schedule_steps"]) if isinstance(recipe, NamedOptimizer) else recipe
+    start = starting(folder, info, resume=resume, overwrite=overwrite)
+    with start as (resumed, info), explained(accumulate):
+        step = Step(
+            network=Network(models[0]),
+            objective=objective,
+            optimizer=optimizer,
+            devices=chosen,
+            clip_norm=clip_norm,
+            dtype=PRECISIONS[precision],
+            ema=ema,
+            estimator=estimator,
+            members=len(models) if team else 0,
         )
-        dtype = PRECISIONS[precision]
-        step = Step(Network(model), objective, built, chosen, clip_norm, dtype, ema, estimator)
-        train_phase, metrics = prepare(step, train_feed, training=True, labels=labels)
-        valid_phase = None
-        if valid_feed is not None:
-            valid_phase, more = prepare(step, valid_feed, training=False)
+        rates = rates_of(optimizer, info["schedule_steps"], own_rates)
+        training, metrics = prepare(step, feeds["train"], training=True, labels=labels, rates=rates)
+        validation = None
+        if "valid" in feeds:
+            validation, more = prepare(step, feeds["valid"], training=False)
             metrics |= {f"val_{name}": value for name, value in more.items()}
         if stopper is not None and evaluate is None and stopper.monitor not in RESERVED:
             check_monitor(stopper.monitor, metrics)  # Before any time is spent, or a run replaced.
 
-        rules = Rules(
-            epochs=epochs,
-            seed=seed,
-            eval_every=eval_every,
-            keep_every=keep_every,
-            max_nonfinite=max_nonfinite,
+        for each in (model, *step.network.companions.values()):
+            share_parameters(each)
+        state = LiveState(step, model, seeds, scales_of(optimizer, len(models), own_rates), resumed)
+        ledger = (
+            resumed.ledger if resumed else Ledger(members=[Ledger() for _ in range(step.members)])
+        )
+        referee = Referee(
+            ledger=ledger,
+            best=resumed.best if resumed else {},
+            state=state,
             stopper=stopper,
-            plateau=_plateau(recipe, stopper, "val_loss" if valid_feed else "loss"),
-            plateau_factor=recipe.factor if isinstance(recipe, NamedOptimizer) else 1.0,
-            evaluate=evaluate,
-            on_step=on_step,
-            on_step_every=on_step_every,
-            on_epoch=on_epoch,
+            plateau=plateau_of(optimizer, stopper, "val_loss" if validation else "loss"),
+            plateau_factor=getattr(optimizer, "factor", 1.0),
+            max_nonfinite=max_nonfinite,
+            epochs=limits,
         )
         if resumed is not None:
             note(f"Resuming {workdir} after epoch {ledger.epoch}, step {ledger.step}.", progress)
+        journal = Journal(folder, info, ledger) if folder and is_leader() else None
+        if folder and profile:
+            write_profile(step, training, state.value, str(folder.tensorboard))
         snapshot = Loop(
             model=model,
-            train=train_phase,
-            valid=valid_phase,
-            full_batch=train_phase.sweep.full_batch if full_batch else None,
-            rules=rules,
-            state=LiveState(step, seed, resumed),
-            ledger=ledger,
-            best=resumed.best if resumed else {},
-            journal=Journal(folder, info, ledger) if folder else None,
-            progress=Progress(progress, epochs, steps, ledger.step),
+            train=training,
+            rules=Rules(
+                seeds=seeds,
+                eval_every=eval_every,
+                keep_every=keep_every,
+                on_step=on_step,
+                on_step_every=on_step_every,
+                on_epoch=on_epoch,
+            ),
+            referee=referee,
+            evaluator=Evaluator(
+                models, validation, evaluate, training.sweep if full_batch else None
+            ),
+            journal=journal,
+            progress=Progress(progress and is_leader(), max(limits), source.steps, ledger.step),
         ).run()
 
-    run = make_run(info, snapshot, folder.path if folder else None)
+    run = make_run(info, snapshot, folder)
     if stopper is not None and run.best is not None:
         ending = "Stopped early" if run.stopped_early else "Finished"
         note(
@@ -249,24 +284,3 @@ def _check_counts(*, optional: bool = False, **counts: int | None) -> None:
     for name, count in counts.items():
         if count is not None or not optional:
             check_count(name, count)
-
-
-def _as_optimizer(optimizer: Any) -> Optimizer:
-    if isinstance(optimizer, str):
-        return named(optimizer)
-    if isinstance(optimizer, optax.MultiSteps):
-        return optimizer.gradient_transformation()
-    if not isinstance(optimizer, NamedOptimizer | optax.GradientTransformation):
-        raise InputTypeError(
-            "optimizer must be an Optax optimiser such as optax.adam(1e-3), a jt.optim.named(...) "
-            f"or a name; got {optimizer!r:.60}."
-        )
-    return optimizer
-
-
-def _plateau(recipe: Optimizer, stopper: EarlyStopping | None, loss: str) -> EarlyStopping | None:
-    """Return the judge of `reduce-on-plateau`, which follows the stopper's metric or the loss."""
-    if not isinstance(recipe, NamedOptimizer) or recipe.schedule != "reduce-on-plateau":
-        return None
-    judge = stopper or EarlyStopping(loss)
-    return dataclasses.replace(judge, patience=recipe.patience, baseline=None, min_epochs=0)

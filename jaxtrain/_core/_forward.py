@@ -30,12 +30,16 @@ class Forward:
 
         self._run = self.devices.pmap(run, in_axes=(None, 0, 0), out_axes=0, donate=False)
 
-    def __call__(self, batches: Iterable[Any], batch_size: int) -> Iterator[Any]:
+    def __call__(
+        self, batches: Iterable[Any], batch_size: int, model: Model | None = None
+    ) -> Iterator[Any]:
         """Yield each batch's result as NumPy arrays, with the model's current parameters.
 
         Batches are padded to `batch_size` rows, so that short ones need no new compilation.
+        Nor does another `model` with the same layers.
         """
-        arrays = self.devices.replicate(self._model.get_parameters(grad_only=False), copy=False)
+        given = (model or self._model).get_parameters(grad_only=False)
+        arrays = self.devices.replicate(given, copy=False)
         running = None
         for batch in batches:
             count = count_rows(batch)

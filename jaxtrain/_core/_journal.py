@@ -6,42 +6,16 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from jaxtrain._core._checkpoints import CheckpointWriter, Snapshot, read_snapshot
-from jaxtrain._core._configuration import differences
-from jaxtrain._core._errors import InputError, some
+from jaxtrain._core._checkpoints import CheckpointWriter, Snapshot
 from jaxtrain._core._files import writing
 from jaxtrain._core._ledger import Ledger, Record
-from jaxtrain._core._run_folder import RunFolder
+from jaxtrain._core._run_folder import RunFolder, history_line
 from jaxtrain._core._tensorboard import Board
 from jaxtrain._core._variables import Arrays
 
 # A save costs as much as ten epochs of a small model, so quick epochs share one.
 SECONDS_BETWEEN_SAVES = 3.0
 SECONDS_BETWEEN_SAVES_WITHIN_AN_EPOCH = 120.0
-
-
-def find_resumable(
-    folder: RunFolder, info: dict[str, Any]
-) -> tuple[Snapshot | None, dict[str, Any]]:
-    """Return the snapshot to resume from, if any, and `info` with what its first start fixed.
-
-    Raises:
-        ValueError: The run was started with another configuration.
-    """
-    if not folder.holds_run():
-        return None, info
-    snapshot = read_snapshot(folder.checkpoints, set_aside_damaged=True)
-    if snapshot is None:
-        return None, info
-    recorded = folder.read_info()
-    fixed = [{"kind": x["kind"], **x["config"], "epochs": None} for x in (recorded, info)]
-    if changes := differences(*fixed):
-        listing = some(changes, 12, "\n  ")
-        raise InputError(
-            f"{folder.name} can't be resumed, because its configuration differs:\n  {listing}\n"
-            "Use the earlier settings, or start afresh in another folder or with overwrite."
-        )
-    return snapshot, info | {"schedule_steps": recorded["schedule_steps"]}
 
 
 class Journal:
@@ -56,17 +30,18 @@ class Journal:
             folder.clear()
         self._write_info("running")
         # A killed run may have logged epochs that its last checkpoint does not have.
-        folder.write_history(ledger.history)
+        self._history = folder.start_history(ledger.history)
         with writing(folder.checkpoints):
             self._checkpoints = CheckpointWriter(folder.checkpoints, ledger)
         self._board = Board(folder.tensorboard, info["config"], ledger.step)
 
     def log(self, record: Record, examples_per_second: float) -> None:
-        self._folder.append_history(record)
+        self._history.add(history_line(record))
         self._board.log(record, examples_per_second)
 
-    def show(self, name: str, exhibit: Any, step: int) -> None:
-        self._board.show(name, exhibit, step)
+    def show(self, exhibits: dict[str, Any], step: int) -> None:
+        for name, exhibit in exhibits.items():
+            self._board.show(name, exhibit, step)
 
     def keep_epoch(self, epoch: int, variables: Arrays) -> None:
         self._checkpoints.keep_epoch(epoch, variables)
@@ -86,7 +61,9 @@ class Journal:
     def close(self, status: str, snapshot: Snapshot | None) -> None:
         """Save what is unsaved, wait for the disk, and record how the run ended."""
         try:
-            with contextlib.closing(self._board), contextlib.closing(self._checkpoints):
+            with contextlib.ExitStack() as stack:
+                for each in (self._history, self._board, self._checkpoints):
+                    stack.callback(each.close)
                 if snapshot is not None:
                     self._save(snapshot)
         except BaseException:

@@ -34,9 +34,23 @@ class Ledger:
     stopper: dict[str, Any] | None = None
     plateau: dict[str, Any] | None = None
     history: list[Record] = dataclasses.field(default_factory=list)
+    members: list["Ledger"] = dataclasses.field(default_factory=list)  # Of an ensemble.
+    diverging: bool = False  # A member's streak has reached the limit,
+    diverged: bool = False  # and it has been stopped.
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> "Ledger":
+        ledger = cls(**data)
+        ledger.members = [cls(**member) for member in data.get("members", ())]
+        return ledger
+
+    def as_data(self) -> dict[str, Any]:
+        return vars(self) | {"members": [vars(member) for member in self.members]}
 
     @property
     def stopped_early(self) -> bool:
+        if self.members:
+            return all(member.stopped_early or member.diverged for member in self.members)
         return bool(self.stopper and self.stopper["should_stop"])
 
     @property
@@ -107,6 +121,18 @@ def means(totals: Totals) -> Record:
     """Return each metric's mean, at the precision that the stopper works in."""
     with np.errstate(all="ignore"):
         return {name: as_metric(np.divide(*parts)) for name, parts in totals.items()}
+
+
+def mean_record(records: list[Record]) -> Record:
+    """Sum up the members' lines: the mean of each metric's finite values, and counters' totals."""
+    line = {"epoch": records[0]["epoch"], "step": records[0]["step"], "members": len(records)}
+    for name in [name for name in records[0] if name not in line]:
+        values = np.ma.masked_invalid([record.get(name, np.nan) for record in records])
+        is_counter = values.dtype.kind == "i"
+        line[name] = (
+            int(values.sum()) if is_counter else as_metric(np.ma.filled(values.mean(0), np.nan))
+        )
+    return line
 
 
 def as_metric(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """The state on the devices, kept in touch with the user's models and with checkpoints."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,41 +12,64 @@ from jaxtrain._core._devices import first_replica, to_host
 from jaxtrain._core._errors import InputError, some
 from jaxtrain._core._model import Model, assign
 from jaxtrain._core._step import Step, TrainState
+from jaxtrain._core._team import stacked, unstacked
 from jaxtrain._core._variables import Arrays, mismatches
 from jaxtrain.optim._estimators import first_anchor
 
 
 class LiveState:
-    """Owns the `TrainState` that the step is given, and that each call replaces."""
+    """Owns the `TrainState` that the step is given, and that each call replaces.
 
-    def __init__(self, step: Step, seed: int, resumed: Snapshot | None) -> None:
-        self._network, self._devices = step.network, step.devices
-        model, companions = step.network.model, step.network.companions
-        params, variables = self._network.split(model.get_parameters(grad_only=False))
-        state = TrainState(
-            params=params,
-            variables=variables,
-            companions={
-                label: m.get_parameters(grad_only=False) for label, m in companions.items()
-            },
-            optimizer=jax.jit(step.optimizer.init)(params),
-            updates=jnp.asarray(np.int32(0)),
-            rate_scale=jnp.asarray(np.float32(1)),
-            seed=jnp.asarray(np.uint32(seed)),
-            average=params if step.ema else None,
-            anchor=jax.jit(first_anchor)(params) if step.estimator.has_anchor else None,
-        )
+    For an ensemble, `model` is its `Team`, and every array of the state has the members on its
+    first axis.
+    """
+
+    def __init__(
+        self, step: Step, model: Model, seeds: Sequence[int], scales: Any, resumed: Snapshot | None
+    ) -> None:
+        self._network, self._devices, self._members = step.network, step.devices, step.members
+        self._model, companions = model, step.network.companions
+
+        def first(arrays: Arrays, seed: Any, scale: Any, others: dict[str, Arrays]) -> TrainState:
+            params, variables = self._network.split(arrays)
+            return TrainState(
+                params=params,
+                variables=variables,
+                companions=others,
+                optimizer=step.optimizer_at(None).init(params),
+                updates=jnp.int32(0),
+                rate_scale=scale,
+                seed=seed,
+                average=params if step.ema else None,
+                anchor=first_anchor(params) if step.estimator.has_anchor else None,
+            )
+
+        own = np.array(seeds, np.uint32), np.array(scales, np.float32)
+        others = {label: x.get_parameters(grad_only=False) for label, x in companions.items()}
+        given = self._inward(model.get_parameters(grad_only=False))
+        if self._members:
+            state = jax.jit(jax.vmap(first, (0, 0, 0, None)))(given, *own, others)
+        else:
+            state = jax.jit(first)(given, own[0][0], own[1][0], others)
         if resumed is not None:
             state = _with_trainer(state, resumed.trainer)
-            state = _with_model(state, *self._network.split(resumed.latest))
+            state = _with_model(state, *self._network.split(self._inward(resumed.latest)))
             for label, companion in companions.items():
-                assign(companion, state.companions[label])
+                saved = state.companions[label]
+                assign(companion, jax.tree.map(lambda x: x[0], saved) if self._members else saved)
         self.value: TrainState = self._devices.replicate(state)
         self._seen = self._look()
 
-    def model_arrays(self) -> Arrays:
-        """Return a host copy of the model's current variables."""
-        return to_host(self.value.model_arrays)
+    def of_member(self, index: int) -> TrainState:
+        return jax.tree.map(lambda x: x[index], self.value) if self._members else self.value
+
+    def model_arrays(self, members: Sequence[int] | None = None) -> Arrays:
+        """Return a host copy of the model's current variables, or of some members' alone."""
+        arrays = to_host(self.value.model_arrays)
+        if not self._members:
+            return arrays
+        chosen = tuple(f"{i}/" for i in (range(self._members) if members is None else members))
+        return {name: x.copy() for name, x in unstacked(arrays).items() if name.startswith(chosen)}
 
     def trainer_arrays(self) -> Arrays:
         """Return a host copy of the rest of the state."""
@@ -57,8 +81,9 @@ class LiveState:
 
     def publish(self) -> None:
         """Bring the model up to date, for a callback to see."""
-        assign(self._network.model, first_replica(self.value.model_arrays))
-        self._seen[None] = self._network.model.get_parameters(grad_only=False)
+        own = self.model_arrays() if self._members else first_replica(self.value.model_arrays)
+        assign(self._model, own)
+        self._seen[None] = self._model.get_parameters(grad_only=False)
 
     def adopt_changes(self) -> None:
         """Take over whatever a callback has changed in the model or its companions."""
@@ -70,21 +95,32 @@ class LiveState:
                 # Its gradient may be that of another loss now.
                 due = self.value.anchor._replace(steps_left=self._devices.replicate(np.int32(0)))
                 self.value = self.value._replace(anchor=due)
-            placed = self._devices.replicate(arrays)
             if label is None:
-                params = {name: placed.pop(name) for name in self.value.params}
-                self.value = _with_model(self.value, params, placed)
+                params, variables = self._network.split(
+                    self._devices.replicate(self._inward(arrays))
+                )
+                self.value = _with_model(self.value, params, variables)
                 if self.value.average:
                     self.value = self.value._replace(params=self._devices.replicate(params))
             else:
+                if count := self._members:
+                    arrays = {name: np.stack([x] * count) for name, x in arrays.items()}
+                placed = self._devices.replicate(arrays)
                 self.value = self.value._replace(companions=self.value.companions | {label: placed})
 
-    def scale_rate(self, factor: float) -> None:
-        scale = np.float32(np.asarray(self.value.rate_scale) * factor)
+    def scale_rate(self, member: int, factor: float) -> None:
+        scale = np.array(self.value.rate_scale)
+        scale[member if self._members else ...] *= factor
         self.value = self.value._replace(rate_scale=self._devices.replicate(scale))
 
+    def set_active(self, flags: Sequence[bool]) -> None:
+        self.value = self.value._replace(active=self._devices.replicate(np.array(flags)))
+
+    def _inward(self, arrays: Arrays) -> Arrays:
+        return stacked(arrays, self._members) if self._members else arrays
+
     def _look(self) -> dict[str | None, Arrays]:
-        models: dict[Any, Model] = {None: self._network.model, **self._network.companions}
+        models: dict[Any, Model] = {None: self._model, **self._network.companions}
         return {label: model.get_parameters(grad_only=False) for label, model in models.items()}
 
 
@@ -97,7 +133,7 @@ def _with_model(state: TrainState, params: Arrays, variables: Arrays) -> TrainSt
 
 def _trainer(state: TrainState) -> Arrays:
     """Name every array of the state but the model's own."""
-    leaves = jax.tree.leaves_with_path(_with_model(state, {}, {}))
+    leaves = jax.tree.leaves_with_path(_with_model(state, {}, {})._replace(active=None))
     return {
         jax.tree_util.keystr(path): jax.random.key_data(leaf) if _is_key(leaf) else leaf
         for path, leaf in leaves

@@ -13,7 +13,14 @@ Sums = dict[str, tuple[jax.Array, jax.Array]]
 """For the loss and each metric: the weighted total and the sum of the weights."""
 
 # The history uses these names itself.
-_COUNTERS = ("epoch", "step", "skipped_steps", "gradient_evaluations", "anchor_refreshes")
+_COUNTERS = (
+    "epoch",
+    "step",
+    "skipped_steps",
+    "gradient_evaluations",
+    "anchor_refreshes",
+    "members",
+)
 RESERVED = frozenset(
     {*_COUNTERS, "loss", "learning_rate", "grad_norm", "full_loss", "full_grad_norm"}
 )

@@ -7,6 +7,7 @@ from typing import Any, Self
 from jaxtrain._core._errors import InputTypeError, check_choice, check_count, check_number, suggest
 from jaxtrain._core._files import PathLike
 from jaxtrain._core._fit import PRECISIONS, check_seed
+from jaxtrain._core._hosts import on_leader
 from jaxtrain._core._run_folder import RunFolder
 from jaxtrain._core._stopper import EarlyStopping
 from jaxtrain.optim._named import OPTIMIZERS, NamedOptimizer, named
@@ -83,10 +84,11 @@ class TrainOptions(Options):
     min_delta: float = option(0.0, "The smallest change that counts as an improvement.")
     min_epochs: int = option(0, "Never stop before this epoch.")
     keep_every: int | None = option(None, "Also keep the parameters of every Nth epoch.")
-    devices: int | None = option(None, "How many devices to use.")
+    devices: int | None = option(None, "How many devices each process uses.")
     resume: bool = option(False, "Continue the run in the folder, if there is one.")
     overwrite: bool = option(False, "Replace the run in the folder, if there is one.")
     progress: bool = option(True, "Show progress on standard error.")
+    profile: bool = option(False, "Write a JAX profiler trace of a few steps to the run folder.")
 
     def check(self, workdir: PathLike | None) -> None:
         """Raise now, before any data is read, for what would stop `fit` later."""
@@ -99,7 +101,8 @@ class TrainOptions(Options):
         self.named_optimizer()
         self.stopper()
         if workdir is not None:
-            RunFolder(workdir).check_free(resume=self.resume, overwrite=self.overwrite)
+            folder = RunFolder(workdir)
+            on_leader(lambda: folder.check_free(resume=self.resume, overwrite=self.overwrite))
 
     def with_defaults(self, **defaults: Any) -> Self:
         """Fill in the options that were left at None."""
@@ -122,7 +125,9 @@ class TrainOptions(Options):
 
     def fit_keywords(self) -> dict[str, Any]:
         """Return these options as arguments of `fit`."""
-        same = "seed epochs accumulate precision keep_every devices resume overwrite progress"
+        same = (
+            "seed epochs accumulate precision keep_every devices resume overwrite progress profile"
+        )
         return {name: getattr(self, name) for name in same.split()} | {
             "optimizer": self.named_optimizer(),
             "stopper": self.stopper(),

@@ -13,7 +13,7 @@ from jaxtrain._core._gradient import Sample
 from jaxtrain._core._step import Step, Tables
 from jaxtrain._core._sweeps import Sweep
 from jaxtrain.data._policies import DEFAULT_POLICY, label_rows
-from jaxtrain.data._sources import Resident, Source
+from jaxtrain.data._sources import Resident, Source, Stream
 from jaxtrain.data._strata import stratified, stratify
 from jaxtrain.optim._estimators import Estimator
 
@@ -46,15 +46,28 @@ def label_strata(source: Source, estimator: Estimator, policy: Any) -> np.ndarra
     return label_rows(source.population(), DEFAULT_POLICY if policy is None else policy)
 
 
+def check_ensemble(estimator: Estimator, source: Source | None = None) -> None:
+    if estimator.name != "plain":
+        raise InputError(
+            f"An ensemble can't use the {estimator.name} gradient. Use the plain one, or train "
+            "the members one by one."
+        )
+    if isinstance(source, Stream):
+        raise InputError(
+            "An ensemble's members draw their batches on the device, but train is streamed from "
+            "the host. Use jt.data.arrays(..., resident=True)."
+        )
+
+
 def prepare(
-    step: Step, feed: Feed, *, training: bool, labels: np.ndarray | None = None
+    step: Step, feed: Feed, *, training: bool, labels: np.ndarray | None = None, rates: Any = None
 ) -> tuple[Phase, dict[str, Any]]:
     """Put a source's data on the devices and map the step. Also returns blank metrics."""
-    tables = Tables(step.devices.replicate(feed.data, copy=False))
+    tables = step.devices.replicate(Tables(feed.data, rates=rates), copy=False)
     example = feed.example()
     cost, sums = step.probe(feed.gather, tables.rows, example, training=training)
     sweep = Sweep(step, feed, tables.rows, cost.rows_to_sweep(example.weights.shape[-1]))
-    platform, passes, sample = step.devices.platform, feed.micro_batches, None
+    platform, passes, sample = step.devices.platform, feed.micro_batches * (step.members or 1), None
     may_loop = cost.may_loop(platform)
     if labels is not None:
         feed, tables, sample = _with_strata(step, feed, tables, labels, sweep.loss_weights())

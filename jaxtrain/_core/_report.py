@@ -35,13 +35,16 @@ class Report:
         row = jnp.concatenate([jnp.ravel(jnp.asarray(part, float)) for part in parts])
         return cls(row, tuple(facts), tuple((name, sums[name][0].shape) for name in names))
 
-    def unpack(self, steps: int) -> Outcome:
-        """Wait for the call, and read its first `steps` rows."""
+    def unpack(self, steps: int) -> list[Outcome]:
+        """Wait for the call, and read its first `steps` rows, for each member."""
         rows = np.asarray(self.rows, np.float64)[:steps]
+        return [self._outcome(x) for x in rows.reshape(steps, -1, rows.shape[-1]).swapaxes(0, 1)]
+
+    def _outcome(self, rows: np.ndarray) -> Outcome:
         sums = {}
         start = len(self.facts)
         for name, shape in self.shapes:
             end = start + math.prod(shape)
-            sums[name] = rows[:, start:end].reshape(steps, *shape), rows[:, end]
+            sums[name] = rows[:, start:end].reshape(len(rows), *shape), rows[:, end]
             start = end + 1
         return Outcome({name: rows[:, i] for i, name in enumerate(self.facts)}, sums)

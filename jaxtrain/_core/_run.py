@@ -10,6 +10,7 @@ from jaxtrain._core._files import PathLike
 from jaxtrain._core._ledger import Ledger, Record
 from jaxtrain._core._model import Model, assign
 from jaxtrain._core._run_folder import RunFolder
+from jaxtrain._core._team import part_of
 from jaxtrain._core._variables import Arrays
 
 
@@ -25,6 +26,7 @@ class Run:
         kind: `forecast`, `ocr`, or `custom` for your own objective.
         config: The recorded configuration.
         workdir: The run folder, if there is one.
+        members: For an ensemble, each member's own run. One that diverged has `failed`.
     """
 
     history: list[Record]
@@ -34,7 +36,9 @@ class Run:
     kind: str
     config: dict[str, Any]
     workdir: Path | None
+    members: list["Run"]
     _variables: dict[str, Arrays]
+    _member: int | None = None
 
     @property
     def best_epoch(self) -> int | None:
@@ -49,7 +53,7 @@ class Run:
     @property
     def skipped_steps(self) -> int:
         """Updates that were skipped because the loss or gradient was not finite."""
-        return self.history[-1]["skipped_steps"] if self.history else 0
+        return sum(x.history[-1]["skipped_steps"] for x in self.members or [self] if x.history)
 
     def restore(self, model: Model, epoch: int | str = "best") -> None:
         """Load parameters and statistics into `model`.
@@ -60,8 +64,8 @@ class Run:
         """
         if isinstance(epoch, str):
             check_choice("epoch", epoch, ("best", "latest"))
-            arrays = self._variables.get(epoch) or self._variables.get("latest")
-            if arrays is None:
+            arrays = self._variables.get("latest", {}) | self._variables.get(epoch, {})
+            if not arrays:
                 raise MissingFileError(
                     f"{self.workdir} has no checkpoint yet. Wait for its first epoch, or resume it."
                 )
@@ -69,6 +73,8 @@ class Run:
             raise InputError("Only a run with a workdir and keep_every keeps numbered epochs.")
         else:
             arrays = read_epoch(RunFolder(self.workdir).checkpoints, epoch)
+        if self._member is not None:
+            arrays = part_of(arrays, self._member)
         assign(model, arrays, source=str(self.workdir or "The run"))
 
     def __repr__(self) -> str:
@@ -77,23 +83,29 @@ class Run:
         if self.best is not None:
             monitor = self.config["stopper"]["monitor"]
             parts.append(f"best {monitor} {self.best_value:.4g} at epoch {self.best_epoch}")
+        if self.members:
+            parts.append(f"{len(self.members)} members")
         if self.workdir is not None:
             parts.append(f"in {self.workdir}")
         return f"Run({', '.join(parts)})"
 
 
-def make_run(info: dict[str, Any], snapshot: Snapshot | None, workdir: Path | None) -> Run:
-    ledger = snapshot.ledger if snapshot else Ledger()
-    return Run(
-        history=ledger.history,
-        best=ledger.best,
-        stopped_early=ledger.stopped_early,
-        status=info["status"],
-        kind=info["kind"],
-        config=info["config"],
-        workdir=workdir,
-        _variables={"best": snapshot.best, "latest": snapshot.latest} if snapshot else {},
-    )
+def make_run(info: dict[str, Any], snapshot: Snapshot | None, folder: RunFolder | None) -> Run:
+    def make(ledger: Ledger, member: int | None) -> Run:
+        return Run(
+            history=ledger.history,
+            best=ledger.best,
+            stopped_early=ledger.stopped_early,
+            status="failed" if ledger.diverged else info["status"],
+            kind=info["kind"],
+            config=info["config"],
+            workdir=folder.shown if folder else None,
+            members=[make(own, index) for index, own in enumerate(ledger.members)],
+            _variables={"best": snapshot.best, "latest": snapshot.latest} if snapshot else {},
+            _member=member,
+        )
+
+    return make(snapshot.ledger if snapshot else Ledger(), None)
 
 
 def load_run(workdir: PathLike, *, kind: str | None = None) -> Run:
@@ -107,4 +119,4 @@ def load_run(workdir: PathLike, *, kind: str | None = None) -> Run:
     info = folder.read_info()
     if kind not in (None, info["kind"]):
         raise InputError(f"{workdir} holds a run of kind {info['kind']!r}, not {kind!r}.")
-    return make_run(info, read_snapshot(folder.checkpoints), folder.path)
+    return make_run(info, read_snapshot(folder.checkpoints), folder)

@@ -3,14 +3,16 @@
 import contextlib
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from jaxtrain._core import _checkpoints
+from jaxtrain._core import _checkpoints, _storage
 from jaxtrain._core._configuration import plain
 from jaxtrain._core._errors import InputError, MissingFileError, OccupiedError
-from jaxtrain._core._files import PathLike, local_path, locked, write_whole, writing
+from jaxtrain._core._files import PathLike, locked, writing
 from jaxtrain._core._ledger import Record
 from jaxtrain._core._provenance import versions
+from jaxtrain._core._storage import GrowingFile, children, put, read, run_path
 from jaxtrain._version import __version__
 
 FORMAT = 1
@@ -23,14 +25,19 @@ class RunFolder:
 
     def __init__(self, path: PathLike) -> None:
         self.name = str(path)
-        self.path = local_path(path).absolute()
+        self.path = run_path(path)
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
         self._info = self.path / "run.json"
         self._history = self.path / "history.jsonl"
 
+    @property
+    def shown(self) -> Any:
+        """The path for users: pathlib's, unless it is a bucket's."""
+        return self.path if _storage.is_bucket(self.path) else Path(self.path)
+
     def holds_run(self) -> bool:
-        return self._info.is_file()
+        return _storage.exists(self._info) and self._info.is_file()
 
     def read_info(self) -> dict[str, Any]:
         """Return the content of run.json."""
@@ -38,7 +45,7 @@ class RunFolder:
             problem = "has no run.json" if self.path.exists() else "does not exist"
             raise MissingFileError(f"{self.name} {problem}. Give a folder that training wrote.")
         try:
-            info = json.loads(self._info.read_bytes())
+            info = json.loads(read(self._info))
             newer = info["format"] > FORMAT
             if not newer and not {"kind", "config", "status", "devices"} <= set(info):
                 raise ValueError("fields are missing")
@@ -59,20 +66,16 @@ class RunFolder:
 
     def write_info(self, info: dict[str, Any]) -> None:
         text = json.dumps(plain({"format": FORMAT, **info, "versions": versions()}), indent=2)
-        write_whole(self._info, f"{text}\n".encode())
+        put(self._info, f"{text}\n".encode())
 
-    def write_history(self, history: list[Record]) -> None:
-        write_whole(self._history, b"".join(map(_line, history)))
-
-    def append_history(self, record: Record) -> None:
-        with writing(self._history), self._history.open("ab") as file:
-            file.write(_line(record))
+    def start_history(self, history: list[Record]) -> GrowingFile:
+        return GrowingFile(self._history, b"".join(map(history_line, history)))
 
     def check_free(self, *, resume: bool, overwrite: bool) -> None:
         """Raise unless training may go ahead here."""
         if resume and overwrite:
             raise InputError("Give either resume or overwrite, not both.")
-        if not self.path.exists():
+        if not _storage.exists(self.path):
             return
         if not self.path.is_dir():
             raise OccupiedError(f"{self.name} is a file. A run needs a folder.")
@@ -90,7 +93,7 @@ class RunFolder:
                     f"{self.name} has no run.json, so {part.relative_to(self.path)} may not be "
                     "jaxtrain's to replace. Move it away, or choose another folder."
                 )
-        if not (resume or overwrite) and {path.name for path in self.path.iterdir()} - _LITTER:
+        if not (resume or overwrite) and {path.name for path in children(self.path)} - _LITTER:
             raise OccupiedError(
                 f"{self.name} is not empty. Choose another folder, or pass --overwrite "
                 "(overwrite=True) to train there; files that jaxtrain did not write are kept."
@@ -101,8 +104,9 @@ class RunFolder:
         if self.holds_run():
             with writing(self.name):
                 _checkpoints.remove_all(self.checkpoints)
-                for events in self.tensorboard.glob("events.out.tfevents.*.jaxtrain"):
-                    events.unlink()
+                for file in children(self.tensorboard):
+                    if file.match("events.out.tfevents.*.jaxtrain"):
+                        file.unlink()
 
     def remove(self) -> None:
         """Remove the run, and its folder too unless something else is in it."""
@@ -111,15 +115,18 @@ class RunFolder:
             self._history.unlink(missing_ok=True)
             self._info.unlink(missing_ok=True)
         for folder in (self.checkpoints, self.tensorboard, self.path):
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, ValueError):
                 folder.rmdir()
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
         """Make the folder and keep other trainers out. The lock dies with its process."""
+        if _storage.is_bucket(self.path):  # It has neither folders nor locks.
+            yield
+            return
         with writing(self.name):
             self.path.mkdir(parents=True, exist_ok=True)
-        with locked(self.path) as free:
+        with locked(Path(self.path)) as free:
             if not free:
                 raise OccupiedError(
                     f"Another process is training in {self.name}. "
@@ -128,5 +135,5 @@ class RunFolder:
             yield
 
 
-def _line(record: Record) -> bytes:
+def history_line(record: Record) -> bytes:
     return f"{json.dumps(plain(record))}\n".encode()

@@ -20,7 +20,7 @@ class Signals:
 
     def __init__(self) -> None:
         self._previous: dict[int, Any] = {}
-        self._received: int | None = None
+        self.received: int | None = None
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -32,19 +32,19 @@ class Signals:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
-        handler = self._previous.get(self._received or 0)
+        handler = self._previous.get(self.received or 0)
         if callable(handler) and handler is not signal.default_int_handler:
-            handler(self._received, None)
-        if kind is None:
+            handler(self.received, None)
+        if kind is None or issubclass(kind, Exception):  # Or a caller's `except` would lose it.
             self.check()
 
     def check(self) -> None:
         """Raise KeyboardInterrupt or SystemExit if a signal has come."""
-        if self._received is not None:
-            is_interrupt = self._received == signal.SIGINT
-            raise KeyboardInterrupt if is_interrupt else SystemExit(128 + self._received)
+        if self.received is not None:
+            is_interrupt = self.received == signal.SIGINT
+            raise KeyboardInterrupt if is_interrupt else SystemExit(128 + self.received)
 
     def _hold(self, number: int, _: object) -> None:
-        if number == self._received == signal.SIGINT:
+        if number == self.received == signal.SIGINT:
             raise Abandoned
-        self._received = number
+        self.received = number

@@ -16,11 +16,14 @@ from jaxtrain._core._feed import Call
 from jaxtrain._core._gradient import Differentiator, Gradient, Sample, select
 from jaxtrain._core._loss import Sums, weighted_sums
 from jaxtrain._core._network import Network, Pass
+from jaxtrain._core._optimizers import Optimizer
 from jaxtrain._core._report import Report
 from jaxtrain._core._variables import Arrays
 from jaxtrain.data._strata import Strata
 from jaxtrain.optim._estimators import Anchor, Estimator, aged, corrected, global_norm, refresh
 from jaxtrain.optim._inspect import learning_rate
+from jaxtrain.optim._named import NamedOptimizer
+from jaxtrain.optim._schedules import Rates
 
 Objective = Callable[[Any, Any], Any]
 Gather = Callable[[Any, Any], Any]
@@ -38,6 +41,7 @@ class TrainState(NamedTuple):
     seed: jax.Array
     average: Arrays | None = None  # A moving average of `params`.
     anchor: Anchor | None = None
+    active: jax.Array | None = None  # False for a member of an ensemble that has stopped.
 
     @property
     def model_arrays(self) -> Arrays:
@@ -50,6 +54,7 @@ class Tables(NamedTuple):
 
     rows: Any  # What the source gathers its batches from.
     strata: Strata | None = None  # What anchors are drawn from.
+    rates: Rates | None = None  # Of a named optimiser.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,12 +63,19 @@ class Step:
 
     network: Network
     objective: Objective
-    optimizer: optax.GradientTransformation
+    optimizer: Optimizer
     devices: Devices
     clip_norm: float | None = None
     dtype: Any = None
     ema: float | None = None
     estimator: Estimator = dataclasses.field(default_factory=Estimator)
+    members: int = 0  # Of an ensemble. The state, the rates and training calls then have that axis.
+
+    def optimizer_at(self, rates: Rates | None) -> optax.GradientTransformation:
+        """Without `rates`, a named optimiser is good only for its `init`."""
+        if not isinstance(self.optimizer, NamedOptimizer):
+            return self.optimizer
+        return self.optimizer.build(1) if rates is None else self.optimizer.at(rates)
 
     def bound(self, gather: Gather, data: Any, companions: dict[str, Arrays]) -> Callable:
         """Return `apply(feed, arrays, how)`, which gives the loss and the changed statistics."""
@@ -81,7 +93,7 @@ class Step:
             return weighted_sums(loss, weights)
 
         feed, weights = jax.tree.map(lambda x: x[0, 0, 0], (call.feed, call.weights))
-        trace = jax.make_jaxpr(forward, axis_env=[(AXIS, len(self.devices))], return_shape=True)
+        trace = jax.make_jaxpr(forward, axis_env=[(AXIS, self.devices.total)], return_shape=True)
         jaxpr, sums = trace(data, feed, weights)
         return cost_of(jaxpr.jaxpr), sums
 
@@ -89,15 +101,23 @@ class Step:
         self, gather: Gather, *, training: bool, may_loop: bool, sample: Sample | None = None
     ) -> Callable:
         """Return `run(state, tables, call) -> (state, report)`. Evaluation returns no state."""
-        one = partial(self._train, may_loop=may_loop, sample=sample) if training else self._evaluate
+        phase = (
+            partial(self._train, may_loop=may_loop, sample=sample) if training else self._evaluate
+        )
+
+        def one(state: TrainState, tables: Tables, *more: Any) -> tuple[Any, Report]:
+            return phase(state, self.bound(gather, tables.rows, state.companions), tables, *more)
+
+        if self.members:
+            own = 0 if training else None  # Members draw their own batches, but share validation's.
+            first: Any = 0
+            one = jax.vmap(one, (0, Tables(None, rates=first), own, own, None))
 
         def run(state: TrainState, tables: Tables, call: Call) -> tuple[TrainState | None, Report]:
             @jax.jit  # So that sizing the report does not trace the step a second time.
             def advance(carried: TrainState | None, index: jax.Array) -> tuple[Any, Report]:
                 feed, weights = jax.tree.map(lambda x: x[index], (call.feed, call.weights))
-                now = carried or state
-                apply = self.bound(gather, tables.rows, now.companions)
-                return one(now, apply, tables, feed, weights, call.first + index)
+                return one(carried or state, tables, feed, weights, call.first + index)
 
             return _repeat(advance, state if training else None, call.count, len(call.weights))
 
@@ -140,7 +160,8 @@ class Step:
         if self.clip_norm is not None:
             shrink = self.clip_norm / jnp.maximum(norm, self.clip_norm)
             grads = jax.tree.map(lambda g: (shrink * g).astype(g.dtype), grads)
-        updates, optimizer = optax.with_extra_args_support(self.optimizer).update(
+        rule = self.optimizer_at(tables.rates)
+        updates, optimizer = optax.with_extra_args_support(rule).update(
             grads,
             state.optimizer,
             state.params,
@@ -161,10 +182,10 @@ class Step:
             average = optax.incremental_update(params, state.average, share)
             proposed = proposed._replace(average=average)
         facts |= {"finite": finite, "grad_norm": norm}
-        if (rate := learning_rate(self.optimizer, optimizer, state.updates)) is not None:
+        if (rate := learning_rate(rule, optimizer, state.updates)) is not None:
             facts["learning_rate"] = rate * state.rate_scale
         # A batch without weight has nothing to teach, and momentum must not move on it.
-        accept = finite & (sums["loss"][1] != 0)
+        accept = finite & (sums["loss"][1] != 0) & (True if state.active is None else state.active)
         return jax.tree.map(partial(select, accept), proposed, state), Report.pack(sums, **facts)
 
     def _evaluate(

@@ -1,14 +1,17 @@
-"""TensorBoard event files, written through tensorboardX."""
+"""TensorBoard event files. tensorboardX makes the events."""
 
 import io
 import json
+import socket
+import struct
 import time
-from pathlib import Path
 from typing import Any
 
+from etils import epath
+
 from jaxtrain._core._configuration import flatten
-from jaxtrain._core._files import writing
 from jaxtrain._core._ledger import Record
+from jaxtrain._core._storage import GrowingFile
 
 
 def is_exhibit(value: Any) -> bool:
@@ -19,22 +22,21 @@ def is_exhibit(value: Any) -> bool:
 class Board:
     """One event file. It is written in this thread, so that a failure is raised, not lost."""
 
-    def __init__(self, folder: Path, config: dict[str, Any], step: int) -> None:
-        from tensorboardX import event_file_writer, summary
+    def __init__(self, folder: epath.Path, config: dict[str, Any], step: int) -> None:
+        from tensorboardX import summary
         from tensorboardX.proto import event_pb2
 
-        self._folder, self._events, self._summary = folder, event_pb2, summary
+        self._events, self._summary = event_pb2, summary
         self._hyperparameters: dict[str, Any] | None = {
             # tensorboardX would silently drop None and lists.
             key: value if isinstance(value, str | int | float) else json.dumps(value)
             for key, value in flatten(config).items()
             if not key.startswith("model.variables.")
         }
-        with writing(folder):
-            folder.mkdir(exist_ok=True)
-            # The stock name has only whole seconds, so a quick resume would replace the file.
-            suffix = f".{time.time_ns()}.jaxtrain"
-            self._file = event_file_writer.EventsWriter(str(folder / "events"), suffix)
+        # The usual name has only whole seconds, so a quick resume would replace the file.
+        name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{time.time_ns()}"
+        self._file = GrowingFile(folder / f"{name}.jaxtrain")
+        self._write(0, file_version="brain.Event:2")
         if step:
             # Hides whatever a killed run logged after the checkpoint that is being resumed.
             start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
@@ -67,10 +69,12 @@ class Board:
         return self._write(step, summary=summary(value=[summary.Value(tag=name, image=image)]))
 
     def close(self) -> None:
-        with writing(self._folder):
-            self._file.close()
+        self._file.close()
 
     def _write(self, step: int, **content: Any) -> None:
-        with writing(self._folder):
-            self._file.write_event(self._events.Event(wall_time=time.time(), step=step, **content))
-            self._file.flush()
+        """Add a TFRecord: the event's length and then the event, each with its checksum."""
+        from tensorboardX.record_writer import masked_crc32c
+
+        event = self._events.Event(wall_time=time.time(), step=step, **content).SerializeToString()
+        parts = struct.pack("<Q", len(event)), event
+        self._file.add(b"".join(x + struct.pack("<I", masked_crc32c(x)) for x in parts))

@@ -1,6 +1,7 @@
 """Batches from arrays in memory."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from jaxtrain._core._errors import check_count
 from jaxtrain._core._variables import signature
 from jaxtrain.data._batches import as_batch, checksum, count_rows
-from jaxtrain.data._sources import Population, Resident, Rng, Source, Stream, in_batches
+from jaxtrain.data._sources import Lazy, Population, Resident, Rng, Source, Stream, in_batches
 
 _MOST_RESIDENT_BYTES = 2 * 2**30
 _MOST_FEATURES_PER_ARRAY = 64
@@ -51,7 +52,7 @@ def arrays(
 
     def batches(rng: Rng) -> Iterator[Any]:
         for indices in np.split(order(rng), range(batch_size, rows, batch_size)):
-            yield _take(data, indices)
+            yield Lazy(len(indices), partial(_take_within, data, indices))
 
     if resident:
         return Resident(
@@ -69,6 +70,10 @@ def arrays(
 
 def _take(data: Any, indices: Any) -> Any:
     return jax.tree.map(lambda x: x[indices], data)
+
+
+def _take_within(data: Any, indices: np.ndarray, places: np.ndarray) -> Any:
+    return _take(data, indices[places])
 
 
 def _population(data: Any) -> Population:

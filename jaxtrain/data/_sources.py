@@ -73,7 +73,7 @@ class Stream:
     """Batches that the host makes while the device works on the one before.
 
     Attributes:
-        batches: `batches(rng)` gives an epoch's batches, each a pytree of arrays.
+        batches: `batches(rng)` gives an epoch's batches, each a pytree of arrays or a `Lazy`.
         example: Returns one batch, without using up any epoch's.
         batch_size: Shorter batches are padded to this, or to the epoch's longest so far.
         steps: Batches in an epoch, if known.
@@ -88,6 +88,18 @@ class Stream:
 
     def __repr__(self) -> str:
         return f"<{self.steps or 'some'} batches an epoch, streamed from the host>"
+
+
+@dataclasses.dataclass(frozen=True)
+class Lazy:
+    """A batch of which only the rows that this process needs are ever made.
+
+    Attributes:
+        take: `take(places)` gives a pytree of arrays whose shapes start with that of `places`.
+    """
+
+    rows: int
+    take: Callable[[np.ndarray], Any]
 
 
 Source = Resident | Stream

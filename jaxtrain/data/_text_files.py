@@ -26,6 +26,11 @@ def read_bytes(path: Path) -> bytes:
         raise MissingFileError(f"{path}: no such file. Check the path.") from None
     except OSError as error:
         raise StorageError(f"{path}: could not read ({error.strerror}).") from error
+    return unpack(content, str(path))
+
+
+def unpack(content: bytes, path: str) -> bytes:
+    """Undo gzip, if it was used."""
     if not content.startswith(b"\x1f\x8b"):
         return content
     try:

@@ -45,6 +45,7 @@ def call_in_process(
     context, running = multiprocessing.get_context("spawn"), set() if running is None else running
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_serve, args=(packed, accelerator, sender))
+    outcome: Any
     process.start()
     running.add(process)
     sender.close()

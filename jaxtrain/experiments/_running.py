@@ -33,7 +33,7 @@ def run_task(task: Task, recorder: Recorder, **keywords: Any) -> None:
         recorder._save_model(model)
     if isinstance(metrics := getattr(model, "fit_metrics", None), Mapping):
         recorder.log_metrics(metrics)
-    offers = {
+    offers: dict[str, Callable[[], Any]] = {
         "recorder": lambda: recorder,
         "model": lambda: model,
         "dataset": lambda: dataset,

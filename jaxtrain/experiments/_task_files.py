@@ -58,7 +58,7 @@ def read_studies(file: PathLike) -> list[Study]:
     with located(str(file)):
         if not content or not isinstance(content, list | dict):
             raise InputError("there are no tasks. Write a list of tasks, or a base with a grid.")
-        settings = content if isinstance(content, dict) else {"tasks": content}
+        settings: Any = content if isinstance(content, dict) else {"tasks": content}
         base = next((key for key in _BASES if key in settings), None)
         check_keys(settings, (*([base] if base else (*TASK_KEYS, "base")), *_GENERATORS))
         written = settings[base] if base else {k: settings[k] for k in settings if k in TASK_KEYS}

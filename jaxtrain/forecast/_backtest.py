@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 
 from jaxtrain._core._errors import InputError, InputTypeError, check_count, some
-from jaxtrain._core._files import PathLike, local_path
+from jaxtrain._core._files import PathLike
 from jaxtrain._core._notes import note
+from jaxtrain._core._storage import run_path
 from jaxtrain.forecast import _cutoffs
 from jaxtrain.forecast._frames import check_levels, levels_in
 from jaxtrain.forecast._input._options import DataOptions
@@ -50,7 +51,7 @@ def backtest(
     Returns:
         The columns of `predict`, with `cutoff` (the last time seen) and the actual `y`.
     """
-    root = None if workdir is None else local_path(workdir)
+    root = None if workdir is None else run_path(workdir)
     chosen = check_options(options | {"horizon": horizon}, root and root / "window-1")
     shown = check_levels(quantiles)
     panel = read_for_training(data, chosen)

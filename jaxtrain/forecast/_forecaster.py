@@ -14,6 +14,7 @@ from jaxtrain._core._files import PathLike
 from jaxtrain._core._fit import check_seed
 from jaxtrain._core._model import Model
 from jaxtrain._core._run import Run
+from jaxtrain._core._team import Team
 from jaxtrain.forecast import _cutoffs, _plots
 from jaxtrain.forecast._frames import check_levels, quantile_columns, step_frame
 from jaxtrain.forecast._future import with_future
@@ -36,7 +37,7 @@ class Forecaster:
     used. Keywords such as `id`, `time` and `target` override those.
 
     Attributes:
-        model: The network with its embeddings, as a `jt.Model`.
+        model: The network with its embeddings, as a `jt.Model`. An ensemble's `module` is a list.
         run: The training run, with its history and best epoch.
         refit_run: The final fit on all the data, if there was one.
     """
@@ -45,12 +46,18 @@ class Forecaster:
     refit_run: Run | None = None
 
     def __init__(
-        self, recipe: Recipe, network: type, seed: int = 0, devices: DeviceChoice = None
+        self,
+        recipe: Recipe,
+        network: type,
+        seed: int = 0,
+        devices: DeviceChoice = None,
+        members: int = 1,
     ) -> None:
         self._recipe = recipe
-        module = Forecasting(recipe, network, nnx.Rngs(seed))
-        module.eval()
-        self.model = Model("forecaster", module)
+        rngs = (nnx.Rngs((seed + index) % 2**32) for index in range(members))
+        models = [Model("forecaster", Forecasting(recipe, network, each)) for each in rngs]
+        self.model = Team(models) if members > 1 else models[0]
+        self.model.module.eval()
         self._predictor = Predictor(self.model, recipe, devices)
 
     @property
@@ -66,8 +73,9 @@ class Forecaster:
         return self._recipe.season
 
     def __repr__(self) -> str:
+        count = f"{len(self._predictor.models)} of " * isinstance(self.model, Team)
         return (
-            f"Forecaster({self._recipe.network['model']}, {self._recipe.head} head, "
+            f"Forecaster({count}{self._recipe.network['model']}, {self._recipe.head} head, "
             f"horizon {self.horizon}, context {self.context}, season {self.season})"
         )
 
@@ -173,6 +181,11 @@ class Forecaster:
         if file is not None:
             _plots.save(figure, file)
         return figure
+
+    def _set_run(self, run: Run) -> None:
+        self.run = run
+        sound = [index for index, member in enumerate(run.members) if member.status != "failed"]
+        self._predictor.trusted = sound or self._predictor.trusted
 
     def _read(self, data: Any, columns: dict[str, Any]) -> Panel:
         options = DataOptions.from_keywords(columns)

@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 
+from jaxtrain._core._model import Model
 from jaxtrain.forecast._calibration import Calibration, calibrate
 from jaxtrain.forecast._metrics import SCORED_LEVELS, mase_units, measure
 from jaxtrain.forecast._panel import Origins, Panel
@@ -32,21 +33,21 @@ class HeldOut:
     def _units(self) -> np.ndarray:
         return mase_units(self._panel, self._origins, self._recipe.season)
 
-    def metrics(self, _: object) -> dict[str, float]:
-        """Score the model as it is now."""
-        if self._recipe.output_head.is_point:
-            self._predictor.calibration = self.calibration()
-        values = self._predictor.quantiles(self._cases, SCORED_LEVELS)
+    def metrics(self, model: Model) -> dict[str, float]:
+        """Score a model, or a member, as it is now."""
+        calibration = self.calibration(model) if self._recipe.output_head.is_point else None
+        values = self._predictor.quantiles_of(model, calibration, self._cases, SCORED_LEVELS)
+        values = self._cases.in_data_units(values)
         series = self._origins.series
         scores = measure(self._actuals, values, SCORED_LEVELS, self._units, series).overall
         return scores | {"coverage_error": abs(scores["coverage"] - 0.8)}
 
-    def calibration(self) -> Calibration:
+    def calibration(self, model: Model) -> Calibration:
         series, positions = self._origins
         gaps = np.where(np.diff(series) == 0, np.diff(positions) / self._recipe.horizon, 1)
         return calibrate(
             self._recipe.output_head,
-            self._predictor.parameters(self._cases),
+            self._predictor.parameters(self._cases, model),
             self._cases.in_window_units(self._actuals),
             horizons=1 + np.minimum(gaps, 1).sum(),
         )

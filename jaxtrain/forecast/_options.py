@@ -4,8 +4,12 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from jaxtrain._core._ensemble import check_learning_rates
 from jaxtrain._core._errors import InputTypeError, check_count
 from jaxtrain._core._options import TrainOptions, option
+from jaxtrain._core._phases import check_ensemble
 from jaxtrain.data._policies import DEFAULT_POLICY
 from jaxtrain.forecast._heads import HEADS
 from jaxtrain.forecast._input._options import DataOptions
@@ -38,6 +42,8 @@ class ForecastOptions(TrainOptions, DataOptions):
     steps_per_epoch: int | None = option(None, "Batches between evaluations.")
     validation: int | None = option(None, "Steps held out at the end of each series.")
     refit: bool | None = option(None, "Finish with a short fit that includes those steps.")
+    ensemble: int = option(1, "Train this many networks at once, and average their quantiles.")
+    member_lr: tuple[float, ...] = option((), "Each one's own rate, in turn.", metavar="RATE")
     gradient: str = option("plain", "The gradient estimator.", choices=GRADIENTS)
     strata: Any = option(
         None,
@@ -60,7 +66,14 @@ class ForecastOptions(TrainOptions, DataOptions):
         if not isinstance(self.model_options or {}, Mapping):
             raise InputTypeError(f"model_options must be a dict; got {self.model_options!r:.60}.")
         object.__setattr__(self, "model_options", dict(self.model_options or {}))
-        self._estimator()
+        check_count("ensemble", self.ensemble)
+        if len(np.atleast_1d(self.member_lr)):
+            rates = check_learning_rates(self.member_lr, self.ensemble)
+            object.__setattr__(self, "member_lr", rates)
+            object.__setattr__(self, "lr", rates[0])
+        estimator = self._estimator()
+        if self.ensemble > 1:
+            check_ensemble(estimator)
 
     def fit_keywords(self) -> dict[str, Any]:
         own = {"gradient": self._estimator(), "strata": self.strata, "full_batch": self.full_batch}

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtrain._core._devices import DeviceChoice
 from jaxtrain._core._forward import Forward
 from jaxtrain._core._model import Model
+from jaxtrain._core._team import members_of
 from jaxtrain.forecast._calibration import Calibration
 from jaxtrain.forecast._heads import NegativeBinomial
 from jaxtrain.forecast._panel import Origins, Panel
@@ -77,38 +78,63 @@ class Cases:
 
 
 class Predictor:
-    """Keeps the compiled programs of one model."""
+    """Keeps the compiled programs of one model, or of an ensemble's members.
+
+    Attributes:
+        calibrations: One for each member, or None where its head's own bands are used.
+        trusted: The members that forecasts are made from.
+    """
 
     def __init__(self, model: Model, recipe: Recipe, devices: DeviceChoice = None) -> None:
-        self._model, self._head, self._devices = model, recipe.output_head, devices
-        self._parameters = Forward(model, lambda net, batch: net.parameters(batch), devices)
+        self.models, self._head, self._devices = members_of(model), recipe.output_head, devices
+        self._parameters = Forward(self.models[0], lambda net, x: net.parameters(x), devices)
         self._samplers: dict[int, Forward] = {}
-        self.calibration: Calibration | None = None
+        self.calibrations: list[Calibration | None] = [None] * len(self.models)
+        self.trusted = list(range(len(self.models)))
 
-    def parameters(self, cases: Cases) -> np.ndarray:
+    def parameters(self, cases: Cases, model: Model) -> np.ndarray:
         """Return the head's parameters, shape (rows, horizon, parameters), in window units."""
-        return np.concatenate(list(self._parameters(cases.batches(_ROWS), _ROWS)), dtype=float)
+        parts = self._parameters(cases.batches(_ROWS), _ROWS, model)
+        return np.concatenate(list(parts), dtype=float)
 
     def quantiles(
         self, cases: Cases, levels: Sequence[float], paths: int = PATHS, seed: int = 0
     ) -> np.ndarray:
-        """Return shape (rows, horizon, levels). `paths` is for autoregressive networks."""
-        if self._model.module.is_autoregressive:
-            drawn = self._draws(cases, paths, seed)
-            parts = [np.moveaxis(np.quantile(part, levels, axis=1), 0, -1) for part in drawn]
-            return cases.in_data_units(np.concatenate(parts))
-        source: Any = self.calibration or self._head
-        return cases.in_data_units(source.quantiles(self.parameters(cases), levels))
+        """Return the members' mean, shape (rows, horizon, levels)."""
+        each = (
+            self.quantiles_of(self.models[i], self.calibrations[i], cases, levels, paths, seed + i)
+            for i in self.trusted
+        )
+        return cases.in_data_units(np.divide(sum(each), len(self.trusted)))
+
+    def quantiles_of(
+        self,
+        model: Model,
+        calibration: Calibration | None,
+        cases: Cases,
+        levels: Sequence[float],
+        paths: int = PATHS,
+        seed: int = 0,
+    ) -> np.ndarray:
+        """Return one member's, in window units. `paths` is for autoregressive networks."""
+        if model.module.is_autoregressive:
+            drawn = self._draws(model, cases, paths, seed)
+            return np.concatenate([np.moveaxis(np.quantile(x, levels, 1), 0, -1) for x in drawn])
+        source: Any = calibration or self._head
+        return source.quantiles(self.parameters(cases, model), levels)
 
     def samples(self, cases: Cases, paths: int, seed: int) -> np.ndarray:
-        """Return shape (rows, paths, horizon)."""
-        return cases.in_data_units(np.concatenate(list(self._draws(cases, paths, seed))))
+        """Return shape (rows, paths, horizon). The members take turns."""
+        each = -(-paths // len(self.trusted))
+        drawn = [list(self._draws(self.models[i], cases, each, seed + i)) for i in self.trusted]
+        mixed = np.stack([np.concatenate(parts) for parts in drawn], axis=2)
+        return cases.in_data_units(mixed.reshape(len(cases), -1, mixed.shape[-1])[:, :paths])
 
-    def _draws(self, cases: Cases, paths: int, seed: int) -> Iterator[np.ndarray]:
+    def _draws(self, model: Model, cases: Cases, paths: int, seed: int) -> Iterator[np.ndarray]:
         if paths not in self._samplers:
             self._samplers[paths] = Forward(
-                self._model, lambda net, batch: net.sample(*batch, paths), self._devices
+                self.models[0], lambda net, batch: net.sample(*batch, paths), self._devices
             )
         size = min(max(_PATHS_PER_BATCH // paths, 1), _ROWS)
         seeds = np.split(cases.seeds(seed), range(size, len(cases), size))
-        return self._samplers[paths](zip(cases.batches(size), seeds, strict=True), size)
+        return self._samplers[paths](zip(cases.batches(size), seeds, strict=True), size, model)

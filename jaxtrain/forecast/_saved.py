@@ -6,13 +6,16 @@ left behind is thus never used.
 
 import json
 import logging
-from pathlib import Path
+from typing import Any
+
+from etils.epath import Path
 
 from jaxtrain._core._errors import InputError
-from jaxtrain._core._files import PathLike, write_whole, writing
+from jaxtrain._core._files import PathLike, writing
 from jaxtrain._core._model import Model
 from jaxtrain._core._run import load_run
 from jaxtrain._core._run_folder import RunFolder
+from jaxtrain._core._storage import put, read, run_path
 from jaxtrain.data._batches import checksum
 from jaxtrain.forecast._calibration import Calibration
 from jaxtrain.forecast._forecaster import Forecaster
@@ -29,12 +32,14 @@ def load(workdir: PathLike) -> Forecaster:
     """Open a run that `jt.forecast.train` wrote: its refit if it has one, else its best epoch."""
     run = load_run(workdir, kind=KIND)
     recipe = Recipe.from_config(run.config["task"])
-    forecaster = Forecaster(recipe, _registry.find(**recipe.network))
+    members = run.config.get("members", 1)
+    forecaster = Forecaster(recipe, _registry.find(**recipe.network), members=members)
     run.restore(forecaster.model)
-    forecaster.run = run
+    forecaster._set_run(run)
     folder, source = RunFolder(workdir).path, fingerprint(forecaster.model)
-    forecaster._predictor.calibration = _read_calibration(folder, source)
-    if recipe.output_head.is_point and forecaster._predictor.calibration is None:
+    if calibrations := _read_calibrations(folder, source):
+        forecaster._predictor.calibrations = calibrations
+    elif recipe.output_head.is_point:
         _LOG.warning("%s has not finished training, so its bands are only rough.", workdir)
     if (
         refit_source(folder) == source
@@ -55,7 +60,7 @@ def refit_source(folder: Path) -> str | None:
     return refit.read_info()["config"].get("task", {}).get("source") if refit.holds_run() else None
 
 
-def remove_refit(folder: Path) -> None:
+def _remove_refit(folder: Path) -> None:
     if refit_source(folder) is not None:
         RunFolder(folder / REFIT).remove()
 
@@ -68,25 +73,31 @@ def discard_refit(workdir: PathLike) -> None:
     folder = RunFolder(workdir)
     if folder.holds_run():
         with folder.claim():
-            remove_refit(folder.path)
+            _remove_refit(folder.path)
 
 
-def write_calibration(folder: Path, source: str, calibration: Calibration | None) -> None:
-    path = folder / _CALIBRATION
-    if calibration is None:
-        with writing(path):
-            path.unlink(missing_ok=True)
+def finish(workdir: PathLike, source: str, calibrations: list[Any], *, refits: bool) -> None:
+    """Store the calibration, and remove a refit that is not to be resumed."""
+    folder = run_path(workdir)
+    if calibrations[0] is None:
+        with writing(folder / _CALIBRATION):
+            (folder / _CALIBRATION).unlink(missing_ok=True)
     else:
-        write_whole(path, json.dumps({"source": source, **vars(calibration)}).encode())
+        each = [vars(calibration) for calibration in calibrations]
+        fields = each[0] if len(each) == 1 else {"members": each}
+        put(folder / _CALIBRATION, json.dumps({"source": source, **fields}).encode())
+    if not refits or refit_source(folder) != source:
+        _remove_refit(folder)
 
 
-def _read_calibration(folder: Path, source: str) -> Calibration | None:
+def _read_calibrations(folder: Path, source: str) -> list[Calibration | None]:
     path = folder / _CALIBRATION
     if not path.is_file():
-        return None
+        return []
     try:
-        fields = json.loads(path.read_bytes())
-        return Calibration(**fields) if fields.pop("source") == source else None
+        fields = json.loads(read(path))
+        is_current = fields.pop("source") == source
+        return [Calibration(**each) for each in fields.get("members", [fields]) if is_current]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"{path} is damaged ({error}). Repeat the training command with --resume to remake it."

@@ -11,9 +11,11 @@ import numpy as np
 from jaxtrain._core._errors import InputError, suggest
 from jaxtrain._core._files import PathLike
 from jaxtrain._core._fit import fit
+from jaxtrain._core._hosts import on_leader
 from jaxtrain._core._loss import Loss
 from jaxtrain._core._notes import note
 from jaxtrain._core._run import Run
+from jaxtrain._core._team import Team
 from jaxtrain.forecast import _saved
 from jaxtrain.forecast._forecaster import Forecaster
 from jaxtrain.forecast._held_out import HeldOut
@@ -102,7 +104,10 @@ def train_on(
     options = options.with_defaults(steps_per_epoch=steps)
     options = options.with_defaults(warmup=options.steps_per_epoch)
 
-    forecaster = Forecaster(recipe, _registry.find(options.model), options.seed, options.devices)
+    network = _registry.find(options.model)
+    forecaster = Forecaster(recipe, network, options.seed, options.devices, options.ensemble)
+    if isinstance(forecaster.model, Team):
+        forecaster.model.learning_rates = options.member_lr or None
     note(
         f"Training {forecaster} on {len(training.origins):,} windows, and validating on "
         f"{len(validation.origins):,}.",
@@ -110,8 +115,8 @@ def train_on(
     )
     held_out = HeldOut(forecaster._predictor, recipe, panel, validation.places())
     if options.overwrite and workdir is not None:
-        _saved.discard_refit(workdir)
-    forecaster.run = fit(
+        on_leader(lambda: _saved.discard_refit(workdir))
+    run = fit(
         forecaster.model,
         objective,
         _batches(training, options, weights),
@@ -122,7 +127,8 @@ def train_on(
         kind=_saved.KIND,
         **options.fit_keywords(),
     )
-    if forecaster.run.best_epoch is None and not options.monitor.endswith("loss"):
+    forecaster._set_run(run)
+    if not any(x.best_epoch for x in run.members or [run]) and not options.monitor.endswith("loss"):
         _LOG.warning(
             "%s is undefined on the validation steps of %s, so it chose no epoch. "
             "Use another --monitor, such as val_loss.",
@@ -130,14 +136,12 @@ def train_on(
             panel.name,
         )
 
-    folder, source = forecaster.run.workdir, _saved.fingerprint(forecaster.model)
+    predictor, source = forecaster._predictor, _saved.fingerprint(forecaster.model)
     if not recipe.output_head.has_samples:
-        forecaster._predictor.calibration = held_out.calibration()
-    refits = options.refit and options.quit != "fixed"
+        predictor.calibrations = [held_out.calibration(model) for model in predictor.models]
+    refits, folder = bool(options.refit) and options.quit != "fixed", run.workdir
     if folder is not None:
-        _saved.write_calibration(folder, source, forecaster._predictor.calibration)
-        if not refits or _saved.refit_source(folder) != source:
-            _saved.remove_refit(folder)
+        on_leader(lambda: _saved.finish(folder, source, predictor.calibrations, refits=refits))
     if refits:
         batches = _batches(windows.training(whole=True), options, weights)
         forecaster.refit_run = _refit(forecaster, batches, options, folder)
@@ -160,7 +164,11 @@ def _refit(
     forecaster: Forecaster, batches: Any, options: ForecastOptions, folder: Path | None
 ) -> Run:
     """Go on from the best epoch, now with the validation steps, which are the most recent."""
-    epochs = max(round(_REFIT_SHARE * (forecaster.run.best_epoch or 1)), 1)
+    runs = forecaster.run.members or [forecaster.run]
+    lengths = [max(round(_REFIT_SHARE * (run.best_epoch or 1)), 1) for run in runs]
+    epochs, rates = max(lengths), tuple(_REFIT_RATE * rate for rate in options.member_lr)
+    if isinstance(forecaster.model, Team):
+        forecaster.model.epochs, forecaster.model.learning_rates = lengths, rates or None
     note(f"Refitting on all the data for {epochs} epochs.", options.progress)
     assert options.lr is not None
     options = dataclasses.replace(
@@ -170,7 +178,9 @@ def _refit(
         schedule="cosine",
         warmup=(options.warmup or 0) // 2,
         seed=(options.seed + 2**31) % 2**32,
+        member_lr=rates,
         keep_every=None,
+        profile=False,
         resume=folder is not None,
         overwrite=False,
         strata=None if options.gradient == "plain" else options.strata,

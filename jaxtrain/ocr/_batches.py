@@ -1,12 +1,13 @@
 """Batching lines by width, in a few fixed shapes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from jaxtrain.data._batches import checksum
-from jaxtrain.data._sources import Rng, Stream, epoch_of
+from jaxtrain.data._sources import Lazy, Rng, Stream, epoch_of
 from jaxtrain.ocr._augment import augment, share_in
 
 _ABOUT_MOST_SHAPES = 8
@@ -64,17 +65,24 @@ def training_batches(
     buckets: Any = [np.flatnonzero(bucket_of == index) for index in range(len(padded))]
     longest = [max(len(labels[line]) for line in bucket) for bucket in buckets]
 
-    def make(lines: np.ndarray, rng: Rng) -> dict[str, np.ndarray]:
+    def load(line: int, seeds: np.ndarray | None, share: float) -> np.ndarray:
+        image = np.asarray(images[line])
+        if seeds is None:
+            return image
+        # A generator for each line, so that a process can make its own lines and no others.
+        rng = np.random.default_rng(seeds[line])
+        return augment(image, padded[bucket_of[line]], rng) if rng.random() < share else image
+
+    def make(group: np.ndarray, loader: Callable, places: np.ndarray) -> dict[str, np.ndarray]:
+        lines, order = np.unique(group[places], return_inverse=True)
         bucket = bucket_of[lines[0]]
         rows = np.zeros((len(lines), longest[bucket]), np.int32)
         for row, line in zip(rows, lines, strict=True):
             row[: len(labels[line])] = labels[line]
-        chosen = [np.asarray(images[line]) for line in lines]
-        if augmented and rng is not None:
-            share, width = share_in(epoch_of(rng)), padded[bucket]
-            chosen = [augment(x, width, rng) if rng.random() < share else x for x in chosen]
-        weighted = {} if weights is None else {"weights": weights[lines].astype(np.float32)}
-        return stack_images(chosen, padded[bucket]) | {"labels": rows} | weighted
+        batch = stack_images([loader(line) for line in lines], padded[bucket]) | {"labels": rows}
+        if weights is not None:
+            batch["weights"] = weights[lines].astype(np.float32)
+        return {name: x[order.reshape(places.shape)] for name, x in batch.items()}
 
     def batches(rng: Rng) -> Iterator[Any]:
         shuffle = np.asarray if rng is None else rng.permutation
@@ -83,7 +91,12 @@ def training_batches(
             for bucket in buckets
             for group in np.split(shuffle(bucket), range(batch_size, len(bucket), batch_size))
         ]
-        return (make(groups[index], rng) for index in shuffle(np.arange(len(groups))))
+        groups = [groups[index] for index in shuffle(np.arange(len(groups)))]
+        loader = partial(load, seeds=None, share=0)
+        if augmented and rng is not None:
+            seeds = rng.integers(2**63, size=len(images))
+            loader = partial(load, seeds=seeds, share=share_in(epoch_of(rng)))
+        return (Lazy(len(group), partial(make, group, loader)) for group in groups)
 
     return Stream(
         batches=batches,

@@ -17,7 +17,8 @@ from jaxtrain._core._files import PathLike, local_path
 from jaxtrain._core._forward import Forward
 from jaxtrain._core._model import Model
 from jaxtrain._core._run import Run
-from jaxtrain.data._text_files import read_text
+from jaxtrain._core._storage import read, run_path
+from jaxtrain.data._text_files import read_text, unpack
 from jaxtrain.ocr import _ctc, _decoding
 from jaxtrain.ocr._batches import ladder_width, stack_images
 from jaxtrain.ocr._codec import Codec
@@ -158,8 +159,9 @@ class Recognizer:
         if file is None and texts is None:
             if self.run is None or self.run.workdir is None:
                 raise InputError("A kraken model has no training text. Give some: --ngram-text.")
-            file = self.run.workdir / TRAINING_TEXT
-        if file is not None:
+            file = run_path(self.run.workdir) / TRAINING_TEXT
+            texts = unpack(read(file), str(file)).decode().split("\n")
+        elif file is not None:
             texts = read_text(local_path(file)).split("\n")
         known, display = self.codec.labels, self._recipe.text.to_display
         lines = [

@@ -5,6 +5,7 @@ from jaxtrain._core._errors import MissingFileError
 from jaxtrain._core._files import PathLike, local_path
 from jaxtrain._core._model import assign
 from jaxtrain._core._run import load_run
+from jaxtrain._core._storage import exists, run_path
 from jaxtrain.ocr._kraken._read import read_model
 from jaxtrain.ocr._recipe import Recipe
 from jaxtrain.ocr._recognizer import Recognizer
@@ -12,8 +13,8 @@ from jaxtrain.ocr._recognizer import Recognizer
 
 def load(model: PathLike, *, devices: DeviceChoice = None) -> Recognizer:
     """Open the best epoch of a run folder, or kraken's `.safetensors` or `.mlmodel` file."""
-    path = local_path(model)
-    if not path.exists():
+    path = run_path(model)
+    if not exists(path):
         raise MissingFileError(f"{model} does not exist. Give a run folder or a kraken model.")
     if path.is_dir():
         run = load_run(model, kind="ocr")
@@ -21,7 +22,7 @@ def load(model: PathLike, *, devices: DeviceChoice = None) -> Recognizer:
         run.restore(recognizer.model)
         recognizer.run = run
     else:
-        recipe, arrays = read_model(path)
+        recipe, arrays = read_model(local_path(model))
         recognizer = Recognizer(recipe, devices=devices)
         assign(recognizer.model, arrays, source=str(model))
     return recognizer

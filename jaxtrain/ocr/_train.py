@@ -6,8 +6,12 @@ import gzip
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxtrain._core._files import PathLike, local_path, write_whole
+import jax
+
+from jaxtrain._core._files import PathLike
 from jaxtrain._core._fit import fit
+from jaxtrain._core._notes import is_leader
+from jaxtrain._core._storage import put, run_path
 from jaxtrain.data._batches import as_weights, checksum
 from jaxtrain.ocr import _ctc
 from jaxtrain.ocr._batches import training_batches
@@ -67,15 +71,17 @@ def train(
 
     @functools.cache  # By the first evaluation the folder is this run's, and it has no best epoch.
     def save_text_once() -> None:
-        if workdir is not None:
+        if workdir is not None and is_leader():
             content = gzip.compress("\n".join(texts).encode(), mtime=0)
-            write_whole(local_path(workdir) / TRAINING_TEXT, content)
+            put(run_path(workdir) / TRAINING_TEXT, content)
 
     def evaluate(_: object) -> dict[str, Any]:
         save_text_once()
-        report = recognizer._score(held_out, ReadOptions())
-        counts = {name: report[name] for name in ("cer", "wer")}
-        return counts | samples(held_out, report.readings)
+        if not (own := held_out[jax.process_index() :: jax.process_count()]):
+            return {}
+        report = recognizer._score(own, ReadOptions())
+        rates = {"cer": (report["cer"], report["chars"]), "wer": (report["wer"], report["words"])}
+        return rates | samples(own, report.readings)
 
     assert chosen.batch_size is not None
     batches = training_batches(

@@ -8,7 +8,14 @@ import optax
 
 from jaxtrain._core._errors import InputError, check_choice, check_count, check_number
 from jaxtrain.optim._holding import hold_back
-from jaxtrain.optim._schedules import OPEN_ENDED, SCHEDULES, momentum_cycle, rate_schedule
+from jaxtrain.optim._schedules import (
+    OPEN_ENDED,
+    SCHEDULES,
+    Rates,
+    make_rates,
+    momentum_cycle,
+    rate_schedule,
+)
 
 _DEFAULT_MOMENTUM = {"sgd": 0.9, "adam": 0.9, "adamw": 0.9, "rmsprop": 0.0, "adagrad": 0.0}
 OPTIMIZERS = tuple(_DEFAULT_MOMENTUM)
@@ -32,16 +39,22 @@ class NamedOptimizer:
 
     def build(self, run_steps: int | None = None) -> optax.GradientTransformation:
         """Return the Optax optimiser for a run of `run_steps` updates."""
+        return self.at(self.rates(run_steps))
+
+    def rates(self, run_steps: int | None) -> Rates:
         steps = self.steps or run_steps
         if steps is None and self.schedule not in OPEN_ENDED:
             raise InputError(
                 f"The {self.schedule} schedule needs the length of the run, but the training "
                 "batches have no len(). Pass jt.optim.named(..., steps=N)."
             )
-        steps = steps or 1
-        rate = rate_schedule(self.schedule, self.lr, steps, self.warmup, self.factor)
+        return make_rates(self.schedule, self.lr, steps or 1, self.warmup)
+
+    def at(self, rates: Rates) -> optax.GradientTransformation:
+        """Return the Optax optimiser with these rates, which may be traced."""
+        rate = rate_schedule(self.schedule, rates, self.factor)
         if self.schedule == "one-cycle" and self.momentum:
-            momentum = momentum_cycle(self.momentum, steps, self.warmup)
+            momentum = momentum_cycle(self.momentum, rates)
             direction: Any = optax.inject_hyperparams(self._direction)(momentum=momentum)
         else:
             direction = self._direction(self.momentum)

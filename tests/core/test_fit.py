@@ -48,7 +48,7 @@ def test_an_iterable_is_walked_once_an_epoch():
         ({"optimizer": optax.adam}, "optimizer must be"),
         ({"precision": "half"}, "bfloat16"),
         ({"resume": True}, "workdir"),
-        ({"workdir": "gs://bucket/run"}, "local"),
+        ({"workdir": "ftp://bucket/run"}, "local"),
     ],
 )
 def test_bad_arguments_are_explained(options, message):

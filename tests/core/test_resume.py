@@ -98,7 +98,7 @@ def test_a_finished_run_resumes_as_it_is_and_an_extended_one_holds_its_final_rat
 
 def test_a_moved_run_resumes_on_other_devices_and_by_default_on_as_many(tmp_path):
     fit(linear(), workdir=tmp_path / "a", devices=4)
-    moved = shutil.move(tmp_path / "a", tmp_path / "b é")
+    moved = shutil.move(tmp_path / "a", tmp_path / "b é [*?]")
     fit(linear(), workdir=moved, resume=True, devices=2, epochs=3)
     model, expected = linear(), linear()
     fit(model, workdir=moved, resume=True, epochs=4)

@@ -240,7 +240,7 @@ def test_convolutions_stay_out_of_device_loops_on_a_cpu(loops):
     model = jt.Model("c", nnx.Conv(1, 1, 3, rngs=nnx.Rngs(0)))
     fit(model, lambda net, batch: jt.Loss(net(batch["x"][..., None]) ** 2), accumulate=4)
     train = loops[0].train
-    text = train.run.lower(loops[0].state.value, train.data, train.feed.example()).as_text()
+    text = train.run.lower(loops[0].state.value, train.tables, train.feed.example()).as_text()
     assert "stablehlo.convolution" in text
     assert "stablehlo.while" not in text
 
@@ -249,7 +249,7 @@ def test_convolutions_stay_out_of_device_loops_on_a_cpu(loops):
 def test_the_step_lowers_for_accelerators(loops, platform):
     fit(mlp(dropout=0.1), precision="bfloat16", epochs=1)
     train = loops[0].train
-    arguments = loops[0].state.value, train.data, train.feed.example()
+    arguments = loops[0].state.value, train.tables, train.feed.example()
     exported = jax.export.export(jax.jit(train.run), platforms=[platform])(*arguments)
     assert "all_reduce" in exported.mlir_module()
 

@@ -28,7 +28,9 @@ def test_correlations_match_scipy_with_ties_and_gaps():
 
 
 def test_the_long_short_return_by_hand():
-    frame = long(score=[[4, 3, 2, 1], [1, 1, 0, -1]], label=[[0.05, 0, 0, -0.01], [0.02, 0.04, 0, 0.05]])
+    frame = long(
+        score=[[4, 3, 2, 1], [1, 1, 0, -1]], label=[[0.05, 0, 0, -0.01], [0.02, 0.04, 0, 0.05]]
+    )
     metrics, table = signal_analysis(frame, quantile=0.25, periods_per_year=12)
     assert table["long_short"].tolist() == pytest.approx([0.06, 0.03 - 0.05])
     assert metrics["long_short_annual"] == pytest.approx(0.24)

@@ -175,7 +175,11 @@ def test_the_rest_go_on_when_a_task_breaks_a_process_pool(make):
 
 def test_dask_runs_the_tasks_and_survives_a_killed_worker(make):
     distributed = pytest.importorskip("distributed")
-    local = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": "127.0.0.1:0"}
+    local = {
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+        "worker_dashboard_address": "127.0.0.1:0",
+    }
     local |= {"scheduler_kwargs": {"dashboard_address": "127.0.0.1:0", "dashboard": False}}
     with (
         distributed.LocalCluster(n_workers=1, threads_per_worker=2, **local) as cluster,

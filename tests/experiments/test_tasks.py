@@ -24,7 +24,10 @@ FORECASTER = {"class": "forecaster", "kwargs": {"horizon": 7, "epoch": 1}}
         ({"model": "forcaster"}, "model: there is no built-in model 'forcaster'"),
         ({"model": FORECASTER}, r"model: There is no option 'epoch'. Did you mean 'epochs'\?"),
         ({"dataset": "series"}, "dataset: the key 'data' is missing"),
-        ({"record": ["signal", {"class": "portfolio", "kwargs": {"topk": 1}}]}, "record.1: .*'top'"),
+        (
+            {"record": ["signal", {"class": "portfolio", "kwargs": {"topk": 1}}]},
+            "record.1: .*'top'",
+        ),
         (task(shift=pd.DataFrame()), "model.kwargs.shift is a DataFrame"),
         (task(log="postgresql://me:secret@127.0.0.1/db"), "model.kwargs.log holds a password"),
         ({"priority": "high"}, "priority must be a whole number"),
@@ -54,13 +57,20 @@ def test_a_grid_and_seeds_vary_copies():
     ("options", "train", "valid"),
     [
         ({}, [[0, 9], [4, 13], [8, 17]], [[10, 14], [14, 18], [18, 22]]),
-        ({"mode": "expanding", "gap": 2}, [[0, 7], [0, 11], [0, 15]], [[10, 12], [14, 16], [18, 20]]),
+        (
+            {"mode": "expanding", "gap": 2},
+            [[0, 7], [0, 11], [0, 15]],
+            [[10, 12], [14, 16], [18, 20]],
+        ),
     ],
 )
 def test_rolling_windows_tile_the_test_segment_to_the_calendars_end(options, train, valid):
     segments = {"train": [None, 9], "valid": [10, 14], "test": [15, 99]}
     (base,) = grid(task(), {"dataset.kwargs.segments": [segments]})
-    made = [x["dataset"]["kwargs"]["segments"] for x in rolling(base, step=4, calendar=range(25), **options)]
+    made = [
+        x["dataset"]["kwargs"]["segments"]
+        for x in rolling(base, step=4, calendar=range(25), **options)
+    ]
     found = {part: [window[part] for window in made] for part in segments}
     assert found == {"train": train, "valid": valid, "test": [[15, 18], [19, 22], [23, 24]]}
 
@@ -101,7 +111,10 @@ def test_a_file_gives_the_same_tasks_however_it_was_saved(tmp_path, encoding):
         ("- model: !!python/object/apply:builtins.print [1]", "not valid YAML"),
         ("- &a [*a]", "over 1,000,000 values"),
         ("base: [", "line 1"),
-        ("{model: 'toys:Mean', dataset: {class: series, kwargs: {data: $NOT_SET/x}}}", "Set NOT_SET"),
+        (
+            "{model: 'toys:Mean', dataset: {class: series, kwargs: {data: $NOT_SET/x}}}",
+            "Set NOT_SET",
+        ),
     ],
 )
 def test_a_wrong_file_is_named(tmp_path, text, message):

@@ -54,7 +54,9 @@ def test_replacement_functions_get_their_keywords(make, delay):
     trainer, calls = make(delay=delay), []
     recorders = trainer.train(task(shift=1), lambda *x, **more: calls.append((*x, more)), a=1)
     trainer.end_train(recorders, toys.mark, word="two")
-    assert calls == [({"model": task(shift=1)["model"], "dataset": task()["dataset"]}, *recorders, {"a": 1})]
+    assert calls == [
+        ({"model": task(shift=1)["model"], "dataset": task()["dataset"]}, *recorders, {"a": 1})
+    ]
     assert recorders[0].tags["marked"] == "two"
     assert phases(recorders) == [("finished", "ended")]
     assert not recorders[0].workdir.exists()

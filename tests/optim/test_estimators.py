@@ -105,7 +105,7 @@ def test_with_one_step_an_anchor_and_uniform_strata_the_estimate_is_exact(name):
 
 @pytest.mark.parametrize("name", ["scott", "scsg"])
 def test_a_run_matches_numpy_step_for_step(name):
-    data, model, size, rate, most, gamma = mixed(), line(), 6, 0.04, 5, 0.25
+    data, model, size, rate, most, gamma = mixed(), line(), 6, 0.04, 5, 0.6
     data = data | {"y": data["x"].sum(1) + 0.1 * data["y"]}
     batches, seen, thetas = np.arange(90).reshape(-1, size), [], []
 

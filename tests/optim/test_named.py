@@ -6,7 +6,7 @@ import pytest
 from regression import fit, linear, table
 
 import jaxtrain as jt
-from jaxtrain.optim._schedules import SCHEDULES, momentum_cycle
+from jaxtrain.optim._schedules import SCHEDULES, make_rates, momentum_cycle
 
 
 def updates(optimizer, grads):
@@ -65,7 +65,7 @@ def test_warm_up_rises_to_the_peak_even_when_it_fills_the_run(schedule):
 
 
 def test_one_cycle_lowers_momentum_while_the_rate_is_high():
-    momentum = momentum_cycle(0.9, 101, 0)
+    momentum = momentum_cycle(0.9, make_rates("one-cycle", 1, 101, 0))
     assert [float(momentum(step)) for step in (0, 30, 100)] == pytest.approx([0.9, 0.8, 0.9])
     velocity = -updates(jt.optim.named("sgd", lr=1, schedule="one-cycle").build(101), [1] * 101)
     velocity /= rates("one-cycle")

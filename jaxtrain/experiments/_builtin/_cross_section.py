@@ -118,7 +118,7 @@ def _key_column(table: Table, role: str, given: str | None) -> str:
 def _number_columns(table: Table, but: set[str]) -> list[str]:
     others = [x for x in table.columns if x not in but and not x.startswith(UNNAMED)]
     # Mostly numbers will do, so that a stray text is reported, and does not drop a feature.
-    return [x for x in others if np.mean([is_number(y) for y in table.sample(x)] or [0]) > 0.5]
+    return [x for x in others if np.mean([is_number(y) for y in table.sample(x)] or [False]) > 0.5]
 
 
 def _index(table: Table, date: str, instrument: str) -> pd.MultiIndex:

@@ -30,6 +30,8 @@ class RunModel:
 
     @property
     def fit_metrics(self) -> dict[str, Any]:
+        if self.run.members:
+            return {}
         best = self.run.best or {}
         scores = {name: value for name, value in best.items() if name.startswith("val_")}
         return scores | {"best_epoch": self.run.best_epoch}

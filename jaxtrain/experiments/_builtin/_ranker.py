@@ -112,7 +112,7 @@ class Ranker(RunModel):
         scaled = np.nan_to_num((rows[names].to_numpy() - centre) / spread)
         return scaled.clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS).astype(np.float32)
 
-    def _batch(self, rows: pd.DataFrame, weights: Any = None) -> dict[str, np.ndarray]:
+    def _batch(self, rows: pd.DataFrame, weights: Any = None) -> dict[str, Any]:
         labels = rows.groupby("date")["label"]
         ranks = ((labels.rank() - 0.5) / labels.transform("size") - 0.5) * 12**0.5  # Variance 1.
         weights = np.ones(len(rows)) if weights is None else weights

@@ -12,7 +12,7 @@ from jaxtrain._core._errors import StorageError
 from jaxtrain._core._signals import Abandoned
 
 # It is ignored by default, so one that comes late does no harm.
-_SIGNAL = getattr(signal, "SIGURG", None)
+_SIGNAL: Any = getattr(signal, "SIGURG", None)
 
 
 class LeaseLost(Abandoned):

@@ -1,0 +1,146 @@
+"""Two real processes of two CPU devices each, on 127.0.0.1."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from lines import TINY, glyph_lines, write_lines
+from PIL import Image
+from regression import assert_same
+from series import weekly_sales
+
+import jaxtrain as jt
+from jaxtrain._core._hosts import SECONDS_TO_NOTICE_A_DEATH
+
+FORECAST = (
+    "forecast train sales.csv --horizon 7 --model series:Linear --batch-size 10 "
+    "--steps-per-epoch 5 --gradient scott --strata series --json"
+)
+SCRIPT = """
+import sys, numpy as np, jaxtrain as jt
+*_, address, _, count, _, me = sys.argv
+jt.connect_hosts(address, int(count), int(me))
+from regression import fit, mlp, snapshot, table
+model = mlp(seed=int(me))
+run = fit(model, evaluate=lambda _: {"rate": (int(me), 1 + 2 * int(me))})
+assert run.history[-1]["val_rate"] == 0.75
+np.savez(f"{me}.npz", **snapshot(model))
+try:
+    fit(model, train=jt.data.arrays(table(seed=int(me))))
+except ValueError as error:
+    print(error)
+"""
+
+
+@contextlib.contextmanager
+def hosts(line, program=("-m", "jaxtrain")):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        place = f"--coordinator 127.0.0.1:{free.getsockname()[1]} --num-processes 2 --process-id"
+    environment = os.environ | {
+        "JAX_NUM_CPU_DEVICES": "2",
+        "PYTHONPATH": str(Path(__file__).parents[1]),
+    }
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    words = line.split() if isinstance(line, str) else line
+    processes = [
+        subprocess.Popen(
+            [sys.executable, *program, *words, *place.split(), me], env=environment, **pipes
+        )
+        for me in "01"
+    ]
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def finish(processes, status=0):
+    outputs = [process.communicate(timeout=300) for process in processes]
+    assert [process.returncode for process in processes] == [status] * 2, outputs
+    return outputs
+
+
+def assert_same_history(first, second):
+    for one, two in zip(*(jt.load_run(x).history for x in (first, second)), strict=True):
+        assert one == pytest.approx(two, rel=1e-3)
+
+
+def test_two_hosts_forecast_like_one_and_only_the_first_speaks(jaxtrain):
+    weekly_sales().to_csv("sales.csv", index=False)
+    line = f"{FORECAST} --epochs 4 --monitor mase"
+    with hosts(f"{line} --out two") as processes:
+        (summary, _), silent = finish(processes)
+    assert json.loads(summary)["best_epoch"] == jaxtrain(f"{line} --out one").json["best_epoch"]
+    assert silent == ("", "")
+    assert_same_history("one", "two")
+    assert_same(*(jt.forecast.load(x).model for x in ("one", "two")), 1e-4)
+    info = jaxtrain("info two --json").json
+    assert (info["devices"], info["processes"]) == (4, 2)
+    assert jaxtrain(f"{line} --out two --resume --devices 1 --epochs 5").json["epochs"] == 5
+
+
+def test_two_hosts_recognise_like_one(jaxtrain):
+    pairs = glyph_lines(45)
+    write_lines(Path("lines"), pairs)
+    for number in range(0, 45, 3):  # A second width, on which the hosts must agree.
+        Image.fromarray(pairs[number][0]).resize((9000, 48)).save(f"lines/{number:03}.png")
+    words = ["ocr", "train", "lines", "--spec", TINY, "--epochs", "2", "--partition", "0.8"]
+    with hosts([*words, "--out", "two"]) as processes:
+        finish(processes)
+    one = jt.ocr.train("lines", spec=TINY, epochs=2, partition=0.8, workdir="one", progress=False)
+    assert_same_history("one", "two")
+    assert_same(one.model, jt.ocr.load("two", devices=1).model, 1e-3)
+
+
+def test_a_signal_stops_both_a_death_ends_the_other_and_a_restart_resumes(jaxtrain):
+    weekly_sales().to_csv("sales.csv", index=False)
+    line = f"{FORECAST} --quit fixed --schedule constant"
+    for number, victim in [(signal.SIGTERM, 1), (signal.SIGKILL, 1)]:
+        with hosts(f"{line} --out two --resume --epochs 100000") as processes:
+            next(text for text in processes[0].stderr if text.startswith("epoch"))
+            processes[victim].send_signal(number)
+            if number == signal.SIGTERM:
+                finish(processes, 128 + number)
+                assert jt.load_run("two").status == "interrupted"
+            else:
+                processes[0].communicate(timeout=4 * SECONDS_TO_NOTICE_A_DEATH)
+                assert processes[0].returncode not in (0, None)
+    epochs = len(jt.load_run("two").history) + 2
+    with hosts(f"{line} --out two --resume --epochs {epochs}") as processes:
+        finish(processes)
+    assert jaxtrain(f"{line} --out one --epochs {epochs}").status == 0
+    assert_same_history("one", "two")
+
+
+def test_a_script_starts_from_the_first_hosts_parameters_and_weighs_its_metrics(jaxtrain):
+    import numpy as np
+    from regression import fit, mlp
+
+    with hosts("", ("-c", SCRIPT)) as processes:
+        outputs = finish(processes)
+    fit(expected := mlp())
+    assert_same(dict(np.load("0.npz")), dict(np.load("1.npz")))
+    assert_same(dict(np.load("1.npz")), expected, 1e-5)
+    assert all("train.checksum" in out for out, _ in outputs)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--coordinator 127.0.0.1:1", "Give all of"),
+        ("--coordinator 127.0.0.1 --num-processes 2 --process-id 0", "HOST:PORT"),
+        ("--coordinator 127.0.0.1:1 --num-processes 2 --process-id 2", "counts from 0"),
+    ],
+)
+def test_a_wrong_place_is_refused_before_anything_is_contacted(jaxtrain, flags, message):
+    outcome = jaxtrain(f"{FORECAST} --out run {flags}")
+    assert outcome.status == 2 and message in outcome.err

@@ -1,0 +1,37 @@
+"""Every network's training step lowers for accelerators, which needs none of them."""
+
+import jax
+import pytest
+from lines import glyph_lines
+from series import weekly_sales
+
+import jaxtrain as jt
+from jaxtrain._core._loop import Loop
+from jaxtrain.zoo._registry import _BUILT_IN
+
+OPTIONS = {"devices": 2, "batch_size": 4, "progress": False}
+
+
+class Lowered(Exception):
+    pass
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("network", [*_BUILT_IN, "recognizer", "kraken"])
+def test_the_step_lowers_for_tpu_and_cuda(network, precision, monkeypatch):
+    def lower(loop):
+        arguments = loop.state.value, loop.train.tables, loop.train.feed.example()
+        exported = jax.export.export(jax.jit(loop.train.run), platforms=["tpu", "cuda"])(*arguments)
+        raise Lowered(exported.mlir_module())
+
+    monkeypatch.setattr(Loop, "run", lower)
+    with pytest.raises(Lowered) as caught:
+        if network in _BUILT_IN:
+            jt.forecast.train(
+                weekly_sales(), horizon=7, model=network, precision=precision, **OPTIONS
+            )
+        else:
+            spec = network if network == "kraken" else None
+            jt.ocr.train(glyph_lines(10), spec=spec, precision=precision, **OPTIONS)
+    assert "all_reduce" in caught.value.args[0]
+    assert ("bf16" in caught.value.args[0]) == (precision == "bfloat16")
