@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import click
 
@@ -81,8 +81,11 @@ def main() -> NoReturn:
     # So that `--model module:Class` finds a file in the current folder. It comes last, so that a
     # file there can't stand in for an installed package.
     sys.path.append(os.curdir)
-    status = run()
+    try:
+        status: Any = run()
+    except SystemExit as stop:
+        status = stop.code
     hosts = sys.modules.get("jaxtrain._core._hosts")
-    if status in (1, 2) and hosts and hosts.host_count() > 1:
+    if status and hosts and hosts.host_count() > 1:
         hosts.leave(status)
     sys.exit(status)

@@ -8,7 +8,7 @@ import jax
 
 from jaxtrain._core._devices import usable_cores
 from jaxtrain._core._errors import check_count
-from jaxtrain._core._hosts import gather, host_count
+from jaxtrain._core._hosts import gather, host_count, is_coordinator
 from jaxtrain._core._notes import is_leader
 from jaxtrain._core._run_folder import RunFolder
 
@@ -33,7 +33,8 @@ def set_up_cpu(
     if devices is not None:
         check_count("devices", devices)
     elif resuming is not None:
-        recorded = max(filter(None, gather(RunFolder(resuming).recorded_devices())), default=0)
+        own = RunFolder(resuming).recorded_devices() if is_coordinator() else None
+        recorded = gather(own)[0] or 0
         devices = -(-recorded // host_count())
     flags = os.environ.get("XLA_FLAGS", "")
     if jax.config.values["jax_num_cpu_devices"] < 0 and "host_platform_device_count" not in flags:

@@ -23,6 +23,7 @@ from jaxtrain._core._hosts import host_count
 from jaxtrain._core._ledger import Ledger
 from jaxtrain._core._storage import children
 from jaxtrain._core._variables import Arrays
+from jaxtrain.data._batches import checksum
 
 _LOG = logging.getLogger("jaxtrain")
 _SERIES = ("state", "epochs")
@@ -96,7 +97,9 @@ class CheckpointWriter:
             items = ocp.args.Composite(
                 arrays=ocp.args.PyTreeSave(arrays),
                 # As text, since Orbax would serialise the live history later, and sort its keys.
-                notes=ocp.args.JsonSave({"json": json.dumps(notes), "empty": empty}),
+                notes=ocp.args.JsonSave(
+                    {"json": json.dumps(notes), "empty": empty, "checksum": checksum(arrays)}
+                ),
             )
             if not self._managers[series].save(number, args=items, force=True):
                 raise OSError(f"Orbax declined to save {series}/{number}")
@@ -178,6 +181,8 @@ def read_snapshot(folder: Path, *, set_aside_damaged: bool = False) -> Snapshot 
                 Ledger.from_data(notes["ledger"]),
                 *(groups.get(g, {}) for g in ("latest", "best", "trainer")),
             )
+        except (MemoryError, PermissionError, TimeoutError, ConnectionError) as error:
+            raise StorageError(f"{folder} can't be read just now ({error!r:.300}).") from error
         except Exception as error:  # As many types as there are ways to damage a file.
             failures[untried[-1]] = error
             continue
@@ -185,7 +190,7 @@ def read_snapshot(folder: Path, *, set_aside_damaged: bool = False) -> Snapshot 
             if damaged.exists():
                 _LOG.warning("%s is damaged, so an earlier checkpoint is used.", damaged)
                 if set_aside_damaged:
-                    _remove(damaged)
+                    _set_aside(damaged)
         return snapshot
     if failures:
         raise StorageError(
@@ -226,6 +231,15 @@ def _remove(path: Path) -> None:
         path.rename(doomed).rmtree()
 
 
+def _set_aside(step: Path) -> None:
+    """Keep it where that is possible, since the fault may have been a passing one."""
+    if _storage.is_bucket(step):
+        return _remove(step)
+    (kept := step.parent / f"damaged-{step.name}").rmtree(missing_ok=True)
+    step.rename(kept)
+    return None
+
+
 def _numbers(series: Path) -> list[int]:
     return sorted(int(x.name) for x in children(series) if x.name.isdigit() and _is_committed(x))
 
@@ -260,6 +274,9 @@ def _read(path: Path) -> tuple[dict[str, Arrays], dict[str, Any]]:
     finally:
         _drop_new_log_handlers(handlers)
     notes = restored["notes"]
+    # Orbax has no checksum of its own over an array's values.
+    if notes.get("checksum") not in (None, checksum(dict(restored["arrays"]))):
+        raise ValueError("its arrays do not match their checksum")
     empty = {name: np.zeros(shape, dtype) for name, (dtype, shape) in notes["empty"].items()}
     groups: dict[str, Arrays] = {}
     for key, array in (restored["arrays"] | empty).items():

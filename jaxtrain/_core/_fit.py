@@ -42,7 +42,7 @@ from jaxtrain._core._progress import Progress
 from jaxtrain._core._referee import Referee
 from jaxtrain._core._run import Run, make_run
 from jaxtrain._core._run_folder import RunFolder
-from jaxtrain._core._start import share_parameters, starting
+from jaxtrain._core._start import check_hosts_agree, share_parameters, starting
 from jaxtrain._core._step import Objective, Step
 from jaxtrain._core._stopper import EarlyStopping
 from jaxtrain._core._team import Team, members_of
@@ -146,11 +146,11 @@ def fit(
         check_number("clip_norm", clip_norm, 0, strict=True)
     if ema is not None:
         check_number("ema", ema, 0, 1, strict=True)
-    for name, asked in {"resume": resume, "keep_every": keep_every, "profile": profile}.items():
-        if asked and workdir is None:
+    for name, given in {"resume": resume, "keep_every": keep_every, "profile": profile}.items():
+        if given and workdir is None:
             raise InputError(f"{name} needs a workdir.")
     optimizer, estimator = as_optimizer(optimizer), as_estimator(gradient)
-    folder = None if workdir is None else RunFolder(workdir)
+    folder = workdir if workdir is None or isinstance(workdir, RunFolder) else RunFolder(workdir)
     if folder is not None:
         on_leader(lambda: folder.check_free(resume=resume, overwrite=overwrite))
         if devices is None and resume and (recorded := on_leader(folder.recorded_devices)):
@@ -201,6 +201,8 @@ def fit(
         "config": plain(settings | ({"task": config} if config else {})),
     }
 
+    asked = {"workdir": folder, "evaluate": evaluate, "full_batch": full_batch, "profile": profile}
+    check_hosts_agree(info["config"] | {x: bool(asked[x]) for x in asked})
     start = starting(folder, info, resume=resume, overwrite=overwrite)
     with start as (resumed, info), explained(accumulate):
         step = Step(
@@ -241,7 +243,9 @@ def fit(
         )
         if resumed is not None:
             note(f"Resuming {workdir} after epoch {ledger.epoch}, step {ledger.step}.", progress)
-        journal = Journal(folder, info, ledger) if folder and is_leader() else None
+        journal = None
+        if folder and is_leader():
+            journal = Journal(folder, info, ledger, "running" if referee.active else "finished")
         if folder and profile:
             write_profile(step, training, state.value, str(folder.tensorboard))
         snapshot = Loop(

@@ -89,9 +89,14 @@ def leave(status: int) -> NoReturn:
     """End a process that has failed, without JAX's five minutes of waiting for the others."""
     sys.stdout.flush()
     sys.stderr.flush()
-    if distributed.global_state.process_id == 0:
+    if is_coordinator():
         time.sleep(2)  # Others that have the same error can then still exit by themselves.
     os._exit(status)
+
+
+def is_coordinator() -> bool:
+    """Unlike `is_leader`, this does not start JAX. The two can differ on a TPU pod."""
+    return distributed.global_state.process_id == 0
 
 
 def host_count() -> int:

@@ -21,14 +21,16 @@ SECONDS_BETWEEN_SAVES_WITHIN_AN_EPOCH = 120.0
 class Journal:
     """Writes one run's folder. The folder must be claimed."""
 
-    def __init__(self, folder: RunFolder, info: dict[str, Any], ledger: Ledger) -> None:
+    def __init__(
+        self, folder: RunFolder, info: dict[str, Any], ledger: Ledger, status: str
+    ) -> None:
         self._folder, self._info, self._ledger = folder, info, ledger
         self._saved = self._mark()
         self._opened = time.monotonic()
         self._saved_at = -math.inf
         if not ledger.step:
             folder.clear()
-        self._write_info("running")
+        self._write_info(status)
         # A killed run may have logged epochs that its last checkpoint does not have.
         self._history = folder.start_history(ledger.history)
         with writing(folder.checkpoints):

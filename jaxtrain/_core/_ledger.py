@@ -124,14 +124,11 @@ def means(totals: Totals) -> Record:
 
 
 def mean_record(records: list[Record]) -> Record:
-    """Sum up the members' lines: the mean of each metric's finite values, and counters' totals."""
+    """Sum up the members' lines: the mean of each metric's finite values."""
     line = {"epoch": records[0]["epoch"], "step": records[0]["step"], "members": len(records)}
     for name in [name for name in records[0] if name not in line]:
         values = np.ma.masked_invalid([record.get(name, np.nan) for record in records])
-        is_counter = values.dtype.kind == "i"
-        line[name] = (
-            int(values.sum()) if is_counter else as_metric(np.ma.filled(values.mean(0), np.nan))
-        )
+        line[name] = as_metric(np.ma.filled(values.mean(0), np.nan))
     return line
 
 

@@ -99,9 +99,11 @@ class LiveState:
                 params, variables = self._network.split(
                     self._devices.replicate(self._inward(arrays))
                 )
-                self.value = _with_model(self.value, params, variables)
                 if self.value.average:
-                    self.value = self.value._replace(params=self._devices.replicate(params))
+                    # The callback saw the average. What it left alone goes on from its own value.
+                    own = _where_changed(self.value.average, params, self.value.params)
+                    self.value = self.value._replace(params=own)
+                self.value = _with_model(self.value, params, variables)
             else:
                 if count := self._members:
                     arrays = {name: np.stack([x] * count) for name, x in arrays.items()}
@@ -122,6 +124,11 @@ class LiveState:
     def _look(self) -> dict[str | None, Arrays]:
         models: dict[Any, Model] = {None: self._model, **self._network.companions}
         return {label: model.get_parameters(grad_only=False) for label, model in models.items()}
+
+
+@jax.jit
+def _where_changed(before: Arrays, after: Arrays, otherwise: Arrays) -> Arrays:
+    return jax.tree.map(lambda x, y, z: jnp.where(x != y, y, z), before, after, otherwise)
 
 
 def _with_model(state: TrainState, params: Arrays, variables: Arrays) -> TrainState:

@@ -11,7 +11,7 @@ from jaxtrain._core._checkpoints import Snapshot
 from jaxtrain._core._errors import InputError
 from jaxtrain._core._evaluation import Evaluator
 from jaxtrain._core._feed import Call, side_by_side
-from jaxtrain._core._hosts import on_leader
+from jaxtrain._core._hosts import gather, on_leader
 from jaxtrain._core._journal import Journal
 from jaxtrain._core._ledger import Record, mean_record, means
 from jaxtrain._core._meetings import Meetings
@@ -55,6 +55,9 @@ class Loop:
 
     def __post_init__(self) -> None:
         self.state, self.ledger = self.referee.state, self.referee.ledger
+        own = self.rules.eval_every, self.rules.on_step and self.rules.on_step_every
+        # All processes must cut their calls alike, even if only one has a callback.
+        self._pauses = tuple({every for each in gather(own) for every in each if every})
         self._signals = Signals()
         self._meetings = Meetings(self._signals)
         self._in_flight: collections.deque[tuple[Report, int]] = collections.deque()
@@ -80,9 +83,8 @@ class Loop:
     def _epoch(self) -> None:
         ledger, rules = self.ledger, self.rules
         epoch = ledger.epoch + 1
-        pauses = tuple(filter(None, (rules.eval_every, rules.on_step and rules.on_step_every)))
         plan = partial(self.train.feed.calls, skip=ledger.position, step=ledger.step)
-        each = [plan(epoch_rng(seed, epoch), pause_every=pauses) for seed in rules.seeds]
+        each = [plan(epoch_rng(seed, epoch), pause_every=self._pauses) for seed in rules.seeds]
         calls = side_by_side(each) if ledger.members else each[0]
         self._between_calls(epoch)
         while self.referee.active and (call := next(calls, None)) is not None:

@@ -75,7 +75,10 @@ class Referee:
                 own.diverged = True
                 _LOG.warning("Member %d diverged in epoch %d, and stops. %s", index, epoch, _ADVICE)
         if ledger.members:
-            ledger.history.append(mean_record([record for record, *_ in verdicts.values()]))
+            line = mean_record([record for record, *_ in verdicts.values()])
+            skipped = sum(own.skipped for own in ledger.members)
+            counters = {"skipped_steps": skipped, "gradient_evaluations": self.rows}
+            ledger.history.append(line | counters)
         return ledger.history[-1]
 
     def end_round(self) -> None:

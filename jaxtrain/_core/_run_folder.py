@@ -16,6 +16,7 @@ from jaxtrain._core._storage import GrowingFile, children, put, read, run_path
 from jaxtrain._version import __version__
 
 FORMAT = 1
+REFIT = "refit"  # The folder and the kind of a run that goes on from this one, and belongs to it.
 # A file manager's or a notebook's litter does not make a folder occupied.
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", ".run.json.partial"}
 
@@ -30,6 +31,16 @@ class RunFolder:
         self.tensorboard = self.path / "tensorboard"
         self._info = self.path / "run.json"
         self._history = self.path / "history.jsonl"
+        self._is_claimed = False
+
+    def __fspath__(self) -> str:
+        return self.name
+
+    __str__ = __fspath__
+
+    @property
+    def refit(self) -> "RunFolder":
+        return RunFolder(self.path / REFIT)
 
     @property
     def shown(self) -> Any:
@@ -102,6 +113,8 @@ class RunFolder:
     def clear(self) -> None:
         """Remove what an earlier run wrote, and nothing else."""
         if self.holds_run():
+            if self.refit.holds_run() and self.refit.read_info()["kind"] == REFIT:
+                self.refit.remove()
             with writing(self.name):
                 _checkpoints.remove_all(self.checkpoints)
                 for file in children(self.tensorboard):
@@ -121,7 +134,9 @@ class RunFolder:
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
         """Make the folder and keep other trainers out. The lock dies with its process."""
-        if _storage.is_bucket(self.path):  # It has neither folders nor locks.
+        if self._is_claimed or _storage.is_bucket(
+            self.path
+        ):  # A bucket has neither folders nor locks.
             yield
             return
         with writing(self.name):
@@ -132,7 +147,11 @@ class RunFolder:
                     f"Another process is training in {self.name}. "
                     "Wait for it or stop it, or choose another folder."
                 )
-            yield
+            self._is_claimed = True
+            try:
+                yield
+            finally:
+                self._is_claimed = False
 
 
 def history_line(record: Record) -> bytes:

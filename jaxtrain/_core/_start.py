@@ -26,7 +26,6 @@ def starting(
     folder: RunFolder | None, info: Info, *, resume: bool, overwrite: bool
 ) -> Iterator[tuple[Snapshot | None, Info]]:
     """Claim the folder. Gives any snapshot to resume, and `info` as its first start fixed it."""
-    _check_hosts_agree(info["config"] | {"workdir": folder is not None})
     found: list[Snapshot] = []
     with contextlib.ExitStack() as stack:
 
@@ -58,7 +57,7 @@ def _as_first_started(folder: RunFolder, info: Info) -> Info:
     return info | {"schedule_steps": recorded["schedule_steps"]}
 
 
-def _check_hosts_agree(config: dict[str, Any]) -> None:
+def check_hosts_agree(config: dict[str, Any]) -> None:
     first, *others = gather(config)
     for number, other in enumerate(others, start=1):
         if changes := differences(first, other):

@@ -18,7 +18,6 @@ def terms_of(policy: Any) -> list[Any]:
     """Split a policy into the terms of its product."""
     if isinstance(policy, str):
         return [term.strip() for term in policy.split(",")]
-    # A tuple of texts, or of numbers, is labels.
     is_product = isinstance(policy, tuple) and any(
         isinstance(term, Mapping) or callable(term) or np.ndim(term) for term in policy
     )
@@ -38,6 +37,9 @@ def name_and_count(term: str) -> tuple[str, int | None]:
 def label_rows(population: Population, policy: Any) -> np.ndarray:
     """Return each row's stratum, as whole numbers from 0 without a gap."""
     labels = np.zeros(len(population.indices), np.int64)
+    names = {"cluster", *population.fields}
+    if isinstance(policy, list | tuple) and all(str(x).partition(":")[0] in names for x in policy):
+        policy = ",".join(policy) or policy
     for term in terms_of(policy):
         values = _named(population, term) if isinstance(term, str) else population.own(term)
         for column in _columns(values, len(labels)):

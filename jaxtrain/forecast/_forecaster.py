@@ -182,9 +182,16 @@ class Forecaster:
             _plots.save(figure, file)
         return figure
 
-    def _set_run(self, run: Run) -> None:
-        self.run = run
-        sound = [index for index, member in enumerate(run.members) if member.status != "failed"]
+    def _set_runs(self, run: Run, refit: Run | None = None) -> None:
+        """Also leave out an ensemble's members that diverged, or that never had a finite score."""
+        self.run, self.refit_run = run, refit
+        sound = [
+            index
+            for index, member in enumerate(run.members)
+            if member.best is not None
+            and member.status != "failed"
+            and (refit is None or _ended_well(refit.members[index]))
+        ]
         self._predictor.trusted = sound or self._predictor.trusted
 
     def _read(self, data: Any, columns: dict[str, Any]) -> Panel:
@@ -223,6 +230,10 @@ class Forecaster:
         values = quantile_columns(self._predictor.quantiles(cases, levels), levels, shown)
         actuals = {"y": panel.ahead(origins, self.horizon)}
         return step_frame(panel, origins, actuals | values, cutoff=True)
+
+
+def _ended_well(run: Run) -> bool:
+    return run.status != "failed" and bool(np.isfinite(run.history[-1]["loss"]))
 
 
 def _check_draws(paths: int, seed: int) -> None:

@@ -14,7 +14,7 @@ from jaxtrain._core._errors import InputError
 from jaxtrain._core._files import PathLike, writing
 from jaxtrain._core._model import Model
 from jaxtrain._core._run import load_run
-from jaxtrain._core._run_folder import RunFolder
+from jaxtrain._core._run_folder import REFIT, RunFolder
 from jaxtrain._core._storage import put, read, run_path
 from jaxtrain.data._batches import checksum
 from jaxtrain.forecast._calibration import Calibration
@@ -23,7 +23,6 @@ from jaxtrain.forecast._recipe import Recipe
 from jaxtrain.zoo import _registry
 
 KIND = "forecast"
-REFIT = "refit"
 _CALIBRATION = "calibration.json"
 _LOG = logging.getLogger("jaxtrain")
 
@@ -35,7 +34,7 @@ def load(workdir: PathLike) -> Forecaster:
     members = run.config.get("members", 1)
     forecaster = Forecaster(recipe, _registry.find(**recipe.network), members=members)
     run.restore(forecaster.model)
-    forecaster._set_run(run)
+    forecaster._set_runs(run)
     folder, source = RunFolder(workdir).path, fingerprint(forecaster.model)
     if calibrations := _read_calibrations(folder, source):
         forecaster._predictor.calibrations = calibrations
@@ -45,8 +44,9 @@ def load(workdir: PathLike) -> Forecaster:
         refit_source(folder) == source
         and RunFolder(folder / REFIT).read_info()["status"] == "finished"
     ):
-        forecaster.refit_run = load_run(folder / REFIT)
-        forecaster.refit_run.restore(forecaster.model)
+        refit = load_run(folder / REFIT)
+        refit.restore(forecaster.model)
+        forecaster._set_runs(run, refit)
     return forecaster
 
 
@@ -60,22 +60,6 @@ def refit_source(folder: Path) -> str | None:
     return refit.read_info()["config"].get("task", {}).get("source") if refit.holds_run() else None
 
 
-def _remove_refit(folder: Path) -> None:
-    if refit_source(folder) is not None:
-        RunFolder(folder / REFIT).remove()
-
-
-def discard_refit(workdir: PathLike) -> None:
-    """Remove the refit of a run that is about to be replaced.
-
-    Its fingerprint can't tell: data that differs only in the validation steps may give the same.
-    """
-    folder = RunFolder(workdir)
-    if folder.holds_run():
-        with folder.claim():
-            _remove_refit(folder.path)
-
-
 def finish(workdir: PathLike, source: str, calibrations: list[Any], *, refits: bool) -> None:
     """Store the calibration, and remove a refit that is not to be resumed."""
     folder = run_path(workdir)
@@ -86,8 +70,8 @@ def finish(workdir: PathLike, source: str, calibrations: list[Any], *, refits: b
         each = [vars(calibration) for calibration in calibrations]
         fields = each[0] if len(each) == 1 else {"members": each}
         put(folder / _CALIBRATION, json.dumps({"source": source, **fields}).encode())
-    if not refits or refit_source(folder) != source:
-        _remove_refit(folder)
+    if refit_source(folder) not in (None, refits and source):
+        RunFolder(folder).refit.remove()
 
 
 def _read_calibrations(folder: Path, source: str) -> list[Calibration | None]:

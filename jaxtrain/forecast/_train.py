@@ -1,9 +1,9 @@
 """Training a forecaster."""
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from jaxtrain._core._hosts import on_leader
 from jaxtrain._core._loss import Loss
 from jaxtrain._core._notes import note
 from jaxtrain._core._run import Run
+from jaxtrain._core._run_folder import REFIT, RunFolder
 from jaxtrain._core._team import Team
 from jaxtrain.forecast import _saved
 from jaxtrain.forecast._forecaster import Forecaster
@@ -95,6 +96,16 @@ def read_for_training(data: Any, options: ForecastOptions) -> Panel:
 def train_on(
     panel: Panel, options: ForecastOptions, workdir: PathLike | None, weights: Any = None
 ) -> Forecaster:
+    folder = None if workdir is None else RunFolder(workdir)
+    with contextlib.ExitStack() as stack:
+        if folder is not None:  # Until the refit is done.
+            on_leader(lambda: stack.enter_context(folder.claim()))
+        return _train(panel, options, folder, weights)
+
+
+def _train(
+    panel: Panel, options: ForecastOptions, folder: RunFolder | None, weights: Any
+) -> Forecaster:
     lengths = training_lengths(panel, options.horizon, options.validation)
     recipe = make_recipe(panel, options)
     windows = Windows(panel, recipe, lengths)
@@ -114,20 +125,18 @@ def train_on(
         options.progress,
     )
     held_out = HeldOut(forecaster._predictor, recipe, panel, validation.places())
-    if options.overwrite and workdir is not None:
-        on_leader(lambda: _saved.discard_refit(workdir))
     run = fit(
         forecaster.model,
         objective,
         _batches(training, options, weights),
         validation.in_order(),
         evaluate=None if options.monitor.endswith("loss") else held_out.metrics,
-        workdir=workdir,
+        workdir=folder,
         config=recipe.as_config(),
         kind=_saved.KIND,
         **options.fit_keywords(),
     )
-    forecaster._set_run(run)
+    forecaster._set_runs(run)
     if not any(x.best_epoch for x in run.members or [run]) and not options.monitor.endswith("loss"):
         _LOG.warning(
             "%s is undefined on the validation steps of %s, so it chose no epoch. "
@@ -139,12 +148,12 @@ def train_on(
     predictor, source = forecaster._predictor, _saved.fingerprint(forecaster.model)
     if not recipe.output_head.has_samples:
         predictor.calibrations = [held_out.calibration(model) for model in predictor.models]
-    refits, folder = bool(options.refit) and options.quit != "fixed", run.workdir
+    refits = bool(options.refit) and options.quit != "fixed"
     if folder is not None:
         on_leader(lambda: _saved.finish(folder, source, predictor.calibrations, refits=refits))
     if refits:
         batches = _batches(windows.training(whole=True), options, weights)
-        forecaster.refit_run = _refit(forecaster, batches, options, folder)
+        forecaster._set_runs(run, _refit(forecaster, batches, options, folder))
     return forecaster
 
 
@@ -161,7 +170,7 @@ def _batches(pool: Pool, options: ForecastOptions, weights: Any) -> Any:
 
 
 def _refit(
-    forecaster: Forecaster, batches: Any, options: ForecastOptions, folder: Path | None
+    forecaster: Forecaster, batches: Any, options: ForecastOptions, folder: RunFolder | None
 ) -> Run:
     """Go on from the best epoch, now with the validation steps, which are the most recent."""
     runs = forecaster.run.members or [forecaster.run]
@@ -190,8 +199,8 @@ def _refit(
         forecaster.model,
         objective,
         batches,
-        workdir=folder and folder / _saved.REFIT,
+        workdir=folder and folder.refit,
         config={"source": _saved.fingerprint(forecaster.model)},
-        kind="refit",
+        kind=REFIT,
         **keywords,
     )

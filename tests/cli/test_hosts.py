@@ -9,10 +9,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from lines import TINY, glyph_lines, write_lines
 from PIL import Image
-from regression import assert_same
+from regression import assert_same, fit, mlp
 from series import weekly_sales
 
 import jaxtrain as jt
@@ -20,7 +21,7 @@ from jaxtrain._core._hosts import SECONDS_TO_NOTICE_A_DEATH
 
 FORECAST = (
     "forecast train sales.csv --horizon 7 --model series:Linear --batch-size 10 "
-    "--steps-per-epoch 5 --gradient scott --strata series --json"
+    "--steps-per-epoch 5 --gradient scott --json"
 )
 SCRIPT = """
 import sys, numpy as np, jaxtrain as jt
@@ -28,7 +29,8 @@ import sys, numpy as np, jaxtrain as jt
 jt.connect_hosts(address, int(count), int(me))
 from regression import fit, mlp, snapshot, table
 model = mlp(seed=int(me))
-run = fit(model, evaluate=lambda _: {"rate": (int(me), 1 + 2 * int(me))})
+log = None if int(me) else lambda _: None
+run = fit(model, on_step=log, evaluate=lambda _: {"rate": (int(me), 1 + 2 * int(me))})
 assert run.history[-1]["val_rate"] == 0.75
 np.savez(f"{me}.npz", **snapshot(model))
 try:
@@ -76,7 +78,7 @@ def assert_same_history(first, second):
 
 def test_two_hosts_forecast_like_one_and_only_the_first_speaks(jaxtrain):
     weekly_sales().to_csv("sales.csv", index=False)
-    line = f"{FORECAST} --epochs 4 --monitor mase"
+    line = f"{FORECAST} --epochs 4 --monitor mase --strata series --no-refit"
     with hosts(f"{line} --out two") as processes:
         (summary, _), silent = finish(processes)
     assert json.loads(summary)["best_epoch"] == jaxtrain(f"{line} --out one").json["best_epoch"]
@@ -103,11 +105,11 @@ def test_two_hosts_recognise_like_one(jaxtrain):
 
 def test_a_signal_stops_both_a_death_ends_the_other_and_a_restart_resumes(jaxtrain):
     weekly_sales().to_csv("sales.csv", index=False)
-    line = f"{FORECAST} --quit fixed --schedule constant"
-    for number, victim in [(signal.SIGTERM, 1), (signal.SIGKILL, 1)]:
+    line = f"{FORECAST} --gradient plain --quit fixed --schedule constant"
+    for number in (signal.SIGTERM, signal.SIGKILL):
         with hosts(f"{line} --out two --resume --epochs 100000") as processes:
             next(text for text in processes[0].stderr if text.startswith("epoch"))
-            processes[victim].send_signal(number)
+            processes[1].send_signal(number)
             if number == signal.SIGTERM:
                 finish(processes, 128 + number)
                 assert jt.load_run("two").status == "interrupted"
@@ -122,9 +124,6 @@ def test_a_signal_stops_both_a_death_ends_the_other_and_a_restart_resumes(jaxtra
 
 
 def test_a_script_starts_from_the_first_hosts_parameters_and_weighs_its_metrics(jaxtrain):
-    import numpy as np
-    from regression import fit, mlp
-
     with hosts("", ("-c", SCRIPT)) as processes:
         outputs = finish(processes)
     fit(expected := mlp())

@@ -55,6 +55,7 @@ def test_a_member_is_frozen_once_it_has_stopped():
     ensemble = together(found.__getitem__, members=2, evaluate=evaluate, stopper=stopper)
     assert [len(run.history) for run in ensemble.runs] == [2, 6]
     assert column(ensemble.run, "members") == [2, 2, 1, 1, 1, 1]
+    assert column(ensemble.run, "gradient_evaluations") == [100, 200, 250, 300, 350, 400]
     np.testing.assert_array_equal(found[0].get_parameters()["kernel"], seen[2][1])
 
 

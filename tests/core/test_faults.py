@@ -3,8 +3,9 @@ import json
 import signal
 
 import jax
+import optax
 import pytest
-from regression import assert_same, fit, linear, squared_error, table
+from regression import assert_same, fit, linear, mlp, squared_error, table
 from series import LINEAR, weekly_sales
 
 import jaxtrain as jt
@@ -92,3 +93,33 @@ def test_a_signal_is_not_lost_to_an_error_that_follows_it():
 
     with pytest.raises(SystemExit, match="143"):
         fit(linear(), on_epoch=fail)
+
+
+def test_a_flipped_bit_is_found_and_the_checkpoint_before_is_used(tmp_path, caplog):
+    def wide():
+        return mlp(width=4096)
+
+    fit(first := wide(), workdir=tmp_path, epochs=1, optimizer=optax.sgd(1e-5))
+    fit(wide(), workdir=tmp_path, epochs=2, optimizer=optax.sgd(1e-5), resume=True)
+    files = (x for x in (tmp_path / "checkpoints/state/2").rglob("*") if x.is_file())
+    largest = max(files, key=lambda file: file.stat().st_size)
+    content = bytearray(largest.read_bytes())
+    content[len(content) // 2] ^= 1
+    largest.write_bytes(content)
+    jt.load_run(tmp_path).restore(loaded := wide())
+    assert_same(loaded, first)
+    assert "damaged" in caplog.text
+
+
+def test_a_refit_is_safe_from_a_second_trainer_and_from_a_refused_call(tmp_path, monkeypatch):
+    def intrude(journal, *_):
+        if journal._info["kind"] == "refit":
+            with pytest.raises(FileExistsError, match="Another process"):
+                jt.forecast.train(sales, overwrite=True, **options)
+
+    sales, options = weekly_sales(), LINEAR | {"refit": True, "workdir": tmp_path}
+    monkeypatch.setattr(_journal.Journal, "log", intrude)
+    jt.forecast.train(sales, **options)
+    with pytest.raises(ValueError, match="no label"):
+        jt.forecast.train(sales, overwrite=True, gradient="scott", strata={"a": 1}, **options)
+    assert jt.forecast.load(tmp_path).refit_run.status == "finished"

@@ -165,3 +165,10 @@ def test_a_moving_average_is_what_the_model_ends_on_and_it_resumes_exactly(tmp_p
     fit(linear(), ema=0.7, epochs=1, workdir=tmp_path)
     fit(resumed, ema=0.7, workdir=tmp_path, resume=True)
     assert_same(resumed, averaged)
+
+
+def test_a_callback_that_writes_to_an_averaged_model_moves_only_what_it_changes():
+    model, expected = linear(), linear()
+    fit(model, ema=0.9, on_step=lambda _: model.sync_from(model))
+    fit(expected, ema=0.9)
+    assert_same(model, expected)

@@ -39,25 +39,20 @@ def gradient(data, theta, rows=slice(None), weights=None):
     return np.average(2 * (x @ theta - y)[:, None] * x, axis=0, weights=weights)
 
 
-def estimates(data, name, objective=squared_error, *, batch_size=6, epochs=200, **options):
-    """Return what the optimiser is given at each step, while the parameters stay at 0."""
-    given = []
+def estimates(data, name, objective=squared_error, *, batch_size=6, copies=200, strata=LABELS):
+    """Return what the optimiser is given at each step, while the kernel stays at 0."""
+    data, strata = jax.tree.map(lambda x: np.repeat(x, copies, axis=0), (data, strata))
+    model, source = line(), jt.data.arrays(data, batch_size)
+    model.module.log = nnx.Param(np.zeros((source.steps, 3), np.float32))
 
-    def update(grads, state, params=None):
-        jax.debug.callback(lambda g: given.append(np.array(g[:, 0], float)), grads["kernel"])
-        return optax.tree.zeros_like(grads), state
+    def update(grads, step, params=None):
+        zeros = optax.tree.zeros_like(grads)
+        return zeros | {"log": zeros["log"].at[step].set(grads["kernel"][:, 0])}, step + 1
 
-    fit(
-        line(),
-        objective,
-        jt.data.arrays(data, batch_size),
-        optimizer=optax.GradientTransformation(lambda _: (), update),
-        gradient=jt.optim.Estimator(name, refresh_every=1),
-        epochs=epochs,
-        devices=1,
-        **{"strata": LABELS} | options,
-    )
-    return np.array(given)
+    logger = optax.GradientTransformation(lambda _: 0, update)
+    options = {"gradient": jt.optim.Estimator(name, refresh_every=1), "strata": strata}
+    fit(model, objective, source, optimizer=logger, epochs=1, devices=1, **options)
+    return np.asarray(model.get_parameters()["log"], float)
 
 
 def assert_unbiased(draws, truth):
@@ -207,7 +202,7 @@ def test_a_non_finite_anchor_is_drawn_again():
 
 def test_thousands_of_strata_give_the_exact_gradient():
     data = table(3000)
-    draws = estimates(data, "scott", strata=np.arange(3000), batch_size=1000, epochs=1)
+    draws = estimates(data, "scott", strata=np.arange(3000), batch_size=1000, copies=1)
     np.testing.assert_allclose(draws, [gradient(data, np.zeros(3))] * 3, rtol=1e-3)
 
 
