@@ -3,4 +3,4 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh
-exec "${VENV:-.venv}/bin/python" -m pytest --quiet --numprocesses 2 "$@"
+exec "${VENV:-.venv}/bin/python" -m pytest --quiet --numprocesses 2 --dist worksteal "$@"

@@ -61,6 +61,11 @@ class Unsaved:
         return dataset.values
 
 
+class Momentum(Unsaved):
+    def predict(self, dataset):
+        return dataset.segment("test").set_index(["date", "instrument"])["return_1"]
+
+
 class LastOnly:
     def reweight(self, values):
         return [0] * (len(values) - 1) + [1]

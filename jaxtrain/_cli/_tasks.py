@@ -86,7 +86,7 @@ def run(file: str, accelerators: Any, workers: Any, as_json: bool, **settings: A
 @json_flag
 def add(file: str, priority: int, as_json: bool, **settings: Any) -> None:
     """Put the tasks in FILE in the pool, for workers to take."""
-    recorders, new = PoolTrainer(**settings)._add(read_tasks(file), Work(), priority)
+    recorders, new = PoolTrainer(**settings)._add(read_tasks(file), Work(), Work(), priority)
     print_summary({"added": new, "already_there": len(recorders) - new}, as_json)
 
 

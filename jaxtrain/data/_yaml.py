@@ -13,7 +13,7 @@ from jaxtrain.data._text_files import read_text
 MOST_VALUES = 1_000_000
 _TAG = "tag:yaml.org,2002:"
 _SCALARS = {
-    "bool": "true|True|TRUE|false|False|FALSE|yes|no",
+    "bool": "true|True|TRUE|false|False|FALSE|yes|Yes|no|No",
     "null": "~|null|Null|NULL|",
     "int": r"[-+]?(0|[1-9][\d_]*)",
     "float": r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+|\.inf)|\.nan",

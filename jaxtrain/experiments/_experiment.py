@@ -62,6 +62,7 @@ def table_of(recorders: list[Recorder], *, only_varying: bool = False) -> Any:
     params = pd.DataFrame([x.params for x in recorders]).drop(columns=list(fixed), errors="ignore")
     metrics = pd.DataFrame([x.metrics for x in recorders])
     if only_varying:
-        params = params[[key for key in params if params[key].map(repr).nunique() > 1]]
+        own = params[params.get("model.class", params.index) != "joined"]
+        params = params[[key for key in own if own[key].map(repr).nunique() > 1]]
     metrics = metrics.rename(columns=lambda x: f"metrics.{x}" if x in {*fixed, *params} else x)
     return pd.concat([pd.DataFrame(fixed), params, metrics], axis=1)

@@ -38,7 +38,7 @@ class LocalTrainer(Trainer):
         super().__init__(experiment, root, delay, train_func, end_train_func, progress)
         self._spawn = spawn
 
-    def _begin(self, tasks: list[Task], work: Work) -> list[Recorder]:
+    def _begin(self, tasks: list[Task], work: Work, end: Work) -> list[Recorder]:
         folder = self.experiment.path
         recorders = [create_recorder(folder / uuid.uuid4().hex[:16], task) for task in tasks]
         self._run(recorders, work, fits=not self._delay, ends=False)

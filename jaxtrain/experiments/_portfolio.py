@@ -46,6 +46,15 @@ def portfolio_backtest(
         sold, bought = _trades(held > 0, score, top, drop)
         sales, held[sold] = held[sold].sum(), 0
         cash += sales * (1 - sell_cost)
+        if (filled := np.count_nonzero(held) + len(bought)) > 1 and len(bought) > len(sold):
+            # Places that stood empty are paid for by all the holdings, in proportion.
+            short = (held.sum() + cash) * len(bought) / filled - cash
+            trimmed = held * max(short, 0) / (held.sum() or 1)
+            held, sales, cash = (
+                held - trimmed,
+                sales + trimmed.sum(),
+                cash + trimmed.sum() * (1 - sell_cost),
+            )
         purchases = cash / (1 + buy_cost) if len(bought) else 0.0
         if len(bought):
             held[bought], cash = purchases / len(bought), 0.0

@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxtrain._core._files import writing
 from jaxtrain._core._provenance import git_commit, versions
 from jaxtrain.experiments._recorder import Recorder
@@ -69,6 +71,8 @@ def attempt(
         recorder._set_status("running")
         made_with = {"versions": versions(), "git_commit": git_commit(Path.cwd())}
         recorder.set_tags({TRAIN_STATUS: BEGUN, "hostname": socket.gethostname()} | made_with)
+        if simple := {f"keywords.{k}": x for k, x in work.keywords.items() if np.isscalar(x)}:
+            recorder.log_params(simple)
         if function is not None:
             function(recorder.task, recorder, **work.keywords)
     except BaseException as error:

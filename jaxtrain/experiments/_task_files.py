@@ -31,7 +31,13 @@ def read_tasks(file: PathLike) -> list[Task]:
 
 
 def as_tasks(given: Any) -> list[Task]:
-    return read_tasks(given) if isinstance(given, str | os.PathLike) else check_tasks(given)
+    if isinstance(given, str | os.PathLike):
+        return read_tasks(given)
+    tasks = check_tasks(given)
+    for number, task in enumerate(tasks, start=1):
+        with located(f"Task {number}"):
+            _anchor_paths(task["dataset"], Path.cwd())
+    return tasks
 
 
 def tasks_of(studies: list[Study]) -> list[Task]:
@@ -91,8 +97,10 @@ def _anchor_paths(dataset: dict[str, Any], folder: Path) -> None:
         for base in (folder, Path.cwd()):
             if (path := base / local_path(expanded)).exists():
                 return os.path.abspath(path)  # noqa: PTH100  (Links may differ between machines.)
+        if Path(expanded).is_absolute():  # Perhaps only the workers' machines have it.
+            return expanded
         unset = re.search(r"\$\{?(\w+)", expanded)
-        advice = f"Set {unset[1]}." if unset else "Give it relative to the task file."
+        advice = f"Set {unset[1]}." if unset else f"Give it in full, or relative to {folder}."
         raise MissingFileError(f"dataset: {expanded} does not exist. {advice}")
 
     if dataset["class"] in BUILT_IN["dataset"]:

@@ -41,8 +41,9 @@ class Trainer(abc.ABC):
             train_func: Is called as `train_func(task, recorder, **keywords)`, in place of
                 `run_task`, or with `delay` in place of nothing.
         """
-        recorders = self._begin(as_tasks(tasks), Work(train_func or self._train_func, keywords))
-        _report_failures(recorders)
+        work = Work(train_func or self._train_func, keywords)
+        recorders = self._begin(as_tasks(tasks), work, Work(self._end_train_func))
+        self._report_failures(recorders)
         return recorders
 
     def end_train(
@@ -66,17 +67,22 @@ class Trainer(abc.ABC):
                 if work.function is None:
                     recorder.set_tags({TRAIN_STATUS: ENDED})
                 elif error := attempt(recorder, work, fits=True, ends=True):
-                    recorder._set_status("failed", error)
-        _report_failures(due)
+                    recorder._set_status("finished", error)  # Its model is as good as before.
+        self._report_failures(due)
         return recorders
 
     def __call__(self, tasks: Any, train_func: Function = None, **keywords: Any) -> list[Recorder]:
         """Do `train` and then `end_train`. `keywords` go to the phase that fits."""
-        end_train_func = keywords.pop("end_train_func", None)
-        first = keywords if not self._delay or train_func or self._train_func else {}
-        recorders = self.train(tasks, train_func, **first)
+        end = Work(
+            keywords.pop("end_train_func", self._end_train_func), keywords if self._delay else {}
+        )
+        function = train_func or self._train_func
+        first = Work(function, keywords if function or not self._delay else {})
+        # A pool's workers may fit a task once it is recorded, so they need `end` from the start.
+        recorders = self._begin(as_tasks(tasks), first, end)
+        self._report_failures(recorders)
         sound = [recorder for recorder in recorders if recorder.status != "failed"]
-        self.end_train(sound, end_train_func, **(keywords if self._delay else {}))
+        self.end_train(sound, end.function, **end.keywords)
         return recorders
 
     def is_delay(self) -> bool:
@@ -92,21 +98,21 @@ class Trainer(abc.ABC):
         return f"{type(self).__name__}({self.experiment.name}, in {self.experiment.root}{delayed})"
 
     @abc.abstractmethod
-    def _begin(self, tasks: list[Task], work: Work) -> list[Recorder]: ...
+    def _begin(self, tasks: list[Task], work: Work, end: Work) -> list[Recorder]: ...
 
     @abc.abstractmethod
     def _fit_delayed(self, recorders: list[Recorder], work: Work) -> None: ...
 
-
-def _report_failures(recorders: list[Recorder]) -> None:
-    distinct = dict.fromkeys(recorders)
-    if failed := [recorder for recorder in distinct if recorder.status == "failed"]:
-        logging.getLogger("jaxtrain").warning(
-            "%d of %d tasks failed. Each one's traceback is its recorder's `error`.\n  %s",
-            len(failed),
-            len(distinct),
-            some((f"{x.name} ({x.path}): {gist(x.error or '')}" for x in failed), 10, "\n  "),
-        )
+    def _report_failures(self, recorders: list[Recorder]) -> None:
+        distinct = dict.fromkeys(recorders)
+        if failed := [recorder for recorder in distinct if recorder.error]:
+            logging.getLogger("jaxtrain").warning(
+                "%d of %d tasks failed. Each one's traceback is its recorder's `error`.%s\n  %s",
+                len(failed),
+                len(distinct),
+                " A failed task runs again only after `jaxtrain tasks retry`." * self.has_worker(),
+                some((f"{x.name} ({x.path}): {gist(x.error or '')}" for x in failed), 10, "\n  "),
+            )
 
 
 def gist(traceback: str) -> str:

@@ -90,6 +90,7 @@ def test_two_hosts_forecast_like_one_and_only_the_first_speaks(jaxtrain):
     assert jaxtrain(f"{line} --out two --resume --devices 1 --epochs 5").json["epochs"] == 5
 
 
+@pytest.mark.one_python
 def test_two_hosts_recognise_like_one(jaxtrain):
     pairs = glyph_lines(45)
     write_lines(Path("lines"), pairs)
@@ -103,6 +104,7 @@ def test_two_hosts_recognise_like_one(jaxtrain):
     assert_same(one.model, jt.ocr.load("two", devices=1).model, 1e-3)
 
 
+@pytest.mark.one_python
 def test_a_signal_stops_both_a_death_ends_the_other_and_a_restart_resumes(jaxtrain):
     weekly_sales().to_csv("sales.csv", index=False)
     line = f"{FORECAST} --gradient plain --quit fixed --schedule constant"

@@ -10,6 +10,8 @@ from series import weekly_sales
 
 import jaxtrain as jt
 
+pytestmark = pytest.mark.one_python
+
 ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[1])}
 
 

@@ -65,3 +65,9 @@ def test_repeated_rows_are_refused():
     frame = long(score=[[1, 2]], label=[[1, 2]])
     with pytest.raises(ValueError, match="two rows for"):
         signal_analysis(pd.concat([frame, frame]))
+
+
+def test_empty_places_are_filled_once_there_are_instruments_for_them():
+    frame = long(score=[[1, np.nan], [2, 1]], label=[[0, 0], [0, 0.2]])
+    table = portfolio_backtest(frame, top=2, drop=0, buy_cost=0, sell_cost=0).by_date
+    assert table["return"].tolist() == pytest.approx([0, 0.1])

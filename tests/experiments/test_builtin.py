@@ -11,7 +11,9 @@ from series import LINEAR, weekly_sales
 import jaxtrain as jt
 from jaxtrain.experiments import LocalTrainer, join_predictions, read_tasks, rolling
 from jaxtrain.experiments._builtin._cross_section import CrossSection
+from jaxtrain.experiments._builtin._reweighters import ByValue
 
+pytestmark = pytest.mark.one_python
 EXAMPLES = Path(__file__).parents[2] / "examples"
 DAYS = pd.bdate_range("2024-01-01", periods=120)
 SEGMENTS = {"train": [None, DAYS[59]], "valid": [DAYS[60], DAYS[79]], "test": [DAYS[80], None]}
@@ -68,6 +70,42 @@ def test_prices_give_features_from_the_past_and_labels_from_after_the_trade():
     price, row = frame["price"][::10].to_numpy(), train.iloc[100]
     expected = [price[10] / price[5], price[13] / price[11], price[12] / price[11]]
     assert list(1 + row[["return_5", "label", "next_return"]]) == pytest.approx(expected)
+
+
+def test_a_move_during_a_halt_is_earned_by_the_row_before_it():
+    frame = market()[["Date", "Ticker"]].assign(
+        price=lambda x: np.where(x["Date"] < DAYS[12], 2, 1)
+    )
+    halted = (frame["Ticker"] == "A") & frame["Date"].isin(DAYS[10:12])
+    rows = CrossSection(frame[~halted], SEGMENTS, price="price").segment("train")
+    assert set(rows.groupby("instrument")["next_return"].sum()) == {-0.5}
+
+
+def test_a_label_that_looks_ahead_stays_out_of_the_next_segment():
+    assert CrossSection(market(), SEGMENTS, horizon=5).segment("train")["date"].max() == DAYS[54]
+
+
+def test_bare_scores_get_their_labels_and_a_last_window_may_have_none(tmp_path):
+    market().to_csv(tmp_path / "market.csv", index=False)
+    task = {
+        "model": "toys:Momentum",
+        "dataset": spec(
+            "cross-section", data=tmp_path / "market.csv", segments=SEGMENTS, price="price"
+        ),
+        "record": [
+            spec("predictions", model="<MODEL>", dataset="<DATASET>"),
+            "signal",
+            "portfolio",
+        ],
+    }
+    first, last = trained(rolling(task, step=38), tmp_path)
+    assert first.load_artifact("predictions")["label"].notna().all()
+    assert "ic" in first.metrics and not last.metrics
+
+
+def test_weights_by_value_match_numbers_as_numbers():
+    weights = ByValue("size", {"1": 5}).reweight(pd.DataFrame({"size": [1.0, 2.0]}))
+    assert weights.tolist() == [5, 1]
 
 
 def test_a_forecasting_window_trains_on_its_own_segments_alone(tmp_path):

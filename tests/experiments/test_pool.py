@@ -20,6 +20,8 @@ from toys import means, task, until
 import jaxtrain as jt
 from jaxtrain.experiments import PoolTrainer
 
+pytestmark = pytest.mark.one_python
+
 
 @pytest.fixture
 def make(tmp_path, url):
@@ -157,7 +159,7 @@ def test_skip_run_waits_for_a_worker_which_calls_the_given_function(make, start_
 def test_a_function_that_cannot_be_shared_is_not_replaced_by_the_usual_one(make):
     with pytest.raises(TimeoutError):
         make(skip_run=True, timeout=0).train(task(), lambda *_: None)
-    assert (make().worker(), make().worker(toys.mark)) == (0, 1)
+    assert (make().worker(), make().worker(word=""), make().worker(toys.mark)) == (0, 0, 1)
 
 
 def test_each_local_worker_has_its_own_accelerator(make, monkeypatch):
@@ -201,9 +203,43 @@ def test_a_worker_with_the_wrong_root_harms_no_task(tmp_path, url):
     url = url or f"sqlite:///{tmp_path}/elsewhere.db"
     trainer = PoolTrainer("study", tmp_path, url, attempts=1)
     trainer.add(task())
-    with pytest.raises(FileNotFoundError, match="that all the machines share"):
+    with pytest.raises(ValueError, match="that all the machines share"):
         PoolTrainer("study", tmp_path / "typo", url).worker()
     assert states(trainer) == {"waiting": 1}
+
+
+def test_a_worker_leaves_what_it_cannot_import_to_others(make, monkeypatch):
+    make(attempts=1).add([task() | {"model": "toys:Unsaved"}, task()])
+    monkeypatch.delattr(toys, "Unsaved")
+    with pytest.raises(ValueError, match=r"1 tasks were left for other workers.*toys:Unsaved"):
+        make().worker(wait=True)
+    assert states(make()) == {"waiting": 1, "done": 1}
+
+
+def test_a_worker_that_is_quicker_than_end_train_still_gets_its_keywords(make, monkeypatch):
+    trainer = make(delay=True)
+    monkeypatch.setattr(trainer, "end_train", lambda *_, **__: make().worker())
+    (recorder,) = trainer(task(), scale=10)
+    assert (means([recorder]), recorder.params["keywords.scale"]) == ([20], 10)
+
+
+def test_other_keywords_for_a_finished_task_are_not_ignored_in_silence(make, caplog):
+    make().train(task(), scale=2)
+    make().train(task(), scale=2)
+    assert not caplog.text
+    make().train(task(), scale=3)
+    assert "1 tasks were fitted earlier" in caplog.text
+
+
+def test_a_workers_keywords_go_to_the_tasks_own_function(make):
+    (recorder,) = make(train_func=toys.mark).add(task())
+    make().worker(word="mine")
+    assert recorder.tags["marked"] == "mine"
+
+
+def test_end_train_also_records_what_was_only_added(make):
+    trainer = make(delay=True, train_func=lambda *_: None)
+    assert means(trainer.end_train(trainer.add(task()))) == [2]
 
 
 def test_a_newer_pool_is_refused(make):

@@ -9,6 +9,7 @@ import jaxtrain as jt
 from jaxtrain._core._loop import Loop
 from jaxtrain.zoo._registry import _BUILT_IN
 
+pytestmark = pytest.mark.one_python
 OPTIONS = {"devices": 2, "batch_size": 4, "progress": False}
 
 

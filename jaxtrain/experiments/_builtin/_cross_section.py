@@ -35,6 +35,7 @@ class CrossSection:
         price: A column from which to derive features, and the label unless that is given: the
             return from the next date's price to the price `horizon` dates after that.
         volume: A column from which to derive further features.
+        horizon: 1 by default. With `label`, how many dates that looks ahead.
         next_return: The column of what a trade on the row's score earns in one period. By default
             it comes from `price`, or else is the label.
         date, instrument: Their columns, if they are not called that.
@@ -50,7 +51,7 @@ class CrossSection:
         features: Sequence[str] | None = None,
         price: str | None = None,
         volume: str | None = None,
-        horizon: int = 1,
+        horizon: int | None = None,
         next_return: str | None = None,
         date: str | None = None,
         instrument: str | None = None,
@@ -58,7 +59,7 @@ class CrossSection:
         date_format: str | None = None,
         sheet: str | None = None,
     ) -> None:
-        check_count("horizon", horizon)
+        check_count("horizon", 1 if horizon is None else horizon)
         self.data, self.segments, self.horizon = data, check_segments(segments), horizon
         self._features = [features] if isinstance(features, str) else features
         label = label or (None if price else "label")
@@ -75,15 +76,20 @@ class CrossSection:
     def segment(self, part: str) -> pd.DataFrame:
         """Return a part's rows: `date`, `instrument`, the features, `label` and `next_return`.
 
-        Rows are left out of a part if their derived label reaches into the next one.
+        Rows are left out of a part if their label reaches into the next one.
         """
         times = self.calendar()
         parts = locate(self.segments, times)
         places = parts.get(part, range(0))
         later = [other.start for other in parts.values() if other.start >= places.stop]
-        if later and "label" not in self._numbers:
-            places = range(places.start, min(places.stop, later[0] - self.horizon - 1))
+        reach = (self.horizon or 0) if "label" in self._numbers else (self.horizon or 1) + 1
+        if later:
+            places = range(places.start, min(places.stop, later[0] - reach))
         return self._frame[self._frame["date"].isin(times[places])].reset_index(drop=True)
+
+    def outcomes(self) -> pd.DataFrame:
+        """Return the test segment without its features."""
+        return self.segment("test")[[*KEYS, *OUTCOMES]]
 
     @functools.cached_property
     def _frame(self) -> pd.DataFrame:
@@ -99,7 +105,7 @@ class CrossSection:
         given = {role: pd.Series(read_numbers(table, x), index) for role, x in named.items()}
         columns = {name: pd.Series(read_numbers(table, name), index) for name in features}
         if "price" in given:
-            derived = _from_prices(given["price"], given.get("volume"), self.horizon)
+            derived = _from_prices(given["price"], given.get("volume"), self.horizon or 1)
             columns |= {name: _stacked(x, index) for name, x in derived.items()}
         columns |= {role: given[role] for role in OUTCOMES if role in given}
         columns.setdefault("next_return", columns["label"])
@@ -140,7 +146,7 @@ def _index(table: Table, date: str, instrument: str) -> pd.MultiIndex:
 def _from_prices(price: pd.Series, volume: pd.Series | None, horizon: int) -> dict[str, Any]:
     """Return frames of dates by instruments. Only the outcomes look past their own date."""
     quoted = price.where(price > 0).unstack().sort_index()
-    latest = quoted.ffill()  # So that a move during a halt is earned when trading resumes.
+    latest = quoted.ffill()
     traded = latest.where(quoted.bfill().notna())
     changes, long = np.log(latest).diff(), [span for span in _SPANS if span >= 5]
     columns = {f"return_{n}": latest / latest.shift(n) - 1 for n in _SPANS}
@@ -150,7 +156,10 @@ def _from_prices(price: pd.Series, volume: pd.Series | None, horizon: int) -> di
         busy = np.log1p(volume.clip(lower=0).unstack().sort_index())
         columns |= {f"volume_{n}": busy - busy.rolling(n, min_periods=1).mean() for n in long}
     columns["label"] = traded.shift(-1 - horizon) / traded.shift(-1) - 1
-    columns["next_return"] = traded.shift(-2) / traded.shift(-1) - 1
+    # A holding can't be sold on dates without a row, so the row before them earns their move.
+    entry, has_row = traded.shift(-1), price.isna().unstack().sort_index().notna()
+    leaving = entry.where(has_row).shift(-1).bfill().fillna(traded.shift(-2))
+    columns["next_return"] = leaving / entry - 1
     return columns
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import logging
 from typing import Any
 
 import numpy as np
@@ -11,18 +12,40 @@ from jaxtrain._core._errors import InputTypeError, check_count, check_number
 from jaxtrain.experiments import _portfolio
 from jaxtrain.experiments._recorder import Recorder
 from jaxtrain.experiments._rolling import PREDICTIONS
-from jaxtrain.experiments._signal import signal_analysis
+from jaxtrain.experiments._signal import long_frame, signal_analysis
 from jaxtrain.experiments._specs import check_keys
 
 
+@dataclasses.dataclass(frozen=True)
 class Predictions:
     """The record `predictions`: what the model predicts for the dataset, with its labels."""
 
-    def generate(self, recorder: Recorder, pred: Any) -> None:
+    model: Any = None  # Qlib's tasks name these two.
+    dataset: Any = None
+
+    def generate(self, recorder: Recorder, pred: Any, dataset: Any) -> None:
         if not isinstance(pred, pd.DataFrame):
             several = np.ndim(pred) > 1
             pred = pd.DataFrame(pred) if several else pd.Series(pred).to_frame("score")
-        recorder.save_artifact(PREDICTIONS, pred)
+        recorder.save_artifact(PREDICTIONS, _with_outcomes(pred, dataset))
+
+
+def _with_outcomes(pred: Any, dataset: Any) -> Any:
+    """Add a cross-section's labels to a model's bare scores."""
+    if not hasattr(dataset, "outcomes") or "label" in (frame := long_frame(pred)):
+        return pred
+    outcomes, keys = dataset.outcomes(), ["date", "instrument"]
+    if set(keys) <= set(frame):
+        return frame.merge(outcomes, on=keys, how="left")
+    return outcomes.assign(**frame) if len(frame) == len(outcomes) else pred
+
+
+def _lacks(pred: Any, column: str, recorder: Recorder) -> bool:
+    """The data's last dates have no outcome yet, and a short last window may have no others."""
+    frame = long_frame(pred)
+    if lacks := column in frame and frame[column].isna().all():
+        logging.getLogger("jaxtrain").warning("%s has no known %s to score.", recorder, column)
+    return lacks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +96,9 @@ class Signal:
         self._options = _with_defaults(signal_analysis, options)
         check_number("quantile", self._options["quantile"], 1e-9, 0.5)
 
-    def generate(self, recorder: Recorder, pred: Any) -> dict[str, float]:
+    def generate(self, recorder: Recorder, pred: Any, dataset: Any) -> dict[str, float]:
+        if _lacks(pred := _with_outcomes(pred, dataset), "label", recorder):
+            return {}
         metrics, table = signal_analysis(pred, **self._options)
         recorder.save_artifact("signal", table)
         return metrics
@@ -86,7 +111,9 @@ class Portfolio:
         self._options = _with_defaults(_portfolio.portfolio_backtest, options)
         _portfolio.check_settings(*self._options.values())
 
-    def generate(self, recorder: Recorder, pred: Any) -> dict[str, float]:
+    def generate(self, recorder: Recorder, pred: Any, dataset: Any) -> dict[str, float]:
+        if _lacks(pred := _with_outcomes(pred, dataset), "next_return", recorder):
+            return {}
         metrics, table = _portfolio.portfolio_backtest(pred, **self._options)
         recorder.save_artifact("portfolio", table)
         recorder.save_artifact("portfolio-plot", _portfolio.draw(table))

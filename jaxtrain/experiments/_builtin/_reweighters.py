@@ -1,10 +1,13 @@
 """Reweighters, each of which gives a weight for every row of a frame of samples."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping
 from typing import Any
 
-from jaxtrain._core._errors import InputError, check_number
+import pandas as pd
+
+from jaxtrain._core._errors import InputError, check_number, some
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,8 +39,19 @@ class ByValue:
             check_number("A weight", weight, 0)
 
     def reweight(self, samples: Any) -> Any:
-        values = _column(samples, self.column).astype(str)
-        return values.map(dict(self.weights)).astype(float).fillna(self.default)
+        values, keys = _column(samples, self.column), pd.Index(list(self.weights))
+        if values.dtype.kind in "iuf":  # A task's keys are always text.
+            keys = pd.to_numeric(keys, errors="coerce")
+        else:
+            values = values.astype(str)
+        found = values.map(dict(zip(keys, self.weights.values(), strict=True))).astype(float)
+        if found.isna().all():
+            logging.getLogger("jaxtrain").warning(
+                "No sample's %s is among the reweighter's values. They have %s.",
+                self.column,
+                some(values.unique()),
+            )
+        return found.fillna(self.default)
 
 
 def _column(samples: Any, name: str) -> Any:

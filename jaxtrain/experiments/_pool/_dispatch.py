@@ -105,6 +105,7 @@ def see_through(
 ) -> None:
     """Return when each of these tasks has failed, or is past the worker's phases."""
     sender, finished = None if executor is None else Sender(executor, worker), False
+    warned = not run
     try:
         while True:
             worker.reap()
@@ -114,6 +115,7 @@ def see_through(
             watch.see(counts, last=not left)
             if finished := not left:
                 return
+            warned = warned or worker.warn_of_foreign(left)
             due = [row for row in left if row.state != "running"]
             if sender is not None:
                 sender.collect()

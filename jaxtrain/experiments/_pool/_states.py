@@ -1,6 +1,7 @@
 """The words that the pool stores: a task's states, and what is to be called for it."""
 
 import json
+from typing import Any
 
 from jaxtrain._core._errors import JaxtrainError
 from jaxtrain.experiments._running import Work
@@ -24,6 +25,10 @@ def stored_call(work: Work) -> str:
     except JaxtrainError:
         return LOCAL
     return json.dumps({"function": path, "keywords": as_data(work.keywords)})
+
+
+def call_of(row: Any, phase: str) -> str:
+    return row.end_call if phase == "part_done" else row.train_call
 
 
 def work_from(stored: str) -> Work:

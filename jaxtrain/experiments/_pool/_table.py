@@ -71,7 +71,8 @@ class Pool:
     def rows(self, ids: Sequence[str] | None = None, states: Sequence[str] = STATES) -> list[Row]:
         """Return these tasks, or all, without their text, in the order in which they are due."""
         columns = _T.id, _T.experiment, _T.state, _T.phase, _T.priority, _T.serial, _T.error
-        query = sql.select(*columns).where(_T.pool == self.name, _T.state.in_(states))
+        calls = _T.delayed, _T.train_call, _T.end_call
+        query = sql.select(*columns, *calls).where(_T.pool == self.name, _T.state.in_(states))
         queries = [query] if ids is None else [query.where(_T.id.in_(x)) for x in _parts(ids)]
         found = [row for each in queries for row in self._fetch(each)]
         return sorted(found, key=lambda row: (-row.priority, row.serial))
@@ -89,10 +90,12 @@ class Pool:
         id: str | None = None,
         phases: Sequence[str] = PHASES,
         local: Sequence[str] = (),
+        but: Sequence[str] = (),
     ) -> Row | None:
         """Take the task that is due, or the one with `id`, for `seconds`.
 
-        `local` lists the phases for which the worker has a function of its own.
+        `local` lists the phases for which the worker has a function of its own. It can't run
+        the tasks in `but`.
         """
         mine, due = _T.token == token, _TASKS.alias("due")
         calls = {"waiting": due.c.train_call, "part_done": due.c.end_call}
@@ -102,6 +105,7 @@ class Pool:
         ]
         first = sql.select(due.c.serial).where(due.c.pool == self.name, sql.or_(*able))
         first = first if id is None else first.where(due.c.id == id)
+        first = first.where(due.c.id.not_in(but)) if but else first
         first = first.order_by(due.c.priority.desc(), due.c.serial).limit(1)
         taking = self._update(
             _T.serial == first.with_for_update(skip_locked=True).scalar_subquery(),

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from jaxtrain._core._errors import InputError, InputTypeError, check_count, chec
 from jaxtrain._core._files import PathLike
 from jaxtrain.experiments._experiment import DEFAULT_EXPERIMENT, DEFAULT_ROOT
 from jaxtrain.experiments._pool._dispatch import Watch, see_through
-from jaxtrain.experiments._pool._states import LOCAL, PHASES, UNFINISHED, stored_call
+from jaxtrain.experiments._pool._states import LOCAL, PHASES, UNFINISHED, call_of, stored_call
 from jaxtrain.experiments._pool._worker import Worker
 from jaxtrain.experiments._processes import Processes
 from jaxtrain.experiments._recorder import Recorder, check_name, create_recorder
@@ -83,7 +84,9 @@ class PoolTrainer(Trainer):
 
         `priority` is that of the tasks that have none of their own. The highest go first.
         """
-        return self._add(as_tasks(tasks), Work(self._train_func), priority)[0]
+        return self._add(
+            as_tasks(tasks), Work(self._train_func), Work(self._end_train_func), priority
+        )[0]
 
     def worker(
         self,
@@ -105,8 +108,8 @@ class PoolTrainer(Trainer):
             for phase, function in zip(PHASES, functions, strict=True)
             if function or keywords
         }
-        worker, watch = self._worker(own, progress=self._progress), Watch(self._timeout, False)
-        count, reaped = 0, -float("inf")
+        worker = self._worker(own, progress=self._progress)
+        watch, count, reaped, warned = Watch(self._timeout, self._progress), 0, -math.inf, False
         while True:
             if time.monotonic() - reaped > 1:
                 worker.reap()
@@ -114,16 +117,20 @@ class PoolTrainer(Trainer):
             if worker.run_one():
                 count += 1
                 continue
-            counts = self.status()
-            if not any(counts[state] for state in UNFINISHED):
-                return count
-            if worker.run_one():  # Asking for the status may have freed one.
+            worker.reap()
+            if worker.run_one():
                 count += 1
-            elif wait:
-                watch.see(counts)
-                watch.pause()
-            else:
+                continue
+            if worker.unfit:
+                reason = next(iter(worker.unfit.values()))
+                raise InputError(f"{len(worker.unfit)} tasks were left for other workers. {reason}")
+            counts = self._pool.counts()
+            if not warned and any(counts[phase] for phase in PHASES):
+                warned = worker.warn_of_foreign(self._pool.rows(states=PHASES))
+            if not wait or not any(counts[state] for state in UNFINISHED):
                 return count
+            watch.see(counts)
+            watch.pause()
 
     def status(self) -> dict[str, int]:
         """Return the number of the pool's tasks in each state."""
@@ -140,7 +147,9 @@ class PoolTrainer(Trainer):
                 worker.recorder(row)._set_status("scheduled")
         return self._pool.retry([row.id for row in failed])
 
-    def _add(self, tasks: list[Task], work: Work, priority: int) -> tuple[list[Recorder], int]:
+    def _add(
+        self, tasks: list[Task], work: Work, end: Work, priority: int
+    ) -> tuple[list[Recorder], int]:
         """Also returns how many tasks are new."""
         check_priority(priority)
         experiment, pool = self.experiment, self._pool
@@ -154,7 +163,7 @@ class PoolTrainer(Trainer):
             "train_call": stored_call(work),
             "max_attempts": self._attempts,
         }
-        how["end_call"] = stored_call(Work(self._end_train_func))
+        how["end_call"] = stored_call(end)
         rows = {
             id: {"id": id, "experiment": experiment.name, "task": json.dumps(task), **how}
             | {"priority": task.get("priority", priority)}
@@ -170,12 +179,22 @@ class PoolTrainer(Trainer):
         pool.change(gone, ["done"], state="waiting", phase="waiting", attempts=0, **how)
         return recorders, new
 
-    def _begin(self, tasks: list[Task], work: Work) -> list[Recorder]:
-        recorders, _ = self._add(tasks, work, 0)
+    def _begin(self, tasks: list[Task], work: Work, end: Work) -> list[Recorder]:
+        recorders, _ = self._add(tasks, work, end, 0)
         if self._delay:  # Recording is quick, so it is always done here.
             self._see_through(recorders, {"waiting": work}, ["waiting"], here=True)
         else:
             self._see_through(recorders, {"waiting": work}, PHASES)
+            self._warn_if_done_otherwise(recorders, work)
+        return recorders
+
+    def end_train(
+        self, recorders: Any, end_train_func: Function = None, **keywords: Any
+    ) -> list[Recorder]:
+        recorders = super().end_train(recorders, end_train_func, **keywords)
+        if self._delay and (end_train_func or keywords):  # A worker may have been quicker.
+            work = Work(end_train_func or self._end_train_func, keywords)
+            self._warn_if_done_otherwise(recorders, work)
         return recorders
 
     def _fit_delayed(self, recorders: list[Recorder], work: Work) -> None:
@@ -201,11 +220,26 @@ class PoolTrainer(Trainer):
                 "that is given a function of its own will take these tasks."
             )
         executor = None if here else Processes(self._slots) if self._slots else self._executor
-        worker, ids = self._worker(own, phases=phases), list({x.id: x for x in recorders})
+        ids = list({recorder.id: None for recorder in recorders})
+        usual = zip(PHASES, (self._train_func, self._end_train_func), strict=True)
+        asked = {phase: work for phase, work in own.items() if work.function or work.keywords}
+        own = {phase: Work(function) for phase, function in usual if function} | asked
+        worker = self._worker(own, phases=phases, is_the_caller=True)
         watch = Watch(self._timeout, self._progress)
         see_through(worker, ids, watch, executor=executor, run=here or not self._skip_run)
         for row in self._pool.rows(ids, ["failed"]):  # Whoever failed it may not have lived to say.
             worker.recorder(row)._set_status("failed", row.error)
+
+    def _warn_if_done_otherwise(self, recorders: list[Recorder], work: Work) -> None:
+        """A task is known by its content, not by what is called for it."""
+        done = self._pool.rows([recorder.id for recorder in recorders], ["done"])
+        if other := [row.id for row in done if call_of(row, row.phase) != stored_call(work)]:
+            logging.getLogger("jaxtrain").warning(
+                "%d tasks were fitted earlier, with another function or other keywords: %s. Put "
+                "such settings in the task, or use another experiment.",
+                len(other),
+                some(other),
+            )
 
     def _worker(self, own: dict[str, Work], **settings: Any) -> Worker:
         return Worker(self._pool, self.experiment.root, self._lease, own, **settings)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import logging
 import os
 import shutil
@@ -14,20 +13,26 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jaxtrain._core._errors import MissingFileError
+from jaxtrain._core._errors import InputError, MissingFileError
 from jaxtrain._core._files import beside, link_tree, locked
 from jaxtrain._core._notes import note
 from jaxtrain.experiments._experiment import Experiment
 from jaxtrain.experiments._pool._lease import Lease, LeaseLost
-from jaxtrain.experiments._pool._states import PHASES, work_from
-from jaxtrain.experiments._recorder import Recorder, create_recorder
+from jaxtrain.experiments._pool._states import LOCAL, PHASES, call_of, work_from
+from jaxtrain.experiments._recorder import Recorder
 from jaxtrain.experiments._running import Work, attempt
+from jaxtrain.experiments._specs import find
 from jaxtrain.experiments._trainer import gist
 
 if TYPE_CHECKING:
     from jaxtrain.experiments._pool._table import Pool, Row
 
 _LOG = logging.getLogger("jaxtrain")
+_MOST_UNFIT = 500
+
+
+class _UnfitError(InputError):
+    """This worker can't run a task, although another might."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +42,9 @@ class Worker:
     Attributes:
         lease: Seconds.
         own: By phase, the work to do in place of what the pool has stored.
+        is_the_caller: Whether `own` is what the tasks were added with, and not just a change to it.
         name: Starts each of its tokens.
+        unfit: The tasks that it can't run, although another worker might, with the reasons.
     """
 
     pool: "Pool"
@@ -45,31 +52,44 @@ class Worker:
     lease: float
     own: Mapping[str, Work]
     phases: Sequence[str] = PHASES
+    is_the_caller: bool = False
     progress: bool = False
     name: str = ""
+    unfit: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def local(self) -> list[str]:
+        """The phases for which it has a function of its own."""
+        return [phase for phase, work in self.own.items() if work.function or self.is_the_caller]
 
     def run_one(self, id: str | None = None) -> bool:
         """Claim a task and run one phase of it. Returns False if there was none to claim."""
         token, asked = self.name + uuid.uuid4().hex, time.time()
         who = f"{socket.gethostname()}:{os.getpid()}"
-        row = self.pool.claim(token, who, self.lease, id=id, phases=self.phases, local=[*self.own])
+        row = self.pool.claim(
+            token, who, self.lease, id=id, phases=self.phases, local=self.local, but=[*self.unfit]
+        )
         if row is None:
             return False
         lease = Lease(partial(self.pool.renew, token, self.lease), self.lease, asked)
         try:
             with lease.kept():
-                state, error = self._run(row, lease)
-            counters = {"attempts": 0, "phase": state} if state == "part_done" and not error else {}
-            if not self.pool.release(token, state, error=error, **counters):
+                state, failure = self._run(row, lease)
+            counters = (
+                {"attempts": 0, "phase": state} if state == "part_done" and not failure else {}
+            )
+            if not self.pool.release(token, state, error=failure, **counters):
                 raise LeaseLost
         except LeaseLost:
             _LOG.warning("Task %s was given up, because its lease was lost.", row.id)
-        except BaseException:
+        except BaseException as error:
             # The task is not to blame, so this attempt does not count.
             self.pool.release(token, row.phase, attempts=row.attempts - 1)
-            raise
+            if not isinstance(error, _UnfitError) or id or len(self.unfit) >= _MOST_UNFIT:
+                raise
+            self.unfit[row.id] = str(error)
         else:
-            outcome = f"attempt {row.attempts} failed: {gist(error)}" if error else state
+            outcome = f"attempt {row.attempts} failed: {gist(failure)}" if failure else state
             note(f"Task {row.id}: {outcome}", self.progress)
         return True
 
@@ -86,22 +106,39 @@ class Worker:
             with contextlib.suppress(MissingFileError):
                 self.recorder(row)._set_status("failed", row.error)
 
+    def warn_of_foreign(self, rows: Sequence["Row"]) -> bool:
+        """Warn, and return True, if any of these tasks needs a function that it does not have."""
+        due = [row for row in rows if row.state in self.phases and row.state not in self.local]
+        if count := sum(call_of(row, row.state) == LOCAL for row in due):
+            _LOG.warning(
+                "%d tasks were added with a function or keywords that can't be stored, so only a "
+                "worker that is given a function can take them.",
+                count,
+            )
+        return bool(count)
+
     def recorder(self, row: "Row") -> Recorder:
         return Experiment(row.experiment, self.root).recorder(row.id)
 
     def _run(self, row: "Row", lease: Lease) -> tuple[str, str | None]:
         """Return the task's next state, and the traceback if it failed."""
-        folder = Experiment(row.experiment, self.root).path
-        if not folder.is_dir():
-            raise MissingFileError(
-                f"{folder} does not exist. A worker's root must be the folder that the tasks were "
-                "added under, on a file system that all the machines share."
-            )
-        recorder = create_recorder(folder / row.id, json.loads(row.task))
+        try:
+            recorder = self.recorder(row)
+        except MissingFileError:
+            raise _UnfitError(
+                f"{self.root / row.experiment / row.id} does not exist. A worker's root must be "
+                "the one that its tasks were added under, on a file system that all the machines "
+                "share. If the recorder was deleted, add its task again."
+            ) from None
         recorder._check_owner = lease.check
         ends = row.phase == "part_done"
         fits = ends or not row.delayed
-        work = self.own.get(row.phase) or work_from(row.end_call if ends else row.train_call)
+        work = self.own.get(row.phase, Work())
+        if row.phase not in self.local:
+            stored = work_from(call_of(row, row.phase))
+            work = Work(stored.function, {**stored.keywords, **work.keywords})
+        if fits and work.function is None:
+            _check_importable(recorder)
         with _sole_use(recorder):
             error = attempt(recorder, work, fits=fits, ends=ends, hide=self.pool.database.hide)
         if error is None:
@@ -110,6 +147,17 @@ class Worker:
         is_last = row.attempts >= row.max_attempts
         recorder._set_status("failed" if is_last else "scheduled", error)
         return "failed" if is_last else row.phase, error
+
+
+def _check_importable(recorder: Recorder) -> None:
+    """A worker with the wrong environment would otherwise fail every task of the pool at once."""
+    task = recorder.task
+    specs = [(role, task[role]) for role in ("model", "dataset", "reweighter") if role in task]
+    try:
+        for role, spec in (*specs, *(("record", x) for x in task.get("record", ()))):
+            find(spec["class"], role)
+    except InputError as error:
+        raise _UnfitError(f"Task {recorder.id}: {error}") from error
 
 
 @contextlib.contextmanager
