@@ -67,7 +67,7 @@ def synthetic(_: Path) -> tuple[Any, int, dict[str, Any]]:
 
 
 def linear(folder: Path) -> tuple[Any, int, dict[str, Any]]:
-    """A small convex problem, which is soon so near its optimum that only noise holds it back."""
+    """A small convex problem, which is soon near its optimum."""
     series, budget, options = synthetic(folder)
     small = {"horizon": 1, "context": 8, "model": "dlinear", "model_options": {}}
     return series, budget, options | small

@@ -12,6 +12,7 @@ from jaxtrain._cli._flags import option_flags, training_flags
 from jaxtrain._cli._output import json_flag, print_json, print_summary, run_summary
 from jaxtrain._cli._runtime import set_up_cpu
 from jaxtrain._core._files import local_path, write_whole
+from jaxtrain._core._notes import is_leader
 from jaxtrain.forecast._cutoffs import CUTOFFS
 from jaxtrain.forecast._frames import as_csv, column_of
 from jaxtrain.forecast._input._options import COVARIATE_ROLES, DataOptions
@@ -148,6 +149,8 @@ def backtest(
     first = f"{options['workdir']}/window-1" if resuming else None
     set_up_cpu(devices=options["devices"], threads=threads, resuming=first)
     frame = library.backtest(data, quantiles={*quantiles, *SCORED_LEVELS}, **options)
+    if not is_leader():
+        return None
     columns = {field.name: options[field.name] for field in dataclasses.fields(DataOptions)}
     scores = library.score(frame, data, season=options["season"], **columns)
     _write_table(scores.per_series, per_series)

@@ -139,6 +139,7 @@ class RunFolder:
         ):  # A bucket has neither folders nor locks.
             yield
             return
+        is_new = not self.path.exists()
         with writing(self.name):
             self.path.mkdir(parents=True, exist_ok=True)
         with locked(Path(self.path)) as free:
@@ -152,6 +153,8 @@ class RunFolder:
                 yield
             finally:
                 self._is_claimed = False
+                if is_new and self.path.exists() and not children(self.path):  # A refused call.
+                    self.path.rmdir()
 
 
 def history_line(record: Record) -> bytes:

@@ -42,6 +42,10 @@ class Trainer(abc.ABC):
                 `run_task`, or with `delay` in place of nothing.
         """
         work = Work(train_func or self._train_func, keywords)
+        if self._delay and keywords and work.function is None:
+            raise InputTypeError(
+                f"With delay, train fits nothing. Give {some(keywords)} to end_train."
+            )
         recorders = self._begin(as_tasks(tasks), work, Work(self._end_train_func))
         self._report_failures(recorders)
         return recorders

@@ -106,3 +106,18 @@ def test_the_demo_replaces_only_its_own_files(jaxtrain):
     Path("lines").mkdir()
     outcome = jaxtrain("demo --out .")
     assert outcome.status == 2 and "would replace lines" in outcome.err
+
+
+def test_an_ensemble_reports_each_member_and_a_refused_call_leaves_no_folder(jaxtrain):
+    weekly_sales().to_csv("sales.csv", index=False)
+    line = "forecast train sales.csv --horizon 7 --model series:Linear --out run --epochs 2"
+    for flags, message in [
+        ("--strata serie", "cluster:N"),
+        ("--gradient scott --ensemble 2", "can't"),
+    ]:
+        outcome = jaxtrain(f"{line} {flags}")
+        assert outcome.status == 2 and message in outcome.err
+        assert not Path("run").exists()
+    flags = "--ensemble 2 --member-lr 0.01 --member-lr 0 --no-refit --devices 1 --json"
+    assert [x["best_epoch"] for x in jaxtrain(f"{line} {flags}").json["members"]] == [2, 1]
+    assert "1: status finished" in jaxtrain("info run").out

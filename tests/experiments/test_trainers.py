@@ -35,6 +35,8 @@ def test_train_fits_in_order_and_end_train_only_tags(make):
 
 def test_with_delay_only_end_train_fits_and_only_once(make):
     trainer = make(delay=True)
+    with pytest.raises(TypeError, match="Give scale to end_train"):
+        trainer.train(task(), scale=3)
     recorders = trainer.train(task())
     assert phases(recorders) == [("scheduled", "begun")]
     assert not recorders[0].workdir.exists()
