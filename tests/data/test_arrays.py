@@ -17,7 +17,7 @@ def test_an_epoch_uses_every_row_once_and_pads_with_real_rows():
 def test_streamed_arrays_give_the_same_batches():
     indices, weights = jt.data.arrays(np.arange(10), 4).plan(np.random.default_rng(0))
     streamed = jt.data.arrays(np.arange(10), 4, resident=False).batches(np.random.default_rng(0))
-    assert [batch.tolist() for batch in streamed] == [
+    assert [batch.take(np.arange(batch.rows)).tolist() for batch in streamed] == [
         row[real > 0].tolist() for row, real in zip(indices, weights, strict=True)
     ]
 

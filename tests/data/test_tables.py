@@ -123,7 +123,7 @@ def test_several_sheets_need_the_flag(tmp_path):
 
 def test_a_missing_excel_extra_gives_the_command(read, monkeypatch):
     monkeypatch.setitem(sys.modules, "python_calamine", None)
-    with pytest.raises(JaxtrainError, match=r'pip install "jaxtrain\[excel\]"'):
+    with pytest.raises(JaxtrainError, match=r"pip install '\.\[excel\]'"):
         read("", "book.xlsx")
 
 

@@ -40,7 +40,7 @@ def labelled(policy, data=SALES):
         ("hour", lambda w: w["id"] * 0),
         ("region", lambda w: w["id"] == 0),
         ("series, time:2", lambda w: 2 * w["id"] + (w["ds"] >= "2024-03-01")),
-        (["region", "series"], lambda w: w["id"]),
+        (["series", "time:1"], lambda w: w["id"]),
         ({"a": 1, "b": 2, "c": 1}, lambda w: w["id"] == 1),
         (["x", "x", "y"], lambda w: w["id"] == 2),
         (lambda frame: frame["ds"].dt.day > 10, lambda w: w["ds"].dt.day > 10),

@@ -52,7 +52,8 @@ def estimates(data, name, objective=squared_error, *, batch_size=6, copies=200, 
     logger = optax.GradientTransformation(lambda _: 0, update)
     options = {"gradient": jt.optim.Estimator(name, refresh_every=1), "strata": strata}
     fit(model, objective, source, optimizer=logger, epochs=1, devices=1, **options)
-    return np.asarray(model.get_parameters()["log"], float)
+    log = np.asarray(model.get_parameters()["log"], float)
+    return log[log.any(axis=1)]  # A batch without any weight makes no update.
 
 
 def assert_unbiased(draws, truth):
