@@ -11,7 +11,6 @@ import resource
 import subprocess
 import sys
 import tempfile
-import time
 from typing import Any
 
 import harness
@@ -19,24 +18,15 @@ import numpy as np
 
 JOBS = ("feedforward", "deepar", "blend", "recognizer")
 TOLERANCE = {"float32": 0.02, "bfloat16": 0.1}  # Accelerators multiply float32 in fewer bits.
-_COMPILING = ("jaxpr_trace_duration", "jaxpr_to_mlir_module_duration", "backend_compile_duration")
 
 
 def train(job: str, precision: str, epochs: int) -> dict[str, Any]:
     import jax
+    from probe import Probe
 
     import jaxtrain as jt
-    from jaxtrain._core._loop import Loop
 
-    ends, announce = [], Loop._announce
-    Loop._announce = lambda *given: (announce(*given), ends.append(time.perf_counter()))
-    compiling: list[tuple[float, float]] = []
-
-    def note_compiling(event: str, start: float, end: float, **_: Any) -> None:
-        if event.endswith(_COMPILING):
-            compiling.append((start, end))
-
-    jax.monitoring.register_event_time_span_listener(note_compiling)
+    probe = Probe()
     options = {"epochs": epochs, "quit": "fixed", "schedule": "constant", "precision": precision}
     if job == "recognizer":
         rng = random.Random(0)
@@ -59,8 +49,8 @@ def train(job: str, precision: str, epochs: int) -> dict[str, Any]:
     return {
         "device": f"{jax.device_count()} x {device.device_kind}",
         "loss": first["loss"],
-        "examples/s": examples / max(ends[-1] - ends[0], 1e-9),
-        "compile s": harness.covered(compiling),
+        "examples/s": examples / max(probe.epoch_ends[-1] - probe.epoch_ends[0], 1e-9),
+        "compile s": probe.compile_seconds(),
         "peak GB": (device.memory_stats() or {}).get("peak_bytes_in_use", process) / 1e9,
     }
 

@@ -21,7 +21,9 @@ def main() -> None:
     parser.add_argument("--members", type=int, default=8)
     parser.add_argument("--runs", type=int, default=3)
     flags = parser.parse_args()
-    train, test = (flags.data / f"series/m4_hourly/Hourly-{x}.csv" for x in ("train", "test"))
+    train, test = (
+        harness.data(flags, f"series/m4_hourly/Hourly-{x}.csv") for x in ("train", "test")
+    )
     line = ["forecast", "train", str(train), "--horizon=48", "--season=24", "--model=feedforward"]
     rows = []
     for _ in range(flags.runs):

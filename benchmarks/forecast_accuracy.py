@@ -19,7 +19,6 @@ Results = Iterator[tuple[str, jt.forecast.Scores, float]]
 """A model's name, its scores, and the seconds that it took, compilation included."""
 
 METRICS = ("mase", "wql", "mse", "coverage")
-GLUONTS = ("gluonts[torch]==0.17.*", "torch==2.13.0")
 GLUONTS_STEPS = {"epochs": 100, "steps_per_epoch": 50, "batch_size": 32, "quit": "fixed"}
 ETT_SPLIT = (8640, 2880, 2880)
 STALLION = {"id": ["agency", "sku"], "time": "date", "target": "volume"}
@@ -39,7 +38,9 @@ def timed_training(data: Any, **options: Any) -> tuple[jt.forecast.Forecaster, f
 
 
 def m4_files(flags: argparse.Namespace) -> list[Path]:
-    return [flags.data / f"series/m4_hourly/Hourly-{part}.csv" for part in ("train", "test")]
+    return [
+        harness.data(flags, f"series/m4_hourly/Hourly-{part}.csv") for part in ("train", "test")
+    ]
 
 
 def m4(flags: argparse.Namespace, seed: int) -> Results:
@@ -64,7 +65,7 @@ def m4_beside_gluonts(flags: argparse.Namespace, seed: int) -> Results:
 
 
 def gluonts_forecasts(flags: argparse.Namespace, model: str, seed: int) -> pd.DataFrame:
-    python = harness.peer_environment(flags.peers.resolve() / "gluonts", *GLUONTS) / "python"
+    python = harness.peer_environment(flags, "gluonts") / "python"
     script, data = harness.HERE / "peers/gluonts_m4.py", m4_files(flags)[0].resolve()
     with tempfile.TemporaryDirectory() as folder:
         command = [python, script, data, model, str(seed), "out.csv"]
@@ -77,7 +78,7 @@ def gluonts_forecasts(flags: argparse.Namespace, model: str, seed: int) -> pd.Da
 def ett(flags: argparse.Namespace, seed: int, models: tuple[str, ...] = ("default",)) -> Results:
     """The usual split and z-scores. Every test window counts, and no model trains on validation."""
     train, valid, test = ETT_SPLIT
-    frame = pd.read_csv(flags.data / "series/ett/ETTh1.csv", index_col=0)[: sum(ETT_SPLIT)]
+    frame = pd.read_csv(harness.data(flags, "series/ett/ETTh1.csv"), index_col=0)[: sum(ETT_SPLIT)]
     frame = ((frame - frame[:train].mean()) / frame[:train].std(ddof=0)).reset_index()
     for model in models:
         options = {} if model == "default" else {"model": model, "context": 336}
@@ -104,13 +105,13 @@ def with_and_without(
 
 def stallion(flags: argparse.Namespace, seed: int) -> Results:
     """The last six months."""
-    data = flags.data / "series/stallion/stallion.parquet"
+    data = harness.data(flags, "series/stallion/stallion.parquet")
     return with_and_without(data, STALLION, STALLION_COVARIATES, horizon=6, windows=1, seed=seed)
 
 
 def vic(flags: argparse.Namespace, seed: int) -> Results:
     """Each day of the last 16 weeks, a day ahead. The true temperature stands in for a forecast."""
-    data = flags.data / "series/vic_electricity/vic_electricity.csv"
+    data = harness.data(flags, "series/vic_electricity/vic_electricity.csv")
     columns, covariates = (
         {"time": "Time", "target": "Demand"},
         {"known": ["Temperature", "Holiday"]},

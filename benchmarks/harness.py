@@ -7,7 +7,6 @@ import os
 import platform
 import subprocess
 import sys
-import time
 import venv
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import Any
 import pandas as pd
 
 HERE = Path(__file__).resolve().parent
+PEERS = {"gluonts": ["gluonts[torch]==0.17.*", "torch==2.13.0"], "kraken": ["kraken==7.1.1"]}
 
 
 def parser(
@@ -25,9 +25,7 @@ def parser(
     flags = argparse.ArgumentParser(description=description)
     if data:
         usual = os.environ.get("JAXTRAIN_DATA")
-        flags.add_argument(
-            "--data", type=Path, default=usual, required=not usual, help="the data folder"
-        )
+        flags.add_argument("--data", type=Path, default=usual, help="the data folder")
     flags.add_argument("--only", nargs="+", choices=parts, default=parts, help="the parts to run")
     flags.add_argument("--json", type=Path, help="also write the results to this file")
     if peer:
@@ -38,34 +36,22 @@ def parser(
     return flags
 
 
-def peer_environment(folder: Path, *requirements: str) -> Path:
+def data(flags: argparse.Namespace, name: str) -> Path:
+    """Return a file or folder of the benchmark data."""
+    if flags.data is None or not (path := flags.data.resolve() / name).exists():
+        sys.exit(f"This needs {name}. Name the folder that holds it with --data.")
+    return path
+
+
+def peer_environment(flags: argparse.Namespace, peer: str) -> Path:
     """Return the `bin` folder of a peer's own environment, which is installed on first use."""
-    done = folder / "installed"
-    if not done.exists():
+    folder = flags.peers.resolve() / peer
+    if not (folder / "installed").exists():
         venv.create(folder, with_pip=True)
-        install = [folder / "bin/python", "-m", "pip", "install", "--quiet", *requirements]
+        install = [folder / "bin/python", "-m", "pip", "install", "--quiet", *PEERS[peer]]
         subprocess.run(install, check=True, stdout=sys.stderr)
-        done.touch()
+        (folder / "installed").touch()
     return folder / "bin"
-
-
-def peak_memory(arguments: Sequence[str], folder: str) -> None:
-    """Run a jaxtrain command in `folder`, and print the most memory that it held."""
-    start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", "jaxtrain", *arguments], cwd=folder)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit("The command failed.")
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(f"Peak memory {peak / 1e9:.2f} GB, in {time.perf_counter() - start:.0f} s.")
-
-
-def covered(spans: Sequence[tuple[float, float]]) -> float:
-    """Return the time that lies within any of these spans, which may overlap."""
-    total, reached = 0.0, 0.0
-    for start, end in sorted(spans):
-        total, reached = total + max(end - max(start, reached), 0), max(reached, end)
-    return total
 
 
 def machine() -> dict[str, Any]:
@@ -76,6 +62,10 @@ def machine() -> dict[str, Any]:
     cores = usable_cores()
     versions = {name: importlib.metadata.version(name) for name in ("jaxtrain", "jax", "flax")}
     device = jax.devices()[0].device_kind
+    if device == "cpu" and (info := Path("/proc/cpuinfo")).exists():
+        device = (
+            info.read_text().partition("model name")[2].partition("\n")[0].strip("\t: ") or device
+        )
     return {"device": device, "cores": cores, "python": platform.python_version(), **versions}
 
 

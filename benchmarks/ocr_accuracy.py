@@ -15,8 +15,6 @@ import harness
 
 Rows = Iterator[dict[str, Any]]
 
-KRAKEN = "kraken==7.1.1"
-
 
 def jaxtrain(*arguments: object) -> dict[str, Any]:
     command = [sys.executable, "-m", "jaxtrain", "ocr", *map(str, arguments), "--json"]
@@ -38,7 +36,7 @@ def score(name: str, model: Path, lines: Path, *more: object) -> dict[str, Any]:
 
 
 def ketos_score(name: str, model: Path, lines: Path, flags: argparse.Namespace) -> dict[str, Any]:
-    ketos = harness.peer_environment(flags.peers.resolve() / "kraken", KRAKEN) / "ketos"
+    ketos = harness.peer_environment(flags, "kraken") / "ketos"
     command = [ketos, "--workers", "0", "test", "-m", model, "-f", "path", "-u", "NFD", "-e", lines]
     done = subprocess.run(command, cwd=lines.parent, capture_output=True, text=True)
     found = re.search(r"(\d+)\s+Characters\s+(\d+)\s+Errors", done.stdout)
@@ -49,7 +47,7 @@ def ketos_score(name: str, model: Path, lines: Path, flags: argparse.Namespace) 
 
 
 def french(flags: argparse.Namespace, work: Path, seed: int) -> Rows:
-    data, run = flags.data / "ocr/french", work / "french"
+    data, run = harness.data(flags, "ocr/french"), work / "french"
     seconds = train(data, run, 6, seed)
     yield score("default", run, data / "test.txt") | {"seconds": seconds}
     yield score("default, --ngram 6", run, data / "test.txt", "--ngram", 6)
@@ -57,8 +55,8 @@ def french(flags: argparse.Namespace, work: Path, seed: int) -> Rows:
 
 def greek(flags: argparse.Namespace, work: Path, seed: int) -> Rows:
     """Both models learn NFD, as the French one has, so that their rates count the same things."""
-    data = flags.data / "ocr/greek"
-    train(flags.data / "ocr/french", work / "french", 6, seed)
+    data = harness.data(flags, "ocr/greek")
+    train(harness.data(flags, "ocr/french"), work / "french", 6, seed)
     starts = {"from scratch": (), "fine-tuned": ("--load", work / "french", "--resize", "both")}
     for name, start in starts.items():
         seconds = train(data, work / name, 4, seed, "--normalization", "NFD", *start)
@@ -66,10 +64,13 @@ def greek(flags: argparse.Namespace, work: Path, seed: int) -> Rows:
 
 
 def interchange(flags: argparse.Namespace, work: Path, seed: int) -> Rows:
-    data, exported = flags.data / "ocr/french", work / "french.safetensors"
+    data, exported = harness.data(flags, "ocr/french"), work / "french.safetensors"
     train(data, work / "french", 6, seed)
     jaxtrain("export", work / "french", exported, "--overwrite")
-    models = {"by ketos": flags.data / "ocr/kraken_model/french.safetensors", "exported": exported}
+    models = {
+        "by ketos": harness.data(flags, "ocr/kraken_model/french.safetensors"),
+        "exported": exported,
+    }
     for name, model in models.items():
         yield score(name, model, data / "test.txt")
         if not flags.no_peer:
@@ -78,9 +79,9 @@ def interchange(flags: argparse.Namespace, work: Path, seed: int) -> Rows:
 
 def pages(flags: argparse.Namespace, work: Path, seed: int) -> Rows:
     """The French model has seen no typescript, so the count of lines matters more than the rate."""
-    train(flags.data / "ocr/french", work / "french", 6, seed)
+    train(harness.data(flags, "ocr/french"), work / "french", 6, seed)
     for kind in ("alto", "page"):
-        yield score(kind.upper(), work / "french", flags.data / "ocr/pages" / kind)
+        yield score(kind.upper(), work / "french", harness.data(flags, "ocr/pages") / kind)
 
 
 PARTS = {part.__name__: part for part in (french, greek, interchange, pages)}
@@ -91,7 +92,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--runs", type=Path, help="keep the runs in this folder, and reuse them")
     flags = parser.parse_args()
-    flags.data, rows = flags.data.resolve(), []
+    rows = []
     with tempfile.TemporaryDirectory() as scratch:
         for seed in flags.seeds:
             work = Path(flags.runs or scratch, f"seed-{seed}").resolve()

@@ -42,20 +42,24 @@ METHODS = [
 ]
 
 
-def exchange_rate(folder: Path) -> tuple[Any, int, dict[str, Any]]:
+def exchange_rate(flags: argparse.Namespace) -> tuple[Any, int, dict[str, Any]]:
     """Return the data, the budget of gradient evaluations, and the options."""
     options = {"horizon": 1, "context": 8, "validation": 1517, "strata": "series,time:4"}
     network = {"model": "feedforward", "model_options": {"hidden": (40, 40, 40)}}
-    return folder / "series/exchange_rate/exchange_rate.txt.gz", 480_000, options | network
+    return (
+        harness.data(flags, "series/exchange_rate/exchange_rate.txt.gz"),
+        480_000,
+        options | network,
+    )
 
 
-def m4_hourly(folder: Path) -> tuple[Any, int, dict[str, Any]]:
+def m4_hourly(flags: argparse.Namespace) -> tuple[Any, int, dict[str, Any]]:
     options = {"horizon": 48, "context": 96, "season": 24, "validation": 48, "strata": "cluster:16"}
     network = {"model": "nbeats", "model_options": {"blocks": 2, "width": 64}}
-    return folder / "series/m4_hourly/Hourly-train.csv", 192_000, options | network
+    return harness.data(flags, "series/m4_hourly/Hourly-train.csv"), 192_000, options | network
 
 
-def synthetic(_: Path) -> tuple[Any, int, dict[str, Any]]:
+def synthetic(_: argparse.Namespace) -> tuple[Any, int, dict[str, Any]]:
     """Four wave forms, each with four periods."""
     rng, steps = np.random.default_rng(0), np.arange(2000)
     forms = (lambda x: np.sin(2 * np.pi * x), lambda x: 2 * x, lambda x: 2 * x**2, np.sqrt)
@@ -66,9 +70,9 @@ def synthetic(_: Path) -> tuple[Any, int, dict[str, Any]]:
     return series, 320_000, options | network
 
 
-def linear(folder: Path) -> tuple[Any, int, dict[str, Any]]:
+def linear(flags: argparse.Namespace) -> tuple[Any, int, dict[str, Any]]:
     """A small convex problem, which is soon near its optimum."""
-    series, budget, options = synthetic(folder)
+    series, budget, options = synthetic(flags)
     small = {"horizon": 1, "context": 8, "model": "dlinear", "model_options": {}}
     return series, budget, options | small
 
@@ -228,7 +232,7 @@ def plot(name: str, curves: pd.DataFrame, folder: Path) -> None:
 
 
 def measure(name: str, flags: argparse.Namespace, rates: dict[str, float]) -> list[dict[str, Any]]:
-    problem, rows = Problem(*PROBLEMS[name](flags.data)), []
+    problem, rows = Problem(*PROBLEMS[name](flags)), []
     for method in METHODS:
         if (key := " ".join([name, *method])) not in rates:
             rates[key] = problem.tuned_rate(method)

@@ -1,11 +1,17 @@
 """Train a GluonTS estimator with its defaults on M4 Hourly. Runs in GluonTS's own environment.
 
-Usage: gluonts_m4.py TRAIN.csv deepar|feedforward SEED OUT.csv
+Usage: gluonts_m4.py TRAIN.csv deepar|feedforward SEED [FORECASTS.csv]
+
+Its timings go to `probe.json`.
 """
 
+import json
 import sys
 import time
+from pathlib import Path
+from typing import Any
 
+import gluonts
 import lightning
 import numpy as np
 import pandas as pd
@@ -16,29 +22,46 @@ HORIZON = 48
 LEVELS = (0.025, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.975)
 
 
-def main(data: str, model: str, seed: str, out: str) -> None:
+class Clock(lightning.Callback):
+    def __init__(self) -> None:
+        self.ends: list[float] = []
+
+    def on_train_epoch_end(self, *_: Any) -> None:
+        self.ends.append(time.time())
+
+
+def main(data: str, model: str, seed: str, out: str | None = None) -> None:
     lightning.seed_everything(int(seed))
     series = {
         name: row.dropna().to_numpy() for name, row in pd.read_csv(data, index_col=0).iterrows()
     }
     dataset = ListDataset([{"start": "2000-01-01", "target": x} for x in series.values()], "h")
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
-    if model == "deepar":
-        estimator = DeepAREstimator("h", HORIZON, trainer_kwargs=quiet)
-    else:
-        estimator = SimpleFeedForwardEstimator(HORIZON, trainer_kwargs=quiet)
-    start = time.perf_counter()
+    kind = DeepAREstimator if model == "deepar" else SimpleFeedForwardEstimator
+    clock, frequency = Clock(), ["h"] * (model == "deepar")
+    estimator = kind(*frequency, HORIZON, trainer_kwargs=quiet | {"callbacks": [clock]})
+    start = time.time()
     predictor = estimator.train(dataset, cache_data=True)
-    seconds = time.perf_counter() - start
-    frames = [
-        pd.DataFrame(
-            {"unique_id": name, "ds": len(x) + 1 + np.arange(HORIZON), "seconds": seconds}
-            | {"forecast": forecast.quantile(0.5)}
-            | {f"q{level}": forecast.quantile(level) for level in LEVELS}
-        )
-        for (name, x), forecast in zip(series.items(), predictor.predict(dataset), strict=True)
-    ]
-    pd.concat(frames).to_csv(out, index=False)
+    trained = time.time()
+    forecasts = list(predictor.predict(dataset))
+    seen = {
+        "train s": trained - start,
+        "after training s": time.time() - trained,
+        "series a second": len(series) / (time.time() - trained),
+        "epoch_ends": clock.ends,
+        "versions": {"gluonts": gluonts.__version__},
+    }
+    Path("probe.json").write_text(json.dumps(seen))
+    if out is not None:
+        frames = [
+            pd.DataFrame(
+                {"unique_id": name, "ds": len(x) + 1 + np.arange(HORIZON)}
+                | {"seconds": trained - start, "forecast": forecast.quantile(0.5)}
+                | {f"q{level}": forecast.quantile(level) for level in LEVELS}
+            )
+            for (name, x), forecast in zip(series.items(), forecasts, strict=True)
+        ]
+        pd.concat(frames).to_csv(out, index=False)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import pandas as pd
 import jaxtrain.forecast as library
 from jaxtrain._cli._flags import option_flags, training_flags
 from jaxtrain._cli._output import json_flag, print_json, print_summary, run_summary
-from jaxtrain._cli._runtime import set_up_cpu
+from jaxtrain._cli._runtime import has_accelerator, set_up_cpu
 from jaxtrain._core._files import local_path, write_whole
 from jaxtrain._core._notes import is_leader
 from jaxtrain.forecast._cutoffs import CUTOFFS
@@ -19,6 +19,9 @@ from jaxtrain.forecast._input._options import COVARIATE_ROLES, DataOptions
 from jaxtrain.forecast._metrics import DECILES, SCORED_LEVELS
 from jaxtrain.forecast._options import ForecastOptions
 from jaxtrain.forecast._predictor import PATHS
+from jaxtrain.zoo._feedforward import FeedForward
+
+_MOST_ROWS_ON_ONE_THREAD, _LEAST_ROWS_ON_A_DEVICE = 64, 8
 
 
 def _levels(_: click.Context, __: click.Parameter, text: str | None) -> tuple[float, ...]:
@@ -38,6 +41,22 @@ _quantiles = click.option(
 )
 
 
+def _set_up_cpu(options: dict[str, Any], threads: int | None, resuming: str | None) -> None:
+    """Most networks are quickest on one device with a thread a core. These two are not."""
+    model, rows = (
+        options["model"],
+        options["batch_size"] or FeedForward.train_defaults["batch_size"],
+    )
+    is_small = (
+        rows * options["ensemble"] <= _MOST_ROWS_ON_ONE_THREAD and not options["model_options"]
+    )
+    if model == "feedforward" and is_small and not has_accelerator():
+        threads = threads or 1  # Waking another takes longer than any part of its step.
+    # Threads can't share out a recurrent loop, but devices can each run their own.
+    most = max(rows // _LEAST_ROWS_ON_A_DEVICE, 1) if model == "deepar" else 1
+    set_up_cpu(devices=options["devices"], threads=threads, resuming=resuming, most_by_default=most)
+
+
 @click.group()
 def forecast() -> None:
     """Train, use and test forecasters."""
@@ -50,9 +69,7 @@ def forecast() -> None:
 @training_flags
 def train(data: str, out: str, threads: int | None, as_json: bool, **options: Any) -> None:
     """Train a forecaster on the series in DATA."""
-    set_up_cpu(
-        devices=options["devices"], threads=threads, resuming=out if options["resume"] else None
-    )
+    _set_up_cpu(options, threads, out if options["resume"] else None)
     print_summary(run_summary(library.train(data, workdir=out, **options).run), as_json)
 
 
@@ -147,7 +164,7 @@ def backtest(
     """
     resuming = options["resume"] and options["workdir"]
     first = f"{options['workdir']}/window-1" if resuming else None
-    set_up_cpu(devices=options["devices"], threads=threads, resuming=first)
+    _set_up_cpu(options, threads, first)
     frame = library.backtest(data, quantiles={*quantiles, *SCORED_LEVELS}, **options)
     if not is_leader():
         return None

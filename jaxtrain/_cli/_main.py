@@ -1,5 +1,6 @@
 """The `jaxtrain` command: finding a sub-command, and turning its outcome into an exit status."""
 
+import gc
 import importlib
 import logging
 import os
@@ -10,6 +11,7 @@ from typing import Any, NoReturn
 
 import click
 
+from jaxtrain._cli._process import tune_process
 from jaxtrain._core._errors import DivergedError, JaxtrainError
 from jaxtrain._core._signals import exit_on_sigterm
 from jaxtrain._version import __version__
@@ -75,6 +77,7 @@ def main() -> NoReturn:
     # A shell starts background jobs with SIGINT ignored, but `kill -INT` should still stop a run.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     exit_on_sigterm()
+    tune_process()
     # Results are data, so they are UTF-8 whatever the locale. Odd bytes in paths pass through.
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
@@ -88,4 +91,5 @@ def main() -> NoReturn:
     hosts = sys.modules.get("jaxtrain._core._hosts")
     if status and hosts and hosts.host_count() > 1:
         hosts.leave(status)
+    gc.freeze()  # Or Python spends its last moments looking through all of JAX for garbage.
     sys.exit(status)

@@ -1,6 +1,7 @@
 """Settings of JAX that must be made before its first computation."""
 
 import contextlib
+import importlib.util
 import os
 import sys
 
@@ -44,6 +45,11 @@ def set_up_cpu(
             jax.config.update("jax_num_cpu_devices", count)
     if host_count() > 1:
         _keep_output_for_results()
+
+
+def has_accelerator() -> bool:
+    """Say whether JAX could find one, without starting it."""
+    return any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
 
 
 def _keep_output_for_results() -> None:

@@ -80,7 +80,7 @@ class Differentiator:
             return variables | _agree(changed, variables, rows), (grads, sums, rows)
 
         variables, local = _accumulate(micro_batch, variables, len(weights), may_loop)
-        grads, sums, rows = jax.lax.psum(local, AXIS)
+        grads, sums, rows = _over_devices(local)
         total, weight = sums["loss"]
         return Gradient(mean_of(total, weight), mean_of(grads, weight), variables, sums, rows)
 
@@ -105,17 +105,23 @@ class Differentiator:
 
         zeros = optax.tree.zeros_like(params), jnp.zeros(())
         local = jax.lax.fori_loop(0, sample.batches * sample.micro_batches, add, zeros)
-        return mean_of(*jax.lax.psum(local, AXIS))
+        return mean_of(*_over_devices(local))
 
 
 def mean_of(totals: Any, weight: jax.Array) -> Any:
     """Divide a loss or its gradients. The conjugate is the way down for complex parameters."""
-    weight = jnp.where(weight != 0, weight, 1)
-    return jax.tree.map(lambda x: (jnp.conj(x) / weight).astype(x.dtype), totals)
+    # XLA merges a product into whatever uses it, but gives a division a pass of its own.
+    share = 1 / jnp.where(weight != 0, weight, 1)
+    return jax.tree.map(lambda x: (jnp.conj(x) * share).astype(x.dtype), totals)
 
 
 def select(take_new: jax.Array, new: Any, old: jax.Array) -> jax.Array:
     return old if new is old else jnp.where(take_new, new, old).astype(old.dtype)
+
+
+def _over_devices(sums: Any) -> Any:
+    # On one device, `psum` would still copy every gradient.
+    return sums if jax.lax.axis_size(AXIS) == 1 else jax.lax.psum(sums, AXIS)
 
 
 def _accumulate(micro_batch: Callable, variables: Arrays, count: int, may_loop: bool) -> Any:

@@ -105,15 +105,17 @@ class StudentT(Head):
     outputs = 3
     has_samples = True
 
+    def _parts(self, output: Output) -> tuple[jax.Array, ...]:
+        loc, scale, third = _loc_and_scale(output)
+        return loc, scale, 2 + 2 * _positive(third)
+
     def parameters(self, output: Output) -> jax.Array:
-        freedom = 2 + 2 * _positive(output.outputs[..., 2])
-        return jnp.stack([*_loc_and_scale(output), freedom], axis=-1)
+        return jnp.stack(self._parts(output), axis=-1)
 
     def loss(self, output: Output, y: jax.Array, std: jax.Array) -> jax.Array:
-        loc, scale, freedom = jnp.unstack(self.parameters(output), axis=-1)
-        half = (freedom + 1) / 2
-        norm = jax.lax.lgamma(freedom / 2) - jax.lax.lgamma(half) + jnp.log(np.pi * freedom) / 2
-        return norm + jnp.log(scale) + half * jnp.log1p(((y - loc) / scale) ** 2 / freedom)
+        loc, scale, freedom = self._parts(output)
+        tail = (freedom + 1) / 2 * jnp.log(1 + ((y - loc) / scale) ** 2 / freedom)
+        return _log_normaliser(scale, freedom) + tail
 
     def quantiles(self, parameters: np.ndarray, levels: Sequence[float]) -> np.ndarray:
         from scipy.special import stdtrit
@@ -189,12 +191,29 @@ def _percentage(residual: jax.Array, size: jax.Array, std: jax.Array) -> jax.Arr
 
 def _positive(x: jax.Array) -> jax.Array:
     """Map 0 to 1, and all numbers smoothly to positive ones."""
-    return _SMALLEST_SCALE + (1 - _SMALLEST_SCALE) * jax.nn.softplus(2 * x) / np.log(2)
+    # Beside the floor, `softplus` would gain nothing by its `log1p`, which is slow on a CPU.
+    soft = jnp.where(x > 15, 2 * x, jnp.log(1 + jnp.exp(2 * jnp.minimum(x, 15))))
+    return _SMALLEST_SCALE + (1 - _SMALLEST_SCALE) / np.log(2) * soft
 
 
-def _loc_and_scale(output: Output) -> tuple[jax.Array, jax.Array]:
-    first, second = output.outputs[..., 0], output.outputs[..., 1]
-    return output.loc + output.scale * first, output.scale * _positive(second)
+def _log_normaliser(scale: jax.Array, freedom: jax.Array) -> jax.Array:
+    """Return log(scale √(π ν) Γ(ν/2) / Γ(ν/2 + ½)), to float32's precision for ν from 2 on.
+
+    Two steps of Γ(x + 1) = x Γ(x) lead to where Stirling's series for the ratio converges quickly.
+    `lgamma` and its derivative would cost more than all the rest of a small network's step.
+    """
+    x = freedom / 2
+    inverse = 1 / (x + 2)
+    series = inverse * (1 / 8 - inverse**2 * (1 / 192 - inverse**2 * (1 / 640 - inverse**2 / 843)))
+    steps = (1 + 0.5 / x) * (1 + 0.5 / (x + 1))
+    return jnp.log(scale * steps * jnp.sqrt(2 * np.pi * x * inverse)) + series
+
+
+def _loc_and_scale(output: Output) -> tuple[jax.Array, ...]:
+    """Return those two, and any further outputs as they are."""
+    # Off the last axis, each output's gradient is one block, which a CPU can vectorise.
+    first, second, *rest = jnp.unstack(jnp.moveaxis(output.outputs, -1, 0))
+    return output.loc + output.scale * first, output.scale * _positive(second), *rest
 
 
 HEADS: dict[str, Head] = {

@@ -83,7 +83,7 @@ class Forecasting(nnx.Module):
 
     def _window(self, batch: Batch) -> tuple[Window, _Scaling]:
         observed = ~jnp.isnan(batch.history)
-        count = jnp.maximum(observed.sum(1, keepdims=True), 1)
+        count = jnp.maximum(observed.sum(1, dtype=jnp.float32, keepdims=True), 1)
 
         def mean(values: jax.Array) -> jax.Array:
             return jnp.where(observed, values, 0).sum(1, keepdims=True) / count

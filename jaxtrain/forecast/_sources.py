@@ -20,7 +20,7 @@ from jaxtrain.zoo import ForecastSpec
 
 _HORIZONS_TO_VALIDATE_ON = 200
 _MOST_VALIDATION_WINDOWS = 2048
-_VALIDATION_BATCH = 512
+_VALIDATION_BATCH = 128
 _RECENCY = 3.0  # A series' newest window is e to this power times as likely as its oldest.
 # A series that repeats almost exactly has a tiny MASE unit, and would drown out the others.
 _SMALLEST_UNIT = 0.03
@@ -121,14 +121,7 @@ class Windows:
                 f"{self._panel.name}: the ends of the series have too few values to validate on. "
                 "Give longer series, or a longer --context or --validation."
             )
-        most = max(_MOST_VALIDATION_WINDOWS, len(self._panel))
-        if len(pool.origins) <= most:
-            return pool
-        # Steps of the golden ratio never fall in line with a season.
-        chosen = np.unique(
-            (np.arange(most) * 0.6180339887498949 % 1 * len(pool.origins)).astype(int)
-        )
-        return dataclasses.replace(pool, origins=pool.origins[chosen])
+        return pool.thinned(_MOST_VALIDATION_WINDOWS)
 
     def _pool(self, first: np.ndarray, stop: np.ndarray, limits: np.ndarray) -> "Pool":
         """Keep the origins in [first, stop) that have a value behind them and a target ahead."""
@@ -158,6 +151,15 @@ class Pool:
         """Return each window's series, and the position of its origin within that series."""
         series = self._indices(self.origins)[:, 0]
         return Origins(series, self.origins - self.data.starts[series])
+
+    def thinned(self, most: int) -> "Pool":
+        """Keep about `most` windows, evenly spread, or as many as there are series."""
+        most = max(most, len(self.panel))
+        if len(self.origins) <= most:
+            return self
+        # Steps of the golden ratio never fall in line with a season.
+        places = (np.arange(most) * 0.6180339887498949 % 1 * len(self.origins)).astype(int)
+        return dataclasses.replace(self, origins=self.origins[np.unique(places)])
 
     def sampled(
         self, batch_size: int, steps: int, *, balanced: bool = False, weights: Any = None

@@ -40,6 +40,8 @@ _DEFAULTS = {
     "ema": 0.99,
 }
 _MOST_STEPS_PER_EPOCH = 100
+# Short epochs validate on fewer windows, or that would take longer than the epoch.
+_TRAINED_PER_VALIDATED, _LEAST_VALIDATED = 4, 400
 _REFIT_SHARE = 0.5  # Of the steps that led to the best epoch.
 _REFIT_RATE = 0.5
 _LOG = logging.getLogger("jaxtrain")
@@ -114,6 +116,10 @@ def _train(
     steps = int(np.clip(len(training.origins) // options.batch_size, 2, _MOST_STEPS_PER_EPOCH))
     options = options.with_defaults(steps_per_epoch=steps)
     options = options.with_defaults(warmup=options.steps_per_epoch)
+
+    assert options.steps_per_epoch is not None
+    share = options.steps_per_epoch * options.batch_size // _TRAINED_PER_VALIDATED
+    validation = validation.thinned(max(share, _LEAST_VALIDATED))
 
     network = _registry.find(options.model)
     forecaster = Forecaster(recipe, network, options.seed, options.devices, options.ensemble)

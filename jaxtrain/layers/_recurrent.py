@@ -85,9 +85,11 @@ class LSTM(nnx.Module):
 
 
 def _lstm_cell(state: State, from_input: jax.Array, from_hidden: jax.Array) -> State:
-    enter, keep, candidate, show = jnp.split(from_input + from_hidden, 4, axis=-1)
-    cell = jax.nn.sigmoid(keep) * state[1] + jax.nn.sigmoid(enter) * jnp.tanh(candidate)
-    return jax.nn.sigmoid(show) * jnp.tanh(cell), cell
+    # A sigmoid is (1 + tanh(x / 2)) / 2, so one pass over the whole array serves all four gates.
+    slopes = np.repeat([0.5, 0.5, 1, 0.5], state[1].shape[-1]).astype(from_input.dtype)
+    enter, keep, candidate, show = jnp.split(jnp.tanh((from_input + from_hidden) * slopes), 4, -1)
+    cell = ((1 + keep) * state[1] + (1 + enter) * candidate) / 2
+    return (1 + show) / 2 * jnp.tanh(cell), cell
 
 
 class GRU(nnx.Module):
@@ -127,7 +129,9 @@ def _uniform(rngs: nnx.Rngs, shape: tuple[int, int, int]) -> jax.Array:
 def project(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> list[jax.Array]:
     """Map (rows, time, in_features) to one array of (time, rows, gates) for each direction."""
     x = jnp.swapaxes(jnp.asarray(x, kernel.dtype), 0, 1)
-    return [x @ kernel[direction] + bias[direction] for direction in range(len(kernel))]
+    # As a plain matrix, or a CPU transposes the whole gradient to find the kernel's.
+    flat = x.reshape(-1, x.shape[-1])
+    return [(flat @ kernel[i] + bias[i]).reshape(*x.shape[:2], -1) for i in range(len(kernel))]
 
 
 def recur(
@@ -157,7 +161,8 @@ def recur(
 def _scan(
     cell: Cell, xs: jax.Array, kernel: jax.Array, state: State, real: Any, nudges: Any = None
 ) -> tuple[jax.Array, State]:
-    transposed = kernel.mT
+    # Working the gates out again for the gradient is quicker than storing each of them.
+    cell, transposed = jax.checkpoint(cell, prevent_cse=False), kernel.mT
 
     def step(state: State, inputs: Any) -> tuple[State, jax.Array]:
         x, is_real, nudge = inputs

@@ -12,7 +12,7 @@ from jaxtrain.ocr._augment import augment, share_in
 
 _ABOUT_MOST_SHAPES = 8
 # Compiling the step for one more shape takes as long as training on this many columns of pixels.
-_COLUMNS_PER_COMPILATION = 300_000
+_COLUMNS_PER_COMPILATION = 150_000
 _EPOCHS_TO_PAY_OFF = 6
 
 

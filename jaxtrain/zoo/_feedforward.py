@@ -1,13 +1,16 @@
 """The feed-forward baseline."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
+from jaxtrain.layers._bits import uniform, zeros
 from jaxtrain.zoo._forecasting import ForecastNet, ForecastSpec, Window
-from jaxtrain.zoo._mlp import MLP, dense
+from jaxtrain.zoo._mlp import dense
 
 
 class FeedForward(ForecastNet):
@@ -28,8 +31,12 @@ class FeedForward(ForecastNet):
     def __init__(
         self, spec: ForecastSpec, *, hidden: Sequence[int] = (20, 20), rngs: nnx.Rngs
     ) -> None:
-        self.horizon = spec.horizon
-        self.body = MLP([spec.context, *hidden[:-1], spec.horizon * hidden[-1]], rngs=rngs)
+        sizes = [spec.context, *hidden[:-1]]
+        self.body = nnx.List([dense(*pair, rngs) for pair in itertools.pairwise(sizes)])
+        # Its rows are the last hidden layer's units, each with its weights for every step.
+        init, shape = uniform(sizes[-1] ** -0.5), (hidden[-1], sizes[-1] * spec.horizon)
+        self.step_kernel = nnx.Param(init(rngs.params(), shape))
+        self.step_bias = nnx.Param(zeros(None, (hidden[-1], spec.horizon)))
         self.output = dense(hidden[-1], spec.outputs, rngs)
 
     @staticmethod
@@ -37,4 +44,11 @@ class FeedForward(ForecastNet):
         return max(10 * horizon, 2 * season)
 
     def __call__(self, window: Window) -> jax.Array:
-        return self.output(self.body(window.target).reshape(len(window.target), self.horizon, -1))
+        x = window.target
+        for layer in self.body:
+            x = jax.nn.relu(layer(x))
+        # The last two layers have no activation between them, so they can be applied as one.
+        mix = self.output.kernel[...].T
+        kernel = (mix @ self.step_kernel[...]).reshape(len(mix), x.shape[1], -1).swapaxes(0, 1)
+        bias = mix @ self.step_bias[...] + self.output.bias[...][:, None]
+        return (jnp.tensordot(x, kernel, 1) + bias).swapaxes(1, 2)

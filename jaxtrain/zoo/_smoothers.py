@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxtrain.layers._joining import join
 from jaxtrain.zoo._forecasting import ForecastSpec
 
 ANCHORS = 3  # Errors are measured for near, middle and far leads.
@@ -84,7 +85,7 @@ class Smoothers:
             (x[:, None] - each.values[:context]) * mask
             for each, mask in zip(families, masks, strict=True)
         ]
-        columns = jnp.concatenate([*residuals, *masks], axis=1)
+        columns = join([*residuals, *masks], axis=1)
         usable = jnp.stack([each.known[context:, 0].mean(0) >= 0.5 for each in families])
         return Bank(
             bases=jnp.concatenate([each.values[context:] for each in families], axis=1).T,

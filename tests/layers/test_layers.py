@@ -1,3 +1,5 @@
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,6 +7,7 @@ import pytest
 from flax import nnx
 
 import jaxtrain as jt
+from jaxtrain.layers import _convolution
 
 RNG = np.random.default_rng(0)
 
@@ -112,3 +115,28 @@ def test_a_gru_has_the_values_and_gradients_of_flaxs():
 
     ours = value_and_grads(lambda layer, x: layer(x), layer, x)
     assert_close(ours, value_and_grads(flax_gru, layer, x))
+
+
+@pytest.mark.parametrize(
+    ("image", "kernel", "way"),
+    [
+        ((2, 5, 7, 1), (3, 3, 1, 4), "_as_product"),
+        ((2, 5, 7, 1), (1, 5, 1, 4), "_as_product"),
+        ((2, 8, 6, 32), (3, 3, 32, 64), "_winograd"),
+        ((1, 7, 4, 32), (3, 9, 32, 32), "_winograd"),
+    ],
+)
+def test_each_way_to_convolve_has_xlas_values_and_gradients(image, kernel, way, monkeypatch):
+    def plain(x, kernel):
+        layout = "NHWC", "HWIO", "NHWC"
+        return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=layout)
+
+    x, kernel = (RNG.normal(0, 0.1, shape).astype("f") for shape in (image, kernel))
+    taken = mock.Mock(wraps=getattr(_convolution, way))
+    monkeypatch.setattr(_convolution, way, taken)
+    found = value_and_grads(_convolution.convolve, x, kernel)
+    assert_close(found, value_and_grads(plain, x, kernel))
+    assert taken.call_count == 1
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    _convolution.convolve(x, kernel)
+    assert taken.call_count == 1

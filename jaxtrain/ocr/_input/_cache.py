@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrain._core._errors import StorageError
-from jaxtrain._core._files import PathLike, local_path
+from jaxtrain._core._files import PathLike, cache_folder, local_path
 from jaxtrain.ocr._input._line import Line
 from jaxtrain.ocr._input._prepare import ImageSettings, prepared
 
@@ -40,10 +40,9 @@ def with_pixels(
     size = len(on_disk) * 12 * settings.height**2 * settings.channels
     if not on_disk or (folder is None and size < _MOST_IN_MEMORY):
         return list(prepared(lines, settings))
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxtrain")
     root = os.path.commonpath({line.source.parent.absolute() for line in on_disk})
     name = _digest(_VERSION, dataclasses.astuple(settings), root).hex()
-    file = local_path(folder or home) / f"{purpose}-{name}.lines"
+    file = local_path(folder or cache_folder()) / f"{purpose}-{name}.lines"
 
     keys = [_key(line) for line in lines]
     lines = _attach(lines, keys, file, settings)

@@ -1,9 +1,12 @@
 """OCRopus's centre-line normalisation, with the constants that kraken's models expect."""
 
+import functools
+
 import numpy as np
 import scipy
 
 _HALF_HEIGHT = 4  # In mean distances of the ink from the centre line.
+_TERMS = 16
 
 
 def dewarp(grey: np.ndarray, height: int) -> np.ndarray:
@@ -14,7 +17,7 @@ def dewarp(grey: np.ndarray, height: int) -> np.ndarray:
     half = int(1 + _HALF_HEIGHT * distances[grey != paper].mean())
     rows = centre + np.arange(2 * half)[:, None]
     padded = np.pad(grey, ((half, half), (0, 0)), constant_values=paper)
-    band = np.take_along_axis(padded, rows, axis=0).astype(np.float32)
+    band = padded.take(rows * grey.shape[1] + np.arange(grey.shape[1])).astype(np.float32)
     # Sampled at points, without smoothing, because that is what the models were trained on.
     scale = height / len(band)
     size = height, max(int(scale * band.shape[1]), 1)
@@ -27,17 +30,23 @@ def dewarp(grey: np.ndarray, height: int) -> np.ndarray:
 def _centre_line(ink: np.ndarray) -> np.ndarray:
     """Return the row of the densest ink in each column."""
     rows, columns = ink.shape
-    # These blurs are hundreds of pixels wide, and an FFT is some twenty times quicker at that.
-    density = scipy.signal.fftconvolve(ink, _bell(rows / 2)[:, None], "same", axes=0)
-    density = scipy.signal.fftconvolve(density, _bell(rows)[None], "same", axes=1)
+    # The vertical bell is so wide that a few terms of exp(a b) in exp(-(a - b)² / 2) give it
+    # exactly. The horizontal blurs then have that many rows to do, however high the line is.
+    places = (np.arange(rows) - (rows - 1) / 2) / (rows / 2)
+    terms = np.vander(places, _TERMS, increasing=True) * np.exp(-(places[:, None] ** 2) / 2)
+    moments = _blurred((terms / np.cumprod([1.0, *range(1, _TERMS)])).T @ ink, rows)
     # Where a stretch has no ink, the line as a whole decides.
-    density += 1e-3 * scipy.ndimage.uniform_filter(
-        density, (max(rows // 2, 1), columns), mode="constant"
-    )
-    return scipy.ndimage.gaussian_filter1d(density.argmax(axis=0), 0.3 * rows)
+    mean = functools.partial(scipy.ndimage.uniform_filter1d, mode="constant")
+    terms = np.hstack([terms, 1e-3 * mean(terms, max(rows // 2, 1), axis=0)])
+    density = np.vstack([moments, mean(moments, columns)]).T @ terms.T
+    return scipy.ndimage.gaussian_filter1d(density.argmax(axis=1), 0.3 * rows)
 
 
-def _bell(deviation: float) -> np.ndarray:
-    radius = int(4 * deviation + 0.5)
-    curve = np.exp(-0.5 * (np.arange(-radius, radius + 1) / deviation) ** 2)
-    return curve / curve.sum()
+def _blurred(rows: np.ndarray, deviation: int) -> np.ndarray:
+    """Blur each row with a bell that ends at four deviations, and with zeros round the row."""
+    width = rows.shape[1]
+    radius = min(4 * deviation, width)
+    bell = np.exp(-0.5 * (np.arange(-radius, radius + 1) / deviation) ** 2)
+    size = 1 << (width + radius).bit_length()
+    spectrum = np.fft.rfft(rows, size) * np.fft.rfft(bell, size)
+    return np.fft.irfft(spectrum, size)[:, radius : radius + width]

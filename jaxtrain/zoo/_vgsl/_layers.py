@@ -16,6 +16,7 @@ from flax import nnx
 
 from jaxtrain import layers
 from jaxtrain.layers._bits import uniform, zeros
+from jaxtrain.layers._convolution import convolve
 from jaxtrain.zoo._vgsl._syntax import Block
 
 _BATCH, _HEIGHT, _WIDTH, _CHANNELS = range(4)
@@ -73,13 +74,8 @@ class Convolution(Layer):
 
     def convolve(self, x: jax.Array, widths: jax.Array) -> jax.Array:
         kernel = self.kernel[...]
-        return jax.lax.conv_general_dilated(
-            _masked(x, widths).astype(kernel.dtype),
-            kernel,
-            self.strides,
-            [(reach // 2,) * 2 for reach in self.reach],
-            rhs_dilation=self.dilation,
-            dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        return convolve(
+            _masked(x, widths).astype(kernel.dtype), kernel, self.strides, self.dilation
         )
 
     def activate(self, x: jax.Array) -> jax.Array:

@@ -1,0 +1,107 @@
+"""What does `jt.fit` cost on a small MLP, beside loops written by hand?
+
+Rates are in steps a second. Every side shuffles, takes Adam steps and reads each epoch's loss.
+"""
+
+import argparse
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+import race
+from flax import nnx
+from probe import Probe
+
+import jaxtrain as jt
+
+ROWS, FEATURES, WIDTH, BATCH = 64_000, 32, 128, 64
+STEPS = ROWS // BATCH
+ADAM = optax.adam(1e-3)
+
+
+def errors(net: nnx.Module, batch: Any) -> jax.Array:
+    return (net(batch["x"])[:, 0] - batch["y"]) ** 2
+
+
+def with_fit(net: nnx.Module, data: Any, epochs: int, probe: Probe) -> None:
+    batches, model = jt.data.arrays(data, batch_size=BATCH), jt.Model("mlp", net)
+    jt.fit(model, lambda *given: jt.Loss(errors(*given)), batches, optimizer=ADAM, epochs=epochs)
+
+
+def with_scan(net: nnx.Module, data: Any, epochs: int, probe: Probe) -> None:
+    graph, params = nnx.split(net)
+
+    def run_epoch(state: Any, data: Any, plan: jax.Array) -> Any:
+        def step(state: Any, rows: jax.Array) -> Any:
+            batch = jax.tree.map(lambda x: x[rows], data)
+            loss, grads = jax.value_and_grad(lambda x: errors(nnx.merge(graph, x), batch).mean())(
+                state[0]
+            )
+            updates, moments = ADAM.update(grads, state[1])
+            return (optax.apply_updates(state[0], updates), moments), loss
+
+        return jax.lax.scan(step, state, plan)
+
+    run, state = jax.jit(run_epoch, donate_argnums=0), (params, ADAM.init(params))
+    data = jax.device_put(data)
+    for epoch in range(epochs):
+        state, losses = run(state, data, plan_of(epoch))
+        print(np.mean(np.asarray(losses)))
+        probe.epoch_ends.append(time.time())
+
+
+def with_nnx_jit(net: nnx.Module, data: Any, epochs: int, probe: Probe) -> None:
+    @nnx.jit
+    def step(net: nnx.Module, optimizer: nnx.Optimizer, batch: Any) -> jax.Array:
+        loss, grads = nnx.value_and_grad(lambda net: errors(net, batch).mean())(net)
+        optimizer.update(net, grads)
+        return loss
+
+    optimizer = nnx.Optimizer(net, ADAM, wrt=nnx.Param)
+    for epoch in range(epochs):
+        batches = ({name: x[rows] for name, x in data.items()} for rows in plan_of(epoch))
+        print(np.mean([step(net, optimizer, batch) for batch in batches]))
+        probe.epoch_ends.append(time.time())
+
+
+def plan_of(epoch: int) -> np.ndarray:
+    return np.random.default_rng(epoch).permutation(ROWS).astype(np.int32).reshape(STEPS, BATCH)
+
+
+LOOPS: dict[str, Callable] = {race.OURS: with_fit, "jit + scan": with_scan, "nnx.jit": with_nnx_jit}
+
+
+def train(side: str, epochs: int) -> None:
+    probe, rngs = Probe(), nnx.Rngs(0)
+    x = np.random.default_rng(0).standard_normal((ROWS, FEATURES), np.float32)
+    net = nnx.Sequential(
+        *(nnx.Linear(FEATURES, WIDTH, rngs=rngs), jax.nn.relu),
+        *(nnx.Linear(WIDTH, WIDTH, rngs=rngs), jax.nn.relu),
+        nnx.Linear(WIDTH, 1, rngs=rngs),
+    )
+    LOOPS[side](net, {"x": x, "y": np.sin(x).sum(1)}, epochs, probe)
+    probe.save()
+
+
+def mlp(flags: argparse.Namespace) -> race.Rows:
+    for side in LOOPS:
+        seen = race.measure(sys.executable, __file__, "--train", side, 2 if flags.quick else 20)
+        flop = 6 * BATCH * WIDTH * (FEATURES + WIDTH + 1)
+        yield race.row("MLP", side, seen, STEPS) | {"flop": flop}
+
+
+def main() -> None:
+    parser = race.parser(__doc__, ["mlp"], data=False, peer=False)
+    parser.add_argument("--train", nargs=2, help=argparse.SUPPRESS)
+    flags = parser.parse_args()
+    if flags.train:
+        return train(flags.train[0], int(flags.train[1]))
+    return race.run(flags, {"mlp": mlp})
+
+
+if __name__ == "__main__":
+    main()

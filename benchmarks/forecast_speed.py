@@ -1,0 +1,87 @@
+"""How fast do `feedforward` and `deepar` train and sample on M4 Hourly, beside GluonTS?
+
+Rates are in steps of 32 windows a second or, for sampling, in series a second.
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import harness
+import race
+import synthetic
+
+HORIZON, BATCH, STEPS_PER_EPOCH, PATHS = 48, 32, 50, 100
+CONTEXTS = {"feedforward": 480, "deepar": 48}
+
+
+def training(flags: argparse.Namespace, model: str) -> race.Rows:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        if flags.quick:
+            data = synthetic.write_series(folder / "series.csv", 4, 700)
+        else:
+            data = harness.data(flags, "series/m4_hourly/Hourly-train.csv")
+        settings = f"""--model {model} --horizon {HORIZON} --context {CONTEXTS[model]} --season 24
+            --epochs {2 if flags.quick else 100} --steps-per-epoch {STEPS_PER_EPOCH}
+            --batch-size {BATCH} --quit fixed --out run --overwrite"""
+        command = (*race.JAXTRAIN, "forecast", "train", data, *settings.split())
+        seen = race.measure(*command, folder=folder)
+        products = products_per_place(folder / "run")
+        places = BATCH * (CONTEXTS[model] + HORIZON if model == "deepar" else 1)
+        yield race.row(model, race.OURS, seen, STEPS_PER_EPOCH) | {"flop": 6 * products * places}
+        if model == "feedforward":
+            seen = race.measure(*command, folder=folder)
+            yield race.row(model, f"{race.OURS}, warm cache", seen, STEPS_PER_EPOCH)
+        else:
+            seen = race.measure(sys.executable, __file__, "--sample", folder / "run", data)
+            flop = 2 * products * (CONTEXTS[model] + PATHS * HORIZON)
+            yield race.row("sampling", race.OURS, seen) | {"flop": flop, "total s": None}
+    if not flags.no_peer:
+        python = harness.peer_environment(flags, "gluonts") / "python"
+        seen = race.measure(python, harness.HERE / "peers/gluonts_m4.py", data, model, 0)
+        seen["total s"] -= seen["after training s"]
+        yield race.row(model, "GluonTS", seen, STEPS_PER_EPOCH) | {"train s": seen["train s"]}
+        if model == "deepar":
+            yield {"job": "sampling", "side": "GluonTS", "rate": seen["series a second"]}
+
+
+def products_per_place(run: Path) -> int:
+    """Count the multiplications for one window or, in DeepAR, for one step of one."""
+    import jaxtrain as jt
+
+    parameters = jt.forecast.load(run).model.get_parameters()
+    sizes = {name: x.size for name, x in parameters.items() if name.endswith("kernel")}
+    # As the peer computes it, the feed-forward network's last layer sees each step of the horizon.
+    repeats = HORIZON if any("step" in name for name in sizes) else 1
+    return sum(size * (repeats if "output" in name else 1) for name, size in sizes.items())
+
+
+def sample(run: str, data: str) -> None:
+    """Time what a user calls, which also reads the file and makes a frame of quantiles."""
+    from probe import Probe
+
+    import jaxtrain as jt
+
+    probe, forecaster, seconds = Probe(), jt.forecast.load(run), []
+    for _ in range(4):
+        start = time.perf_counter()
+        frame = forecaster.predict(data, paths=PATHS)
+        seconds.append(time.perf_counter() - start)
+    probe.save(rate=len(frame) / HORIZON / statistics.median(seconds[1:]))
+
+
+def main() -> None:
+    parser = race.parser(__doc__, list(CONTEXTS))
+    parser.add_argument("--sample", nargs=2, help=argparse.SUPPRESS)
+    flags = parser.parse_args()
+    if flags.sample:
+        return sample(*flags.sample)
+    return race.run(flags, {x: lambda flags, x=x: training(flags, x) for x in CONTEXTS})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,162 @@
+"""How fast do recognisers train and read, beside ketos and a plain PyTorch loop?
+
+Rates are in lines a second.
+"""
+
+import argparse
+import math
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import harness
+import numpy as np
+import race
+import synthetic
+
+SMALL = "[1,48,0,1 Cr3,3,32 Do0.1,2 Mp2,2 Cr3,3,64 Do0.1,2 Mp2,2 S1(1x12)1,3 Lbx100 Do]"
+TINY = "[1,48,0,1 Mp4,8 S1(1x0)1,3]"
+CLASSES, WIDTH, LABELS = 100, 512, 32  # Of the lines in memory.
+LINES_PER_EPOCH = 160
+
+
+def french(flags: argparse.Namespace, folder: Path, part: str, count: int) -> Path:
+    """Write a list of `count` lines, spread evenly over that part of the set."""
+    if flags.quick:
+        lines = synthetic.write_lines(folder / part, 8)
+    else:
+        file = harness.data(flags, f"ocr/french/{part}.txt")
+        names = file.read_text().splitlines()
+        lines = [file.parent / names[i * len(names) // count] for i in range(count)]
+    (listing := folder / f"{part}.txt").write_text("".join(f"{line}\n" for line in lines))
+    return listing
+
+
+def training(flags: argparse.Namespace, job: str, preset: str, count: int) -> race.Rows:
+    """Both sides dewarp, validate and save, and neither augments."""
+    from jaxtrain.zoo._vgsl._syntax import PRESETS
+
+    spec, epochs = TINY if flags.quick else PRESETS.get(preset, preset), 2
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        lines = french(flags, folder, "train", count)
+        shared = ["-t", lines, "-e", french(flags, folder, "val", count // 8), "-s", spec]
+        shared += ["-f", "path", "-u", "NFD", "-q", "fixed", "-N", epochs, "-o", "run"]
+        count = len(lines.read_text().splitlines())
+        own = ["--dewarp", "--no-augment", "-B", flags.batch_size]
+        seen = race.measure(*race.JAXTRAIN, "ocr", "train", *shared, *own, folder=folder)
+        flop = 6 * mean_products(folder / "run", lines)
+        yield race.row(job, race.OURS, seen, count) | {"flop": flop}
+        if not flags.no_peer:
+            seen = ketos(flags, "--threads", 1, "--workers", 1, "train", *shared, "-B", 1)
+            yield race.row(job, "ketos", seen, count)
+
+
+def reading(flags: argparse.Namespace) -> race.Rows:
+    """The rate is that of the lines by which a long list exceeds a short one."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        lists = french(flags, folder, "test", 355), french(flags, folder, "train", 1400)
+        if flags.quick:
+            model, command = folder / "run", ("ocr", "train", lists[0], "-s", TINY, "-N", 1)
+            race.measure(*race.JAXTRAIN, *command, "-o", model)
+        else:
+            model = harness.data(flags, "ocr/kraken_model/french.safetensors")
+        shared = ("-f", "path", "-u", "NFD")
+        sides = {
+            race.OURS: lambda x: race.measure(*race.JAXTRAIN, "ocr", "test", model, x, *shared)
+        }
+        if not flags.no_peer:
+            own = ("--threads", 1, "--workers", 1, "test", "-B", 1, "-m", model, *shared, "-e")
+            sides["ketos"] = partial(ketos, flags, *own)
+        for side, test in sides.items():
+            short, long = map(test, lists)
+            found = race.row("read", side, long)
+            found["rate"] = (1400 - 355) / (long["total s"] - short["total s"])
+            if side == race.OURS:
+                found["flop"] = 2 * mean_products(model, lists[1])
+            yield found
+
+
+def in_memory(flags: argparse.Namespace) -> race.Rows:
+    spec, epochs = (TINY, 2) if flags.quick else (SMALL, 6)
+    seen = race.measure(sys.executable, __file__, "--fit", spec, flags.batch_size, epochs)
+    yield race.row("in memory", race.OURS, seen, LINES_PER_EPOCH) | {"flop": seen["flop"]}
+    if not flags.no_peer:
+        python = harness.peer_environment(flags, "gluonts") / "python"
+        sizes = flags.torch_batch_size, epochs, LINES_PER_EPOCH, WIDTH, CLASSES, LABELS
+        seen = race.measure(python, harness.HERE / "peers/torch_recognizer.py", *sizes)
+        yield race.row("in memory", "PyTorch", seen, LINES_PER_EPOCH)
+
+
+def fit(spec: str, batch_size: int, epochs: int) -> None:
+    from flax import nnx
+    from probe import Probe
+
+    import jaxtrain as jt
+    from jaxtrain._cli._runtime import set_up_cpu
+    from jaxtrain.ocr._ctc import objective
+
+    set_up_cpu(most_by_default=batch_size)
+    probe, rng, count = Probe(), np.random.default_rng(0), LINES_PER_EPOCH
+    lines = {
+        "images": rng.integers(256, size=(count, 48, WIDTH, 1), dtype=np.uint8),
+        "widths": np.full(count, WIDTH, np.int32),
+        "labels": rng.integers(1, CLASSES, (count, LABELS), np.int32),
+    }
+    net = jt.zoo.VGSL(CLASSES, vgsl=spec, rngs=nnx.Rngs(0))
+    batches = jt.data.arrays(lines, batch_size=batch_size)
+    jt.fit(jt.Model("recognizer", net), objective, batches, epochs=epochs)
+    probe.save(flop=6 * products(net, WIDTH))
+
+
+def ketos(flags: argparse.Namespace, *arguments: object) -> dict:
+    python = harness.peer_environment(flags, "kraken") / "python"
+    return race.measure(python, harness.HERE / "peers/timed_ketos.py", *arguments)
+
+
+def mean_products(model: Path, lines: Path) -> float:
+    import jaxtrain as jt
+    from jaxtrain.ocr._input._find import find_lines
+    from jaxtrain.ocr._input._prepare import prepared
+
+    recognizer = jt.ocr.load(model)
+    some = prepared(find_lines(lines)[::5], recognizer._recipe.image)
+    return products(recognizer.model.module, np.mean([line.pixels.shape[1] for line in some]))
+
+
+def products(net: object, width: float) -> float:
+    """Count the multiplications for one line in a spec without branches, by direct convolution."""
+    from flax import nnx
+
+    total = 0.0
+    for block in net.spec.body.items:
+        layer = net.layers[block.name]
+        width = layer.widths(width)
+        kernels = (x for path, x in nnx.iter_graph(layer) if path and "kernel" in str(path[-1]))
+        total += layer.shape.height * width * sum(math.prod(x.shape) for x in kernels)
+    return total
+
+
+PARTS = {
+    "train": partial(training, job="train", preset=SMALL, count=1400),
+    "memory": in_memory,
+    "read": reading,
+    "large": partial(training, job="train, large", preset="kraken", count=64),
+}
+
+
+def main() -> None:
+    parser = race.parser(__doc__, list(PARTS))
+    parser.add_argument("--batch-size", type=int, default=4, help="jaxtrain's")
+    parser.add_argument("--torch-batch-size", type=int, default=8, help="the PyTorch loop's")
+    parser.add_argument("--fit", nargs=3, help=argparse.SUPPRESS)
+    flags = parser.parse_args()
+    if flags.fit:
+        return fit(flags.fit[0], *map(int, flags.fit[1:]))
+    return race.run(flags, PARTS)
+
+
+if __name__ == "__main__":
+    main()

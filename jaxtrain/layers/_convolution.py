@@ -1,0 +1,87 @@
+"""Convolution, by the quickest way on each back end."""
+
+import itertools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxtrain.layers._joining import join
+
+# Winograd's F(4, 3), at the points 0, ±1, ±2 and infinity.
+_POINTS = np.array([0, 1, -1, 2, -2])
+_FROM_ROWS = np.array(
+    [[*np.poly(np.delete(_POINTS, index))[::-1], 0] for index in range(5)]
+    + [np.poly(_POINTS)[::-1]]
+)
+_SCALES = [np.prod(point - np.delete(_POINTS, index)) for index, point in enumerate(_POINTS)]
+_FROM_KERNEL = np.vstack([np.vander(_POINTS, 3, increasing=True) / np.c_[_SCALES], [0, 0, 1]])
+_TO_ROWS = np.vstack([np.vander(_POINTS, 4, increasing=True), [0, 0, 0, 1]]).T
+
+# With fewer weights in a row of the kernel, the transforms cost more than they save.
+_LEAST_FOR_WINOGRAD = 6000
+# Under this many outputs, XLA has no quick CPU kernel for a grey image.
+_NARROW, _MOST_PLACES = 32, 9
+
+
+def convolve(
+    x: jax.Array,
+    kernel: jax.Array,
+    strides: tuple[int, int] = (1, 1),
+    dilation: tuple[int, int] = (1, 1),
+) -> jax.Array:
+    """Apply a kernel of (height, width, inputs, outputs) to `x`, (rows, height, width, inputs).
+
+    Each side is padded by half the kernel's reach, rounded down.
+    """
+    height, width, inputs, outputs = kernel.shape
+    ordinary = strides == dilation == (1, 1) and height % 2 and width % 2
+    if jax.default_backend() == "cpu" and ordinary and kernel.dtype == jnp.float32:
+        if inputs == 1 and outputs < _NARROW and height * width <= _MOST_PLACES:
+            return _as_product(x, kernel)
+        if height == 3 and width * inputs * outputs >= _LEAST_FOR_WINOGRAD and x.shape[1] > 4:
+            return _winograd(x, kernel)
+    return _direct(x, kernel, strides, dilation)
+
+
+def _direct(
+    x: jax.Array,
+    kernel: jax.Array,
+    strides: tuple[int, int] = (1, 1),
+    dilation: tuple[int, int] = (1, 1),
+) -> jax.Array:
+    margins = [
+        (gap * (size - 1) // 2,) * 2 for gap, size in zip(dilation, kernel.shape, strict=False)
+    ]
+    return jax.lax.conv_general_dilated(
+        x, kernel, strides, margins, None, dilation, dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+
+
+def _as_product(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Multiply shifted copies of a one-channel image by the kernel."""
+    (rows, height, width, _), size = x.shape, kernel.shape[:2]
+    padded = jnp.pad(x[..., 0], [(0, 0), *((each // 2,) * 2 for each in size)])
+    places = itertools.product(*map(range, size))
+    shifted = jnp.stack([padded[:, i : i + height, j : j + width].ravel() for i, j in places])
+    product = jnp.tensordot(shifted, kernel.reshape(len(shifted), -1), (0, 0))
+    return product.reshape(rows, height, width, -1)
+
+
+def _winograd(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Make every four rows of the result from six convolutions of one row, rather than twelve."""
+    rows, height, width, _ = x.shape
+    padded = jnp.pad(x, ((0, 0), (1, 3 + -height % 4), (0, 0), (0, 0)))
+    tiles = padded.reshape(rows, -1, 4, *x.shape[2:])
+    six = *jnp.unstack(tiles[:, :-1], axis=2), *jnp.unstack(tiles[:, 1:, :2], axis=2)
+    pairs = zip(_mixed(_FROM_ROWS, six), _mixed(_FROM_KERNEL, jnp.unstack(kernel)), strict=True)
+    four = _mixed(_TO_ROWS, [_direct(row, weights[None]) for row, weights in pairs])
+    tiles = join([y[:, :, None] for y in four], axis=2)
+    return tiles.reshape(rows, -1, width, kernel.shape[-1])[:, :height]
+
+
+def _mixed(matrix: np.ndarray, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Multiply by a small, sparse matrix, as sums that XLA can fuse."""
+    terms = ([float(a) * x for a, x in zip(row, arrays, strict=True) if a] for row in matrix)
+    return [sum(rest, first) for first, *rest in terms]
