@@ -62,10 +62,15 @@ def products_per_place(run: Path) -> int:
 
 def sample(run: str, data: str) -> None:
     """Time what a user calls, which also reads the file and makes a frame of quantiles."""
+    from jaxtrain._cli._process import tune_process
+
+    tune_process()
     from probe import Probe
 
     import jaxtrain as jt
+    from jaxtrain._cli._runtime import set_up_cpu_to_predict
 
+    set_up_cpu_to_predict()
     probe, forecaster, seconds = Probe(), jt.forecast.load(run), []
     for _ in range(4):
         start = time.perf_counter()

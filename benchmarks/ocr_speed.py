@@ -19,6 +19,7 @@ SMALL = "[1,48,0,1 Cr3,3,32 Do0.1,2 Mp2,2 Cr3,3,64 Do0.1,2 Mp2,2 S1(1x12)1,3 Lbx
 TINY = "[1,48,0,1 Mp4,8 S1(1x0)1,3]"
 CLASSES, WIDTH, LABELS = 100, 512, 32  # Of the lines in memory.
 LINES_PER_EPOCH = 160
+SHORT, LONG = 100, 1000  # The lists to read.
 
 
 def french(flags: argparse.Namespace, folder: Path, part: str, count: int) -> Path:
@@ -57,7 +58,7 @@ def reading(flags: argparse.Namespace) -> race.Rows:
     """The rate is that of the lines by which a long list exceeds a short one."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        lists = french(flags, folder, "test", 355), french(flags, folder, "train", 1400)
+        lists = french(flags, folder, "val", SHORT), french(flags, folder, "train", LONG)
         if flags.quick:
             model, command = folder / "run", ("ocr", "train", lists[0], "-s", TINY, "-N", 1)
             race.measure(*race.JAXTRAIN, *command, "-o", model)
@@ -68,12 +69,12 @@ def reading(flags: argparse.Namespace) -> race.Rows:
             race.OURS: lambda x: race.measure(*race.JAXTRAIN, "ocr", "test", model, x, *shared)
         }
         if not flags.no_peer:
-            own = ("--threads", 1, "--workers", 1, "test", "-B", 1, "-m", model, *shared, "-e")
+            own = ("--threads", 1, "--workers", 2, "test", "-B", 8, "-m", model, *shared, "-e")
             sides["ketos"] = partial(ketos, flags, *own)
         for side, test in sides.items():
             short, long = map(test, lists)
             found = race.row("read", side, long)
-            found["rate"] = (1400 - 355) / (long["total s"] - short["total s"])
+            found["rate"] = (LONG - SHORT) / (long["total s"] - short["total s"])
             if side == race.OURS:
                 found["flop"] = 2 * mean_products(model, lists[1])
             yield found
@@ -91,6 +92,10 @@ def in_memory(flags: argparse.Namespace) -> race.Rows:
 
 
 def fit(spec: str, batch_size: int, epochs: int) -> None:
+    """The process is set up as the command line's is."""
+    from jaxtrain._cli._process import tune_process
+
+    tune_process()
     from flax import nnx
     from probe import Probe
 
@@ -140,21 +145,23 @@ def products(net: object, width: float) -> float:
 
 
 PARTS = {
-    "train": partial(training, job="train", preset=SMALL, count=1400),
+    "train": partial(training, job="train", preset=SMALL, count=1000),
     "memory": in_memory,
     "read": reading,
-    "large": partial(training, job="train, large", preset="kraken", count=64),
+    "large": partial(training, job="train, large", preset="kraken", count=48),
 }
 
 
 def main() -> None:
     parser = race.parser(__doc__, list(PARTS))
     parser.add_argument("--batch-size", type=int, default=4, help="jaxtrain's")
-    parser.add_argument("--torch-batch-size", type=int, default=8, help="the PyTorch loop's")
+    parser.add_argument("--torch-batch-size", type=int, default=2, help="the PyTorch loop's")
     parser.add_argument("--fit", nargs=3, help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if flags.fit:
         return fit(flags.fit[0], *map(int, flags.fit[1:]))
+    if flags.quick:  # Its spec would be the same as that of `train`.
+        flags.only = [part for part in flags.only if part != "large"]
     return race.run(flags, PARTS)
 
 

@@ -25,7 +25,7 @@ def figures(job: str, size: int, seen: dict[str, Any], per_epoch: int) -> dict[s
 
 
 def series(flags: argparse.Namespace) -> race.Rows:
-    counts, epochs = ([4], 2) if flags.quick else ([flags.series, 10 * flags.series], 100)
+    counts, epochs = ([4], 2) if flags.quick else ([flags.series, 10 * flags.series], 40)
     settings = f"--model feedforward --horizon 48 --epochs {epochs} --steps-per-epoch 500"
     for count in counts:
         with tempfile.TemporaryDirectory() as folder:
@@ -37,7 +37,7 @@ def series(flags: argparse.Namespace) -> race.Rows:
 
 def lines(flags: argparse.Namespace) -> race.Rows:
     """Each size sees as many lines in all, and validates on a hundredth of an epoch's."""
-    sizes = {8: 2} if flags.quick else {flags.lines: 40, 10 * flags.lines: 4}
+    sizes = {8: 2} if flags.quick else {flags.lines: 30, 10 * flags.lines: 3}
     for count, epochs in sizes.items():
         with tempfile.TemporaryDirectory() as folder:
             held_out = count // 100 + 1
@@ -53,7 +53,7 @@ def main() -> None:
     parts = {"series": series, "lines": lines}
     parser = race.parser(__doc__, list(parts), data=False, peer=False)
     parser.add_argument("--series", type=int, default=1000, help="of 1,000 points, at first")
-    parser.add_argument("--lines", type=int, default=2000, help="at first")
+    parser.add_argument("--lines", type=int, default=1500, help="at first")
     race.run(parser.parse_args(), parts)
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 import jaxtrain.forecast as library
 from jaxtrain._cli._flags import option_flags, training_flags
 from jaxtrain._cli._output import json_flag, print_json, print_summary, run_summary
-from jaxtrain._cli._runtime import has_accelerator, set_up_cpu
+from jaxtrain._cli._runtime import has_accelerator, set_up_cpu, set_up_cpu_to_predict
 from jaxtrain._core._files import local_path, write_whole
 from jaxtrain._core._notes import is_leader
 from jaxtrain.forecast._cutoffs import CUTOFFS
@@ -96,6 +96,7 @@ def predict(
     **inputs: Any,
 ) -> None:
     """Forecast the steps after each series in DATA, and print them as CSV."""
+    set_up_cpu_to_predict()
     forecaster = library.load(run)
     if samples is None:
         frame = forecaster.predict(data, quantiles=quantiles, paths=paths, seed=seed, **inputs)
@@ -127,6 +128,7 @@ def test(
     **inputs: Any,
 ) -> None:
     """Forecast from DATA, and score that against ACTUALS, beside seasonal naive."""
+    set_up_cpu_to_predict()
     forecaster = library.load(run)
     scores = forecaster.test(data, actuals, **inputs)
     if plot:

@@ -8,11 +8,10 @@ import click
 import jaxtrain.ocr as library
 from jaxtrain._cli._flags import option_flags, training_flags
 from jaxtrain._cli._output import json_flag, print_json, print_summary, run_summary
-from jaxtrain._cli._runtime import set_up_cpu
+from jaxtrain._cli._runtime import set_up_cpu, set_up_cpu_to_predict
 from jaxtrain.ocr._options import OcrOptions, ReadOptions, TestOptions
 from jaxtrain.ocr._synth import SynthOptions
 
-_MOST_DEVICES_TO_READ_ON = 8
 _USUAL_BATCH = 4
 _KETOS_FLAGS = {
     "batch_size": ("-B",),
@@ -95,7 +94,7 @@ def predict(model: str, inputs: tuple[str, ...], as_json: bool, **options: Any) 
 
     With --json, each character also has its confidence and position.
     """
-    set_up_cpu(most_by_default=_MOST_DEVICES_TO_READ_ON)
+    set_up_cpu_to_predict()
     lines = library.load(model).predict(inputs, **options)
     if as_json:
         print_json({"lines": [dataclasses.asdict(line) for line in lines]})
@@ -115,7 +114,7 @@ def test(
     model: str, inputs: tuple[str, ...], html: str | None, as_json: bool, **options: Any
 ) -> None:
     """Score a recogniser on transcribed lines."""
-    set_up_cpu(most_by_default=_MOST_DEVICES_TO_READ_ON)
+    set_up_cpu_to_predict()
     report = library.load(model).test(inputs, **options)
     if as_json:
         print_json(report)

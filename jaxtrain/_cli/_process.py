@@ -12,7 +12,7 @@ import warnings
 from jaxtrain._core._files import cache_folder
 
 _DAYS_IN_CACHE = 30
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # From glibc's malloc.h.
+_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 
 
 def tune_process() -> None:
@@ -29,8 +29,8 @@ def _reuse_memory() -> None:
     chosen = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not chosen:
         mallopt = ctypes.CDLL(None).mallopt
-        _ = mallopt(_MMAP_THRESHOLD, 2**28) or mallopt(_MMAP_THRESHOLD, 2**25)  # Old glibc's most.
-        mallopt(_TRIM_THRESHOLD, 2**28)
+        mallopt(_MMAP_MAX, 0)
+        mallopt(_TRIM_THRESHOLD, 2**30)
         mallopt(_ARENA_MAX, 1)
 
 

@@ -13,6 +13,8 @@ from jaxtrain._core._hosts import gather, host_count, is_coordinator
 from jaxtrain._core._notes import is_leader
 from jaxtrain._core._run_folder import RunFolder
 
+_MOST_DEVICES_TO_PREDICT_ON = 8
+
 
 def set_up_cpu(
     *,
@@ -43,8 +45,16 @@ def set_up_cpu(
         with contextlib.suppress(RuntimeError):
             count = devices or min(threads or usable_cores(), most_by_default)
             jax.config.update("jax_num_cpu_devices", count)
+            # Devices that fill the cores only hinder each other by also sharing out their work.
+            if count >= (threads or usable_cores()) and not has_accelerator():
+                os.environ["PJRT_NPROC"] = "1"
     if host_count() > 1:
         _keep_output_for_results()
+
+
+def set_up_cpu_to_predict() -> None:
+    """With no gradients to add up, a device a core is the quicker way for every network."""
+    set_up_cpu(most_by_default=_MOST_DEVICES_TO_PREDICT_ON)
 
 
 def has_accelerator() -> bool:

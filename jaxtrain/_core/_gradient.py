@@ -119,6 +119,20 @@ def select(take_new: jax.Array, new: Any, old: jax.Array) -> jax.Array:
     return old if new is old else jnp.where(take_new, new, old).astype(old.dtype)
 
 
+def only_if(condition: jax.Array, change: Callable, tree: Any, *, branch: bool) -> Any:
+    """Return `change(tree)`, in the dtypes of `tree`, or else `tree`.
+
+    A CPU does less with a `branch`. An accelerator would wait for it, so it computes and selects.
+    """
+    if not branch:
+        return jax.tree.map(lambda new, old: select(condition, new, old), change(tree), tree)
+
+    def cast(new: Any, old: jax.Array) -> jax.Array:
+        return new if jnp.result_type(new) == old.dtype else jnp.asarray(new, old.dtype)
+
+    return jax.lax.cond(condition, lambda x: jax.tree.map(cast, change(x), x), lambda x: x, tree)
+
+
 def _over_devices(sums: Any) -> Any:
     # On one device, `psum` would still copy every gradient.
     return sums if jax.lax.axis_size(AXIS) == 1 else jax.lax.psum(sums, AXIS)

@@ -154,10 +154,19 @@ def check_monitor(monitor: str, metrics: dict[str, Any]) -> None:
 def judge(stopper: EarlyStopping, state: dict[str, Any] | None, record: Record) -> dict[str, Any]:
     """Return the stopper's state, as JSON data, after it has seen `record`."""
     check_monitor(stopper.monitor, record)
-    after = _update(stopper, state and StopperState(**state), record[stopper.monitor])
-    return {name: value.item() for name, value in jax.device_get(after)._asdict().items()}
+    before = StopperState(**state or _as_data(_init(stopper)))
+    return _as_data(_update(stopper, before, record[stopper.monitor]))
+
+
+def _as_data(state: StopperState) -> dict[str, Any]:
+    return {name: value.item() for name, value in jax.device_get(state)._asdict().items()}
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _update(stopper: EarlyStopping, state: StopperState | None, value: float) -> StopperState:
-    return stopper.update(state or stopper.init(), value)
+def _init(stopper: EarlyStopping) -> StopperState:
+    return stopper.init()
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _update(stopper: EarlyStopping, state: StopperState, value: float) -> StopperState:
+    return stopper.update(state, value)

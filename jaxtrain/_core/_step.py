@@ -13,7 +13,7 @@ import optax
 from jaxtrain._core._cost import Cost, cost_of
 from jaxtrain._core._devices import AXIS, Devices
 from jaxtrain._core._feed import Call
-from jaxtrain._core._gradient import Differentiator, Gradient, Sample, select
+from jaxtrain._core._gradient import Differentiator, Gradient, Sample, only_if
 from jaxtrain._core._loss import Sums, weighted_sums
 from jaxtrain._core._network import Network, Pass
 from jaxtrain._core._optimizers import Optimizer
@@ -157,36 +157,45 @@ class Step:
         if anchor is not None:
             # Even a skipped step keeps the anchor that it has paid for.
             state = state._replace(anchor=aged(self.estimator, anchor, norm))
-        if self.clip_norm is not None:
-            shrink = self.clip_norm / jnp.maximum(norm, self.clip_norm)
-            grads = jax.tree.map(lambda g: (shrink * g).astype(g.dtype), grads)
-        rule = self.optimizer_at(tables.rates)
-        updates, optimizer = optax.with_extra_args_support(rule).update(
-            grads,
-            state.optimizer,
-            state.params,
-            value=loss,
-            grad=grads,
-            value_fn=_value(gradient_at),
-        )
-        params = optax.apply_updates(state.params, optax.tree.scale(state.rate_scale, updates))
-
         changed = [new for name, new in variables.items() if new is not state.variables[name]]
         finite = jnp.all(jnp.stack([jnp.isfinite(x).all() for x in (loss, norm, *changed)]))
-        proposed = state._replace(
-            params=params, variables=variables, optimizer=optimizer, updates=state.updates + 1
-        )
-        if self.ema is not None:
-            # Dividing by the weight so far leaves the initial parameters out of the average.
-            share = (1 - self.ema) / -jnp.expm1(proposed.updates * math.log(self.ema))
-            average = optax.incremental_update(params, state.average, share)
-            proposed = proposed._replace(average=average)
-        facts |= {"finite": finite, "grad_norm": norm}
-        if (rate := learning_rate(rule, optimizer, state.updates)) is not None:
-            facts["learning_rate"] = rate * state.rate_scale
+        rule = self.optimizer_at(tables.rates)
+
+        def updated(state: TrainState) -> TrainState:
+            updates, optimizer = optax.with_extra_args_support(rule).update(
+                clipped := self._clipped(grads, norm),
+                state.optimizer,
+                state.params,
+                value=loss,
+                grad=clipped,
+                value_fn=_value(gradient_at),
+            )
+            params = optax.apply_updates(state.params, optax.tree.scale(state.rate_scale, updates))
+            state = state._replace(
+                params=params, variables=variables, optimizer=optimizer, updates=state.updates + 1
+            )
+            return state._replace(average=self._averaged(state))
+
         # A batch without weight has nothing to teach, and momentum must not move on it.
         accept = finite & (sums["loss"][1] != 0) & (True if state.active is None else state.active)
-        return jax.tree.map(partial(select, accept), proposed, state), Report.pack(sums, **facts)
+        after = only_if(accept, updated, state, branch=self.devices.platform == "cpu")
+        facts |= {"finite": finite, "grad_norm": norm}
+        if (rate := learning_rate(rule, after.optimizer, state.updates)) is not None:
+            facts["learning_rate"] = rate * state.rate_scale
+        return after, Report.pack(sums, **facts)
+
+    def _clipped(self, grads: Arrays, norm: jax.Array) -> Arrays:
+        if self.clip_norm is None:
+            return grads
+        shrink = self.clip_norm / jnp.maximum(norm, self.clip_norm)
+        return jax.tree.map(lambda g: (shrink * g).astype(g.dtype), grads)
+
+    def _averaged(self, state: TrainState) -> Arrays | None:
+        if self.ema is None:
+            return None
+        # Dividing by the weight so far leaves the initial parameters out of the average.
+        share = (1 - self.ema) / -jnp.expm1(state.updates * math.log(self.ema))
+        return optax.incremental_update(state.params, state.average, share)
 
     def _evaluate(
         self,

@@ -117,7 +117,7 @@ def _train(
     options = options.with_defaults(steps_per_epoch=steps)
     options = options.with_defaults(warmup=options.steps_per_epoch)
 
-    assert options.steps_per_epoch is not None
+    assert options.steps_per_epoch is not None and options.batch_size is not None
     share = options.steps_per_epoch * options.batch_size // _TRAINED_PER_VALIDATED
     validation = validation.thinned(max(share, _LEAST_VALIDATED))
 

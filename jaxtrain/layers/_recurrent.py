@@ -195,11 +195,12 @@ def _loop(cell: Cell, xs: jax.Array, kernel: jax.Array, state: State, real: Any)
 
 def _loop_forward(cell: Cell, xs: jax.Array, kernel: jax.Array, state: State, real: Any) -> Any:
     # The gradient of a zero added to each hidden product is all that the kernel's gradient needs.
+    # An LSTM just adds that product to its input, which then serves as that zero.
     (hidden, last), pullback = jax.vjp(
         lambda xs, state, nudges: _scan(cell, xs, kernel, state, real, nudges),
         xs,
         state,
-        jnp.zeros_like(xs),
+        None if cell is _lstm_cell else jnp.zeros_like(xs),
     )
     return (hidden, last), (pullback, jnp.concatenate([state[0][None], hidden[:-1]]))
 
@@ -207,6 +208,7 @@ def _loop_forward(cell: Cell, xs: jax.Array, kernel: jax.Array, state: State, re
 def _loop_backward(cell: Cell, saved: Any, cotangents: Any) -> Any:
     pullback, previous = saved
     d_xs, d_state, d_products = pullback(cotangents)
+    d_products = d_xs if d_products is None else d_products
     return d_xs, jnp.einsum("tdrh,tdrg->dhg", previous, d_products), d_state, None
 
 

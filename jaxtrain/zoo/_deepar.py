@@ -75,7 +75,8 @@ class DeepAR(ForecastNet):
             drawn, states = carry
             x = jnp.repeat(inputs[:, spec.context + step], paths, axis=0)
             own = jnp.where((step >= near)[:, None], drawn[step - near], 0)
-            outputs, states = self._run(x.at[:, : len(near)].add(own.T)[:, None], states)
+            x += jnp.pad(own.T, ((0, 0), (0, x.shape[1] - len(near))))
+            outputs, states = self._run(x[:, None], states)
             values = draw(outputs.reshape(rows, paths, -1), step)
             return (drawn.at[step].set(values.ravel()), states), None
 

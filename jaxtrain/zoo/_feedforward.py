@@ -50,5 +50,6 @@ class FeedForward(ForecastNet):
         # The last two layers have no activation between them, so they can be applied as one.
         mix = self.output.kernel[...].T
         kernel = (mix @ self.step_kernel[...]).reshape(len(mix), x.shape[1], -1).swapaxes(0, 1)
+        assert self.output.bias is not None
         bias = mix @ self.step_bias[...] + self.output.bias[...][:, None]
         return (jnp.tensordot(x, kernel, 1) + bias).swapaxes(1, 2)

@@ -42,3 +42,23 @@ def test_signals_stop_a_run_cleanly_and_it_resumes_on_the_same_devices(tmp_path)
         assert (info["status"], info["devices"]) == ("interrupted", 3)
     epochs = [line["epoch"] for line in jt.load_run(tmp_path / "run").history]
     assert len(epochs) > 1 and epochs == list(range(1, len(epochs) + 1))
+
+
+def test_compiled_programs_are_kept_and_a_damaged_or_unwritable_cache_does_no_harm(tmp_path):
+    weekly_sales().to_csv(tmp_path / "sales.csv", index=False)
+    line = "forecast train sales.csv --out run --horizon 7 --model feedforward --epochs 1 --json"
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("JAX_")}
+
+    def train(cache):
+        command = [sys.executable, "-m", "jaxtrain", *line.split(), "--overwrite", "--no-refit"]
+        own = environment | {"XDG_CACHE_HOME": str(tmp_path / cache)}
+        done = subprocess.run(command, cwd=tmp_path, env=own, capture_output=True, check=True)
+        assert b"Warning" not in done.stderr
+        return json.loads(done.stdout)
+
+    first = train("cache")
+    entries = list((tmp_path / "cache/jaxtrain/xla").iterdir())
+    assert entries
+    for entry in entries:
+        entry.write_bytes(entry.read_bytes()[:100])
+    assert train("cache") == train("sales.csv") == first

@@ -7,8 +7,9 @@ from flax import nnx
 from regression import assert_same, fit, linear, mlp, snapshot, squared_error, table
 
 import jaxtrain as jt
-from jaxtrain._core import _loop
+from jaxtrain._core import _loop, _step
 from jaxtrain._core._feed import deal
+from jaxtrain._core._gradient import only_if
 
 
 def least_squares_step(params, x, y, weights, lr, clip=np.inf):
@@ -264,3 +265,14 @@ def test_dealing_places_each_row_once_in_the_same_micro_batch(rows, size, micro_
 
     assert members(4) == members(1)
     assert [row for micro_batch in members(4) for row in micro_batch] == list(range(rows))
+
+
+def test_an_accelerators_way_to_skip_a_step_gives_a_cpus_result(monkeypatch):
+    data = table(24)
+    data["y"][9] = np.nan
+    train, models = jt.data.arrays(data, 8, shuffle=False), [mlp(), mlp()]
+    options = {"train": train, "optimizer": optax.adam(0.01), "ema": 0.9, "clip_norm": 0.5}
+    fit(models[0], **options)
+    monkeypatch.setattr(_step, "only_if", lambda *given, branch: only_if(*given, branch=False))
+    assert fit(models[1], **options).history[-1]["skipped_steps"] == 2
+    assert_same(*models, 1e-5)

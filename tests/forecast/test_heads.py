@@ -68,3 +68,17 @@ def test_a_band_that_is_too_narrow_is_stretched():
     assert calibrate(HEADS["quantiles"], parameters, y, len(y)).stretch == pytest.approx(
         2, abs=0.05
     )
+
+
+def test_the_student_t_loss_and_its_gradient_hold_from_few_to_many_degrees_of_freedom():
+    head = HEADS["student-t"]
+    outputs = np.array([[0.2, second, third] for second in (-3, 0, 20) for third in (-9, 0, 2, 40)])
+
+    def truth(outputs):
+        positive = 1e-3 + 0.999 * np.logaddexp(0, 2 * outputs) / np.log(2)
+        return -stats.t.logpdf(9, 2 + 2 * positive[:, 2], 6 + 2 * outputs[:, 0], 2 * positive[:, 1])
+
+    losses, pullback = jax.vjp(lambda x: head.loss(output(x), 9.0, 1.0), jnp.asarray(outputs))
+    np.testing.assert_allclose(losses, truth(outputs), rtol=1e-5)
+    slopes = [(truth(outputs + step) - truth(outputs - step)) / 2e-5 for step in 1e-5 * np.eye(3)]
+    np.testing.assert_allclose(pullback(jnp.ones(12))[0].T, slopes, rtol=1e-3, atol=1e-5)

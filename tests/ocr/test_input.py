@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from lines import glyph_lines, write_lines
 from PIL import Image
+from scipy import ndimage
 
 import jaxtrain as jt
 from jaxtrain.ocr._augment import augment
@@ -12,6 +13,7 @@ from jaxtrain.ocr._batches import training_batches
 from jaxtrain.ocr._ground_truth import split
 from jaxtrain.ocr._input import _prepare
 from jaxtrain.ocr._input._cache import with_pixels
+from jaxtrain.ocr._input._dewarp import _centre_line
 from jaxtrain.ocr._input._find import find_lines
 from jaxtrain.ocr._input._line import Line, usable
 from jaxtrain.ocr._input._prepare import ImageSettings, prepared
@@ -177,3 +179,13 @@ def test_synth_is_seeded_wraps_and_skips_what_no_font_has(caplog):
     assert [line.text for line in read("a")] == ["alpha beta", "gamma", "δέλτα", "alpha beta"]
     assert first[0].read_bytes() == again[0].read_bytes() != first[3].read_bytes()
     assert "line 2 has characters that no one font has (字" in caplog.text
+
+
+@pytest.mark.parametrize("shape", [(40, 300), (61, 90), (7, 5), (1, 30)])
+def test_the_centre_line_is_that_of_plain_blurs(shape):
+    rows, columns = shape
+    ink = np.random.default_rng(0).random(shape) ** 40
+    density = ndimage.gaussian_filter(ink, (rows / 2, rows), mode="constant")
+    density += 1e-3 * ndimage.uniform_filter(density, (max(rows // 2, 1), columns), mode="constant")
+    expected = ndimage.gaussian_filter1d(density.argmax(axis=0), 0.3 * rows)
+    np.testing.assert_array_equal(_centre_line(ink), expected)

@@ -8,6 +8,7 @@ from series import QUICK, split, weekly_sales, with_promotions
 
 import jaxtrain as jt
 from jaxtrain.zoo import _registry
+from jaxtrain.zoo._feedforward import FeedForward
 
 HISTORY, ACTUALS = split(with_promotions(weekly_sales(list("abcdefgh"))), 7)
 ALL = {"known": "promo", "past": "visits", "static": "region"}
@@ -113,3 +114,14 @@ def test_an_untrained_blend_continues_a_trend_and_a_cycle(season):
     window = window._replace(known=empty, calendar=empty, past=empty[:, :48])
     net = build("blend", spec)
     np.testing.assert_allclose(jax.jit(lambda w: net(w).loc)(window)[0], series[48:], atol=0.06)
+
+
+def test_the_feed_forward_network_is_its_layers_applied_in_turn():
+    spec = jt.zoo.ForecastSpec(context=6, horizon=4, season=1, outputs=3)
+    net, rng = FeedForward(spec, hidden=(5, 2), rngs=nnx.Rngs(0)), np.random.default_rng(0)
+    net.step_bias[...], net.output.bias[...] = rng.normal(size=(2, 4)), rng.normal(size=3)
+    x = rng.normal(size=(7, 6)).astype("f")
+    kernel = net.step_kernel[...].reshape(2, 5, 4)
+    units = np.einsum("ri,uit->rut", np.maximum(net.body[0](x), 0), kernel) + net.step_bias[...]
+    found = net(jt.zoo.Window(x, *[None] * 6))
+    np.testing.assert_allclose(found, net.output(units.swapaxes(1, 2)), atol=1e-5)
