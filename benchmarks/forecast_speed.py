@@ -49,15 +49,17 @@ def training(flags: argparse.Namespace, model: str) -> race.Rows:
             yield {"job": "sampling", "side": "GluonTS", "rate": seen["series a second"]}
 
 
-def products_per_place(run: Path) -> int:
+def products_per_place(run: Path) -> float:
     """Count the multiplications for one window or, in DeepAR, for one step of one."""
     import jaxtrain as jt
 
     parameters = jt.forecast.load(run).model.get_parameters()
     sizes = {name: x.size for name, x in parameters.items() if name.endswith("kernel")}
-    # As the peer computes it, the feed-forward network's last layer sees each step of the horizon.
-    repeats = HORIZON if any("step" in name for name in sizes) else 1
-    return sum(size * (repeats if "output" in name else 1) for name, size in sizes.items())
+    for name in [name for name in sizes if "step" in name]:
+        # The feed-forward network multiplies its last two layers together, once for a batch.
+        units, outputs = parameters[name.replace("step_", "output/")].shape
+        sizes[name] *= outputs * (1 / units + 1 / BATCH)
+    return sum(sizes.values())
 
 
 def sample(run: str, data: str) -> None:

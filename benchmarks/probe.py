@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from peers.usage import gigabytes
+
 _COMPILING = ("jaxpr_trace_duration", "jaxpr_to_mlir_module_duration", "backend_compile_duration")
 
 
@@ -29,7 +31,7 @@ class Probe:
         def end_epoch(*given: Any) -> None:
             announce(*given)
             self.epoch_ends.append(time.time())
-            self._memory.append(_resident_gigabytes())
+            self._memory.append(gigabytes("VmRSS"))
 
         def start(loop: Loop) -> Any:
             self._starts.append(time.time())
@@ -51,14 +53,8 @@ class Probe:
 
     def save(self, **more: Any) -> None:
         seen = {"epoch_ends": self.epoch_ends, "loop_starts": self._starts, "memory": self._memory}
-        seen |= {"compile s": self.compile_seconds(), **more}
+        seen |= {"compile s": self.compile_seconds(), "peak GB": gigabytes(), **more}
         Path("probe.json").write_text(json.dumps(seen))
-
-
-def _resident_gigabytes() -> float:
-    status = Path("/proc/self/status")
-    text = status.read_text() if status.exists() else "VmRSS: nan"
-    return float(text.partition("VmRSS:")[2].split()[0]) * 1024 / 1e9
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ def parser(description: str | None, parts: Sequence[str], **has: bool) -> argpar
 
 
 def measure(*command: object, folder: Path | None = None) -> dict[str, Any]:
-    """Run a command, and return its time and peak memory, with the `probe.json` that it wrote.
+    """Run a command, and return its time, with the `probe.json` that it wrote.
 
     It runs in a new folder, which also holds its caches. Give one to use them again.
     """
@@ -46,15 +46,13 @@ def measure(*command: object, folder: Path | None = None) -> dict[str, Any]:
         environment = os.environ | {"XDG_CACHE_HOME": str(folder)}
         environment.pop("JAX_COMPILATION_CACHE_DIR", None)
         start, words = time.time(), list(map(str, command))
-        process = subprocess.Popen(words, cwd=folder, env=environment, stdout=log, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds, process.returncode = time.time() - start, status
-        if status:
+        done = subprocess.run(words, cwd=folder, env=environment, stdout=log, stderr=log)
+        seconds = time.time() - start
+        if done.returncode:
             log.seek(0)
             sys.exit(f"{' '.join(words)} failed:\n{log.read()[-3000:]}")
-        peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
         seen = json.loads((folder / "probe.json").read_text())
-    return {"started": start, "total s": seconds, "peak GB": peak} | seen
+    return {"started": start, "total s": seconds} | seen
 
 
 def row(job: str, side: str, seen: Mapping[str, Any], per_epoch: float = 0) -> dict[str, Any]:

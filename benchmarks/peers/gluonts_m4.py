@@ -15,8 +15,10 @@ import gluonts
 import lightning
 import numpy as np
 import pandas as pd
+import torch
 from gluonts.dataset.common import ListDataset
 from gluonts.torch import DeepAREstimator, SimpleFeedForwardEstimator
+from usage import gigabytes
 
 HORIZON = 48
 LEVELS = (0.025, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.975)
@@ -42,14 +44,15 @@ def main(data: str, model: str, seed: str, out: str | None = None) -> None:
     estimator = kind(*frequency, HORIZON, trainer_kwargs=quiet | {"callbacks": [clock]})
     start = time.time()
     predictor = estimator.train(dataset, cache_data=True)
-    trained = time.time()
+    trained, peak = time.time(), gigabytes()
     forecasts = list(predictor.predict(dataset))
     seen = {
         "train s": trained - start,
         "after training s": time.time() - trained,
         "series a second": len(series) / (time.time() - trained),
+        "peak GB": peak,
         "epoch_ends": clock.ends,
-        "versions": {"gluonts": gluonts.__version__},
+        "versions": {"gluonts": gluonts.__version__, "GluonTS's torch": torch.__version__},
     }
     Path("probe.json").write_text(json.dumps(seen))
     if out is not None:

@@ -4,14 +4,15 @@ Runs in kraken's own environment.
 """
 
 import atexit
-import importlib.metadata
 import json
 import sys
 import time
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from kraken.ketos import cli
+from usage import gigabytes
 
 ends: list[float] = []
 
@@ -33,8 +34,9 @@ def watch_epochs() -> None:
 
 
 def save() -> None:
-    versions = {"kraken": importlib.metadata.version("kraken")}
-    Path("probe.json").write_text(json.dumps({"epoch_ends": ends, "versions": versions}))
+    versions = {"kraken": version("kraken"), "kraken's torch": version("torch")}
+    seen = {"epoch_ends": ends, "peak GB": gigabytes(), "versions": versions}
+    Path("probe.json").write_text(json.dumps(seen))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from usage import gigabytes
 
 
 class Recognizer(nn.Module):
@@ -41,7 +42,7 @@ def main(batch: int, epochs: int, lines: int, width: int, classes: int, length: 
             nn.functional.ctc_loss(scores, labels[rows], *sizes).backward()
             optimizer.step()
         ends.append(time.time())
-    seen = {"epoch_ends": ends, "versions": {"torch": torch.__version__}}
+    seen = {"epoch_ends": ends, "peak GB": gigabytes(), "versions": {"torch": torch.__version__}}
     Path("probe.json").write_text(json.dumps(seen))
 
 

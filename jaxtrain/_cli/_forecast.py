@@ -10,7 +10,7 @@ import pandas as pd
 import jaxtrain.forecast as library
 from jaxtrain._cli._flags import option_flags, training_flags
 from jaxtrain._cli._output import json_flag, print_json, print_summary, run_summary
-from jaxtrain._cli._runtime import has_accelerator, set_up_cpu, set_up_cpu_to_predict
+from jaxtrain._cli._runtime import set_up_cpu, set_up_cpu_to_predict
 from jaxtrain._core._files import local_path, write_whole
 from jaxtrain._core._notes import is_leader
 from jaxtrain.forecast._cutoffs import CUTOFFS
@@ -50,11 +50,17 @@ def _set_up_cpu(options: dict[str, Any], threads: int | None, resuming: str | No
     is_small = (
         rows * options["ensemble"] <= _MOST_ROWS_ON_ONE_THREAD and not options["model_options"]
     )
-    if model == "feedforward" and is_small and not has_accelerator():
-        threads = threads or 1  # Waking another takes longer than any part of its step.
+    # Waking a second thread takes longer than any part of that network's step.
+    one_thread = model == "feedforward" and is_small and threads is None
     # Threads can't share out a recurrent loop, but devices can each run their own.
     most = max(rows // _LEAST_ROWS_ON_A_DEVICE, 1) if model == "deepar" else 1
-    set_up_cpu(devices=options["devices"], threads=threads, resuming=resuming, most_by_default=most)
+    set_up_cpu(
+        devices=options["devices"],
+        threads=threads,
+        resuming=resuming,
+        most_by_default=most,
+        one_thread=one_thread,
+    )
 
 
 @click.group()

@@ -1,12 +1,13 @@
 """Settings of JAX that must be made before its first computation."""
 
 import contextlib
-import importlib.util
 import os
 import sys
 
 import jax
 
+from jaxtrain._cli._process import has_accelerator
+from jaxtrain._cli._programs import follow_threads
 from jaxtrain._core._devices import usable_cores
 from jaxtrain._core._errors import check_count
 from jaxtrain._core._hosts import gather, host_count, is_coordinator
@@ -22,6 +23,7 @@ def set_up_cpu(
     threads: int | None = None,
     resuming: str | None = None,
     most_by_default: int = 1,
+    one_thread: bool = False,
 ) -> None:
     """Choose how many devices the CPU is split into, unless the environment or a caller has.
 
@@ -29,8 +31,10 @@ def set_up_cpu(
         devices: What the user asked for.
         threads: A limit on the threads that compute.
         resuming: A run folder, whose recorded number of devices is then the default.
-        most_by_default: Otherwise each core is a device, up to this many.
+        most_by_default: Otherwise each core is a device, up to this many over all hosts.
+        one_thread: The step is too small to gain from more.
     """
+    set_by_user = "PJRT_NPROC" in os.environ
     if threads is not None:
         os.environ["PJRT_NPROC"] = os.environ["NPROC"] = str(threads)
     if devices is not None:
@@ -39,15 +43,17 @@ def set_up_cpu(
         own = RunFolder(resuming).recorded_devices() if is_coordinator() else None
         recorded = gather(own)[0] or 0
         devices = -(-recorded // host_count())
-    flags = os.environ.get("XLA_FLAGS", "")
+    cores, flags = threads or usable_cores(), os.environ.get("XLA_FLAGS", "")
+    usual = min(gather(min(cores, -(-most_by_default // host_count()))))
     if jax.config.values["jax_num_cpu_devices"] < 0 and "host_platform_device_count" not in flags:
         # JAX refuses once it has started, as when another program calls the command line.
         with contextlib.suppress(RuntimeError):
-            count = devices or min(threads or usable_cores(), most_by_default)
-            jax.config.update("jax_num_cpu_devices", count)
+            jax.config.update("jax_num_cpu_devices", devices or usual)
             # Devices that fill the cores only hinder each other by also sharing out their work.
-            if count >= (threads or usable_cores()) and not has_accelerator():
-                os.environ["PJRT_NPROC"] = "1"
+            one_thread |= (devices or usual) >= cores
+    if one_thread and not has_accelerator() and not set_by_user:
+        os.environ["PJRT_NPROC"] = "1"
+    follow_threads()
     if host_count() > 1:
         _keep_output_for_results()
 
@@ -55,11 +61,6 @@ def set_up_cpu(
 def set_up_cpu_to_predict() -> None:
     """With no gradients to add up, a device a core is the quicker way for every network."""
     set_up_cpu(most_by_default=_MOST_DEVICES_TO_PREDICT_ON)
-
-
-def has_accelerator() -> bool:
-    """Say whether JAX could find one, without starting it."""
-    return any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
 
 
 def _keep_output_for_results() -> None:

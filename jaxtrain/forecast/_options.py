@@ -41,6 +41,7 @@ class ForecastOptions(TrainOptions, DataOptions):
     season: int | None = option(None, "Steps in a cycle.  [default: from the frequency]")
     steps_per_epoch: int | None = option(None, "Batches between evaluations.")
     validation: int | None = option(None, "Steps held out at the end of each series.")
+    validation_windows: int | None = option(None, "About how many of their windows to score.")
     refit: bool | None = option(None, "Finish with a short fit that includes those steps.")
     ensemble: int = option(1, "Train this many networks at once, and average their quantiles.")
     member_lr: tuple[float, ...] = option((), "Each one's own rate, in turn.", metavar="RATE")
@@ -60,7 +61,7 @@ class ForecastOptions(TrainOptions, DataOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count("horizon", self.horizon)
-        for name in ("context", "season", "steps_per_epoch", "validation"):
+        for name in ("context", "season", "steps_per_epoch", "validation", "validation_windows"):
             if (count := getattr(self, name)) is not None:
                 check_count(name, count, 2 if name == "context" else 1)
         if not isinstance(self.model_options or {}, Mapping):

@@ -19,7 +19,7 @@ from jaxtrain.forecast._windows import Batch, Cutter, Features, features_of, mov
 from jaxtrain.zoo import ForecastSpec
 
 _HORIZONS_TO_VALIDATE_ON = 200
-_MOST_VALIDATION_WINDOWS = 2048
+VALIDATION_WINDOWS = 2048
 _VALIDATION_BATCH = 128
 _RECENCY = 3.0  # A series' newest window is e to this power times as likely as its oldest.
 # A series that repeats almost exactly has a tiny MASE unit, and would drown out the others.
@@ -111,8 +111,8 @@ class Windows:
             )
         return pool
 
-    def validation(self) -> "Pool":
-        """Return windows that start in the validation steps, evenly spread if there are many."""
+    def validation(self, most: int = VALIDATION_WINDOWS) -> "Pool":
+        """Return windows that start in the validation steps: about `most`, and of every series."""
         lengths = self._panel.observed_lengths()
         last = np.maximum(lengths - self._spec.horizon, self._lengths)
         pool = self._pool(self._lengths, np.minimum(last + 1, lengths), lengths)
@@ -121,7 +121,16 @@ class Windows:
                 f"{self._panel.name}: the ends of the series have too few values to validate on. "
                 "Give longer series, or a longer --context or --validation."
             )
-        return pool.thinned(_MOST_VALIDATION_WINDOWS)
+        if len(pool.origins) <= most:
+            return pool
+        firsts, stops = np.searchsorted(pool.origins, [pool.data.starts, pool.data.ends])
+        sizes = stops - firsts
+        counts = np.round(sizes * most / len(pool.origins)).astype(int).clip(1, sizes)
+        series = np.repeat(np.arange(len(sizes)), counts)
+        # Steps of the golden ratio are evenly spread, and never fall in line with a season.
+        shares = np.arange(len(series)) * 0.6180339887498949 % 1
+        chosen = np.unique(firsts[series] + (shares * sizes[series]).astype(int))
+        return dataclasses.replace(pool, origins=pool.origins[chosen])
 
     def _pool(self, first: np.ndarray, stop: np.ndarray, limits: np.ndarray) -> "Pool":
         """Keep the origins in [first, stop) that have a value behind them and a target ahead."""
@@ -151,15 +160,6 @@ class Pool:
         """Return each window's series, and the position of its origin within that series."""
         series = self._indices(self.origins)[:, 0]
         return Origins(series, self.origins - self.data.starts[series])
-
-    def thinned(self, most: int) -> "Pool":
-        """Keep about `most` windows, evenly spread, or as many as there are series."""
-        most = max(most, len(self.panel))
-        if len(self.origins) <= most:
-            return self
-        # Steps of the golden ratio never fall in line with a season.
-        places = (np.arange(most) * 0.6180339887498949 % 1 * len(self.origins)).astype(int)
-        return dataclasses.replace(self, origins=self.origins[np.unique(places)])
 
     def sampled(
         self, batch_size: int, steps: int, *, balanced: bool = False, weights: Any = None

@@ -25,7 +25,7 @@ from jaxtrain.forecast._metrics import METRICS
 from jaxtrain.forecast._options import ForecastOptions
 from jaxtrain.forecast._panel import Panel
 from jaxtrain.forecast._recipe import choose_head, make_recipe
-from jaxtrain.forecast._sources import Pool, Windows, training_lengths
+from jaxtrain.forecast._sources import VALIDATION_WINDOWS, Pool, Windows, training_lengths
 from jaxtrain.forecast._strata import columns_in
 from jaxtrain.forecast._windows import Batch
 from jaxtrain.zoo import _registry
@@ -38,10 +38,9 @@ _DEFAULTS = {
     "lr": 2e-3,
     "refit": True,
     "ema": 0.99,
+    "validation_windows": VALIDATION_WINDOWS,
 }
 _MOST_STEPS_PER_EPOCH = 100
-# Short epochs validate on fewer windows, or that would take longer than the epoch.
-_TRAINED_PER_VALIDATED, _LEAST_VALIDATED = 4, 400
 _REFIT_SHARE = 0.5  # Of the steps that led to the best epoch.
 _REFIT_RATE = 0.5
 _LOG = logging.getLogger("jaxtrain")
@@ -111,15 +110,11 @@ def _train(
     lengths = training_lengths(panel, options.horizon, options.validation)
     recipe = make_recipe(panel, options)
     windows = Windows(panel, recipe, lengths)
-    training, validation = windows.training(), windows.validation()
-    assert options.batch_size is not None
+    assert options.batch_size is not None and options.validation_windows is not None
+    training, validation = windows.training(), windows.validation(options.validation_windows)
     steps = int(np.clip(len(training.origins) // options.batch_size, 2, _MOST_STEPS_PER_EPOCH))
     options = options.with_defaults(steps_per_epoch=steps)
     options = options.with_defaults(warmup=options.steps_per_epoch)
-
-    assert options.steps_per_epoch is not None and options.batch_size is not None
-    share = options.steps_per_epoch * options.batch_size // _TRAINED_PER_VALIDATED
-    validation = validation.thinned(max(share, _LEAST_VALIDATED))
 
     network = _registry.find(options.model)
     forecaster = Forecaster(recipe, network, options.seed, options.devices, options.ensemble)

@@ -86,10 +86,12 @@ class LSTM(nnx.Module):
 
 def _lstm_cell(state: State, from_input: jax.Array, from_hidden: jax.Array) -> State:
     # A sigmoid is (1 + tanh(x / 2)) / 2, so one pass over the whole array serves all four gates.
-    slopes = np.repeat([0.5, 0.5, 1, 0.5], state[1].shape[-1]).astype(from_input.dtype)
+    # In 16 bits, that sum would shut a gate for good.
+    wide = jnp.promote_types(from_input.dtype, jnp.float32)
+    slopes = np.repeat([0.5, 0.5, 1, 0.5], state[1].shape[-1]).astype(wide)
     enter, keep, candidate, show = jnp.split(jnp.tanh((from_input + from_hidden) * slopes), 4, -1)
     cell = ((1 + keep) * state[1] + (1 + enter) * candidate) / 2
-    return (1 + show) / 2 * jnp.tanh(cell), cell
+    return ((1 + show) / 2 * jnp.tanh(cell)).astype(state[0].dtype), cell.astype(state[1].dtype)
 
 
 class GRU(nnx.Module):
@@ -130,8 +132,8 @@ def project(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> list[jax.Array]
     """Map (rows, time, in_features) to one array of (time, rows, gates) for each direction."""
     x = jnp.swapaxes(jnp.asarray(x, kernel.dtype), 0, 1)
     # As a plain matrix, or a CPU transposes the whole gradient to find the kernel's.
-    flat = x.reshape(-1, x.shape[-1])
-    return [(flat @ kernel[i] + bias[i]).reshape(*x.shape[:2], -1) for i in range(len(kernel))]
+    flat, shape = jax.lax.collapse(x, 0, 2), (*x.shape[:2], kernel.shape[-1])
+    return [(flat @ kernel[i] + bias[i]).reshape(shape) for i in range(len(kernel))]
 
 
 def recur(

@@ -26,6 +26,7 @@ class FeedForward(ForecastNet):
         "steps_per_epoch": 50,
         "epochs": 100,
         "patience": 30,
+        "validation_windows": 400,  # More would take nearly as long as such a short epoch.
     }
 
     def __init__(

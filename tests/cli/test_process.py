@@ -57,8 +57,9 @@ def test_compiled_programs_are_kept_and_a_damaged_or_unwritable_cache_does_no_ha
         return json.loads(done.stdout)
 
     first = train("cache")
-    entries = list((tmp_path / "cache/jaxtrain/xla").iterdir())
+    entries = list((tmp_path / "cache/jaxtrain/xla").glob("*/*"))
     assert entries
     for entry in entries:
         entry.write_bytes(entry.read_bytes()[:100])
     assert train("cache") == train("sales.csv") == first
+    assert max(entry.stat().st_size for entry in entries if entry.exists()) > 100

@@ -81,3 +81,10 @@ def test_balanced_sampling_evens_out_lengths_and_favours_recent_windows():
     assert balanced[:, 0].mean() == pytest.approx(0.5, abs=0.02)
     newer_half = 1 / (1 + np.exp(-1.5))
     assert (balanced[balanced[:, 0] == 0, 1] > 806).mean() == pytest.approx(newer_half, abs=0.02)
+
+
+@pytest.mark.parametrize(("most", "counts"), [(10, [1] * 31), (90, [3] * 30 + [1])])
+def test_validation_scores_some_windows_of_every_series(most, counts):
+    walks = [*np.random.default_rng(0).normal(size=(30, 200)), np.arange(12.0)]
+    places = prepare(walks)[2].validation(most).places()
+    assert np.bincount(places.series).tolist() == counts

@@ -8,6 +8,7 @@ from flax import nnx
 
 import jaxtrain as jt
 from jaxtrain.layers import _convolution
+from jaxtrain.layers._joining import join
 
 RNG = np.random.default_rng(0)
 
@@ -140,3 +141,22 @@ def test_each_way_to_convolve_has_xlas_values_and_gradients(image, kernel, way, 
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     _convolution.convolve(x, kernel)
     assert taken.call_count == 1
+
+
+def test_a_nearly_shut_lstm_gate_still_opens_in_bfloat16():
+    layer = jt.layers.LSTM(1, 1, rngs=nnx.Rngs(0))
+    layer.bias[...] = jnp.array([[-8.0, 0, 9, 9]])
+    narrow = jax.tree.map(lambda x: x.astype(jnp.bfloat16), layer)
+    assert float(narrow(jnp.zeros((1, 1, 1)))[0, 0, 0]) == pytest.approx(1 / (1 + np.e**8), 0.01)
+
+
+def test_an_lstm_takes_a_batch_without_rows():
+    assert jt.layers.LSTM(3, 2, rngs=nnx.Rngs(0))(jnp.zeros((0, 4, 3))).shape == (0, 4, 2)
+
+
+def test_joining_has_the_values_and_gradients_of_concatenation():
+    parts = [RNG.normal(size=(2, size, 3)).astype("f") for size in (1, 4, 2)]
+    assert_close(
+        value_and_grads(lambda *x: join(x, 1), *parts),
+        value_and_grads(lambda *x: jnp.concatenate(x, 1), *parts),
+    )

@@ -121,7 +121,13 @@ def test_the_feed_forward_network_is_its_layers_applied_in_turn():
     net, rng = FeedForward(spec, hidden=(5, 2), rngs=nnx.Rngs(0)), np.random.default_rng(0)
     net.step_bias[...], net.output.bias[...] = rng.normal(size=(2, 4)), rng.normal(size=3)
     x = rng.normal(size=(7, 6)).astype("f")
-    kernel = net.step_kernel[...].reshape(2, 5, 4)
-    units = np.einsum("ri,uit->rut", np.maximum(net.body[0](x), 0), kernel) + net.step_bias[...]
-    found = net(jt.zoo.Window(x, *[None] * 6))
-    np.testing.assert_allclose(found, net.output(units.swapaxes(1, 2)), atol=1e-5)
+
+    def in_turn(net):
+        first, kernel = jax.nn.relu(net.body[0](x)), net.step_kernel[...].reshape(2, 5, 4)
+        return net.output((jnp.einsum("ri,uit->rut", first, kernel) + net.step_bias[...]).mT)
+
+    found, expected = (
+        jax.value_and_grad(lambda net, apply=apply: jnp.sin(apply(net)).sum())(net)
+        for apply in (lambda net: net(jt.zoo.Window(x, *[None] * 6)), in_turn)
+    )
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), found, expected)
