@@ -1,5 +1,6 @@
 import gzip
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -7,6 +8,7 @@ import pytest
 from numpy import nan
 from numpy.testing import assert_equal
 
+import jaxtrain as jt
 from jaxtrain import JaxtrainError
 from jaxtrain.forecast._input._options import DataOptions
 from jaxtrain.forecast._input._read import describe, read_following, read_panel
@@ -350,7 +352,7 @@ def test_the_series_of_a_wide_table_share_one_future(read, save):
         ("vic_electricity/vic_electricity.csv", {"target": "Demand"}, 1, 52608, "30min"),
         ("ausgrid_weekly/sample.tsf", {}, 299, 156, "W-THU"),
         ("stocknet", {"target": "Close"}, 88, 1304, "B"),
-        ("co2/co2.csv", {}, 1, 2284, "W-SAT"),
+        (Path(jt.__file__).parent / "_demo/co2.csv", {}, 1, 2284, "W-SAT"),
     ],
 )
 def test_public_data_sets_have_their_published_shape(

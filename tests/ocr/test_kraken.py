@@ -43,7 +43,9 @@ def test_an_imported_model_computes_what_kraken_does(file):
 
 
 def test_the_ketos_model_makes_the_errors_that_ketos_counts(real_data):
-    recognizer = jt.ocr.load(real_data / "ocr/kraken_model/french.safetensors", devices=1)
+    if not (model := real_data / "ocr/kraken_model/french.safetensors").exists():
+        pytest.skip("that model is not among the downloads")
+    recognizer = jt.ocr.load(model, devices=1)
     report = recognizer.test(real_data / "ocr/french/test.txt")
     assert report["chars"] == 11477
     assert report["errors"] == pytest.approx(805, abs=5)
