@@ -155,7 +155,7 @@ PARTS = {
 def main() -> None:
     parser = race.parser(__doc__, list(PARTS))
     parser.add_argument("--batch-size", type=int, default=4, help="jaxtrain's")
-    parser.add_argument("--torch-batch-size", type=int, default=2, help="the PyTorch loop's")
+    parser.add_argument("--torch-batch-size", type=int, default=8, help="the PyTorch loop's")
     parser.add_argument("--fit", nargs=3, help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if flags.fit:

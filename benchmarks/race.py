@@ -19,6 +19,12 @@ Rows = Iterator[dict[str, Any]]
 
 OURS = "jaxtrain"
 JAXTRAIN = (sys.executable, harness.HERE / "probe.py")
+# jaxtrain's command line sets glibc up like this. It speeds PyTorch up too, so every side gets it.
+_ALLOCATOR = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_TRIM_THRESHOLD_": "1073741824",
+}
 _LIMIT = """
 import time, jax, numpy as np
 x, square = jax.device_put(np.ones((2048, 2048), "float32")), jax.jit(lambda x: x @ x)
@@ -43,7 +49,7 @@ def measure(*command: object, folder: Path | None = None) -> dict[str, Any]:
     """
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
         folder = folder or Path(scratch)
-        environment = os.environ | {"XDG_CACHE_HOME": str(folder)}
+        environment = os.environ | _ALLOCATOR | {"XDG_CACHE_HOME": str(folder)}
         environment.pop("JAX_COMPILATION_CACHE_DIR", None)
         start, words = time.time(), list(map(str, command))
         done = subprocess.run(words, cwd=folder, env=environment, stdout=log, stderr=log)

@@ -45,6 +45,7 @@ def main(data: str, model: str, seed: str, out: str | None = None) -> None:
     start = time.time()
     predictor = estimator.train(dataset, cache_data=True)
     trained, peak = time.time(), gigabytes()
+    predictor.batch_size = 96  # Quicker than its default.
     forecasts = list(predictor.predict(dataset))
     seen = {
         "train s": trained - start,
