@@ -89,7 +89,7 @@ def train(side: str, epochs: int) -> None:
 
 def mlp(flags: argparse.Namespace) -> race.Rows:
     for side in LOOPS:
-        seen = race.measure(sys.executable, __file__, "--train", side, 2 if flags.quick else 20)
+        seen = race.measure(sys.executable, __file__, "--train", side, 2 if flags.quick else 12)
         flop = 6 * BATCH * WIDTH * (FEATURES + WIDTH + 1)
         yield race.row("MLP", side, seen, STEPS) | {"flop": flop}
 

@@ -34,7 +34,7 @@ def french(flags: argparse.Namespace, folder: Path, part: str, count: int) -> Pa
     return listing
 
 
-def training(flags: argparse.Namespace, job: str, preset: str, count: int) -> race.Rows:
+def training(flags: argparse.Namespace, job: str, preset: str, count: int, batch: int) -> race.Rows:
     """Both sides dewarp, validate and save, and neither augments."""
     from jaxtrain.zoo._vgsl._syntax import PRESETS
 
@@ -45,7 +45,7 @@ def training(flags: argparse.Namespace, job: str, preset: str, count: int) -> ra
         shared = ["-t", lines, "-e", french(flags, folder, "val", count // 8), "-s", spec]
         shared += ["-f", "path", "-u", "NFD", "-q", "fixed", "-N", epochs, "-o", "run"]
         count = len(lines.read_text().splitlines())
-        own = ["--dewarp", "--no-augment", "-B", flags.batch_size]
+        own = ["--dewarp", "--no-augment", "-B", flags.batch_size or batch]
         seen = race.measure(*race.JAXTRAIN, "ocr", "train", *shared, *own, folder=folder)
         flop = 6 * mean_products(folder / "run", lines)
         yield race.row(job, race.OURS, seen, count) | {"flop": flop}
@@ -82,7 +82,7 @@ def reading(flags: argparse.Namespace) -> race.Rows:
 
 def in_memory(flags: argparse.Namespace) -> race.Rows:
     spec, epochs = (TINY, 2) if flags.quick else (SMALL, 6)
-    seen = race.measure(sys.executable, __file__, "--fit", spec, flags.batch_size, epochs)
+    seen = race.measure(sys.executable, __file__, "--fit", spec, flags.batch_size or 16, epochs)
     yield race.row("in memory", race.OURS, seen, LINES_PER_EPOCH) | {"flop": seen["flop"]}
     if not flags.no_peer:
         python = harness.peer_environment(flags, "gluonts") / "python"
@@ -145,16 +145,18 @@ def products(net: object, width: float) -> float:
 
 
 PARTS = {
-    "train": partial(training, job="train", preset=SMALL, count=1000),
+    "train": partial(training, job="train", preset=SMALL, count=1000, batch=4),
     "memory": in_memory,
     "read": reading,
-    "large": partial(training, job="train, large", preset="kraken", count=48),
+    "large": partial(training, job="train, large", preset="kraken", count=48, batch=2),
 }
 
 
 def main() -> None:
     parser = race.parser(__doc__, list(PARTS))
-    parser.add_argument("--batch-size", type=int, default=4, help="jaxtrain's")
+    parser.add_argument(
+        "--batch-size", type=int, help="jaxtrain's; by default its best for each part"
+    )
     parser.add_argument("--torch-batch-size", type=int, default=8, help="the PyTorch loop's")
     parser.add_argument("--fit", nargs=3, help=argparse.SUPPRESS)
     flags = parser.parse_args()

@@ -98,4 +98,6 @@ def aged(estimator: Estimator, anchor: Anchor, norm: jax.Array) -> Anchor:
 
 def global_norm(tree: Any) -> jax.Array:
     wide = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), tree)
-    return optax.tree.norm(wide)
+    # One product for each array is a third of the kernels that squaring and summing take.
+    squares = (jnp.vdot(x, x, precision="highest").real for x in jax.tree.leaves(wide))
+    return jnp.sqrt(sum(squares))
