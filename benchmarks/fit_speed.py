@@ -6,7 +6,7 @@ Rates are in steps a second. Every side shuffles, takes Adam steps and reads eac
 import argparse
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -87,20 +87,27 @@ def train(side: str, epochs: int) -> None:
     probe.save()
 
 
-def mlp(flags: argparse.Namespace) -> race.Rows:
-    for side in LOOPS:
-        seen = race.measure(sys.executable, __file__, "--train", side, 2 if flags.quick else 12)
+def mlp(flags: argparse.Namespace, job: str, sides: Sequence[str], *settings: str) -> race.Rows:
+    for side in sides:
+        command = sys.executable, __file__, "--train", side, 2 if flags.quick else 12
         flop = 6 * BATCH * WIDTH * (FEATURES + WIDTH + 1)
-        yield race.row("MLP", side, seen, STEPS) | {"flop": flop}
+        yield race.row(job, side, race.measure("env", *settings, *command), STEPS) | {"flop": flop}
+
+
+PARTS = {
+    "default": lambda flags: mlp(flags, "MLP", list(LOOPS)),
+    # The two quick loops are both quicker so, since their kernels are too small to share out.
+    "one-thread": lambda flags: mlp(flags, "MLP, one thread", list(LOOPS)[:2], "PJRT_NPROC=1"),
+}
 
 
 def main() -> None:
-    parser = race.parser(__doc__, ["mlp"], data=False, peer=False)
+    parser = race.parser(__doc__, list(PARTS), data=False, peer=False)
     parser.add_argument("--train", nargs=2, help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if flags.train:
         return train(flags.train[0], int(flags.train[1]))
-    return race.run(flags, {"mlp": mlp})
+    return race.run(flags, PARTS)
 
 
 if __name__ == "__main__":
