@@ -3,6 +3,10 @@ from pathlib import Path
 
 import jax
 import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
 
 jax.config.update("jax_num_cpu_devices", 4)
 # The tests' programs are tiny, so optimising their machine code takes longer than it saves.

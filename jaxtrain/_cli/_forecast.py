@@ -5,16 +5,15 @@ import sys
 from typing import Any
 
 import click
-import pandas as pd
 
 import jaxtrain.forecast as library
 from jaxtrain._cli._flags import option_flags, training_flags
 from jaxtrain._cli._output import json_flag, print_json, print_summary, run_summary
 from jaxtrain._cli._runtime import set_up_cpu, set_up_cpu_to_predict
-from jaxtrain._core._files import local_path, write_whole
 from jaxtrain._core._notes import is_leader
+from jaxtrain.data._writing import as_csv, write_table
 from jaxtrain.forecast._cutoffs import CUTOFFS
-from jaxtrain.forecast._frames import as_csv, column_of
+from jaxtrain.forecast._frames import column_of
 from jaxtrain.forecast._input._options import COVARIATE_ROLES, DataOptions
 from jaxtrain.forecast._metrics import DECILES, SCORED_LEVELS
 from jaxtrain.forecast._options import ForecastOptions
@@ -35,7 +34,9 @@ _columns = option_flags(DataOptions, without=(*COVARIATE_ROLES, "categorical"))
 _future = click.option("--future", metavar="FILE", help="Known covariates of the steps ahead.")
 _plot = click.option("--plot", metavar="FILE", help="Also draw a few series, as PNG, SVG or PDF.")
 _series = click.option("--series", multiple=True, metavar="ID", help="A series to draw.")
-_per_series = click.option("--per-series", metavar="FILE", help="Write each series' scores as CSV.")
+_per_series = click.option(
+    "--per-series", metavar="FILE", help="Write each series' scores, as CSV, Parquet or .xlsx."
+)
 _quantiles = click.option(
     "--quantiles", callback=_levels, metavar="Q,...", help="Levels to print.  [default: deciles]"
 )
@@ -87,6 +88,7 @@ def train(data: str, out: str, threads: int | None, as_json: bool, **options: An
 @click.option("--samples", type=int, metavar="N", help="Print N sample paths instead.")
 @click.option("--paths", default=PATHS, show_default=True, help="Paths behind DeepAR's quantiles.")
 @click.option("--seed", default=0, help="Seeds the sample paths.")
+@click.option("--out", metavar="FILE", help="Write them here instead, as CSV, Parquet or .xlsx.")
 @_plot
 @_series
 @_columns
@@ -97,6 +99,7 @@ def predict(
     samples: int | None,
     paths: int,
     seed: int,
+    out: str | None,
     plot: str | None,
     series: tuple[str, ...],
     **inputs: Any,
@@ -109,8 +112,8 @@ def predict(
     else:
         frame = forecaster.sample(data, samples, seed=seed, **inputs)
     if plot:
-        forecaster.plot(data, series=series or None, file=plot, **inputs)
-    sys.stdout.write(as_csv(frame))
+        forecaster.plot(data, series=series or None, file=plot, paths=paths, seed=seed, **inputs)
+    write_table(frame, out) if out else sys.stdout.write(as_csv(frame))
 
 
 @forecast.command()
@@ -139,7 +142,8 @@ def test(
     scores = forecaster.test(data, actuals, **inputs)
     if plot:
         forecaster.plot(data, actuals, series=series or None, file=plot, **inputs)
-    _write_table(scores.per_series, per_series)
+    if per_series:
+        write_table(scores.per_series, per_series)
     print_json(scores) if as_json else click.echo(scores)
 
 
@@ -178,14 +182,10 @@ def backtest(
         return None
     columns = {field.name: options[field.name] for field in dataclasses.fields(DataOptions)}
     scores = library.score(frame, data, season=options["season"], **columns)
-    _write_table(scores.per_series, per_series)
+    if per_series:
+        write_table(scores.per_series, per_series)
     if as_json:
         return print_json(scores)
     unasked = [column_of(level) for level in SCORED_LEVELS if level not in quantiles]
     sys.stdout.write(as_csv(frame.drop(columns=unasked)))
     return click.echo(scores, err=True)
-
-
-def _write_table(table: pd.DataFrame, file: str | None) -> None:
-    if file is not None:
-        write_whole(local_path(file), as_csv(table).encode())

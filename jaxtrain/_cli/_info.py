@@ -9,10 +9,13 @@ from jaxtrain._core._run_folder import RunFolder
 
 @click.command()
 @click.argument("run")
+@click.option("--plot", metavar="FILE", help="Also draw its curves, as PNG, SVG or PDF.")
 @json_flag
-def info(run: str, as_json: bool) -> None:
+def info(run: str, plot: str | None, as_json: bool) -> None:
     """Describe the run folder RUN. With --json, that includes its whole configuration."""
     recorded, loaded = RunFolder(run).read_info(), load_run(run)
+    if plot:
+        loaded.plot(file=plot)
     summary = run_summary(loaded) | {"best": loaded.best}
     shown = ("devices", "processes", "format", "versions", *["config"] * as_json)
     print_summary(summary | {name: recorded.get(name) for name in shown}, as_json)

@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from jaxtrain._core._cores import usable_cores
 from jaxtrain._core._files import cache_folder
 
 _VARIABLE = "JAX_COMPILATION_CACHE_DIR"
@@ -36,9 +37,8 @@ def follow_threads() -> None:
 
 
 def _threads() -> str:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     given = os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or ""
-    return f"threads-{given if given.isdigit() else cores}"
+    return f"threads-{given if given.isdigit() else usable_cores()}"
 
 
 def _mend_quietly(root: Path) -> None:

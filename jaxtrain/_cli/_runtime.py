@@ -8,7 +8,7 @@ import jax
 
 from jaxtrain._cli._process import has_accelerator
 from jaxtrain._cli._programs import follow_threads
-from jaxtrain._core._devices import usable_cores
+from jaxtrain._core._cores import usable_cores
 from jaxtrain._core._errors import check_count
 from jaxtrain._core._hosts import gather, host_count, is_coordinator
 from jaxtrain._core._notes import is_leader

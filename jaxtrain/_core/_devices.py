@@ -1,6 +1,5 @@
 """The devices of a run: choosing them, placing arrays on them, and `pmap`."""
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -52,10 +51,6 @@ class Devices:
         # Donating an alias deletes its source, and donating one buffer twice crashes.
         placed = jax.device_put(tree, self._replicated)
         return _copy(placed) if copy else placed
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _choose(choice: DeviceChoice) -> list[Any]:

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxtrain._core._errors import InputError, InputTypeError, check_count, check_number
-from jaxtrain._core._fit import check_seed, fit
+from jaxtrain._core._errors import InputError, InputTypeError, check_count, check_number, check_seed
+from jaxtrain._core._fit import fit
 from jaxtrain._core._model import Model
 from jaxtrain._core._run import Run
 from jaxtrain._core._step import Objective

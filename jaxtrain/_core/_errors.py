@@ -1,8 +1,11 @@
 """Errors that a user can mend, and the checks that raise them."""
 
+import contextlib
 import difflib
 import math
 import numbers
+import re
+import shlex
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -52,9 +55,15 @@ class DivergedError(JaxtrainError, FloatingPointError):
 
 
 def missing_extra(what: str, extra: str) -> MissingExtraError:
-    return MissingExtraError(
-        f"{what} needs the {extra} extra. In jaxtrain's checkout, run: pip install '.[{extra}]'"
-    )
+    """The command names the extra's packages, so that it works however jaxtrain was installed."""
+    from importlib import metadata
+
+    packages = []
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        pairs = (line.partition(";") for line in metadata.requires("jaxtrain") or ())
+        packages = [name.strip() for name, _, when in pairs if extra in re.findall(r"\w+", when)]
+    command = shlex.join(["pip", "install", *(packages or [f".[{extra}]"])])
+    return MissingExtraError(f"{what} needs jaxtrain's {extra} extra. Run: {command}")
 
 
 def some(items: Iterable[object], limit: int = 5, separator: str = ", ") -> str:
@@ -82,6 +91,12 @@ def check_count(name: str, value: Any, minimum: int = 1) -> None:
     """Raise unless `value` is a whole number of at least `minimum`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise InputError(f"{name} must be a whole number of at least {minimum}; got {value!r}.")
+
+
+def check_seed(seed: int) -> None:
+    check_count("seed", seed, 0)
+    if seed >= 2**32:
+        raise InputError(f"seed must be below 2**32; got {seed}.")
 
 
 def check_number(

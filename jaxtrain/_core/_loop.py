@@ -20,22 +20,11 @@ from jaxtrain._core._phases import Phase
 from jaxtrain._core._progress import Progress
 from jaxtrain._core._referee import Referee
 from jaxtrain._core._report import Outcome, Report
+from jaxtrain._core._settings import Settings
 from jaxtrain._core._signals import Abandoned, Signals
 from jaxtrain.data._sources import epoch_rng
 
 _LOG = logging.getLogger("jaxtrain")
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Rules:
-    """When the loop evaluates and calls back. `fit` documents the fields."""
-
-    seeds: Sequence[int]  # One for each member.
-    eval_every: int | None
-    keep_every: int | None
-    on_step: Callable[[Record], object] | None
-    on_step_every: int
-    on_epoch: Callable[[Record], object] | None
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -47,7 +36,8 @@ class Loop:
 
     model: Model
     train: Phase
-    rules: Rules
+    settings: Settings
+    seeds: Sequence[int]  # One for each member.
     referee: Referee
     evaluator: Evaluator
     journal: Journal | None
@@ -55,7 +45,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self.state, self.ledger = self.referee.state, self.referee.ledger
-        own = self.rules.eval_every, self.rules.on_step and self.rules.on_step_every
+        own = self.settings.eval_every, self.settings.on_step and self.settings.on_step_every
         # All processes must cut their calls alike, even if only one has a callback.
         self._pauses = tuple({every for each in gather(own) for every in each if every})
         self._signals = Signals()
@@ -81,10 +71,10 @@ class Loop:
         return snapshot
 
     def _epoch(self) -> None:
-        ledger, rules = self.ledger, self.rules
+        ledger, settings = self.ledger, self.settings
         epoch = ledger.epoch + 1
         plan = partial(self.train.feed.calls, skip=ledger.position, step=ledger.step)
-        each = [plan(epoch_rng(seed, epoch), pause_every=self._pauses) for seed in rules.seeds]
+        each = [plan(epoch_rng(seed, epoch), pause_every=self._pauses) for seed in self.seeds]
         calls = side_by_side(each) if ledger.members else each[0]
         self._between_calls(epoch)
         while self.referee.active and (call := next(calls, None)) is not None:
@@ -96,11 +86,11 @@ class Loop:
             raise InputError(
                 f"train gave no batches in epoch {epoch}. Each iteration over it must start again."
             )
-        due = ledger.unevaluated and (rules.eval_every is None or epoch in self.referee.epochs)
+        due = ledger.unevaluated and (settings.eval_every is None or epoch in self.referee.epochs)
         record = self._evaluate(epoch) if due else None
         ledger.epoch, ledger.position = epoch, 0
         self.referee.end_round()
-        if self.journal and rules.keep_every and epoch % rules.keep_every == 0:
+        if self.journal and settings.keep_every and epoch % settings.keep_every == 0:
             self.journal.keep_epoch(epoch, self.state.model_arrays())
         if record is not None:
             self._announce(record)
@@ -111,17 +101,19 @@ class Loop:
         self._in_flight.append((report, count))
         ledger.position += count
         ledger.step += count
-        if self.rules.on_step and ledger.step % self.rules.on_step_every == 0:
+        if self.settings.on_step and ledger.step % self.settings.on_step_every == 0:
             outcomes = self._absorb()
             lines = [_last_step(outcomes[i], epoch, ledger.step) for i in self.referee.active]
-            self._call_back(self.rules.on_step, mean_record(lines) if ledger.members else lines[0])
+            self._call_back(
+                self.settings.on_step, mean_record(lines) if ledger.members else lines[0]
+            )
         else:
             # Reading the call before this one keeps the devices busy and the queue short.
             self._absorb(leave=1)
         self.progress.stepped(epoch, ledger.step)
 
     def _between_calls(self, epoch: int) -> None:
-        every = self.rules.eval_every
+        every = self.settings.eval_every
         if every and self.ledger.unevaluated and self.ledger.step % every == 0:
             record = self._evaluate(epoch)
             self.referee.end_round()
@@ -151,8 +143,8 @@ class Loop:
         if self.journal:
             self.journal.log(record, self._throughput)
         self.progress.evaluated(record, is_best=record is self.ledger.best)
-        if self.rules.on_epoch:
-            self._call_back(self.rules.on_epoch, dict(record))
+        if self.settings.on_epoch:
+            self._call_back(self.settings.on_epoch, dict(record))
         self._timed_from = time.monotonic(), self.referee.rows
 
     def _call_back(self, callback: Callable[[Record], object], record: Record) -> None:

@@ -4,11 +4,18 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any, Self
 
-from jaxtrain._core._errors import InputTypeError, check_choice, check_count, check_number, suggest
+from jaxtrain._core._errors import (
+    InputTypeError,
+    check_choice,
+    check_count,
+    check_number,
+    check_seed,
+    suggest,
+)
 from jaxtrain._core._files import PathLike
-from jaxtrain._core._fit import PRECISIONS, check_seed
 from jaxtrain._core._hosts import on_leader
 from jaxtrain._core._run_folder import RunFolder
+from jaxtrain._core._settings import PRECISIONS
 from jaxtrain._core._stopper import EarlyStopping
 from jaxtrain.optim._named import OPTIMIZERS, NamedOptimizer, named
 from jaxtrain.optim._schedules import SCHEDULES

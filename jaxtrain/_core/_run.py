@@ -1,11 +1,14 @@
 """The result of training, and reading one back from its folder."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxtrain._core._checkpoints import Snapshot, read_epoch, read_snapshot
+from jaxtrain._core._curves import draw_curves
 from jaxtrain._core._errors import InputError, MissingFileError, check_choice
+from jaxtrain._core._figures import saved
 from jaxtrain._core._files import PathLike
 from jaxtrain._core._ledger import Ledger, Record
 from jaxtrain._core._model import Model, assign
@@ -77,9 +80,31 @@ class Run:
             arrays = part_of(arrays, self._member)
         assign(model, arrays, source=str(self.workdir or "The run"))
 
+    def plot(self, metrics: str | Sequence[str] = (), *, file: PathLike | None = None) -> Any:
+        """Draw the training and validation curves, with the best epoch marked.
+
+        Args:
+            metrics: Names in the history. By default, the loss and the monitored metric.
+            file: Also save the figure, as PNG, SVG or PDF.
+
+        Returns:
+            The Matplotlib figure.
+        """
+        members = [(run.history, run.best) for run in self.members or [self] if run.history]
+        if not members:
+            raise InputError(
+                f"{self.workdir} has no epoch to draw yet. Wait for one, or resume it."
+            )
+        monitor = (self.config["stopper"] or {}).get("monitor")
+        names = [metrics] if isinstance(metrics, str) else list(metrics)
+        return saved(draw_curves(members, names or ["loss", monitor or "loss"], monitor), file)
+
     def __repr__(self) -> str:
         epochs = self.history[-1]["epoch"] if self.history else 0
-        parts = ["stopped early" if self.stopped_early else self.status, f"{epochs} epochs"]
+        parts = [
+            "stopped early" if self.stopped_early else self.status,
+            f"{epochs} epoch{'s' * (epochs != 1)}",
+        ]
         if self.best is not None:
             monitor = self.config["stopper"]["monitor"]
             parts.append(f"best {monitor} {self.best_value:.4g} at epoch {self.best_epoch}")

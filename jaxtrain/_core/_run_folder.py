@@ -134,9 +134,8 @@ class RunFolder:
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
         """Make the folder and keep other trainers out. The lock dies with its process."""
-        if self._is_claimed or _storage.is_bucket(
-            self.path
-        ):  # A bucket has neither folders nor locks.
+        # A bucket has neither folders nor locks.
+        if self._is_claimed or _storage.is_bucket(self.path):
             yield
             return
         is_new = not self.path.exists()

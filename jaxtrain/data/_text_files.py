@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import io
 import zlib
 from pathlib import Path
 
@@ -16,25 +17,29 @@ _MARKS = (
 )
 
 
-def read_bytes(path: Path) -> bytes:
-    """Return a file's content, unpacked if it is gzipped."""
+def read_bytes(path: Path, most: int | None = None) -> bytes:
+    """Return a file's content, unpacked if it is gzipped. Raises if that is over `most` bytes."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give a file.")
+    size = -1 if most is None else most + 1
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            content = unpack(file.read(size), str(path), size)
     except (FileNotFoundError, NotADirectoryError):
         raise MissingFileError(f"{path}: no such file. Check the path.") from None
     except OSError as error:
         raise StorageError(f"{path}: could not read ({error.strerror}).") from error
-    return unpack(content, str(path))
+    if len(content) == size:
+        raise InputError(f"{path} is over the limit of {most:,} bytes for such a file. Split it.")
+    return content
 
 
-def unpack(content: bytes, path: str) -> bytes:
-    """Undo gzip, if it was used."""
+def unpack(content: bytes, path: str, size: int = -1) -> bytes:
+    """Undo gzip, if it was used, and stop after `size` bytes."""
     if not content.startswith(b"\x1f\x8b"):
         return content
     try:
-        return gzip.decompress(content)
+        return gzip.GzipFile(fileobj=io.BytesIO(content)).read(size)
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path} is a damaged gzip file ({error}). Copy it again.") from error
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrain._core._errors import InputError, check_count, check_number
+from jaxtrain._core._figures import new_figure
 from jaxtrain.experiments._signal import Analysis, by_date, long_frame, mean_over_deviation
 
 
@@ -97,9 +98,7 @@ def _trades(held: np.ndarray, score: np.ndarray, top: int, drop: int) -> tuple[A
 
 def draw(table: Any) -> Any:
     """Return a Matplotlib figure of a backtest's `by_date`."""
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 5), layout="constrained")
+    figure = new_figure(8, 5)
     growth, excess = figure.subplots(2, sharex=True, height_ratios=[3, 2])
     for name, label in (("return", "portfolio, after costs"), ("benchmark", "benchmark")):
         growth.plot((1 + table[name]).cumprod(), label=label)

@@ -205,8 +205,12 @@ def dotted(value: Any, key: str = "") -> dict[str, Any]:
 def check_name(what: str, name: Any) -> None:
     """Raise unless `name` can only be one file's name."""
     fits = isinstance(name, str) and 0 < len(name.encode(errors="replace")) <= 200
-    if not fits or name.startswith(".") or not name.isprintable() or set(name) & set("/\\"):
+    if not fits or name.startswith(".") or not name.isprintable() or _is_a_path(name):
         raise InputError(
             f"{what} can't be called {name!r:.60}. Give up to 200 characters, without a slash, "
             "and without a dot at the start."
         )
+
+
+def _is_a_path(name: str) -> bool:
+    return "\\" in name or Path(name).name != name  # On Windows, `C:x` is one too.

@@ -1,4 +1,4 @@
-"""Rolling-origin evaluation, and scoring any frame of forecasts."""
+"""Rolling-origin evaluation."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,17 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxtrain._core._errors import InputError, InputTypeError, check_count, some
 from jaxtrain._core._files import PathLike
 from jaxtrain._core._notes import note
 from jaxtrain._core._storage import run_path
 from jaxtrain.forecast import _cutoffs
-from jaxtrain.forecast._frames import check_levels, levels_in
-from jaxtrain.forecast._input._options import DataOptions
-from jaxtrain.forecast._input._read import read_panel
+from jaxtrain.forecast._frames import check_levels
 from jaxtrain.forecast._metrics import DECILES
-from jaxtrain.forecast._panel import Origins, Panel
-from jaxtrain.forecast._scores import Scores, score_windows
 from jaxtrain.forecast._train import check_options, read_for_training, train_on
 
 
@@ -68,76 +63,3 @@ def backtest(
         series.append(np.repeat(origins.series, horizon))
     order = np.argsort(np.concatenate(series), kind="stable")
     return pd.concat(frames).iloc[order].reset_index(drop=True)
-
-
-def score(
-    forecasts: pd.DataFrame, data: Any, *, season: int | None = None, **columns: Any
-) -> Scores:
-    """Score a frame like those of `predict` and `backtest`, whatever made it.
-
-    Args:
-        forecasts: `unique_id`, `ds` and `forecast`, and optionally `cutoff` and `q0.1` and so on.
-            MSIS needs `q0.025` and `q0.975`.
-        data: The whole series, with the history and the actuals.
-        season: For MASE and the baseline. By default, from the frequency.
-        **columns: How to read `data`, as for `train`.
-    """
-    if not isinstance(forecasts, pd.DataFrame):
-        raise InputTypeError(f"forecasts must be a frame; got {type(forecasts).__name__}.")
-    if missing := {"unique_id", "ds", "forecast"} - set(forecasts.columns):
-        raise InputError(f"The forecasts have no column {some(sorted(missing))}.")
-    if forecasts.empty:
-        raise InputError("The forecasts have no rows.")
-    if season is not None:
-        check_count("season", season)
-    panel = read_panel(data, DataOptions.from_keywords(columns))
-    names = forecasts["unique_id"].astype(str)
-    series = pd.Index(panel.ids).get_indexer(names)
-    if (series < 0).any():
-        raise InputError(f"{panel.name} has no series {some(names[series < 0].unique())}.")
-    places = _positions(panel, series, forecasts["ds"])
-    if "cutoff" in forecasts:
-        starts = _positions(panel, series, forecasts["cutoff"]) + 1
-    else:
-        starts = pd.Series(places).groupby(series).transform("min").to_numpy()
-    if ((places < starts) | (starts < 1) | (starts > panel.lengths[series])).any():
-        raise InputError(f"Each forecast must start after a point of its series in {panel.name}.")
-    if (repeated := pd.MultiIndex.from_arrays([series, starts, places]).duplicated()).any():
-        row = forecasts.iloc[repeated.argmax()]
-        raise InputError(
-            f"Series {str(row['unique_id'])!r} has two forecasts for {row['ds']}. Score each "
-            "model on its own, and tell the windows of a backtest apart by a `cutoff` column."
-        )
-    rows, windows = pd.MultiIndex.from_arrays([series, starts]).factorize()
-    levels = levels_in(forecasts)
-    # Steps after the data can't be scored, and a mistyped year would take all the memory.
-    inside = places < panel.lengths[series]
-    steps = (places - starts)[inside]
-    values = np.full((len(windows), steps.max(initial=0) + 1, len(levels)), np.nan)
-    values[rows[inside], steps] = _numbers(forecasts[list(levels.values())])[inside]
-    origins = Origins(*(windows.get_level_values(level).to_numpy() for level in (0, 1)))
-    return score_windows(panel, origins, values, list(levels), season or panel.clock.season)
-
-
-def _positions(panel: Panel, series: np.ndarray, column: pd.Series) -> np.ndarray:
-    """Return the place in its series of each time in a column of the forecasts."""
-    times, clock = pd.Index(column), panel.clock
-    try:
-        if clock.dated and not isinstance(times, pd.DatetimeIndex):
-            times = pd.to_datetime(times, utc=clock.zone is not None)
-        if not times.hasnans:
-            return clock.positions(series, times)
-    except (ValueError, TypeError) as error:
-        kind = "dates" if clock.dated else "whole numbers"
-        raise InputError(
-            f"The forecasts' column {column.name!r} must hold {kind}, as {panel.name} does: {error}"
-        ) from error
-    row = column.index[times.isna().argmax()]
-    raise InputError(f"The forecasts' column {column.name!r} is empty in row {row}.")
-
-
-def _numbers(columns: pd.DataFrame) -> np.ndarray:
-    try:
-        return columns.to_numpy(float)
-    except (ValueError, TypeError) as error:
-        raise InputError(f"The forecasts and their quantiles must be numbers: {error}") from error

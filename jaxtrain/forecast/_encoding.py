@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxtrain._core._errors import InputError, some
+from jaxtrain.forecast._input._options import COVARIATE_ROLES
 from jaxtrain.forecast._panel import Covariate, Panel
 
-ROLES = ("known", "past", "static")
 _LOG = logging.getLogger("jaxtrain")
 _MOST_DEVIATIONS = 20
 
@@ -32,7 +32,7 @@ def learn_encodings(panel: Panel) -> dict[str, Encoding]:
             name: _learn(column, True if role == "static" else with_target)
             for name, column in getattr(panel, role).items()
         }
-        for role in ROLES
+        for role in COVARIATE_ROLES
     }
 
 

@@ -9,17 +9,18 @@ import pandas as pd
 from flax import nnx
 
 from jaxtrain._core._devices import DeviceChoice
-from jaxtrain._core._errors import InputError, check_count, some
+from jaxtrain._core._errors import InputError, check_count, check_seed, some
+from jaxtrain._core._figures import saved
 from jaxtrain._core._files import PathLike
-from jaxtrain._core._fit import check_seed
 from jaxtrain._core._model import Model
 from jaxtrain._core._run import Run
 from jaxtrain._core._team import Team
 from jaxtrain.forecast import _cutoffs, _plots
 from jaxtrain.forecast._frames import check_levels, quantile_columns, step_frame
 from jaxtrain.forecast._future import with_future
+from jaxtrain.forecast._input._following import read_following
 from jaxtrain.forecast._input._options import DataOptions
-from jaxtrain.forecast._input._read import read_following, read_panel
+from jaxtrain.forecast._input._read import read_panel
 from jaxtrain.forecast._metrics import DECILES, SCORED_LEVELS
 from jaxtrain.forecast._network import Forecasting
 from jaxtrain.forecast._panel import Origins, Panel
@@ -164,23 +165,22 @@ class Forecaster:
         future: Any = None,
         series: str | Sequence[str] | None = None,
         file: PathLike | None = None,
+        paths: int = PATHS,
+        seed: int = 0,
         **columns: Any,
     ) -> Any:
         """Draw history, median, bands and actuals for `series`, by default six of them.
 
         Returns the Matplotlib figure, which is also saved if `file` is given.
         """
+        _check_draws(paths, seed)
         cases = self._cases(data, columns, future=future, actuals=actuals, warn=False)
         chosen = _plots.choose_series(cases.panel, series)
         origins = Origins(chosen, cases.origins.positions[chosen])
         few = Cases(cases.panel, origins, self._recipe, warn=False)
-        values = self._predictor.quantiles(few, _plots.LEVELS)
-        figure = _plots.draw(
-            cases.panel, origins, values, max(4 * self.horizon, 2 * self.season, 24)
-        )
-        if file is not None:
-            _plots.save(figure, file)
-        return figure
+        values = self._predictor.quantiles(few, _plots.LEVELS, paths, seed)
+        history = max(4 * self.horizon, 2 * self.season, 24)
+        return saved(_plots.draw(cases.panel, origins, values, history), file)
 
     def _set_runs(self, run: Run, refit: Run | None = None) -> None:
         """Also leave out an ensemble's members that diverged, or that never had a finite score."""

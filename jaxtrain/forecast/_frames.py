@@ -49,18 +49,3 @@ def quantile_columns(
     """Name the median and the `shown` levels of an array whose last axis is `levels`."""
     at = dict(zip(levels, np.moveaxis(values, -1, 0), strict=True))
     return {"forecast": at[0.5]} | {column_of(level): at[level] for level in shown}
-
-
-def as_csv(frame: pd.DataFrame) -> str:
-    """Return CSV with ISO 8601 times, which are plain dates where all are at midnight."""
-    times = frame.select_dtypes(["datetime", "datetimetz"])
-    dates_only = all(x.dt.tz is None and x.eq(x.dt.normalize()).all() for _, x in times.items())
-
-    def as_text(column: pd.Series) -> np.ndarray:
-        places, distinct = column.factorize()
-        return np.array([(time.date() if dates_only else time).isoformat() for time in distinct])[
-            places
-        ]
-
-    texts = {name: as_text(column) for name, column in times.items()}
-    return frame.assign(**texts).to_csv(index=False, lineterminator="\n")

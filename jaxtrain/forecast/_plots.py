@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrain._core._errors import InputError, suggest
-from jaxtrain._core._files import PathLike, local_path, writing
+from jaxtrain._core._figures import add_legend, new_figure
 from jaxtrain.forecast._panel import Origins, Panel
 
 LEVELS = (0.025, 0.1, 0.25, 0.5, 0.75, 0.9, 0.975)
@@ -31,12 +31,11 @@ def choose_series(panel: Panel, names: str | Sequence[str] | None) -> np.ndarray
 def draw(panel: Panel, origins: Origins, quantiles: np.ndarray, history: int) -> Any:
     """Return a Matplotlib figure with a plot for each origin. `quantiles` are at `LEVELS`."""
     from matplotlib import dates
-    from matplotlib.figure import Figure
 
     count, horizon = quantiles.shape[:2]
     columns = 1 if count < 4 else 2
     rows = -(-count // columns)
-    figure = Figure(figsize=(5 + 4 * columns, 1.2 + 2.3 * rows), layout="constrained")
+    figure = new_figure(5 + 4 * columns, 1.2 + 2.3 * rows)
     for place, (index, origin, bands) in enumerate(zip(*origins, quantiles, strict=True)):
         axes = figure.add_subplot(rows, columns, place + 1)
         steps = np.arange(max(origin - history, 0), origin + horizon)
@@ -61,20 +60,5 @@ def draw(panel: Panel, origins: Origins, quantiles: np.ndarray, history: int) ->
             axes.plot(ahead, values[-horizon:], color="tab:orange", label="actual", **marks)
         axes.set_title(panel.ids[index], loc="left", fontsize="medium", parse_math=False)
         axes.spines[["top", "right"]].set_visible(False)
-    labelled = {
-        label: handle
-        for axes in figure.axes
-        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
-    }
-    figure.legend(labelled.values(), labelled, loc="outside lower center", ncols=6, frameon=False)
+    add_legend(figure)
     return figure
-
-
-def save(figure: Any, file: PathLike) -> None:
-    path = local_path(file)
-    formats = figure.canvas.get_supported_filetypes()
-    if path.suffix.lower().lstrip(".") not in formats:
-        raise InputError(f"{file}: a plot's name must end in .png, .svg, .pdf or .jpg.")
-    with writing(file):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path, dpi=120)

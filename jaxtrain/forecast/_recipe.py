@@ -7,14 +7,9 @@ import numpy as np
 
 from jaxtrain._core._errors import InputError
 from jaxtrain.forecast import _calendar
-from jaxtrain.forecast._encoding import (
-    ROLES,
-    Encoding,
-    count_categories,
-    count_numbers,
-    learn_encodings,
-)
+from jaxtrain.forecast._encoding import Encoding, count_categories, count_numbers, learn_encodings
 from jaxtrain.forecast._heads import HEADS, Head
+from jaxtrain.forecast._input._options import COVARIATE_ROLES
 from jaxtrain.forecast._options import ForecastOptions
 from jaxtrain.forecast._panel import Panel
 from jaxtrain.zoo import ForecastSpec, _registry
@@ -80,7 +75,7 @@ def choose_head(options: ForecastOptions) -> str:
     network = _registry.find(options.model)
     name = _registry.identify(options.model)["model"]
     _registry.check_options(network, options.model_options)
-    for role in ROLES:
+    for role in COVARIATE_ROLES:
         if getattr(options, role) and role not in trait(network, "covariates"):
             raise InputError(
                 f"The {name} network can't use {role} covariates "

@@ -10,6 +10,7 @@ from typing import Any
 
 from etils.epath import Path
 
+from jaxtrain._core._devices import DeviceChoice
 from jaxtrain._core._errors import InputError
 from jaxtrain._core._files import PathLike, writing
 from jaxtrain._core._model import Model
@@ -27,12 +28,14 @@ _CALIBRATION = "calibration.json"
 _LOG = logging.getLogger("jaxtrain")
 
 
-def load(workdir: PathLike) -> Forecaster:
+def load(workdir: PathLike, *, devices: DeviceChoice = None) -> Forecaster:
     """Open a run that `jt.forecast.train` wrote: its refit if it has one, else its best epoch."""
     run = load_run(workdir, kind=KIND)
     recipe = Recipe.from_config(run.config["task"])
     members = run.config.get("members", 1)
-    forecaster = Forecaster(recipe, _registry.find(**recipe.network), members=members)
+    forecaster = Forecaster(
+        recipe, _registry.find(**recipe.network), devices=devices, members=members
+    )
     run.restore(forecaster.model)
     forecaster._set_runs(run)
     folder, source = RunFolder(workdir).path, fingerprint(forecaster.model)

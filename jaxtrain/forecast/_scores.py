@@ -1,7 +1,6 @@
 """The report on a set of forecasts."""
 
-import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,7 @@ from jaxtrain.forecast._metrics import METRICS, SCORED_LEVELS, mase_units, measu
 from jaxtrain.forecast._panel import Origins, Panel
 
 
-@dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class Scores(Mapping[str, Any]):
+class Scores(dict[str, Any]):
     """A dict of the overall metrics, which prints as a table.
 
     Besides the metrics it has `seasonal_naive` (the same metrics for that baseline), `season`,
@@ -23,17 +21,9 @@ class Scores(Mapping[str, Any]):
         per_series: One row a series, with the baseline's columns prefixed by `seasonal_naive_`.
     """
 
-    _overall: dict[str, Any]
-    per_series: pd.DataFrame
-
-    def __getitem__(self, name: str) -> Any:
-        return self._overall[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._overall)
-
-    def __len__(self) -> int:
-        return len(self._overall)
+    def __init__(self, overall: Mapping[str, Any], per_series: pd.DataFrame) -> None:
+        super().__init__(overall)
+        self.per_series = per_series
 
     def __repr__(self) -> str:
         lines = [f"{'':10}{'model':>12}{'seasonal naive':>16}"]

@@ -30,11 +30,6 @@ class Codec:
         self._longest_code = max(map(len, self._entries))
 
     @classmethod
-    def from_texts(cls, texts: Iterable[str]) -> "Codec":
-        """Give each character of `texts` one label."""
-        return cls(sorted({character for text in texts for character in text}))
-
-    @classmethod
     def load(cls, file: PathLike) -> "Codec":
         """Read a JSON object or list, as `Codec` takes them. kraken's codec files are such."""
         text = read_text(local_path(file))
@@ -43,7 +38,7 @@ class Codec:
             if not isinstance(entries, dict | list):
                 raise InputError("It is not an object or a list.")
             return cls(entries)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise InputError(
                 f'{file} is not a codec, such as {{"a": [1], "ch": [2]}}. {error}'
             ) from None
@@ -66,9 +61,9 @@ class Codec:
             raise InputError(f"The codec has no label for {error} in {text!r}.") from None
 
     def decode(self, labels: Iterable[int]) -> str:
-        return "".join(entry for entry, _, _ in self.spans(labels))
+        return "".join(entry for entry, _, _ in self._spans(labels))
 
-    def spans(self, labels: Iterable[int]) -> list[tuple[str, int, int]]:
+    def _spans(self, labels: Iterable[int]) -> list[tuple[str, int, int]]:
         """Return each entry with the start and end of its labels. Stray labels are left out."""
         codes = tuple(map(int, labels))
         return [
@@ -77,24 +72,26 @@ class Codec:
             if codes[start:end] in self._entries
         ]
 
-    def adding(self, entries: Iterable[str], first_label: int) -> "Codec":
-        """Return a codec in which each new entry has a new label."""
-        new = sorted(set(entries) - set(self.labels))
-        return Codec(self.labels | {entry: label for label, entry in enumerate(new, first_label)})
-
-    def keeping(self, entries: Iterable[str]) -> "Codec":
-        """Return a codec of just these entries, with labels in the same order and without gaps."""
-        wanted = set(entries)
-        kept = {entry: labels for entry, labels in self.labels.items() if entry in wanted}
-        used = sorted({label for labels in kept.values() for label in labels})
-        numbers = {old: new for new, old in enumerate(used, start=1)}
-        return Codec({entry: [numbers[x] for x in labels] for entry, labels in kept.items()})
-
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Codec) and self.labels == other.labels
 
     def __repr__(self) -> str:
         return f"Codec({len(self.labels)} entries, {self.classes} classes)"
+
+
+def extended(codec: Codec, entries: Iterable[str], first_label: int) -> Codec:
+    """Return a codec in which each new entry has a new label."""
+    new = sorted(set(entries) - set(codec.labels))
+    return Codec(codec.labels | {entry: label for label, entry in enumerate(new, first_label)})
+
+
+def reduced(codec: Codec, entries: Iterable[str]) -> Codec:
+    """Return a codec of just these entries, with labels in the same order and without gaps."""
+    wanted = set(entries)
+    kept = {entry: labels for entry, labels in codec.labels.items() if entry in wanted}
+    used = sorted({label for labels in kept.values() for label in labels})
+    numbers = {old: new for new, old in enumerate(used, start=1)}
+    return Codec({entry: [numbers[x] for x in labels] for entry, labels in kept.items()})
 
 
 def _matches(items: Sequence, known: Mapping, longest: int) -> Iterator[tuple[int, int]]:

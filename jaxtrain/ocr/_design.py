@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtrain._core._errors import InputError, some
 from jaxtrain._core._model import Model, assign
 from jaxtrain.ocr._bidi import usual_direction
-from jaxtrain.ocr._codec import Codec
+from jaxtrain.ocr._codec import Codec, extended, reduced
 from jaxtrain.ocr._input._line import Line
 from jaxtrain.ocr._input._prepare import ImageSettings
 from jaxtrain.ocr._options import OcrOptions
@@ -50,7 +50,7 @@ class Design:
         """Return the recipe with a codec for these training lines."""
         texts = {line: text.to_display(line.text or "") for line in lines}
         if self.loaded is None or self._options.append is not None:
-            codec, outputs_kept = self._codec or Codec.from_texts(texts.values()), 0
+            codec, outputs_kept = self._codec or Codec(sorted(set("".join(texts.values())))), 0
         else:
             codec = self._resized(self.loaded._recipe, texts)
             outputs_kept = 0 if self._options.resize == "both" else self.loaded._recipe.classes
@@ -65,8 +65,8 @@ class Design:
             mend = "Pass --resize add to extend it, or --resize both to fit it to these lines."
             _check_alphabet(before.codec, texts, mend)
         needed = {entry for text in texts.values() for entry in before.codec.split(text)}
-        codec = before.codec.adding(needed, before.classes)
-        return self._codec or (codec.keeping(needed) if self._options.resize == "both" else codec)
+        codec = extended(before.codec, needed, before.classes)
+        return self._codec or (reduced(codec, needed) if self._options.resize == "both" else codec)
 
     def recognizer(self, recipe: Recipe) -> Recognizer:
         """Build the network, with whatever weights it inherits."""

@@ -21,6 +21,7 @@ _SPELLINGS = {
     "resize": {"union": "add", "new": "both"},
     "schedule": {"1cycle": "one-cycle", "reduceonplateau": "reduce-on-plateau"},
 }
+_MOST_PADDING = 1024
 # While CTC emits nothing but blanks and a stray letter or two, a metric stays above this.
 _BLANK_LEVELS = {"val_cer": 0.9, "val_wer": 0.99}
 
@@ -50,6 +51,7 @@ class LineOptions(Options):
                 object.__setattr__(self, name, spellings.get(value.lower(), value.lower()))
         super().__post_init__()
         check_count("padding", self.padding or 0, 0)
+        check_number("padding", self.padding or 0, 0, _MOST_PADDING)
 
     def applied_to(self, settings: Settings) -> Settings:
         given = {name: x for name in vars(settings) if (x := getattr(self, name, None)) is not None}

@@ -31,7 +31,7 @@ class Prediction:
 
 
 def make_prediction(line: Line, marks: Sequence[Mark], frames: int, recipe: Recipe) -> Prediction:
-    spans = recipe.codec.spans(mark.label for mark in marks)
+    spans = recipe.codec._spans(mark.label for mark in marks)
     text, places = recipe.text.from_display("".join(entry for entry, _, _ in spans))
     shown = [marks[start:end] for entry, start, end in spans for _ in entry]
     parts = [shown[place] for place in places]

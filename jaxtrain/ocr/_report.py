@@ -1,8 +1,7 @@
 """Scoring predictions against their transcriptions."""
 
 import collections
-import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rapidfuzz.distance import Levenshtein
@@ -12,6 +11,9 @@ from jaxtrain.ocr._input._line import Line
 from jaxtrain.ocr._text import describe
 
 _CONFUSIONS = 20
+
+Pixels = Callable[[Sequence[int]], list[Any]]
+"""Gives the pixels of the scored lines with these indices."""
 
 
 class Reading(NamedTuple):
@@ -23,8 +25,7 @@ class Reading(NamedTuple):
     errors: int
 
 
-@dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class Report(Mapping[str, Any]):
+class Report(dict[str, Any]):
     """A dict of scores, which prints as a report. Rates are fractions.
 
     It has `cer`, `wer`, `chars`, `words`, `errors`, `insertions`, `deletions`, `substitutions`,
@@ -34,18 +35,9 @@ class Report(Mapping[str, Any]):
         readings: Each scored line's `name`, `truth`, `text` and `errors`.
     """
 
-    _scores: dict[str, Any]
-    readings: list[Reading]
-    _pixels: Callable[[Sequence[int]], list[Any]]  # Of the lines with these indices.
-
-    def __getitem__(self, name: str) -> Any:
-        return self._scores[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._scores)
-
-    def __len__(self) -> int:
-        return len(self._scores)
+    def __init__(self, scores: Mapping[str, Any], readings: list[Reading], pixels: Pixels) -> None:
+        super().__init__(scores)
+        self.readings, self._pixels = readings, pixels
 
     def __repr__(self) -> str:
         return "\n\n".join([self._summary(), *(_table(rows) for rows in self._tables())])
@@ -86,9 +78,7 @@ class Report(Mapping[str, Any]):
         return [table for table in tables if len(table) > 1]
 
 
-def make_report(
-    readings: list[Reading], skipped: Sequence[Line], pixels: Callable[[Sequence[int]], list[Any]]
-) -> Report:
+def make_report(readings: list[Reading], skipped: Sequence[Line], pixels: Pixels) -> Report:
     edits: collections.Counter[tuple[str, str]] = collections.Counter()
     for _, truth, text, _ in readings:
         for edit in Levenshtein.editops(truth, text):

@@ -11,9 +11,14 @@ from typing import Any
 import numpy as np
 from PIL import features
 
-from jaxtrain._core._errors import InputError, MissingFileError, OccupiedError, check_count
+from jaxtrain._core._errors import (
+    InputError,
+    MissingFileError,
+    OccupiedError,
+    check_count,
+    check_seed,
+)
 from jaxtrain._core._files import PathLike, local_path, writing
-from jaxtrain._core._fit import check_seed
 from jaxtrain._core._options import Options, option
 from jaxtrain.data._text_files import read_text
 from jaxtrain.ocr._bidi import direction_of, usual_direction
@@ -107,7 +112,9 @@ def _make_room(folder: Path, overwrite: bool) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         earlier = [file for file in folder.iterdir() if _OWN_FILE.fullmatch(file.name)]
     if earlier and not overwrite:
-        raise OccupiedError(f"{folder} already has lines. Pass --overwrite, or use another folder.")
+        raise OccupiedError(
+            f"{folder} already has lines. Pass --overwrite (overwrite=True), or use another folder."
+        )
     with writing(folder):
         for file in earlier:
             file.unlink()

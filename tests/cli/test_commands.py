@@ -39,7 +39,14 @@ def test_a_forecaster_is_trained_used_and_tested(jaxtrain, files):
     assert len(pd.read_csv("each.csv")) == 2
     assert "seasonal naive" in jaxtrain("forecast test run history.csv actuals.csv").out
 
-    described = jaxtrain("info run --json").json
+    for name, read in (("f.xlsx", pd.read_excel), ("f.parquet", pd.read_parquet)):
+        assert not jaxtrain(
+            f"forecast predict run history.csv --future actuals.csv --out {name}"
+        ).out
+        assert list(read(name)["forecast"]) == pytest.approx(list(frame["forecast"]))
+
+    described = jaxtrain("info run --json --plot curves.svg").json
+    assert "<svg" in Path("curves.svg").read_text()
     assert (described["kind"], described["status"]) == ("forecast", "finished")
     assert "--resume" in jaxtrain(f"forecast train history.csv --out run {QUICK} {NAMED}").err
 

@@ -52,7 +52,7 @@ def test_worked_examples(values, options, stop_epoch, best_epoch):
         assert state.best_value == pytest.approx(values[best_epoch - 1])
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
+@settings(max_examples=60)
 @given(
     values=st.lists(st.sampled_from([NAN, INF, -INF, -1, -0.25, 0, 0.25, 0.5, 2]), max_size=10),
     sign=st.sampled_from([1, -1]),

@@ -1,5 +1,7 @@
+import csv
 import datetime
 import gzip
+import io
 import sys
 
 import numpy as np
@@ -123,7 +125,9 @@ def test_several_sheets_need_the_flag(tmp_path):
 
 def test_a_missing_excel_extra_gives_the_command(read, monkeypatch):
     monkeypatch.setitem(sys.modules, "python_calamine", None)
-    with pytest.raises(JaxtrainError, match=r"pip install '\.\[excel\]'"):
+    with pytest.raises(
+        JaxtrainError, match=r"excel extra. Run: pip install openpyxl python-calamine$"
+    ):
         read("", "book.xlsx")
 
 
@@ -236,7 +240,7 @@ def test_a_header_is_told_from_data(read, content, columns):
     assert list(read(content).columns) == columns
 
 
-@settings(derandomize=True, max_examples=25, deadline=None, database=None)
+@settings(max_examples=25)
 @given(
     cents=st.lists(st.integers(-(10**12), 10**12), min_size=1, max_size=5),
     marks=st.sampled_from([",.", ".,", " ,", "'."]),
@@ -249,7 +253,7 @@ def test_any_amount_survives_any_notation(tmp_path_factory, cents, marks, delimi
     assert list(read_numbers(read_table(path), "amount")) == [cent / 100 for cent in cents]
 
 
-@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@settings(max_examples=60)
 @given(st.lists(st.sampled_from([*'01a,;."- \t\n\n', "2024-03-01", "10:00", "NA"]), max_size=20))
 def test_any_text_is_read_or_refused_with_a_message(tmp_path_factory, pieces):
     path = tmp_path_factory.getbasetemp() / "noise.csv"
@@ -260,3 +264,50 @@ def test_any_text_is_read_or_refused_with_a_message(tmp_path_factory, pieces):
             reader(table, next(iter(table.columns)))
         except JaxtrainError as error:
             assert "noise.csv" in str(error)
+
+
+DATE_FORMS = ["%Y-%m-%d", "%d.%m.%Y", "%m/%d/%y", "%d/%m/%Y", "%d %b %Y", "%Y%m%d"]
+
+
+@given(
+    start=st.dates(datetime.date(1970, 1, 1), datetime.date(2060, 1, 1)),
+    values=st.lists(st.none() | st.integers(-(10**7), 10**7), min_size=1, max_size=40),
+    form=st.sampled_from(DATE_FORMS),
+    marks=st.sampled_from([",.", ".,", " ,"]),
+    gap=st.sampled_from(["", "NA", "n/a", "null", "-"]),
+    header=st.sampled_from([("day", "sales"), (" DAY ", " Sales")]),
+    title=st.sampled_from(["", "Café report\n", "Café report\n\n"]),
+    delimiter=st.sampled_from(",;\t|"),
+    trailing=st.integers(0, 2),
+    end=st.sampled_from(["\n", "\r\n", "\n\n"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+)
+def test_any_mix_of_habits_is_read_rightly_or_names_the_flag(
+    tmp_path_factory,
+    start,
+    values,
+    form,
+    marks,
+    gap,
+    header,
+    title,
+    delimiter,
+    trailing,
+    end,
+    encoding,
+):
+    days = [start + datetime.timedelta(days) for days in range(len(values))]
+    notation = str.maketrans(",.", marks)
+    cells = [gap if x is None else f"{x / 100:,.2f}".translate(notation) for x in values]
+    rows = [header, *zip((day.strftime(form) for day in days), cells, strict=True)]
+    writer = csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator=end)
+    writer.writerows([*row, *[""] * trailing] for row in rows)
+    path = tmp_path_factory.getbasetemp() / "mes ventes é.CSV"
+    path.write_bytes((title + text.getvalue()).encode(encoding))
+
+    table = read_table(path)
+    np.testing.assert_equal(read_numbers(table, table.find("sales")), np.array(values, float) / 100)
+    try:
+        assert dates(table) == list(map(str, days))
+    except JaxtrainError as error:
+        assert "/" in form and all(day.day <= 12 for day in days) and "--date-format" in str(error)

@@ -10,8 +10,9 @@ from numpy.testing import assert_equal
 
 import jaxtrain as jt
 from jaxtrain import JaxtrainError
+from jaxtrain.forecast._input._following import read_following
 from jaxtrain.forecast._input._options import DataOptions
-from jaxtrain.forecast._input._read import describe, read_following, read_panel
+from jaxtrain.forecast._input._read import describe, read_panel
 
 LONG = """unique_id,ds,y
 b,2024-03-04,4

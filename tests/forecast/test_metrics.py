@@ -36,6 +36,14 @@ def test_quantile_metrics_match_a_hand_calculation():
     assert scores["msis"] == pytest.approx((10 + 10 + 40 * 5) / 2 / 2)
 
 
+def test_a_forecast_between_two_steps_is_refused():
+    days = pd.date_range("2024-03-01", periods=20)
+    data = pd.DataFrame({"unique_id": "a", "ds": days, "y": np.arange(20.0)})
+    noon = pd.DataFrame({"unique_id": "a", "ds": days[-2:] + pd.Timedelta("12h"), "forecast": 1})
+    with pytest.raises(jt.JaxtrainError, match=r"2024-03-19 12:00:00, which is between two steps"):
+        jt.forecast.score(noon, data)
+
+
 def test_missing_actuals_are_left_out():
     y, guess = np.array([3, np.nan, 8, 4, np.nan, 7]), np.array([2.0, 99, 6, 5, -99, 9])
     scores = jt.forecast.score(forecasts("a", 3, guess), {"a": [1, 2, *y]})

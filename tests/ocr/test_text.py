@@ -1,3 +1,5 @@
+import json
+
 import bidi
 import pytest
 from bidi.mirror import MIRRORED
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 
 import jaxtrain as jt
 from jaxtrain.ocr._bidi import usual_direction
+from jaxtrain.ocr._codec import reduced
 from jaxtrain.ocr._text import TextSettings, form_of_alphabet
 
 RTL = TextSettings("NFC", usual_dir="R")
@@ -77,7 +80,7 @@ def test_a_codec_maps_many_to_one_and_one_to_many(tmp_path):
     codec = jt.ocr.Codec.load(file)
     assert codec.encode("chéhc") == [3, 4, 5, 2, 1]
     assert codec.decode([3, 4, 5, 4, 2, 9]) == "chéh"
-    assert codec.keeping(["h", "é"]).labels == {"h": (1,), "é": (2, 3)}
+    assert reduced(codec, ["h", "é"]).labels == {"h": (1,), "é": (2, 3)}
 
 
 @pytest.mark.parametrize("content", ['{"a": [0]}', '{"a": []}', '{"": 1}', "{}", '"abc"', "{a"])
@@ -85,3 +88,18 @@ def test_a_bad_codec_file_is_named(content, tmp_path):
     (tmp_path / "codec.json").write_text(content)
     with pytest.raises(jt.JaxtrainError, match=r"codec\.json is not a codec"):
         jt.ocr.Codec.load(tmp_path / "codec.json")
+
+
+@given(st.data(), st.lists(st.text(min_size=2, max_size=3), max_size=5), st.text(min_size=1))
+def test_any_text_survives_a_codec_and_its_file(tmp_path_factory, data, longer, text):
+    entries = data.draw(st.permutations(sorted({*longer, *text, *"".join(longer)})))
+    sizes = data.draw(st.lists(st.integers(1, 3), min_size=len(entries), max_size=len(entries)))
+    # Each has a first label of its own, and any further ones are shared.
+    labels = {
+        x: [i + 2, *[1] * (n - 1)] for i, (x, n) in enumerate(zip(entries, sizes, strict=True))
+    }
+    file = tmp_path_factory.getbasetemp() / "codec.json"
+    file.write_text(json.dumps(labels))
+    codec, text = jt.ocr.Codec.load(file), text.join(["", *longer, ""])
+    assert codec == jt.ocr.Codec(labels)
+    assert codec.decode(codec.encode(text)) == text

@@ -4,8 +4,11 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
+from hypothesis import given
+from hypothesis import strategies as st
 
 import jaxtrain as jt
+from jaxtrain.zoo._vgsl._syntax import blocks, parse
 
 RNG = np.random.default_rng(0)
 
@@ -90,6 +93,13 @@ def test_the_kraken_preset_has_krakens_size():
         ("[1,4,0,1 Lfys2] Do", "Do", "after the closing"),
         ("[1,0,0,1 Lfys2]", "1,0,0,1", "one height"),
         ("[Lfys2]", "Lfys2", "starts with the input"),
+        ("[1,2000,0,1 Lfys2]", "1,2000,0,1", "at most 1,024 pixels high"),
+        ("[1,1,0,1 Lbx99999]", "Lbx99999", "of at most 200,000,000"),
+        ("[1,1,0,1 Cr1,1,9999 Cr9,9,9999]", "Cr9,9,9999", "of at most 200,000,000"),
+        ("[1,48,0,1 Cr1,1,99999]", "Cr1,1,99999", "over 1,000,000"),
+        ("[1,1,0,1 Cr1,3,2,1,1,1,99999]", "Cr1,3,2,1,1,1,99999", "at most 1024"),
+        pytest.param(f"[1,1,0,1 {'(' * 5000}I", "(", "at most 32 deep", id="depth"),
+        pytest.param(f"[1,1,0,1 {'I ' * 500}Do]", "Do", "at most 500 layers", id="layers"),
     ],
 )
 def test_a_bad_spec_points_at_its_block(spec, block, reason):
@@ -97,3 +107,45 @@ def test_a_bad_spec_points_at_its_block(spec, block, reason):
         build(spec)
     *_, shown, marks = str(caught.value).split("\n")
     assert shown[marks.index("^") : len(marks)] == block
+
+
+SIZES = st.sampled_from([0, 1, 1, 1, 2, 2, 3, 4, 10**20])
+FORMS = (
+    "Cr{},{},{} Ct3,{},2,{},{} Mp{},{} Gn{} Lbx{} Gfys{} S1({}x{})1,3 S2(0x{})2,3 A3,{} Do0.{} I"
+)
+BLOCKS = st.builds(str.format, st.sampled_from(FORMS.split()), SIZES, SIZES, SIZES)
+LAYERS = st.recursive(
+    BLOCKS,
+    lambda inner: st.builds(
+        str.format, st.sampled_from(["[{}]", "({})"]), st.lists(inner, min_size=1).map(" ".join)
+    ),
+    max_leaves=4,
+)
+
+
+@given(LAYERS)
+def test_any_sound_spec_survives_printing_and_is_built_or_refused(layers):
+    text = f"[1,4,0,1 {layers} S1(1x0)1,3]"
+    assert str(parse(text)) == text
+    assert parse(str(named := parse(text).with_output(5))) == named
+    try:
+        network = jt.zoo.VGSL(5, vgsl=text, rngs=nnx.Rngs(0))
+    except jt.JaxtrainError as error:
+        assert "^" in str(error)
+    else:
+        shapes = jax.eval_shape(
+            lambda: nnx.clone(network)(np.zeros((2, 4, 64, 1)), np.ones(2, int))
+        )
+        assert (shapes[0].shape[::2], shapes[1].shape) == ((2, 5), (2,))
+
+
+@given(
+    st.lists(BLOCKS | st.sampled_from([*"[]() ,{}x", "1,4,0,1 ", "9" * 5000]) | st.text(max_size=2))
+)
+def test_any_text_is_parsed_or_refused_in_a_few_lines(pieces):
+    try:
+        spec = parse("[" + "".join(pieces))
+    except jt.JaxtrainError as error:
+        assert "spec" in str(error) and len(str(error)) < 1500
+    else:
+        assert list(blocks(parse(str(spec)).body)) == list(blocks(spec.body))

@@ -8,15 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from jaxtrain._core._errors import InputError, some
-from jaxtrain.forecast._input._following import read_following
 from jaxtrain.forecast._input._grid import count_within, locate, to_panel
 from jaxtrain.forecast._input._load import load, open_with, table_of
 from jaxtrain.forecast._input._options import COVARIATE_ROLES, DataOptions
 from jaxtrain.forecast._input._records import Records
 from jaxtrain.forecast._input._spacing import make_clock, ticks_for
 from jaxtrain.forecast._panel import Panel
-
-__all__ = ["describe", "read_following", "read_panel"]
 
 _NO_OPTIONS = DataOptions()
 _LAYOUTS = {

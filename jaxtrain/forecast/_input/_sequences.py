@@ -124,6 +124,10 @@ def _objects(path: Path) -> list[tuple[int, Any]]:
             raise InputError(
                 f"{path}, line {error.lineno}: this is not valid JSON ({error.msg}). Correct it."
             ) from None
+        except (RecursionError, ValueError) as error:  # Too deep, or a number of endless digits.
+            raise InputError(
+                f"{path}, line {line}: this can't be read ({error}). Correct it."
+            ) from None
         objects += [(line, item) for item in (value if isinstance(value, list) else [value])]
     return objects
 

@@ -5,10 +5,12 @@ import scipy
 from PIL import Image, ImageDraw
 
 from jaxtrain._core._errors import InputError
-from jaxtrain.ocr._input._images import same_proportions
+from jaxtrain.ocr._input._images import MOST_PIXELS, same_proportions
 from jaxtrain.ocr._input._line import Region
 
 _STRIP = 8  # The width of the strips that are each straightened as a whole, in pixels.
+_LONGEST_BASELINE = 100_000
+_DISTANCES_AT_ONCE = 10_000_000
 
 
 def cut(page: Image.Image, region: Region, *, black_surround: bool) -> Image.Image:
@@ -60,6 +62,8 @@ def _mesh(baseline: np.ndarray, outline: np.ndarray) -> tuple[tuple[int, int], l
     upper, lower = spine + top * down, spine + bottom * down
     quads = np.hstack([upper[:-1], lower[:-1], lower[1:], upper[1:]]).tolist()
     height = max(int(bottom - top), 1)
+    if len(quads) * _STRIP * height > MOST_PIXELS:
+        raise InputError(f"is too large (over {MOST_PIXELS:,} pixels once straight; redraw it)")
     boxes = [(index * _STRIP, 0, (index + 1) * _STRIP, height) for index in range(len(quads))]
     return (len(quads) * _STRIP, height), list(zip(boxes, quads, strict=True))
 
@@ -67,6 +71,8 @@ def _mesh(baseline: np.ndarray, outline: np.ndarray) -> tuple[tuple[int, int], l
 def _track(baseline: np.ndarray, outline: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return a point for each pixel of the baseline's length, and the direction there."""
     travelled = np.concatenate([[0], np.cumsum(np.hypot(*np.diff(baseline, axis=0).T))])
+    if travelled[-1] > _LONGEST_BASELINE:
+        raise InputError(f"has too long a baseline (over {_LONGEST_BASELINE:,} pixels; redraw it)")
     if travelled[-1] < 2:
         return baseline[:1], np.array([[1.0, 0.0]])
     steps = np.arange(travelled[-1])
@@ -85,6 +91,8 @@ def _project(
     """Return how far along the baseline, and how far below it, points of the outline are."""
     shares = np.linspace(0, 1, max(256 // len(outline), 1), endpoint=False)[:, None, None]
     points = (outline + shares * (np.roll(outline, -1, axis=0) - outline)).reshape(-1, 2)
-    nearest = ((centres**2).sum(axis=1) - 2 * points @ centres.T).argmin(axis=1)
+    parts = np.array_split(points, len(points) * len(centres) // _DISTANCES_AT_ONCE + 1)
+    squares = (centres**2).sum(axis=1)
+    nearest = np.concatenate([(squares - 2 * part @ centres.T).argmin(axis=1) for part in parts])
     (x, y), (cos, sin) = (points - centres[nearest]).T, along[nearest].T
     return nearest + x * cos + y * sin, y * cos - x * sin

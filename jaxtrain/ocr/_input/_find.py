@@ -21,8 +21,9 @@ from jaxtrain._core._files import local_path
 from jaxtrain.data._text_files import read_text
 from jaxtrain.ocr._input._images import SUFFIXES
 from jaxtrain.ocr._input._line import Line
-from jaxtrain.ocr._input._pages import NotAPageError, read_page
+from jaxtrain.ocr._input._pages import read_page
 from jaxtrain.ocr._input._transcriptions import GT_SUFFIX
+from jaxtrain.ocr._input._xml import OtherXmlError
 
 _LOG = logging.getLogger("jaxtrain")
 # File names change their Unicode form when they move between systems.
@@ -108,18 +109,16 @@ class _Finder:
     def _on_page(self, path: Path, name: str) -> list[Line]:
         try:
             image, lines = read_page(path, name)
-        except NotAPageError as error:
+        except OtherXmlError as error:
             self._other_xml.append(f"{name}: {error}")
             return []
         except JaxtrainError as error:
             self._page_images |= {realpath(path.with_suffix(suffix)) for suffix in SUFFIXES}
             return [Line(name, problem=f"is not a readable page file ({error})")]
         if image is not None:
-            self._page_images.add(realpath(image))
+            self._page_images.add(page := realpath(image))
             # Transkribus exports each page as both ALTO and PAGE.
-            if lines and self._described.setdefault(realpath(image), realpath(path)) != realpath(
-                path
-            ):
+            if lines and self._described.setdefault(page, realpath(path)) != realpath(path):
                 self._repeats.append(name)
                 return []
         return lines

@@ -9,6 +9,7 @@ from PIL import ExifTags, Image, ImageOps
 from jaxtrain._core._errors import InputError
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".jp2")
+MOST_PIXELS = 175_000_000  # Just under Pillow's own limit, which only a global setting moves.
 
 
 def open_image(source: Any, mode: str, stated_size: Any = None) -> Image.Image:
@@ -19,17 +20,26 @@ def open_image(source: Any, mode: str, stated_size: Any = None) -> Image.Image:
     try:
         if isinstance(source, Path):
             with Image.open(source) as opened:
-                return _flat(_upright(opened, stated_size)).convert(mode)
+                return _flat(_upright(_within_limit(opened), stated_size)).convert(mode)
         image = source if isinstance(source, Image.Image) else _from_array(np.asarray(source))
-        return _flat(_upright(image, None)).convert(mode)
+        return _flat(_upright(_within_limit(image), None)).convert(mode)
     except FileNotFoundError:
         raise InputError("does not exist") from None
+    except Image.DecompressionBombError:
+        raise InputError(f"is too large (over {MOST_PIXELS:,} pixels; scale it down)") from None
     except Exception as error:  # Pillow's decoders raise all kinds on a damaged file.
         raise InputError(f"is not a readable image ({error})") from error
 
 
 def same_proportions(size: Any, other: Any) -> bool:
     return abs(size[0] * other[1] / (size[1] * other[0]) - 1) < 0.05
+
+
+def _within_limit(image: Image.Image) -> Image.Image:
+    """A file's header gives its size, so nothing has been decoded yet."""
+    if image.width * image.height > MOST_PIXELS:
+        raise Image.DecompressionBombError
+    return image
 
 
 def _upright(image: Image.Image, stated_size: Any) -> Image.Image:

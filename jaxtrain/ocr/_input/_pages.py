@@ -7,19 +7,16 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 from urllib.parse import unquote
-from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 import numpy as np
 
 from jaxtrain._core._errors import InputError
-from jaxtrain.data._text_files import decode, read_bytes
 from jaxtrain.ocr._input._images import SUFFIXES
 from jaxtrain.ocr._input._line import Line, Region
+from jaxtrain.ocr._input._xml import read_xml
 
-
-class NotAPageError(InputError):
-    """The file is sound XML of another kind."""
+_MOST_POINTS = 10_000
 
 
 class Page(NamedTuple):
@@ -28,10 +25,8 @@ class Page(NamedTuple):
 
 
 def read_page(file: Path, name: str) -> Page:
-    root = _parse(file)
+    root = read_xml(file, ("alto", "PcGts"))
     page = root.find(".//Page")
-    if root.tag not in ("alto", "PcGts"):
-        raise NotAPageError(f"its root is <{root.tag}>, not ALTO's <alto> or PAGE's <PcGts>")
     if page is None or len(root.findall(".//Page")) > 1:
         raise InputError("it must describe exactly one <Page>")
     if is_alto := root.tag == "alto":
@@ -56,26 +51,6 @@ def read_page(file: Path, name: str) -> Page:
         missing = f"has no page image ({stated or 'none is named'}; put it beside the XML file)"
         lines.append(line if image else line.failing(missing))
     return Page(image, lines)
-
-
-def _parse(file: Path) -> Element:
-    content = read_bytes(file)
-    # A file that was saved again keeps its declaration, so that is the last thing to trust.
-    declared = re.match(rb"<\?xml[^>]*encoding=.([\w-]+)", content)
-    try:
-        text = content.decode("utf-8-sig") if b"\0" not in content else decode(content, file.name)
-    except UnicodeDecodeError:
-        try:
-            text = content.decode(declared[1].decode() if declared else "utf-8")
-        except (UnicodeError, LookupError):
-            text = decode(content, file.name)
-    try:
-        root = ElementTree.fromstring(text.strip("\ufeff \t\r\n\x1a"))
-    except ElementTree.ParseError as error:
-        raise InputError(f"{error}; export it again") from None
-    for element in root.iter():
-        element.tag = element.tag.rpartition("}")[2]
-    return root
 
 
 def _find_image(file: Path, stated: str) -> Path | None:
@@ -143,6 +118,8 @@ def _points(text: str) -> np.ndarray:
     values = np.array(re.sub(r"[(),]", " ", text).split(), float)
     if len(values) % 2 or not np.isfinite(values).all():
         raise ValueError(f"{text:.40} is not pairs of numbers")
+    if len(values) > 2 * _MOST_POINTS:
+        raise ValueError(f"they are over the limit of {_MOST_POINTS:,} points")
     return values.reshape(-1, 2)
 
 

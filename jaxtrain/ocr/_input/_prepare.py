@@ -2,13 +2,14 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from PIL import Image
 
-from jaxtrain._core._devices import usable_cores
+from jaxtrain._core._cores import usable_cores
 from jaxtrain._core._errors import InputError
 from jaxtrain.ocr._input._cutting import cut
 from jaxtrain.ocr._input._dewarp import dewarp
@@ -16,6 +17,7 @@ from jaxtrain.ocr._input._images import open_image
 from jaxtrain.ocr._input._line import Line
 
 _LEAST_WIDTH, _MOST_WIDTH = 32, 16_384
+_MOST_PIXELS_TO_DEWARP = 20_000_000  # It takes some fifty bytes for each.
 _IMAGES_AT_ONCE = 256
 _MOST_THREADS = 8  # Each may hold a whole page.
 
@@ -43,20 +45,22 @@ class ImageSettings:
     def pixels(self, image: Image.Image, *, is_level: bool) -> np.ndarray:
         """Return bytes of shape (height, width, channels), with white 0 and black 255."""
         width = self.width or max(int(image.width * self.height / image.height), 1)
-        if (
-            self.dewarp
-            and not is_level
-            and width <= _MOST_WIDTH
-            and len(set(image.getextrema())) > 1
-        ):
-            line = dewarp(np.asarray(image), self.height)
-            width = line.shape[1]
-        elif width <= _MOST_WIDTH:
+        _check_width(width)
+        if self.dewarp and not is_level and len(set(image.getextrema())) > 1:
+            excess = image.width * image.height / _MOST_PIXELS_TO_DEWARP
+            line = dewarp(np.asarray(image.reduce(math.ceil(math.sqrt(excess)))), self.height)
+            _check_width(line.shape[1])
+        else:
             line = np.asarray(image.resize((width, self.height), Image.Resampling.LANCZOS))
-        if width > _MOST_WIDTH:
-            raise InputError(f"is too wide ({width} pixels once scaled, of at most {_MOST_WIDTH})")
         right = max(self.margin, _LEAST_WIDTH - self.margin - line.shape[1])
         return np.pad(255 - np.atleast_3d(line), ((0, 0), (self.margin, right), (0, 0)))
+
+
+def _check_width(width: int) -> None:
+    if width > _MOST_WIDTH:
+        raise InputError(
+            f"is too wide ({width:,} pixels once scaled, of at most {_MOST_WIDTH:,}; split it)"
+        )
 
 
 def prepared(lines: Iterable[Line], settings: ImageSettings) -> Iterator[Line]:

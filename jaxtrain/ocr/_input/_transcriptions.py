@@ -13,6 +13,7 @@ from jaxtrain.ocr._input._line import Line
 GT_SUFFIX = ".gt.txt"
 _LOG = logging.getLogger("jaxtrain")
 _MISSING = "has no transcription"
+_MOST_BYTES = 100_000
 _CONTROL = re.compile("[\x00-\x08\x0e-\x1b]")
 _STAGES = (".bin", ".nrm")  # OCRopus marks binarised and normalised copies of a line with these.
 
@@ -43,7 +44,7 @@ def _with_file(line: Line, suffix: str, guessed: list[Path]) -> Line:
         return line.failing(f"{_MISSING} ({suffix})" if line.source.exists() else "does not exist")
     line = line.with_(group=str(file))
     try:
-        content = read_bytes(file)
+        content = read_bytes(file, most=_MOST_BYTES)
         line = line.with_(text=decode(content, str(file)).strip("\x1a\n"))
     except JaxtrainError as error:
         return line.failing(f"has an unreadable transcription ({error})")

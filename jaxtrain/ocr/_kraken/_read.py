@@ -29,7 +29,14 @@ def read_model(file: Path) -> tuple[Recipe, dict[str, np.ndarray]]:
         if str(file) in str(error):
             raise
         raise InputError(f"{file} can't be used. {error}") from error
-    except (safetensors.SafetensorError, OSError, ValueError, LookupError, TypeError) as error:
+    except (
+        safetensors.SafetensorError,
+        OSError,
+        ValueError,
+        LookupError,
+        TypeError,
+        RecursionError,
+    ) as error:
         raise InputError(
             f"{file} is damaged, or is not a kraken model ({type(error).__name__}: {error}). "
             "Give a run folder, or a .safetensors or .mlmodel file that kraken opens."

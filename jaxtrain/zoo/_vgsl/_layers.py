@@ -20,6 +20,7 @@ from jaxtrain.layers._convolution import convolve
 from jaxtrain.zoo._vgsl._syntax import Block
 
 _BATCH, _HEIGHT, _WIDTH, _CHANNELS = range(4)
+_MOST_REACH = 1024
 _DIRECTIONS = {"f": "forward", "r": "reverse", "b": "both"}
 _ACTIVATIONS: dict[str, Callable] = {
     "s": jax.nn.sigmoid,
@@ -42,6 +43,11 @@ class Layer(nnx.Module):
     def __init__(self, block: Block, shape: Shape, rngs: nnx.Rngs) -> None:
         self.shape = shape
 
+    @staticmethod
+    def count_weights(block: Block, shape: Shape) -> int:
+        """Return the size of the layer's kernels, without making them."""
+        return 0
+
     def widths(self, before: Any) -> Any:
         """Return the real widths after this layer, for NumPy or JAX integers."""
         return before
@@ -62,6 +68,10 @@ class Convolution(Layer):
         bound = math.sqrt(6 / (math.prod(size) * shape.channels))
         self.kernel = nnx.Param(uniform(bound)(rngs.params(), (*size, shape.channels, channels)))
         self.bias = nnx.Param(zeros(None, (channels,)))
+
+    @staticmethod
+    def count_weights(block: Block, shape: Shape) -> int:
+        return math.prod(block.numbers[:3]) * shape.channels
 
     def _after(self, length: Any, axis: int) -> Any:
         return (length - self.reach[axis] % 2 - 1) // self.strides[axis] + 1
@@ -129,6 +139,11 @@ class Recurrence(Layer):
         self.along_x, self.summarise = "x" in block.letters, "s" in block.letters
         height = 1 if self.summarise and not self.along_x else shape.height
         self.shape = Shape(height, units * (2 if direction == "both" else 1))
+
+    @staticmethod
+    def count_weights(block: Block, shape: Shape) -> int:
+        gates = (4 if block.kind == "L" else 3) * (2 if block.letters[0] == "b" else 1)
+        return gates * block.numbers[0] * (shape.channels + block.numbers[0])
 
     def widths(self, before: Any) -> Any:
         return before.clip(max=1) if self.summarise and self.along_x else before
@@ -214,6 +229,10 @@ class Output(Layer):
             bias[0] = math.log(2 * classes)
         self.bias = nnx.Param(jax.device_put(bias))
 
+    @staticmethod
+    def count_weights(block: Block, shape: Shape) -> int:
+        return shape.channels * block.numbers[1]
+
     def __call__(self, x: jax.Array, widths: jax.Array) -> jax.Array:
         return x.astype(self.kernel[...].dtype) @ self.kernel[...] + self.bias[...]
 
@@ -239,7 +258,13 @@ def _masked(x: jax.Array, widths: jax.Array) -> jax.Array:
 def _positive(block: Block) -> list[int]:
     if not all(block.numbers):
         raise block.error("its numbers must be at least 1")
+    if block.kind in ("C", "Mp") and max(_spatial(block)) > _MOST_REACH:
+        raise block.error(f"a window, stride or dilation may be at most {_MOST_REACH}")
     return block.numbers
+
+
+def _spatial(block: Block) -> list[int]:
+    return [n for place, n in enumerate(block.numbers) if (block.kind, place) != ("C", 2)]
 
 
 def _pairs(numbers: Any) -> tuple[tuple[int, int], tuple[int, int]]:

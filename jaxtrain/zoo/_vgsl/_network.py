@@ -1,5 +1,6 @@
 """A recogniser built from a VGSL spec."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from jaxtrain.zoo._vgsl._syntax import Block, Group, Spec, blocks, parse
 
 # Branches that agree on all of these widths agree on any.
 _TRIAL_WIDTHS = np.arange(2048, 2560)
+_MOST_WEIGHTS, _MOST_VALUES_A_COLUMN = 200_000_000, 1_000_000
 
 
 class VGSL(RecognizerNet):
@@ -36,6 +38,7 @@ class VGSL(RecognizerNet):
         self.spec = (vgsl if isinstance(vgsl, Spec) else parse(vgsl)).with_output(classes)
         self.height, _, self.channels = self.spec.image
         self.layers: Any = nnx.Dict()
+        self._weights = 0
         *hidden, output = self.spec.body.items
         shape, widths = Shape(self.spec.input[1], self.spec.input[3]), _TRIAL_WIDTHS
         shape, widths = self._build(Group(tuple(hidden)), shape, widths, rngs)
@@ -50,7 +53,14 @@ class VGSL(RecognizerNet):
         self, item: Block | Group, shape: Shape, widths: np.ndarray, rngs: nnx.Rngs
     ) -> tuple[Shape, np.ndarray]:
         if isinstance(item, Block):
+            self._weights += KINDS[item.kind].count_weights(item, shape)
+            if self._weights > _MOST_WEIGHTS:
+                raise item.error(
+                    f"it brings the weights to {self._weights:,}, of at most {_MOST_WEIGHTS:,}"
+                )
             layer = KINDS[item.kind](item, shape, rngs)
+            if math.prod(layer.shape) > _MOST_VALUES_A_COLUMN:
+                raise item.error(f"its height times its channels is over {_MOST_VALUES_A_COLUMN:,}")
             if layer.shape.height < 1:
                 raise item.error(f"the height is only {shape.height} here, so nothing is left")
             self.layers[item.name] = layer

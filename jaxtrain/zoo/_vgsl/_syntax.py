@@ -1,6 +1,7 @@
 """Reading and writing VGSL text."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Callable, Iterator
 
@@ -37,6 +38,9 @@ _GRAMMAR = {
 }
 _TOKEN = re.compile(r"[][()]|(?:\(\d+x\d+\)|[^][()\s])+")
 _CLOSING = {"[": "]", "(": ")"}
+_MOST_CHARACTERS, _MOST_CHARACTERS_A_BLOCK, _MOST_LAYERS, _MOST_DEPTH = 50_000, 200, 500, 32
+_MOST_HEIGHT, _MOST_WIDTH = 1024, 16_384
+_SHOWN = 160  # Characters on each side of a mistake.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,7 +141,14 @@ def parse_layers(text: str) -> tuple[tuple[int, int, int, int] | None, Group]:
     """Read a spec that need not start with the input's shape."""
     text = " ".join(str(text).split())
     text = PRESETS.get(text, text)
+    if len(text) > _MOST_CHARACTERS:
+        raise InputError(
+            f"The spec {text:.40}... is over the limit of {_MOST_CHARACTERS:,} characters."
+        )
     tokens = list(_TOKEN.finditer(text))
+    for token in tokens:
+        if len(token[0]) > _MOST_CHARACTERS_A_BLOCK:
+            raise _error(text, *token.span(), f"it is over {_MOST_CHARACTERS_A_BLOCK} characters")
     if not text.startswith("["):
         raise InputError(
             f"A spec is VGSL in square brackets, or one of {', '.join(PRESETS)}; got {text!r}."
@@ -150,6 +161,8 @@ def parse_layers(text: str) -> tuple[tuple[int, int, int, int] | None, Group]:
     body = _group(next(rest), rest)
     for token in rest:
         raise _error(text, *token.span(), "it comes after the closing bracket")
+    for block in itertools.islice(blocks(body), _MOST_LAYERS, None):
+        raise block.error(f"a network may have at most {_MOST_LAYERS} layers")
     return shape, body
 
 
@@ -160,6 +173,8 @@ def _input(token: re.Match) -> tuple[int, int, int, int]:
         batch, height, width, channels = map(int, token[0].split(","))
         if not height:
             problem = "lines are scaled to one height, so give one, such as 48"
+        elif max(height, channels) > _MOST_HEIGHT or width > _MOST_WIDTH:
+            problem = f"lines are at most {_MOST_HEIGHT:,} pixels high and {_MOST_WIDTH:,} wide"
         elif channels in (1, 3) or (height == 1 and channels > 3):
             return batch, height, width, channels
         else:
@@ -167,7 +182,9 @@ def _input(token: re.Match) -> tuple[int, int, int, int]:
     raise _error(token.string, *token.span(), problem)
 
 
-def _group(opening: re.Match, tokens: Iterator[re.Match]) -> Group:
+def _group(opening: re.Match, tokens: Iterator[re.Match], depth: int = 1) -> Group:
+    if depth > _MOST_DEPTH:
+        raise _error(opening.string, *opening.span(), f"brackets nest at most {_MOST_DEPTH} deep")
     items: list[Block | Group] = []
     closing = _CLOSING[opening[0]]
     for token in tokens:
@@ -176,7 +193,7 @@ def _group(opening: re.Match, tokens: Iterator[re.Match]) -> Group:
         if token[0] in "])":
             problem = f"{closing} was expected here" if items else "there is no layer before it"
             raise _error(token.string, *token.span(), problem)
-        items.append(_group(token, tokens) if token[0] in _CLOSING else _block(token))
+        items.append(_group(token, tokens, depth + 1) if token[0] in _CLOSING else _block(token))
     raise _error(opening.string, *opening.span(), f"it is never closed with {closing}")
 
 
@@ -196,7 +213,8 @@ def _block(token: re.Match) -> Block:
 
 
 def _error(text: str, start: int, end: int, reason: str) -> InputError:
+    end, first = min(end, start + _SHOWN), max(start - _SHOWN, 0)
     return InputError(
         f"The spec is wrong at {text[start:end]}: {reason}.\n"
-        f"  {text}\n  {' ' * start}{'^' * (end - start)}"
+        f"  {text[first : end + _SHOWN]}\n  {' ' * (start - first)}{'^' * (end - start)}"
     )

@@ -1,0 +1,71 @@
+"""Writing results as CSV, Parquet or a spreadsheet."""
+
+import io
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxtrain._core._errors import InputError, missing_extra
+from jaxtrain._core._files import PathLike, local_path, write_whole
+
+_SHEET_ROWS, _SHEET_COLUMNS = 1_048_576, 16_384
+
+
+def write_table(frame: pd.DataFrame, file: PathLike) -> None:
+    """The suffix decides the format. Any that is not Parquet's or a spreadsheet's gets CSV."""
+    path = local_path(file)
+    suffix = path.suffix.lower()
+    if suffix in (".xls", ".xlsm", ".xlsb", ".ods"):
+        raise InputError(f"{file}: a spreadsheet is written as .xlsx. End its name in that.")
+    if suffix == ".xlsx":
+        content = _as_workbook(frame, str(file))
+    elif suffix in (".parquet", ".pq"):
+        content = frame.to_parquet(index=False)
+    else:
+        content = as_csv(frame).encode()
+    write_whole(path, content)
+
+
+def as_csv(frame: pd.DataFrame) -> str:
+    """Return CSV with ISO 8601 times, which are plain dates where all are at midnight."""
+    times = frame.select_dtypes(["datetime", "datetimetz"])
+    dates_only = all(x.dt.tz is None and x.eq(x.dt.normalize()).all() for _, x in times.items())
+    texts = {name: _iso(column, dates_only=dates_only) for name, column in times.items()}
+    return frame.assign(**texts).to_csv(index=False, lineterminator="\n")
+
+
+def _iso(times: pd.Series, *, dates_only: bool = False) -> np.ndarray:
+    places, distinct = times.factorize()
+    return np.array([(time.date() if dates_only else time).isoformat() for time in distinct])[
+        places
+    ]
+
+
+def _as_workbook(frame: pd.DataFrame, name: str) -> bytes:
+    try:
+        from openpyxl import Workbook
+        from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
+    except ImportError:
+        raise missing_extra(f"Writing {name}", "excel") from None
+    if len(frame) >= _SHEET_ROWS or frame.shape[1] > _SHEET_COLUMNS:
+        raise InputError(
+            f"{name}: {len(frame):,} rows of {frame.shape[1]:,} columns don't fit in a sheet. "
+            "Write .csv or .parquet."
+        )
+    book = Workbook(write_only=True)
+    sheet = book.create_sheet()
+
+    def cell(value: Any) -> Any:
+        if not isinstance(value, str):
+            return None if pd.isna(value) else value
+        text = WriteOnlyCell(sheet, ILLEGAL_CHARACTERS_RE.sub("\ufffd", value))
+        text.data_type = "s"  # Or a series called `=1+1` would be a formula.
+        return text
+
+    # A spreadsheet has no time zones.
+    zoned = {name: _iso(times) for name, times in frame.select_dtypes("datetimetz").items()}
+    for row in (frame.columns, *frame.assign(**zoned).itertuples(index=False, name=None)):
+        sheet.append([cell(value) for value in row])
+    book.save(content := io.BytesIO())
+    return content.getvalue()

@@ -1,0 +1,96 @@
+"""Scoring any frame of forecasts."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxtrain._core._errors import InputError, InputTypeError, check_count, some
+from jaxtrain.forecast._frames import levels_in
+from jaxtrain.forecast._input._options import DataOptions
+from jaxtrain.forecast._input._read import read_panel
+from jaxtrain.forecast._panel import Origins, Panel
+from jaxtrain.forecast._scores import Scores, score_windows
+
+
+def score(
+    forecasts: pd.DataFrame, data: Any, *, season: int | None = None, **columns: Any
+) -> Scores:
+    """Score a frame like those of `predict` and `backtest`, whatever made it.
+
+    Args:
+        forecasts: `unique_id`, `ds` and `forecast`, and optionally `cutoff` and `q0.1` and so on.
+            MSIS needs `q0.025` and `q0.975`.
+        data: The whole series, with the history and the actuals.
+        season: For MASE and the baseline. By default, from the frequency.
+        **columns: How to read `data`, as for `train`.
+    """
+    if not isinstance(forecasts, pd.DataFrame):
+        raise InputTypeError(f"forecasts must be a frame; got {type(forecasts).__name__}.")
+    if missing := {"unique_id", "ds", "forecast"} - set(forecasts.columns):
+        raise InputError(f"The forecasts have no column {some(sorted(missing))}.")
+    if forecasts.empty:
+        raise InputError("The forecasts have no rows.")
+    if season is not None:
+        check_count("season", season)
+    panel = read_panel(data, DataOptions.from_keywords(columns))
+    names = forecasts["unique_id"].astype(str)
+    series = pd.Index(panel.ids).get_indexer(names)
+    if (series < 0).any():
+        raise InputError(f"{panel.name} has no series {some(names[series < 0].unique())}.")
+    places = _positions(panel, series, forecasts["ds"])
+    if "cutoff" in forecasts:
+        starts = _positions(panel, series, forecasts["cutoff"]) + 1
+    else:
+        starts = pd.Series(places).groupby(series).transform("min").to_numpy()
+    if ((places < starts) | (starts < 1) | (starts > panel.lengths[series])).any():
+        raise InputError(f"Each forecast must start after a point of its series in {panel.name}.")
+    if (repeated := pd.MultiIndex.from_arrays([series, starts, places]).duplicated()).any():
+        row = forecasts.iloc[repeated.argmax()]
+        raise InputError(
+            f"Series {str(row['unique_id'])!r} has two forecasts for {row['ds']}. Score each "
+            "model on its own, and tell the windows of a backtest apart by a `cutoff` column."
+        )
+    rows, windows = pd.MultiIndex.from_arrays([series, starts]).factorize()
+    levels = levels_in(forecasts)
+    # Steps after the data can't be scored, and a mistyped year would take all the memory.
+    inside = places < panel.lengths[series]
+    steps = (places - starts)[inside]
+    values = np.full((len(windows), steps.max(initial=0) + 1, len(levels)), np.nan)
+    values[rows[inside], steps] = _numbers(forecasts[list(levels.values())])[inside]
+    origins = Origins(*(windows.get_level_values(level).to_numpy() for level in (0, 1)))
+    return score_windows(panel, origins, values, list(levels), season or panel.clock.season)
+
+
+def _positions(panel: Panel, series: np.ndarray, column: pd.Series) -> np.ndarray:
+    """Return the place in its series of each time in a column of the forecasts."""
+    times, clock = pd.Index(column), panel.clock
+    try:
+        if clock.dated and not isinstance(times, pd.DatetimeIndex):
+            times = pd.to_datetime(times, utc=clock.zone is not None)
+        given = times.dropna()
+        ticks = clock.ticks_of(given) if clock.dated else np.asarray(given, np.int64)
+    except (ValueError, TypeError) as error:
+        kind = "dates" if clock.dated else "whole numbers"
+        raise InputError(
+            f"The forecasts' column {column.name!r} must hold {kind}, as {panel.name} does: {error}"
+        ) from error
+    if times.hasnans:
+        row = column.index[times.isna().argmax()]
+        raise InputError(f"The forecasts' column {column.name!r} is empty in row {row}.")
+    positions = clock.locate(series, ticks)
+    on_grid = clock.times(series, positions)
+    off = (clock.ticks_of(on_grid) if clock.dated else on_grid.to_numpy()) != ticks
+    if column.name == "ds" and off.any():  # A cutoff may fall anywhere.
+        raise InputError(
+            f"The forecasts' row {column.index[off.argmax()]} is for {times[off.argmax()]}, which "
+            f"is between two steps of {panel.name}. Give the times as the data has them."
+        )
+    return positions
+
+
+def _numbers(columns: pd.DataFrame) -> np.ndarray:
+    try:
+        return columns.to_numpy(float)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"The forecasts and their quantiles must be numbers: {error}") from error

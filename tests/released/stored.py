@@ -1,0 +1,193 @@
+"""Writes what users store, and reads results back from it.
+
+`python tests/released/stored.py NAME` writes the folder NAME beside this file. Add one for each new
+format, and never write an old one again: each stands for what users of that release have on disk.
+"""
+
+import json
+import os
+import shutil
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import numpy as np
+import optax
+import pandas as pd
+import regression
+from lines import QUICK, glyph_lines, write_lines
+from series import split, weekly_sales, with_promotions
+
+import jaxtrain as jt
+from jaxtrain._core._configuration import plain
+from jaxtrain.experiments._builtin._cross_section import CrossSection
+
+COVARIATES = {"known": "promo", "past": "visits", "static": "region"}
+FORECASTERS = {
+    "blend": {"model_options": {"width": 4}, **COVARIATES},
+    "deepar": {"model_options": {"width": 4}, "known": "promo", "head": "normal"},
+    "dlinear": {"ensemble": 2},
+    "feedforward": {"model_options": {"hidden": [4, 4]}},
+    "nbeats": {"model_options": {"blocks": 1, "width": 4}},
+    "nbeats-interpretable": {"model_options": {"blocks": 1, "trend_width": 4, "season_width": 4}},
+    "nhits": {"model_options": {"width": 4}, **COVARIATES},
+    "patchtst": {"model_options": {"patch": 4, "stride": 2, "width": 4, "hidden": 4, "layers": 1}},
+    "seasonal-naive": {},
+    "tide": {"model_options": {"width": 4, "temporal_width": 4}, **COVARIATES},
+}
+SPEC = "[1,24,0,1 Cr3,3,4 Mp2,2 Gn2 S1(1x0)1,3 (Lbx4 Gfx4)]"
+RANKING = {
+    "model": {"class": "ranker", "kwargs": {"hidden": [2], "epochs": 1}},
+    "dataset": {
+        "class": "released.stored:Stocks",
+        "kwargs": {"data": "stocks.csv", "segments": {"train": [1, 6], "test": [7, 10]}},
+    },
+    "record": ["predictions", "signal"],
+}
+WAITING = {"model": {"class": "toys:Mean", "kwargs": {"shift": 5}}, "dataset": "toys:Numbers"}
+
+
+class Stocks(CrossSection):
+    """A task stores the built-in dataset's path as absolute, which would hold on no other machine."""
+
+
+def train_custom(epochs):
+    """With a named optimiser, an average, an anchor and kept epochs, so that all are stored."""
+    model = regression.mlp()
+    run = regression.fit(
+        model,
+        valid=jt.data.arrays(regression.table(seed=1)),
+        optimizer=jt.optim.named("adam", lr=0.05),
+        stopper=jt.EarlyStopping(),
+        ema=0.5,
+        gradient="scott",
+        strata="time:2",
+        keep_every=1,
+        epochs=epochs,
+        devices=1,
+        workdir="custom",
+        resume=True,
+    )
+    return model, run
+
+
+def train_ensemble(epochs):
+    return jt.fit_ensemble(
+        lambda seed: regression.linear(seed=seed),
+        regression.squared_error,
+        jt.data.arrays(regression.table(), batch_size=16),
+        members=2,
+        optimizer=optax.adam(0.05),
+        epochs=epochs,
+        devices=1,
+        workdir="ensemble",
+        resume=True,
+        progress=False,
+    )
+
+
+def pool():
+    return jt.experiments.PoolTrainer("study", "experiments", progress=False)
+
+
+def write():
+    train_custom(2)[0].save_parameters("parameters.safetensors")
+    train_ensemble(1)
+
+    history, actuals = split(
+        with_promotions(weekly_sales("ab", days=45)).round({"y": 1, "visits": 1}), 3
+    )
+    history.to_csv("history.csv", index=False)
+    actuals.to_csv("actuals.csv", index=False)
+    for name, options in FORECASTERS.items():
+        shared = {"horizon": 3, "context": 14, "epochs": 1, "steps_per_epoch": 4, "lr": 0.05}
+        where = {"workdir": f"forecast/{name}", "refit": name == "blend", "progress": False}
+        jt.forecast.train("history.csv", model=name, **shared, **where, **options)
+
+    write_lines(Path("lines"), glyph_lines(2, seed=1))
+    options = QUICK | {"spec": SPEC, "devices": 1, "dewarp": True, "epochs": 1}
+    jt.ocr.train(glyph_lines(600), workdir="ocr", **options)
+
+    write_experiments()
+
+
+def write_experiments():
+    x, noise = np.random.default_rng(0).normal(size=(2, 40)).round(2)
+    rows = {"date": np.arange(40) // 4 + 1, "instrument": list("abcd") * 10}
+    pd.DataFrame(rows | {"x": x, "label": (x + noise).round(2)}).to_csv("stocks.csv", index=False)
+    trainer = pool()
+    trainer(RANKING)
+    trainer.add(WAITING)
+    trainer._pool.database.close()
+
+
+def read_custom():
+    run, model, x = jt.load_run("custom"), regression.mlp(seed=9), regression.table(3)["x"]
+    model.module.eval()
+    found = {"history": run.history, "best epoch": run.best_epoch}
+    for epoch in ("best", "latest", 1):
+        run.restore(model, epoch)
+        found[f"epoch {epoch}"] = model(x)
+    model.load_parameters("parameters.safetensors")
+    return found | {"parameters": model(x), "resumed": train_custom(3)[1].history}
+
+
+def read_ensemble():
+    return [run.history for run in train_ensemble(2).runs]
+
+
+def read_forecaster(name):
+    future = "actuals.csv" if "known" in FORECASTERS[name] else None
+    frame = jt.forecast.load(f"forecast/{name}").predict("history.csv", future=future)
+    return frame.astype({"ds": str})[["unique_id", "ds", "forecast", "q0.1", "q0.9"]].to_dict(
+        "list"
+    )
+
+
+def read_recognizer():
+    recognizer = jt.ocr.load("ocr")
+    return [recognizer.predict("lines", ngram=order) for order in (0, 3)]
+
+
+def read_experiments():
+    trainer = pool()
+    found = {"before": trainer.status(), "attempts": trainer.worker()}
+    ranking, waiting = trainer.add([RANKING, WAITING])
+    return found | {
+        "after": trainer.status(),
+        "recorders": [recorder.id for recorder in trainer.experiment.recorders()],
+        "params": ranking.params,
+        "metrics": ranking.metrics,
+        "stored": ranking.load_artifact("predictions")["score"],
+        "predicted": ranking.load_model().predict(ranking.load_dataset())["score"],
+        "finished": waiting.load_model().mean,
+    }
+
+
+READERS = {
+    "custom": read_custom,
+    "ensemble": read_ensemble,
+    "ocr": read_recognizer,
+    "experiments": read_experiments,
+} | {f"forecast/{name}": lambda name=name: read_forecaster(name) for name in FORECASTERS}
+
+
+def main():
+    (folder := Path(__file__).resolve().with_name(sys.argv[1])).mkdir()
+    socket.gethostname = lambda: "host"
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        write()
+        shutil.copytree(scratch, folder, dirs_exist_ok=True)  # Reading also resumes.
+        for note in folder.rglob("commit_success.txt"):
+            note.write_text(note.read_text().replace(f"{scratch}/", ""))
+        results = {name: plain(read()) for name, read in READERS.items()}
+    rows = (f"{json.dumps(name)}: {json.dumps(found)}" for name, found in results.items())
+    (folder / "results.json").write_text("{\n" + ",\n".join(rows) + "\n}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""What was released keeps working. Mend the code when one of these fails, not the files."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from released import interface, stored
+
+from jaxtrain._core._configuration import plain
+
+HERE = Path(__file__).parent
+CASES = [
+    pytest.param(file.parent, name, results, id=f"{file.parent.name}/{name}")
+    for file in sorted(HERE.glob("*/results.json"))
+    for name, results in json.loads(file.read_text()).items()
+]
+
+
+def assert_holds(found, expected, place):
+    """A later release may add keys. Hardware differs in its rounding."""
+    if isinstance(expected, dict):
+        for key, value in expected.items():
+            assert_holds(found[key], value, f"{place}.{key}")
+    elif isinstance(expected, list):
+        for index, pair in enumerate(zip(found, expected, strict=True)):
+            assert_holds(*pair, f"{place}[{index}]")
+    else:
+        assert found == pytest.approx(expected, rel=1e-3, abs=1e-5), place
+
+
+@pytest.mark.parametrize(("folder", "name", "expected"), CASES)
+def test_what_a_release_stored_gives_the_same_results(
+    folder, name, expected, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(shutil.copytree(folder, tmp_path / "moved"))
+    assert_holds(plain(stored.READERS[name]()), expected, name)
+
+
+def test_no_released_name_or_flag_is_gone_and_each_new_one_is_listed():
+    listed, present = set(interface.FILE.read_text().splitlines()), interface.interface()
+    assert sorted(listed - present) == []
+    assert sorted(present - listed) == [], "If they are meant for good, run interface.py."
+
+
+def test_each_public_name_is_in_the_manual():
+    page = (HERE.parents[1] / "docs/reference.md").read_text()
+    names = [name for name, _ in interface.public_names()]
+    assert [name for name in names if f"`{name.rpartition('.')[2]}`" not in page] == []
