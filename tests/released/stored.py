@@ -51,7 +51,7 @@ WAITING = {"model": {"class": "toys:Mean", "kwargs": {"shift": 5}}, "dataset": "
 
 
 class Stocks(CrossSection):
-    """A task stores the built-in dataset's path as absolute, which would hold on no other machine."""
+    """A task makes a built-in dataset's path absolute, which no other machine would have."""
 
 
 def train_custom(epochs):
