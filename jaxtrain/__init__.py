@@ -7,7 +7,7 @@ from jaxtrain._version import __version__
 
 if TYPE_CHECKING:
     from jaxtrain import data, experiments, forecast, layers, ocr, optim, zoo
-    from jaxtrain._core._ensemble import fit_ensemble
+    from jaxtrain._core._ensemble import Ensemble, fit_ensemble
     from jaxtrain._core._errors import JaxtrainError
     from jaxtrain._core._fit import fit
     from jaxtrain._core._hosts import connect_hosts
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "EarlyStopping",
+    "Ensemble",
     "JaxtrainError",
     "Loss",
     "Model",
@@ -42,6 +43,7 @@ __all__ = [
 # Names load on first use, so that the command line can answer without importing JAX.
 _HOMES = {
     "EarlyStopping": "_stopper",
+    "Ensemble": "_ensemble",
     "JaxtrainError": "_errors",
     "Loss": "_loss",
     "Model": "_model",

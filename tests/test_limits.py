@@ -15,6 +15,7 @@ from regression import fit, linear
 
 import jaxtrain as jt
 from jaxtrain.data._writing import write_table
+from jaxtrain.forecast._input._options import DataOptions
 from jaxtrain.forecast._input._read import read_panel
 from jaxtrain.ocr._input import _prepare, _xml
 from jaxtrain.ocr._input._find import find_lines
@@ -119,6 +120,21 @@ def test_a_mistyped_year_does_not_make_a_century_of_minutes():
     Path("t.csv").write_text("ds,y\n2024-03-01 00:00,1\n2024-03-01 00:01,1\n2124-03-01 00:02,1\n")
     with pytest.raises(jt.JaxtrainError, match=r"line 4: 2124-03-01 00:02:00 leaves a gap"):
         read_panel("t.csv")
+
+
+def test_rare_sales_of_many_items_are_read():
+    days = pd.to_datetime(["2021-01-01", "2022-01-01", "2023-12-31"])
+    rows = pd.DataFrame({"unique_id": np.arange(900) // 3, "ds": np.tile(days, 300), "y": 1})
+    assert set(read_panel(rows, DataOptions(freq="D")).lengths) == {1095}
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.tsv", "out.csv.gz", "out.parquet"])
+def test_a_table_is_written_as_its_name_says(name):
+    write_table(frame := pd.DataFrame({"id": ["a,b"], "y": [1.5]}), name)
+    read = {"out.tsv": pd.read_table, "out.parquet": pd.read_parquet}.get(name, pd.read_csv)
+    assert read(name).to_dict() == frame.to_dict()
+    with pytest.raises(jt.JaxtrainError, match=r"out\.json: a table is written as \.csv"):
+        write_table(frame, "out.json")
 
 
 @pytest.mark.parametrize("reader", [read_panel, jt.ocr.Codec.load, jt.experiments.read_tasks])

@@ -11,7 +11,7 @@ from jaxtrain._cli._flags import option_flags, training_flags
 from jaxtrain._cli._output import json_flag, print_json, print_summary, run_summary
 from jaxtrain._cli._runtime import set_up_cpu, set_up_cpu_to_predict
 from jaxtrain._core._notes import is_leader
-from jaxtrain.data._writing import as_csv, write_table
+from jaxtrain.data._writing import as_csv, format_of, write_table
 from jaxtrain.forecast._cutoffs import CUTOFFS
 from jaxtrain.forecast._frames import column_of
 from jaxtrain.forecast._input._options import COVARIATE_ROLES, DataOptions
@@ -30,12 +30,22 @@ def _levels(_: click.Context, __: click.Parameter, text: str | None) -> tuple[fl
         raise click.BadParameter("give numbers between 0 and 1, such as 0.05,0.5,0.95.") from None
 
 
+def _table_file(_: click.Context, __: click.Parameter, file: str | None) -> str | None:
+    """Refuse its name before the work is done, not after."""
+    if file:
+        format_of(file)
+    return file
+
+
 _columns = option_flags(DataOptions, without=(*COVARIATE_ROLES, "categorical"))
 _future = click.option("--future", metavar="FILE", help="Known covariates of the steps ahead.")
 _plot = click.option("--plot", metavar="FILE", help="Also draw a few series, as PNG, SVG or PDF.")
 _series = click.option("--series", multiple=True, metavar="ID", help="A series to draw.")
 _per_series = click.option(
-    "--per-series", metavar="FILE", help="Write each series' scores, as CSV, Parquet or .xlsx."
+    "--per-series",
+    callback=_table_file,
+    metavar="FILE",
+    help="Write each series' scores, as CSV, Parquet or .xlsx.",
 )
 _quantiles = click.option(
     "--quantiles", callback=_levels, metavar="Q,...", help="Levels to print.  [default: deciles]"
@@ -88,7 +98,12 @@ def train(data: str, out: str, threads: int | None, as_json: bool, **options: An
 @click.option("--samples", type=int, metavar="N", help="Print N sample paths instead.")
 @click.option("--paths", default=PATHS, show_default=True, help="Paths behind DeepAR's quantiles.")
 @click.option("--seed", default=0, help="Seeds the sample paths.")
-@click.option("--out", metavar="FILE", help="Write them here instead, as CSV, Parquet or .xlsx.")
+@click.option(
+    "--out",
+    callback=_table_file,
+    metavar="FILE",
+    help="Write them here instead, as CSV, Parquet or .xlsx.",
+)
 @_plot
 @_series
 @_columns
@@ -179,13 +194,14 @@ def backtest(
     _set_up_cpu(options, threads, first)
     frame = library.backtest(data, quantiles={*quantiles, *SCORED_LEVELS}, **options)
     if not is_leader():
-        return None
+        return
     columns = {field.name: options[field.name] for field in dataclasses.fields(DataOptions)}
     scores = library.score(frame, data, season=options["season"], **columns)
-    if per_series:
-        write_table(scores.per_series, per_series)
     if as_json:
-        return print_json(scores)
-    unasked = [column_of(level) for level in SCORED_LEVELS if level not in quantiles]
-    sys.stdout.write(as_csv(frame.drop(columns=unasked)))
-    return click.echo(scores, err=True)
+        print_json(scores)
+    else:
+        unasked = [column_of(level) for level in SCORED_LEVELS if level not in quantiles]
+        sys.stdout.write(as_csv(frame.drop(columns=unasked)))
+        click.echo(scores, err=True)
+    if per_series:  # Last, so that a file that can't be written costs nothing else.
+        write_table(scores.per_series, per_series)

@@ -2,8 +2,10 @@
 
 import datetime
 import re
+from collections.abc import Sequence
 
 ORDERS = ("day-first", "month-first", "year-first")
+LAST_YEAR = 2049  # That two digits usually stand for.
 TIME_OF_DAY = r"\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?:\s*[AaPp]\.?[Mm]\.?)?"
 # Both Python and Arrow read this pattern.
 PARTS = (
@@ -47,7 +49,7 @@ _ORDERED = dict(zip(ORDERS, _compile("d m y", "m d y", "y m d"), strict=True))
 _EPOCH = datetime.date(1970, 1, 1)
 
 
-def parse_day(text: str, order: str) -> int | None:
+def parse_day(text: str, order: str, last_year: int = LAST_YEAR) -> int | None:
     """Return days since 1970. A month, a quarter or a week stands for its first day."""
     if re.fullmatch(r"[+-].*|\d{4}[.,]\d", text):
         return None
@@ -55,20 +57,25 @@ def parse_day(text: str, order: str) -> int | None:
     for form in (*_PLAIN, _ORDERED[order]):
         if match := form.fullmatch(words):
             try:
-                return (_date(**match.groupdict()) - _EPOCH).days
+                return (_date(last_year, **match.groupdict()) - _EPOCH).days
             except ValueError:
                 return None
     return None
 
 
 def _date(
-    year: str, month: str = "1", day: str = "1", quarter: str = "", week: str = ""
+    last_year: int, year: str, month: str = "1", day: str = "1", quarter: str = "", week: str = ""
 ) -> datetime.date:
-    full_year = int(year) if len(year) == 4 else 1969 + (int(year) - 69) % 100
+    full_year = int(year) if len(year) == 4 else with_century(int(year), last_year)
     if week:
         return datetime.date.fromisocalendar(full_year, int(week), 1)
     number = 3 * int(quarter) - 2 if quarter else _MONTHS.get(month) or int(month)
     return datetime.date(full_year, number, int(day))
+
+
+def with_century(year: int, last_year: int) -> int:
+    """Return the latest year up to `last_year` that ends in the same two digits."""
+    return last_year - (last_year - year) % 100
 
 
 def parse_time(text: str) -> int | None:
@@ -93,3 +100,12 @@ def is_date(text: str) -> bool:
     parts = re.match(PARTS, text, re.DOTALL)
     days = (parse_day(parts["day"], order) for order in ORDERS[:2]) if parts else ()
     return any(day is not None and 1600 <= 1970 + day / 365.25 < 2300 for day in days)
+
+
+def are_dotted_months(texts: Sequence[str]) -> bool:
+    """Whether cells such as 03.2024 or 2024.03 are months, though each is also a number."""
+    form = r"(0[1-9]|1[0-2])\.(19|20)\d\d|(19|20)\d\d\.(0[1-9]|1[0-2])"
+    # A price may stay near 10.2, but has no leading zero.
+    return all(re.fullmatch(form, x) for x in texts) and not all(
+        x[2] == "." and x[0] == "1" for x in texts
+    )

@@ -3,7 +3,6 @@
 import dataclasses
 import datetime
 import re
-from collections.abc import Callable
 from typing import NoReturn
 
 import numpy as np
@@ -12,14 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxtrain._core._errors import InputError
-from jaxtrain.data._date_forms import ORDERS, PARTS, parse_day, parse_offset, parse_time
+from jaxtrain.data._date_forms import PARTS, parse_offset, parse_time, with_century
+from jaxtrain.data._date_order import ADVICE, Refuse, last_year_of, parse_each, settle_order
 from jaxtrain.data._table import Table, as_text, fold
 
 _DAY = 86_400_000_000
 _COMPACT = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
-_ADVICE = "Correct it, remove the row, or give a pattern such as --date-format %d/%m/%Y."
-
-Refuse = Callable[[np.ndarray, str], NoReturn]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -96,6 +93,8 @@ def _from_text(table: Table, column: str, texts: pa.Array, refuse: Refuse) -> Ti
         pattern = usual if _strptime(texts[0].as_py(), usual) else None
     if not pattern and re.search("date|^month$|^week$", fold(column)):
         texts = _without_serials(texts)
+    if not pattern:
+        texts = _with_weeks(texts, named="week" in fold(column))
     whole = np.asarray(pc.match_substring_regex(texts, r"^[+-]?\d{1,18}(\.0*)?$"))
     if "%" not in (pattern or "") and whole.mean() > 0.5:
         texts = pc.replace_substring_regex(texts, r"^\+|\.0*$", "")
@@ -108,10 +107,7 @@ def _from_text(table: Table, column: str, texts: pa.Array, refuse: Refuse) -> Ti
             numbers = texts.cast(pa.int64()).to_numpy()
             return Times(np.arange(len(numbers)), numbers, numbers, dated=False)
     if pattern and "%" in pattern:
-        written = [_strptime(text, pattern) for text in texts.to_pylist()]
-        if None in written:
-            refuse(pd.isna(written), f"is not a date of the form {pattern}. {_ADVICE}")
-        texts = pa.array(written)
+        texts = _as_iso(texts, pattern, refuse)
     return _from_dates(table, texts, refuse)
 
 
@@ -123,19 +119,42 @@ def _without_serials(texts: pa.Array) -> pa.Array:
     return pa.array((np.datetime64("1899-12-30") + seconds).astype(str))
 
 
-def _strptime(text: str, pattern: str) -> str | None:
+def _with_weeks(texts: pa.Array, *, named: bool) -> pa.Array:
+    """Spell out weeks such as 202352. Their column's name shows them, or the turn of a year."""
+    form = r"^((?:19|20)\d\d)(0[1-9]|[1-4]\d|5[0-3])$"
+    if not pc.all(pc.match_substring_regex(texts, form)).as_py():
+        return texts
+    years, weeks = np.divmod(texts.cast(pa.int64()).to_numpy(), 100)
+    if named or (np.ptp(years) and weeks.max() >= 52):
+        return pc.replace_substring_regex(texts, form, r"\1-W\2")
+    return texts
+
+
+def _as_iso(texts: pa.Array, pattern: str, refuse: Refuse) -> pa.Array:
+    read = [_strptime(text, pattern) for text in texts.to_pylist()]
+    times = [time for time in read if time is not None]
+    if len(times) < len(read):
+        refuse(pd.isna(read), f"is not a date of the form {pattern}. {ADVICE}")
+    written = [time.isoformat() for time in times]
+    if "%y" in pattern:
+        last = last_year_of(time.year for time in times)
+        written = [f"{with_century(int(text[:4]), last)}{text[4:]}" for text in written]
+    return pa.array(written)
+
+
+def _strptime(text: str, pattern: str) -> datetime.datetime | None:
     try:
-        return datetime.datetime.strptime(text, pattern).isoformat()
+        return datetime.datetime.strptime(text, pattern)
     except (ValueError, re.error):
         return None
 
 
 def _from_dates(table: Table, texts: pa.Array, refuse: Refuse) -> Times:
     day, time, offset = (part.fill_null("") for part in pc.extract_regex(texts, PARTS).flatten())
-    days, order = _settle_order(table, day, refuse)
-    clock, ahead = _each(time, parse_time), _each(offset, parse_offset)
+    days, order = settle_order(table, day, refuse)
+    clock, ahead = parse_each(time, parse_time), parse_each(offset, parse_offset)
     if np.isnan(clock).any():
-        refuse(np.isnan(clock), f"has no valid time of day. {_ADVICE}")
+        refuse(np.isnan(clock), f"has no valid time of day. {ADVICE}")
     wall = days.astype(np.int64) * _DAY + clock.astype(np.int64)
     rows, naive = np.arange(len(wall)), np.isnan(ahead)
     if naive.all():
@@ -145,49 +164,3 @@ def _from_dates(table: Table, texts: pa.Array, refuse: Refuse) -> Times:
     instants = wall - ahead.astype(np.int64)
     zone = datetime.timezone(datetime.timedelta(microseconds=ahead[instants.argmax()]))
     return Times(rows, instants, wall, zone=zone, order=order)
-
-
-def _each(texts: pa.Array, parse: Callable[..., int | None], *arguments: str) -> np.ndarray:
-    """Parse each distinct text once. The result is float64, and NaN where that failed."""
-    encoded = pc.dictionary_encode(texts)
-    parsed = [parse(text, *arguments) for text in encoded.dictionary.to_pylist()]
-    return np.array(parsed, np.float64)[encoded.indices.to_numpy()]
-
-
-def _settle_order(table: Table, texts: pa.Array, refuse: Refuse) -> tuple[np.ndarray, str | None]:
-    """Return the days, read in the one order of day and month that suits the whole column."""
-    ordered = np.asarray(pc.match_substring_regex(texts, r"(^|[^\d])\d\d?\D+\d\d?\D+\d{2,4}$"))
-    ordered = ordered & ~np.asarray(pc.match_substring_regex(texts, r"^\d{4}"))
-    if table.given.date_format in ORDERS:
-        orders = [table.given.date_format]
-    elif pc.all(pc.match_substring_regex(texts, r"^\d\d-\d\d-\d\d$")).as_py():
-        orders = list(ORDERS)
-    else:
-        orders = list(ORDERS[: 2 if ordered.any() else 1])
-    readings = {order: _each(texts, parse_day, order) for order in orders}
-    valid = {order: days for order, days in readings.items() if not np.isnan(days).any()}
-    if not valid:
-        wrong = min((np.isnan(days) for days in readings.values()), key=np.sum)
-        kind = "a date in the order of the others" if ordered[wrong.argmax()] else "a date"
-        refuse(wrong, f"is not {kind}. {_ADVICE}")
-    order, days = max(valid.items(), key=lambda reading: _fullness(reading[1]))
-    rivals = [other for other in valid.values() if not np.array_equal(other, days)]
-    if any(_fullness(other) > _fullness(days) / 4 or _fullness(days) < 0.5 for other in rivals):
-        if table.usual.date_format in valid:
-            order = table.usual.date_format
-        elif pc.all(pc.match_substring(texts, ".")).as_py() and "day-first" in valid:
-            order = "day-first"
-        else:
-            refuse(
-                days != rivals[0],
-                "can be read in more than one way, and no other date settles it. Give "
-                "--date-format day-first, month-first, or a pattern such as %y-%m-%d.",
-            )
-    proven = ordered.any() and (rivals or len(valid) == 1)
-    return valid[order], order if proven else None
-
-
-def _fullness(days: np.ndarray) -> float:
-    """Return the share of the points of a regular grid that `days` would fill."""
-    gaps = np.diff(np.unique(days))
-    return len(gaps) * gaps.min() / gaps.sum() if len(gaps) else 1.0

@@ -29,11 +29,11 @@ def read_delimited(path: Path, decimal: str | None) -> Table:
     head = read_start(path, _BLOCK)
     if len(head) == _BLOCK and b"\0" not in head and b"\n" in head:
         start = decode(head[: head.rfind(b"\n") + 1], name)
-        delimiter = _delimiter(start, decimal)
+        delimiter = _delimiter(name, start, decimal)
         if table := _read_regular(name, start, delimiter, lambda: _stream(path)):
             return table
     text = read_text(path)
-    delimiter = _delimiter(text[:_BLOCK], decimal)
+    delimiter = _delimiter(name, text[:_BLOCK], decimal)
     table = _read_regular(name, text[:_BLOCK], delimiter, lambda: pa.BufferReader(text.encode()))
     return table or _read_ragged(name, text, delimiter)
 
@@ -75,7 +75,7 @@ def _rows(
     return rows, starts
 
 
-def _delimiter(text: str, decimal: str | None) -> str:
+def _delimiter(name: str, text: str, decimal: str | None) -> str:
     """Return the delimiter that splits the longest run of lines."""
     lines = text.split("\n", SAMPLE_ROWS)[:SAMPLE_ROWS]
     lines = [re.sub(r'"[^"]*"', "x", line[:2000]).strip(" ") for line in lines if line.strip()]
@@ -87,11 +87,23 @@ def _delimiter(text: str, decimal: str | None) -> str:
     delimiter = max(_DELIMITERS, key=longest_run)
     if not longest_run(delimiter):
         widths = {len(line.split()) for line in lines}
-        return " " if len(widths) == 1 and widths != {1} else ","
-    # One column of numbers with commas in them looks like several columns.
-    numbers = delimiter == "," and all(is_number(line) for line in lines[1:] if "," in line)
-    lone_header = "," not in lines[0] and not is_number(lines[0])
-    return ";" if numbers and (lone_header or decimal == ",") else delimiter
+        if len(widths) != 1 or widths == {1}:
+            return ","
+        delimiter = " "
+    # One column of numbers such as 1,5 or 1 234 looks like several columns.
+    split = [line for line in lines[1:] if delimiter in line]
+    if delimiter not in ", " or not all(map(is_number, split)):
+        return delimiter
+    lone_header = delimiter not in lines[0] and not is_number(lines[0])
+    if lone_header or decimal == delimiter:
+        return ";"
+    is_one_cell = is_number(lines[0]) or delimiter == " " or ", " in lines[0]
+    if split and is_one_cell and decimal is None:
+        raise InputError(
+            f"{name}: a line such as {split[0]!r} could be one number or several. If it is one, "
+            "give the file a header of one word. If it is several, give --decimal '.'."
+        )
+    return delimiter
 
 
 def _read_regular(

@@ -15,6 +15,7 @@ from jaxtrain.data._table import UNNAMED, Table, as_text
 
 Row = Sequence[str]
 SAMPLE_ROWS = 60
+_USUAL_NAME = re.compile(r"(?i)ds|y|(.*_)?id|date|time(stamp)?|day|week|month|year|value|target")
 
 
 def find_header(rows: Sequence[Row]) -> tuple[Row | None, int]:
@@ -22,6 +23,7 @@ def find_header(rows: Sequence[Row]) -> tuple[Row | None, int]:
     filled = [index for index, row in enumerate(rows) if _extent(row)]
     if not filled:
         return None, len(rows)
+    filled = filled[_after_wide_title(rows, filled) :]
     widest = max(_extent(rows[index]) for index in filled)
     filled = list(itertools.dropwhile(lambda i: _is_title(rows[i], widest), filled)) or filled
     # A preamble of names and values is narrower than the header below it.
@@ -80,6 +82,43 @@ def _is_title(row: Row, widest: int) -> bool:
     if row[0].startswith("#") and _extent(row) < widest:
         return True
     return _extent(row) == 1 < widest and cell_kind(row[0]) in ("text", "date")
+
+
+def _after_wide_title(rows: Sequence[Row], filled: list[int]) -> int:
+    """Count the filled rows of a title that has as many cells as the header, as with a comma."""
+
+    def cells(n: int) -> list[str]:
+        return [cell.strip() for cell in rows[filled[n]][: min(_extent(rows[filled[n]]), 12)]]
+
+    def kinds(n: int) -> list[str]:
+        return [cell_kind(cell) for cell in cells(n)]
+
+    def gap(n: int) -> int:
+        return filled[n] - filled[n - 1]
+
+    for n in range(1, min(len(filled) - 1, 10)):
+        above = cells(n - 1)
+        if any(map(_USUAL_NAME.fullmatch, above)):
+            break
+        data = kinds(n + 1)
+        if (
+            set(kinds(n)) != {"text"}
+            or not 2 <= len(data) <= len(kinds(n))
+            or set(data) == {"text"}
+        ):
+            continue
+        if any(kinds(other) == data for other in range(n)) or {*cells(n)} & {*cells(n + 1)}:
+            break
+        # Without one of these signs, it may as well be a header with a row of units below it.
+        if (
+            any(map(_USUAL_NAME.fullmatch, cells(n)))
+            or gap(n) > gap(n + 1)
+            or len(above) > len(cells(n))
+            or any(cell.endswith(":") for cell in above)
+            or "date" in kinds(n - 1)
+        ):
+            return n
+    return 0
 
 
 def _is_word(cell: str) -> bool:

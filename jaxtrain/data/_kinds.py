@@ -6,7 +6,7 @@ from typing import Literal
 
 import pyarrow as pa
 
-from jaxtrain.data._date_forms import TIME_OF_DAY, is_date
+from jaxtrain.data._date_forms import TIME_OF_DAY, are_dotted_months, is_date
 from jaxtrain.data._dates import compact_pattern
 from jaxtrain.data._numbers import BOOLEANS, is_number
 from jaxtrain.data._table import MISSING, Table
@@ -36,6 +36,8 @@ def column_kind(table: Table, column: str) -> Kind:
         return "number"
     texts = table.sample(column, 25)
     if compact_pattern(texts) and compact_pattern(table.sample(column)):
+        return "date"
+    if len(texts) > 2 and are_dotted_months(texts):
         return "date"
     # Codes such as 007 are names, not amounts.
     if any(re.fullmatch(r"0\d+", text) for text in texts):

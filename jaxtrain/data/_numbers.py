@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxtrain._core._errors import InputError
+from jaxtrain.data._date_forms import are_dotted_months
 from jaxtrain.data._table import Table, as_text, is_missing, is_text
 
 BOOLEANS = {"true": "1", "false": "0"}
@@ -85,6 +86,7 @@ def evident_decimal(table: Table) -> str | None:
     """Return the decimal mark that the table's first cells show."""
     rows = max(5, 2000 // len(table.columns))
     starts = [values[:rows] for values in list(table.columns.values())[:400] if is_text(values)]
+    starts = [x for x in starts if not are_dotted_months(as_text(x[:25]).to_pylist())]
     chunks = [chunk for values in starts for chunk in values.cast(pa.string()).chunks]
     return _evident_mark(_tidy(pa.chunked_array(chunks, pa.string()).combine_chunks()))
 

@@ -32,7 +32,8 @@ def read_table(path: Path, given: Notation | None = None, usual: Notation | None
     elif suffix_of(path) in _SPREADSHEETS:
         table = read_excel(str(path), read_bytes(path), given, usual)
     else:
-        table = read_delimited(path, given.decimal)
+        # An earlier decimal comma must not join the columns of a comma-separated file.
+        table = read_delimited(path, given.decimal or ("." if usual.decimal == "." else None))
     return dataclasses.replace(
         table, given=given, usual=usual, evident_decimal=evident_decimal(table)
     )

@@ -1,6 +1,9 @@
 """Writing results as CSV, Parquet or a spreadsheet."""
 
+import gzip
+import importlib.util
 import io
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,29 +13,36 @@ from jaxtrain._core._errors import InputError, missing_extra
 from jaxtrain._core._files import PathLike, local_path, write_whole
 
 _SHEET_ROWS, _SHEET_COLUMNS = 1_048_576, 16_384
+_NOT_WRITTEN = (".xls", ".xlsm", ".xlsb", ".ods", ".json", ".jsonl", ".zip", ".bz2", ".xz", ".zst")
+
+
+def format_of(file: PathLike) -> str:
+    """Return the suffix that decides the format, or raise. One that is unknown gets CSV."""
+    suffix = Path(local_path(file).name.lower().removesuffix(".gz")).suffix
+    if suffix in _NOT_WRITTEN:
+        raise InputError(f"{file}: a table is written as .csv, .tsv, .parquet or .xlsx. Use one.")
+    if suffix == ".xlsx" and importlib.util.find_spec("openpyxl") is None:
+        raise missing_extra(f"Writing {file}", "excel")
+    return suffix
 
 
 def write_table(frame: pd.DataFrame, file: PathLike) -> None:
-    """The suffix decides the format. Any that is not Parquet's or a spreadsheet's gets CSV."""
-    path = local_path(file)
-    suffix = path.suffix.lower()
-    if suffix in (".xls", ".xlsm", ".xlsb", ".ods"):
-        raise InputError(f"{file}: a spreadsheet is written as .xlsx. End its name in that.")
+    path, suffix = local_path(file), format_of(file)
     if suffix == ".xlsx":
         content = _as_workbook(frame, str(file))
     elif suffix in (".parquet", ".pq"):
         content = frame.to_parquet(index=False)
     else:
-        content = as_csv(frame).encode()
-    write_whole(path, content)
+        content = as_csv(frame, "\t" if suffix == ".tsv" else ",").encode()
+    write_whole(path, gzip.compress(content) if path.suffix.lower() == ".gz" else content)
 
 
-def as_csv(frame: pd.DataFrame) -> str:
+def as_csv(frame: pd.DataFrame, delimiter: str = ",") -> str:
     """Return CSV with ISO 8601 times, which are plain dates where all are at midnight."""
     times = frame.select_dtypes(["datetime", "datetimetz"])
     dates_only = all(x.dt.tz is None and x.eq(x.dt.normalize()).all() for _, x in times.items())
     texts = {name: _iso(column, dates_only=dates_only) for name, column in times.items()}
-    return frame.assign(**texts).to_csv(index=False, lineterminator="\n")
+    return frame.assign(**texts).to_csv(sep=delimiter, index=False, lineterminator="\n")
 
 
 def _iso(times: pd.Series, *, dates_only: bool = False) -> np.ndarray:
@@ -43,11 +53,9 @@ def _iso(times: pd.Series, *, dates_only: bool = False) -> np.ndarray:
 
 
 def _as_workbook(frame: pd.DataFrame, name: str) -> bytes:
-    try:
-        from openpyxl import Workbook
-        from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
-    except ImportError:
-        raise missing_extra(f"Writing {name}", "excel") from None
+    from openpyxl import Workbook
+    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
+
     if len(frame) >= _SHEET_ROWS or frame.shape[1] > _SHEET_COLUMNS:
         raise InputError(
             f"{name}: {len(frame):,} rows of {frame.shape[1]:,} columns don't fit in a sheet. "

@@ -81,6 +81,8 @@ def _positions(panel: Panel, series: np.ndarray, column: pd.Series) -> np.ndarra
     positions = clock.locate(series, ticks)
     on_grid = clock.times(series, positions)
     off = (clock.ticks_of(on_grid) if clock.dated else on_grid.to_numpy()) != ticks
+    if not clock.dated:
+        off |= np.asarray(times, float) % 1 != 0
     if column.name == "ds" and off.any():  # A cutoff may fall anywhere.
         raise InputError(
             f"The forecasts' row {column.index[off.argmax()]} is for {times[off.argmax()]}, which "

@@ -53,6 +53,7 @@ class Estimator:
 
     @property
     def has_anchor(self) -> bool:
+        """Whether steps are corrected by a large batch's gradient."""
         return self.name in ("scsg", "scott")
 
 

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from jaxtrain import JaxtrainError
 from jaxtrain.data import _delimited
 from jaxtrain.data._dates import read_times
+from jaxtrain.data._kinds import column_kind
 from jaxtrain.data._numbers import read_numbers
 from jaxtrain.data._table import Notation
 from jaxtrain.data._tables import frame_table, read_table
@@ -147,6 +148,12 @@ def test_a_missing_excel_extra_gives_the_command(read, monkeypatch):
         (["45352", "45352.5"], ["2024-03-01", "2024-03-01 12:00:00"]),
         (["1999", "2000"], ["1999-01-01", "2000-01-01"]),
         (["7", "8.0"], ["7", "8"]),
+        (["12/31/68", "1/1/69"], ["1968-12-31", "1969-01-01"]),
+        (["Dec-49", "Jan-50"], ["1949-12-01", "1950-01-01"]),
+        (["12/31/99", "1/1/00"], ["1999-12-31", "2000-01-01"]),
+        (["202352", "202401"], ["2023-12-25", "2024-01-01"]),
+        (["99/12/29", "99/12/30", "99/12/31"], ["1999-12-29", "1999-12-30", "1999-12-31"]),
+        (["01.03.24", "02.03.24", "03.03.24"], ["2024-03-01", "2024-03-02", "2024-03-03"]),
     ],
 )
 def test_dates_are_read_in_the_forms_that_people_use(read, cells, expected):
@@ -156,6 +163,42 @@ def test_dates_are_read_in_the_forms_that_people_use(read, cells, expected):
 def test_regular_spacing_settles_the_order_of_day_and_month(read):
     months = [f"01/{month:02}/{year}" for year in (2023, 2024) for month in range(1, 13)]
     assert dates(read(lines("day;y", months)))[:2] == ["2023-01-01", "2023-02-01"]
+
+
+@pytest.mark.parametrize("pattern", [None, "%b-%y"])
+@pytest.mark.parametrize("first", [1931, 1949, 1960])
+def test_years_of_two_digits_stay_in_their_order(read, first, pattern):
+    months = pd.date_range(str(first), "2020", freq="MS")
+    table = read(lines("day;y", months.strftime("%b-%y")), date_format=pattern)
+    assert dates(table) == list(months.astype(str))
+
+
+def test_many_years_of_dotted_months_are_not_taken_for_year_first(read):
+    months = pd.date_range("2001", "2026", freq="MS")
+    assert dates(read(lines("day;y", months.strftime("%d.%m.%y")))) == list(months.astype(str))
+
+
+def test_six_digits_in_a_column_of_weeks_are_weeks(read):
+    assert dates(read(lines("Week;y", ["202401", "202402"])), "Week")[1] == "2024-01-08"
+
+
+@pytest.mark.parametrize("form", ["{:02}.2024", "2024.{:02}"])
+def test_dotted_months_are_dates_and_show_no_decimal_mark(read, form):
+    table = read("Datum;y\n" + "".join(f"{form.format(month)};1.234\n" for month in (8, 9, 10)))
+    assert column_kind(table, "Datum") == "date" and dates(table, "Datum")[2] == "2024-10-01"
+    with pytest.raises(JaxtrainError, match="--decimal"):
+        read_numbers(table, "y")
+    assert column_kind(read("rate\n10.2011\n10.1998\n10.2003\n"), "rate") == "number"
+
+
+@pytest.mark.parametrize(
+    "content", ["1,5\n2,25\n", "1,500\n2,500\n", "net sales\n1 234\n2 500\n", "Sales, EUR\n1,5\n"]
+)
+def test_a_line_that_could_be_one_number_or_two_is_refused(read, content):
+    with pytest.raises(JaxtrainError, match=r"one number or several.*--decimal"):
+        read(content)
+    assert len(read(content, decimal=".").columns) == 2
+    assert len(read("y\n" + content.partition("\n")[2]).columns) == 1
 
 
 def test_an_unsettled_order_names_the_flag(read):
@@ -175,6 +218,9 @@ def test_an_unsettled_order_names_the_flag(read):
         (["2024-02-28", ""], "line 3: column 'day' is empty"),
         (["2024-02-28 10:00Z", "2024-02-28 11:00"], "line 3.*no UTC offset"),
         (["24-03-01", "24-03-02"], "more than one way"),
+        (["24/03/01", "24/03/02", "24/03/03"], "more than one way"),
+        (["24.03.01", "24.03.02", "24.03.03"], "more than one way"),
+        (["Mar 01", "Mar 02"], "line 2: 'Mar 01'.*a day or a year.*--date-format"),
     ],
 )
 def test_a_bad_date_is_named_with_its_line(read, cells, message):
@@ -227,7 +273,14 @@ def test_a_bad_table_is_refused_with_its_line(read, content, message):
 @pytest.mark.parametrize(
     ("content", "columns"),
     [
-        ("1,2\n3,4\n", ["0", "1"]),
+        ("1,2.5\n3,4.5\n", ["0", "1"]),
+        ("Sales, by shop\ndate,y\n2024-03-01,1\n", ["date", "y"]),
+        ("Sales, March 2024\nTag,Umsatz\n2024-03-01,1\n", ["Tag", "Umsatz"]),
+        ("Sales, by shop\n\nTag,Umsatz\n2024-03-01,1\n", ["Tag", "Umsatz"]),
+        ("Sales, net, by day\nTag,Umsatz\n2024-03-01,1\n", ["Tag", "Umsatz"]),
+        ("Report:;Sales\nOn:;2024-04-01\nTag;Umsatz\n2024-03-01;1\n", ["Tag", "Umsatz"]),
+        ("date,north\nday,kg\n2024-03-01,1\n", ["date", "north"]),
+        ("shop,sales,note\na,oops\na,1\n", ["shop", "sales", "note"]),
         ("oops,2.5\n3,4\n", ["0", "1"]),
         ("a,1,2,3\nb,4,5,6\n", ["0", "1", "2", "3"]),
         ("date,101,205\n2024-03-01,1,2\n", ["date", "101", "205"]),
@@ -270,13 +323,13 @@ DATE_FORMS = ["%Y-%m-%d", "%d.%m.%Y", "%m/%d/%y", "%d/%m/%Y", "%d %b %Y", "%Y%m%
 
 
 @given(
-    start=st.dates(datetime.date(1970, 1, 1), datetime.date(2060, 1, 1)),
+    start=st.dates(datetime.date(1950, 1, 1), datetime.date(2049, 1, 1)),
     values=st.lists(st.none() | st.integers(-(10**7), 10**7), min_size=1, max_size=40),
     form=st.sampled_from(DATE_FORMS),
     marks=st.sampled_from([",.", ".,", " ,"]),
     gap=st.sampled_from(["", "NA", "n/a", "null", "-"]),
     header=st.sampled_from([("day", "sales"), (" DAY ", " Sales")]),
-    title=st.sampled_from(["", "Café report\n", "Café report\n\n"]),
+    title=st.sampled_from(["", "Café report\n", "Café report\n\n", "Café, net; 2024\n"]),
     delimiter=st.sampled_from(",;\t|"),
     trailing=st.integers(0, 2),
     end=st.sampled_from(["\n", "\r\n", "\n\n"]),

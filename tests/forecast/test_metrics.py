@@ -42,6 +42,8 @@ def test_a_forecast_between_two_steps_is_refused():
     noon = pd.DataFrame({"unique_id": "a", "ds": days[-2:] + pd.Timedelta("12h"), "forecast": 1})
     with pytest.raises(jt.JaxtrainError, match=r"2024-03-19 12:00:00, which is between two steps"):
         jt.forecast.score(noon, data)
+    with pytest.raises(jt.JaxtrainError, match=r"3\.5, which is between two steps"):
+        jt.forecast.score(forecasts("a", 3, [1]).assign(ds=3.5), {"a": [1, 2, 3, 4]})
 
 
 def test_missing_actuals_are_left_out():

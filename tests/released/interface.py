@@ -5,16 +5,28 @@
 
 import dataclasses
 import inspect
+import re
 from pathlib import Path
 
 import click
 
 import jaxtrain as jt
 from jaxtrain._cli._main import root
+from jaxtrain.experiments._builtin._ranker import RankerOptions
+from jaxtrain.forecast._options import ForecastOptions
+from jaxtrain.ocr._options import OcrOptions, TestOptions
+from jaxtrain.ocr._synth import SynthOptions
 
 FILE = Path(__file__).with_name("interface.txt")
 # Only jaxtrain makes these, so their constructors are its own business.
-MADE_BY_JAXTRAIN = {"Run", "Forecaster", "Recognizer", "Scores", "Report", "Prediction"}
+MADE_BY_JAXTRAIN = {"Run", "Ensemble", "Forecaster", "Recognizer", "Scores", "Report", "Prediction"}
+KEYWORDS = {
+    "jt.forecast.train": ForecastOptions,
+    "jt.ocr.train": OcrOptions,
+    "jt.ocr.Recognizer.test": TestOptions,
+    "jt.ocr.synth": SynthOptions,
+    "ranker": RankerOptions,
+}
 
 
 def public_names(module=jt, prefix="jt"):
@@ -41,7 +53,9 @@ def members(name, cls):
     if any("__init__" in vars(base) for base in own) and cls.__name__ not in MADE_BY_JAXTRAIN:
         yield from parameters(name, cls.__init__)
     fields = [x.name for x in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
-    for member in {*fields, *(x for base in own for x in vars(base))}:
+    described = (cls.__doc__ or "").partition("Attributes:\n")[2].partition("\n\n")[0]
+    attributes = re.findall(r"(?m)^ +(\w+): ", described)
+    for member in {*fields, *attributes, *(x for base in own for x in vars(base))}:
         if not member.startswith("_"):
             yield f"{name}.{member}"
             if inspect.isroutine(value := getattr(cls, member, None)):
@@ -59,6 +73,8 @@ def flags(command=root, name="jaxtrain"):
 
 def interface():
     found = {*flags(), *(f"--model {name}" for name in jt.zoo._registry._BUILT_IN)}
+    for name, options in KEYWORDS.items():
+        found.update(f"{name}({field.name}=)" for field in dataclasses.fields(options))
     for name, value in public_names():
         found.add(name)
         if inspect.isclass(value):

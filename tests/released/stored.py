@@ -54,12 +54,18 @@ class Stocks(CrossSection):
     """A task makes a built-in dataset's path absolute, which no other machine would have."""
 
 
+def rows(name, **options):
+    """They are stored, since a resume needs the same bits, which other hardware may not compute."""
+    return jt.data.arrays(dict(np.load(f"{name}.npz")), **options)
+
+
 def train_custom(epochs):
     """With a named optimiser, an average, an anchor and kept epochs, so that all are stored."""
     model = regression.mlp()
     run = regression.fit(
         model,
-        valid=jt.data.arrays(regression.table(seed=1)),
+        train=rows("train", batch_size=16),
+        valid=rows("valid"),
         optimizer=jt.optim.named("adam", lr=0.05),
         stopper=jt.EarlyStopping(),
         ema=0.5,
@@ -78,7 +84,7 @@ def train_ensemble(epochs):
     return jt.fit_ensemble(
         lambda seed: regression.linear(seed=seed),
         regression.squared_error,
-        jt.data.arrays(regression.table(), batch_size=16),
+        rows("train", batch_size=16),
         members=2,
         optimizer=optax.adam(0.05),
         epochs=epochs,
@@ -94,6 +100,8 @@ def pool():
 
 
 def write():
+    np.savez("train.npz", **regression.table())
+    np.savez("valid.npz", **regression.table(seed=1))
     train_custom(2)[0].save_parameters("parameters.safetensors")
     train_ensemble(1)
 
@@ -116,8 +124,8 @@ def write():
 
 def write_experiments():
     x, noise = np.random.default_rng(0).normal(size=(2, 40)).round(2)
-    rows = {"date": np.arange(40) // 4 + 1, "instrument": list("abcd") * 10}
-    pd.DataFrame(rows | {"x": x, "label": (x + noise).round(2)}).to_csv("stocks.csv", index=False)
+    keys = {"date": np.arange(40) // 4 + 1, "instrument": list("abcd") * 10}
+    pd.DataFrame(keys | {"x": x, "label": (x + noise).round(2)}).to_csv("stocks.csv", index=False)
     trainer = pool()
     trainer(RANKING)
     trainer.add(WAITING)
@@ -125,7 +133,7 @@ def write_experiments():
 
 
 def read_custom():
-    run, model, x = jt.load_run("custom"), regression.mlp(seed=9), regression.table(3)["x"]
+    run, model, x = jt.load_run("custom"), regression.mlp(seed=9), np.load("train.npz")["x"][:3]
     model.module.eval()
     found = {"history": run.history, "best epoch": run.best_epoch}
     for epoch in ("best", "latest", 1):
@@ -185,8 +193,8 @@ def main():
         for note in folder.rglob("commit_success.txt"):
             note.write_text(note.read_text().replace(f"{scratch}/", ""))
         results = {name: plain(read()) for name, read in READERS.items()}
-    rows = (f"{json.dumps(name)}: {json.dumps(found)}" for name, found in results.items())
-    (folder / "results.json").write_text("{\n" + ",\n".join(rows) + "\n}\n")
+    lines = (f"{json.dumps(name)}: {json.dumps(found)}" for name, found in results.items())
+    (folder / "results.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":

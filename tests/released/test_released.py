@@ -25,8 +25,10 @@ def assert_holds(found, expected, place):
     elif isinstance(expected, list):
         for index, pair in enumerate(zip(found, expected, strict=True)):
             assert_holds(*pair, f"{place}[{index}]")
-    else:
+    elif isinstance(expected, float):
         assert found == pytest.approx(expected, rel=1e-3, abs=1e-5), place
+    else:
+        assert found == expected, place
 
 
 @pytest.mark.parametrize(("folder", "name", "expected"), CASES)

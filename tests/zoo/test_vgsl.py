@@ -100,6 +100,7 @@ def test_the_kraken_preset_has_krakens_size():
         ("[1,1,0,1 Cr1,3,2,1,1,1,99999]", "Cr1,3,2,1,1,1,99999", "at most 1024"),
         pytest.param(f"[1,1,0,1 {'(' * 5000}I", "(", "at most 32 deep", id="depth"),
         pytest.param(f"[1,1,0,1 {'I ' * 500}Do]", "Do", "at most 500 layers", id="layers"),
+        ("[1,1,0,1 Cr1,1,30000000]", "Cr1,1,30000000", "over 1,000,000 channels"),
     ],
 )
 def test_a_bad_spec_points_at_its_block(spec, block, reason):
@@ -149,3 +150,8 @@ def test_any_text_is_parsed_or_refused_in_a_few_lines(pieces):
         assert "spec" in str(error) and len(str(error)) < 1500
     else:
         assert list(blocks(parse(str(spec)).body)) == list(blocks(spec.body))
+
+
+def test_the_longest_spec_can_be_read_again_with_its_output():
+    stored = str(parse(f"[1,1,0,1 {'I ' * 500}]").with_output(5))
+    assert str(parse(stored)) == stored

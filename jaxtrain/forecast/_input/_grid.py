@@ -14,10 +14,9 @@ from jaxtrain.forecast._input._records import Records
 from jaxtrain.forecast._panel import Covariate, Panel, offsets_of
 
 # Limits on the steps without a row, so that one mistyped year cannot fill the memory.
-MAX_GAP = 1_000_000
-MAX_EMPTY_STEPS = 200_000_000
-MAX_EMPTY_STEPS_A_ROW = 100
-ALWAYS_ALLOWED = 50_000
+# Each is so many steps a row, but within these bounds.
+EMPTY_STEPS_A_ROW = 100
+ONE_GAP, ALL_GAPS = (50_000, 1_000_000), (20_000_000, 200_000_000)
 
 _CHUNK = 1 << 20
 
@@ -144,11 +143,16 @@ def _check_gaps(records: Records, slots: np.ndarray, clock: Clock) -> None:
         f"{records.where(record)}: {records.times.show(record)} leaves a gap of {gap:,} steps "
         f"of {clock.step} in its series"
     )
-    allowed = min(max(MAX_EMPTY_STEPS_A_ROW * len(slots), ALWAYS_ALLOWED), MAX_EMPTY_STEPS)
-    if gap > MAX_GAP or empty > allowed:
+    longest, most = (np.clip(EMPTY_STEPS_A_ROW * len(slots), *x) for x in (ONE_GAP, ALL_GAPS))
+    if gap > longest:
         raise InputError(
-            f"{problem}, and {empty:,} steps in all would be empty. Correct the time, remove the "
-            "row, or give the right step with --freq."
+            f"{problem}, where the limit is {longest:,}. Correct the time, remove the row, or give "
+            "the right step with --freq."
+        )
+    if empty > most:
+        raise InputError(
+            f"{problem}, and {empty:,} steps in all would be empty, where the limit is {most:,}. "
+            "Sum the rows into longer steps, or give the right step with --freq."
         )
     if gap > max(len(own), 50):
         logging.getLogger("jaxtrain").warning(f"{problem}. Check that it is not mistyped.")

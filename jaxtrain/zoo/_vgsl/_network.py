@@ -58,6 +58,11 @@ class VGSL(RecognizerNet):
                 raise item.error(
                     f"it brings the weights to {self._weights:,}, of at most {_MOST_WEIGHTS:,}"
                 )
+            if (
+                KINDS[item.kind].count_weights(item, shape)
+                and max(item.numbers) > _MOST_VALUES_A_COLUMN
+            ):
+                raise item.error(f"it has over {_MOST_VALUES_A_COLUMN:,} channels")
             layer = KINDS[item.kind](item, shape, rngs)
             if math.prod(layer.shape) > _MOST_VALUES_A_COLUMN:
                 raise item.error(f"its height times its channels is over {_MOST_VALUES_A_COLUMN:,}")

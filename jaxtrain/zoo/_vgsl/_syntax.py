@@ -162,7 +162,8 @@ def parse_layers(text: str) -> tuple[tuple[int, int, int, int] | None, Group]:
     for token in rest:
         raise _error(text, *token.span(), "it comes after the closing bracket")
     for block in itertools.islice(blocks(body), _MOST_LAYERS, None):
-        raise block.error(f"a network may have at most {_MOST_LAYERS} layers")
+        if block.kind != "O" or block is not body.items[-1]:  # The output is added, and so is free.
+            raise block.error(f"a network may have at most {_MOST_LAYERS} layers")
     return shape, body
 
 
