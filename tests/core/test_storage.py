@@ -90,5 +90,5 @@ def test_both_jobs_keep_their_own_files_there(bucket):
 
 
 def test_without_the_extra_the_error_says_how_to_get_it():
-    with pytest.raises(ImportError, match=r"pip install '\.\[gcs\]'"):
+    with pytest.raises(ImportError, match=r"pip install 'etils\[epath-gcs\]'"):
         _storage.run_path("gs://never-opened")
