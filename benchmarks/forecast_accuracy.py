@@ -68,7 +68,7 @@ def gluonts_forecasts(flags: argparse.Namespace, model: str, seed: int) -> pd.Da
     python = harness.peer_environment(flags, "gluonts") / "python"
     script, data = harness.HERE / "peers/gluonts_m4.py", m4_files(flags)[0].resolve()
     with tempfile.TemporaryDirectory() as folder:
-        command = [python, script, data, model, str(seed), "out.csv"]
+        command = [python, script, data, model, str(GLUONTS_STEPS["epochs"]), str(seed), "out.csv"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         if done.returncode:
             sys.exit(f"GluonTS failed:\n{done.stderr[-2000:]}")

@@ -8,45 +8,66 @@ import statistics
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import harness
 import race
 import synthetic
 
-HORIZON, BATCH, STEPS_PER_EPOCH, PATHS = 48, 32, 50, 100
+HORIZON, BATCH, EPOCHS, STEPS_PER_EPOCH, PATHS = 48, 32, 100, 50, 100
 CONTEXTS = {"feedforward": 480, "deepar": 48}
+
+
+def trained(flags: argparse.Namespace, model: str, epochs: int, folder: Path) -> tuple[Path, dict]:
+    """Train into `folder/run`, and return the data and what was measured."""
+    if flags.quick:
+        data, epochs = synthetic.write_series(folder / "series.csv", 4, 700), 2
+    else:
+        data = harness.data(flags, "series/m4_hourly/Hourly-train.csv")
+    settings = f"""--model {model} --horizon {HORIZON} --context {CONTEXTS[model]} --season 24
+        --epochs {epochs} --steps-per-epoch {STEPS_PER_EPOCH} --batch-size {BATCH} --quit fixed
+        --out run --overwrite"""
+    command = (*race.JAXTRAIN, "forecast", "train", data, *settings.split())
+    return data, race.measure(*command, folder=folder)
+
+
+def gluonts(flags: argparse.Namespace, data: Path, model: str, epochs: int) -> dict:
+    python = harness.peer_environment(flags, "gluonts") / "python"
+    return race.measure(python, harness.HERE / "peers/gluonts_m4.py", data, model, epochs, 0)
 
 
 def training(flags: argparse.Namespace, model: str) -> race.Rows:
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        if flags.quick:
-            data = synthetic.write_series(folder / "series.csv", 4, 700)
-        else:
-            data = harness.data(flags, "series/m4_hourly/Hourly-train.csv")
-        settings = f"""--model {model} --horizon {HORIZON} --context {CONTEXTS[model]} --season 24
-            --epochs {2 if flags.quick else 100} --steps-per-epoch {STEPS_PER_EPOCH}
-            --batch-size {BATCH} --quit fixed --out run --overwrite"""
-        command = (*race.JAXTRAIN, "forecast", "train", data, *settings.split())
-        seen = race.measure(*command, folder=folder)
-        products = products_per_place(folder / "run")
+        data, seen = trained(flags, model, EPOCHS, Path(scratch))
         places = BATCH * (CONTEXTS[model] + HORIZON if model == "deepar" else 1)
-        yield race.row(model, race.OURS, seen, STEPS_PER_EPOCH) | {"flop": 6 * products * places}
+        flop = 6 * products_per_place(Path(scratch, "run")) * places
+        yield race.row(model, race.OURS, seen, STEPS_PER_EPOCH) | {"flop": flop}
         if model == "feedforward":
-            seen = race.measure(*command, folder=folder)
+            _, seen = trained(flags, model, EPOCHS, Path(scratch))
             yield race.row(model, f"{race.OURS}, warm cache", seen, STEPS_PER_EPOCH)
-        else:
-            seen = race.measure(sys.executable, __file__, "--sample", folder / "run", data)
-            flop = 2 * products * (CONTEXTS[model] + PATHS * HORIZON)
-            yield race.row("sampling", race.OURS, seen) | {"flop": flop, "total s": None}
     if not flags.no_peer:
-        python = harness.peer_environment(flags, "gluonts") / "python"
-        seen = race.measure(python, harness.HERE / "peers/gluonts_m4.py", data, model, 0)
+        seen = gluonts(flags, data, model, EPOCHS)
         seen["total s"] -= seen["after training s"]
         yield race.row(model, "GluonTS", seen, STEPS_PER_EPOCH) | {"train s": seen["train s"]}
-        if model == "deepar":
-            yield {"job": "sampling", "side": "GluonTS", "rate": seen["series a second"]}
+
+
+def sampling(flags: argparse.Namespace) -> race.Rows:
+    """Both sides train for one epoch only, since the weights don't change the work."""
+    with tempfile.TemporaryDirectory() as scratch:
+        data, _ = trained(flags, "deepar", 1, Path(scratch))
+        run = Path(scratch, "run")
+        seen = race.measure(sys.executable, __file__, "--sample", run, data)
+        flop = 2 * products_per_place(run) * (CONTEXTS["deepar"] + PATHS * HORIZON)
+        yield race.row("sampling", race.OURS, seen) | {"flop": flop, "total s": None}
+    if not flags.no_peer:
+        seen = gluonts(flags, data, "deepar", 1)
+        rate, peak = seen["series a second"], seen["peak GB with sampling"]
+        yield race.row("sampling", "GluonTS", seen) | {
+            "total s": None,
+            "rate": rate,
+            "peak GB": peak,
+        }
 
 
 def products_per_place(run: Path) -> float:
@@ -82,12 +103,13 @@ def sample(run: str, data: str) -> None:
 
 
 def main() -> None:
-    parser = race.parser(__doc__, list(CONTEXTS))
+    parts = {x: partial(training, model=x) for x in CONTEXTS} | {"sampling": sampling}
+    parser = race.parser(__doc__, list(parts))
     parser.add_argument("--sample", nargs=2, help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if flags.sample:
         return sample(*flags.sample)
-    return race.run(flags, {x: lambda flags, x=x: training(flags, x) for x in CONTEXTS})
+    return race.run(flags, parts)
 
 
 if __name__ == "__main__":

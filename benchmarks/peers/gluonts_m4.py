@@ -1,6 +1,6 @@
 """Train a GluonTS estimator with its defaults on M4 Hourly. Runs in GluonTS's own environment.
 
-Usage: gluonts_m4.py TRAIN.csv deepar|feedforward SEED [FORECASTS.csv]
+Usage: gluonts_m4.py TRAIN.csv deepar|feedforward EPOCHS SEED [FORECASTS.csv]
 
 Its timings go to `probe.json`.
 """
@@ -32,7 +32,7 @@ class Clock(lightning.Callback):
         self.ends.append(time.time())
 
 
-def main(data: str, model: str, seed: str, out: str | None = None) -> None:
+def main(data: str, model: str, epochs: str, seed: str, out: str | None = None) -> None:
     lightning.seed_everything(int(seed))
     series = {
         name: row.dropna().to_numpy() for name, row in pd.read_csv(data, index_col=0).iterrows()
@@ -41,7 +41,8 @@ def main(data: str, model: str, seed: str, out: str | None = None) -> None:
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
     kind = DeepAREstimator if model == "deepar" else SimpleFeedForwardEstimator
     clock, frequency = Clock(), ["h"] * (model == "deepar")
-    estimator = kind(*frequency, HORIZON, trainer_kwargs=quiet | {"callbacks": [clock]})
+    trainer = quiet | {"callbacks": [clock], "max_epochs": int(epochs)}
+    estimator = kind(*frequency, HORIZON, trainer_kwargs=trainer)
     start = time.time()
     predictor = estimator.train(dataset, cache_data=True)
     trained, peak = time.time(), gigabytes()
@@ -52,6 +53,7 @@ def main(data: str, model: str, seed: str, out: str | None = None) -> None:
         "after training s": time.time() - trained,
         "series a second": len(series) / (time.time() - trained),
         "peak GB": peak,
+        "peak GB with sampling": gigabytes(),
         "epoch_ends": clock.ends,
         "versions": {"gluonts": gluonts.__version__, "GluonTS's torch": torch.__version__},
     }

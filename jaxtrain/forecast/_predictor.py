@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxtrain._core._devices import DeviceChoice
@@ -19,6 +20,7 @@ from jaxtrain.forecast._windows import Batch, Cutter, features_of, movement_of
 PATHS = 100
 _ROWS = 256
 _PATHS_PER_BATCH = 6400
+_PATHS_PER_CPU = 1200  # So that a step's gates stay in a core's cache.
 
 
 class Cases:
@@ -135,6 +137,8 @@ class Predictor:
             self._samplers[paths] = Forward(
                 self.models[0], lambda net, batch: net.sample(*batch, paths), self._devices
             )
-        size = min(max(_PATHS_PER_BATCH // paths, 1), _ROWS)
+        on_cpus = _PATHS_PER_CPU * len(self._samplers[paths].devices)
+        at_once = on_cpus if jax.default_backend() == "cpu" else _PATHS_PER_BATCH
+        size = min(max(at_once // paths, 1), _ROWS)
         seeds = np.split(cases.seeds(seed), range(size, len(cases), size))
         return self._samplers[paths](zip(cases.batches(size), seeds, strict=True), size, model)
