@@ -3,7 +3,6 @@
 import gzip
 import importlib.util
 import io
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import pandas as pd
 
 from jaxtrain._core._errors import InputError, missing_extra
 from jaxtrain._core._files import PathLike, local_path, write_whole
+from jaxtrain.data._tables import suffix_of
 
 _SHEET_ROWS, _SHEET_COLUMNS = 1_048_576, 16_384
 _NOT_WRITTEN = (".xls", ".xlsm", ".xlsb", ".ods", ".json", ".jsonl", ".zip", ".bz2", ".xz", ".zst")
@@ -18,7 +18,7 @@ _NOT_WRITTEN = (".xls", ".xlsm", ".xlsb", ".ods", ".json", ".jsonl", ".zip", ".b
 
 def format_of(file: PathLike) -> str:
     """Return the suffix that decides the format, or raise. One that is unknown gets CSV."""
-    suffix = Path(local_path(file).name.lower().removesuffix(".gz")).suffix
+    suffix = suffix_of(local_path(file))
     if suffix in _NOT_WRITTEN:
         raise InputError(f"{file}: a table is written as .csv, .tsv, .parquet or .xlsx. Use one.")
     if suffix == ".xlsx" and importlib.util.find_spec("openpyxl") is None:

@@ -53,15 +53,13 @@ class VGSL(RecognizerNet):
         self, item: Block | Group, shape: Shape, widths: np.ndarray, rngs: nnx.Rngs
     ) -> tuple[Shape, np.ndarray]:
         if isinstance(item, Block):
-            self._weights += KINDS[item.kind].count_weights(item, shape)
+            weights = KINDS[item.kind].count_weights(item, shape)
+            self._weights += weights
             if self._weights > _MOST_WEIGHTS:
                 raise item.error(
                     f"it brings the weights to {self._weights:,}, of at most {_MOST_WEIGHTS:,}"
                 )
-            if (
-                KINDS[item.kind].count_weights(item, shape)
-                and max(item.numbers) > _MOST_VALUES_A_COLUMN
-            ):
+            if weights and max(item.numbers) > _MOST_VALUES_A_COLUMN:
                 raise item.error(f"it has over {_MOST_VALUES_A_COLUMN:,} channels")
             layer = KINDS[item.kind](item, shape, rngs)
             if math.prod(layer.shape) > _MOST_VALUES_A_COLUMN:
