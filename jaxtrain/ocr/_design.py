@@ -46,9 +46,8 @@ class Design:
         usual = usual_direction(texts[:: len(texts) // 5000 + 1])
         return self._options.applied_to(dataclasses.replace(settings, usual_dir=usual))
 
-    def recipe(self, lines: Sequence[Line], image: ImageSettings, text: TextSettings) -> Recipe:
-        """Return the recipe with a codec for these training lines."""
-        texts = {line: text.to_display(line.text or "") for line in lines}
+    def recipe(self, texts: dict[Line, str], image: ImageSettings, text: TextSettings) -> Recipe:
+        """Return the recipe with a codec for these training lines' displayed texts."""
         if self.loaded is None or self._options.append is not None:
             codec, outputs_kept = self._codec or Codec(sorted(set("".join(texts.values())))), 0
         else:

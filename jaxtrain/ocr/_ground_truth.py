@@ -1,7 +1,7 @@
 """Gathering the training and validation lines, and telling the user what they hold."""
 
 import collections
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import compress
 
 import numpy as np
@@ -11,7 +11,7 @@ from jaxtrain._core._notes import note
 from jaxtrain.ocr import _ctc
 from jaxtrain.ocr._input._line import Line, widths_of
 from jaxtrain.ocr._recipe import Recipe
-from jaxtrain.ocr._text import describe
+from jaxtrain.ocr._text import TextSettings, describe
 
 # Holding out whole pages may cost this share of the lines more than was asked for.
 _MOST_EXCESS = 0.4
@@ -42,32 +42,36 @@ def _held_out(groups: Sequence[Hashable], wanted: float, seed: int) -> list[bool
     return [group in held for group in groups]
 
 
-def with_room(lines: Sequence[Line], recipe: Recipe) -> list[Line]:
+def as_displayed(lines: Iterable[Line], settings: TextSettings) -> dict[Line, str]:
+    """Return the text that a network learns for each line."""
+    return {line: settings.to_display(line.text or "") for line in lines}
+
+
+def with_room(texts: Mapping[Line, str], recipe: Recipe) -> list[Line]:
     """Fail the lines whose text can't be aligned with the frames that the network makes of them."""
     (network := recipe.build()).eval()
     shape = recipe.image.height, recipe.image.channels
-    frames = _ctc.frames_given(network, widths_of(lines), shape, recipe.classes)
+    frames = _ctc.frames_given(network, widths_of(list(texts)), shape, recipe.classes)
 
     def check(line: Line, frames: int) -> Line:
-        needed = _ctc.frames_needed(labels_of(line, recipe))
+        needed = _ctc.frames_needed(labels_of(texts[line], recipe))
         if not needed:
             return line.failing("has an empty transcription")
         problem = f"has a text too long for its image ({needed} frames needed, {frames} made)"
         return line.failing(problem) if needed > frames else line
 
-    return list(map(check, lines, frames))
+    return list(map(check, texts, frames))
 
 
-def labels_of(line: Line, recipe: Recipe) -> np.ndarray:
-    return np.array(recipe.codec.encode(recipe.text.to_display(line.text or "")), np.int32)
+def labels_of(text: str, recipe: Recipe) -> np.ndarray:
+    return np.array(recipe.codec.encode(text), np.int32)
 
 
 def announce(
-    lines: Sequence[Line], held_out: Sequence[Line], recipe: Recipe, *, verbose: bool
+    lines: Mapping[Line, str], held_out: Sequence[Line], recipe: Recipe, *, verbose: bool
 ) -> None:
-    def count(lines: Sequence[Line]) -> collections.Counter[str]:
-        texts = (recipe.text.to_display(line.text or "") for line in lines)
-        return collections.Counter(entry for text in texts for entry in recipe.codec.split(text))
+    def count(texts: Mapping[Line, str]) -> collections.Counter[str]:
+        return collections.Counter(x for text in texts.values() for x in recipe.codec.split(text))
 
     alphabet = count(lines)
     note(
@@ -76,5 +80,5 @@ def announce(
     )
     if verbose:
         note("\n".join(f"{times:9}  {describe(entry)}" for entry, times in alphabet.most_common()))
-    if unseen := sorted(set(count(held_out)) - set(alphabet)):
+    if unseen := sorted(set(count(as_displayed(held_out, recipe.text))) - set(alphabet)):
         note(f"Only in the validation lines: {some(map(describe, unseen), 50)}")

@@ -16,7 +16,7 @@ from jaxtrain.data._batches import as_weights, checksum
 from jaxtrain.ocr import _ctc
 from jaxtrain.ocr._batches import training_batches
 from jaxtrain.ocr._design import Design
-from jaxtrain.ocr._ground_truth import announce, labels_of, split, with_room
+from jaxtrain.ocr._ground_truth import announce, as_displayed, labels_of, split, with_room
 from jaxtrain.ocr._input._cache import with_pixels
 from jaxtrain.ocr._input._find import find_lines
 from jaxtrain.ocr._input._line import Line, check_most_usable, usable
@@ -52,9 +52,10 @@ def train(
     chosen = OcrOptions.from_keywords(options)
     chosen.check(workdir)
     design = Design(chosen)
-    lines, held_out, recipe = _gather(inputs, valid, design, chosen)
+    displayed, held_out, recipe = _gather(inputs, valid, design, chosen)
+    lines = list(displayed)
     if chosen.progress or chosen.verbose:
-        announce(lines, held_out, recipe, verbose=chosen.verbose)
+        announce(displayed, held_out, recipe, verbose=chosen.verbose)
     chosen = chosen.with_defaults(**_defaults_for(len(lines)))
     keywords = chosen.fit_keywords()
 
@@ -86,7 +87,7 @@ def train(
     assert chosen.batch_size is not None
     batches = training_batches(
         [line.pixels for line in lines],
-        [labels_of(line, recipe) for line in lines],
+        [labels_of(text, recipe) for text in displayed.values()],
         chosen.batch_size,
         augmented=chosen.augment,
         weights=None if weights is None else _weigh(lines, texts, weights),
@@ -119,8 +120,8 @@ def _defaults_for(lines: int) -> dict[str, int]:
 
 def _gather(
     inputs: Any, valid: Any, design: Design, options: OcrOptions
-) -> tuple[list[Line], list[Line], Recipe]:
-    """Return the training lines, the validation lines, and the recipe that fits them."""
+) -> tuple[dict[Line, str], list[Line], Recipe]:
+    """Return the training lines with their displayed texts, the validation lines and the recipe."""
     found, found_valid = (
         [] if given is None else with_texts(find_lines(given, options.gt_suffix), options.gt_suffix)
         for given in (inputs, valid)
@@ -137,13 +138,14 @@ def _gather(
         )
 
     text = design.text_settings([line.text or "" for line in lines])
-    checked = with_room(lines, design.recipe(lines, image, text))
+    displayed = as_displayed(lines, text)
+    checked = with_room(displayed, design.recipe(displayed, image, text))
     failed = [line for line in found if line.problem]
     usable([*failed, *checked, *(held_out if valid is None else ())], "training")
     check_most_usable(checked, "training")
-    lines = [line for line in checked if not line.problem]
+    displayed = {line: displayed[line] for line in checked if not line.problem}
     # Again, so that a skipped line leaves no character in the codec.
-    return lines, held_out, design.recipe(lines, image, text)
+    return displayed, held_out, design.recipe(displayed, image, text)
 
 
 def _fingerprint(lines: Sequence[Line], recipe: Recipe) -> dict[str, Any]:

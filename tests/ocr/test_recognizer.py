@@ -122,7 +122,7 @@ def test_unknown_characters_are_named_with_a_file_before_training(trained, tmp_p
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(("resize", "alphabet"), [("add", "abcAd"), ("new", "cAd")])
+@pytest.mark.parametrize(("resize", "alphabet"), [("union", "abcAd"), ("new", "cAd")])
 def test_resizing_keeps_the_weights_of_the_labels_that_stay(trained, resize, alphabet):
     tuned = train(OTHERS, spec=None, load=trained.run.workdir, resize=resize, lr=0.0)
     assert tuned.codec == jt.ocr.Codec(alphabet)
@@ -142,6 +142,32 @@ def test_a_frozen_backbone_stays_while_appended_layers_learn(trained):
     assert new[BIAS][1:].any()
     with pytest.raises(ValueError, match="3 S"):
         train(OTHERS, load=trained, append=9, spec=TINY)
+
+
+def test_a_frozen_backbone_stays_while_the_output_learns(trained):
+    old = snapshot(trained.model)
+    new = snapshot(train(spec=None, load=trained, freeze_backbone=99).model)
+    assert {name for name in old if not np.array_equal(old[name], new[name])} == {KERNEL, BIAS}
+
+
+def test_training_reports_its_alphabet_and_what_only_validation_has(capsys):
+    lines = [(IMAGES[0], "a b"), (IMAGES[1], "aa")]
+    train(lines, valid=[(IMAGES[2], "az")], verbose=True)
+    told = " ".join(capsys.readouterr().err.split())
+    assert "2 lines with 3 different characters" in told
+    assert "3 a 1 SPACE 1 b Only in the validation lines: z" in told
+
+
+def test_an_ngram_model_of_another_text_steers_the_reading(trained, tmp_path):
+    file = tmp_path / "text.txt"
+    file.write_text("\n".join(["abab"] * 200))
+    plain = trained.predict(IMAGES, ngram=3)
+    steered = trained.predict(IMAGES, ngram=3, ngram_weight=10, ngram_text=file)
+    count_c = [sum(line.text.count("c") for line in lines) for lines in (plain, steered)]
+    assert count_c[1] < count_c[0] / 2
+    file.write_text("xyz")
+    with pytest.raises(ValueError, match="has no text in the model's alphabet"):
+        trained.predict(IMAGES, ngram=3, ngram_text=file)
 
 
 @jt.zoo.register("columns")
