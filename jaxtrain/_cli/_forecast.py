@@ -8,7 +8,14 @@ import click
 
 import jaxtrain.forecast as library
 from jaxtrain._cli._flags import option_flags, training_flags
-from jaxtrain._cli._output import json_flag, print_json, print_summary, run_summary
+from jaxtrain._cli._output import (
+    file_flag,
+    json_flag,
+    plot_flag,
+    print_json,
+    print_summary,
+    run_summary,
+)
 from jaxtrain._cli._runtime import set_up_cpu, set_up_cpu_to_predict
 from jaxtrain._core._notes import is_leader
 from jaxtrain.data._writing import as_csv, format_of, write_table
@@ -21,6 +28,7 @@ from jaxtrain.forecast._predictor import PATHS
 from jaxtrain.zoo._feedforward import FeedForward
 
 _MOST_ROWS_ON_ONE_THREAD, _LEAST_ROWS_ON_A_DEVICE = 64, 8
+_TABLES = "CSV, TSV, Parquet or .xlsx"
 
 
 def _levels(_: click.Context, __: click.Parameter, text: str | None) -> tuple[float, ...]:
@@ -30,23 +38,11 @@ def _levels(_: click.Context, __: click.Parameter, text: str | None) -> tuple[fl
         raise click.BadParameter("give numbers between 0 and 1, such as 0.05,0.5,0.95.") from None
 
 
-def _table_file(_: click.Context, __: click.Parameter, file: str | None) -> str | None:
-    """Refuse its name before the work is done, not after."""
-    if file:
-        format_of(file)
-    return file
-
-
 _columns = option_flags(DataOptions, without=(*COVARIATE_ROLES, "categorical"))
 _future = click.option("--future", metavar="FILE", help="Known covariates of the steps ahead.")
-_plot = click.option("--plot", metavar="FILE", help="Also draw a few series, as PNG, SVG or PDF.")
+_plot = plot_flag("a few series")
 _series = click.option("--series", multiple=True, metavar="ID", help="A series to draw.")
-_per_series = click.option(
-    "--per-series",
-    callback=_table_file,
-    metavar="FILE",
-    help="Write each series' scores, as CSV, Parquet or .xlsx.",
-)
+_per_series = file_flag("--per-series", format_of, f"Write each series' scores, as {_TABLES}.")
 _quantiles = click.option(
     "--quantiles", callback=_levels, metavar="Q,...", help="Levels to print.  [default: deciles]"
 )
@@ -98,12 +94,7 @@ def train(data: str, out: str, threads: int | None, as_json: bool, **options: An
 @click.option("--samples", type=int, metavar="N", help="Print N sample paths instead.")
 @click.option("--paths", default=PATHS, show_default=True, help="Paths behind DeepAR's quantiles.")
 @click.option("--seed", default=0, help="Seeds the sample paths.")
-@click.option(
-    "--out",
-    callback=_table_file,
-    metavar="FILE",
-    help="Write them here instead, as CSV, Parquet or .xlsx.",
-)
+@file_flag("--out", format_of, f"Write them here instead, as {_TABLES}.")
 @_plot
 @_series
 @_columns
@@ -126,9 +117,9 @@ def predict(
         frame = forecaster.predict(data, quantiles=quantiles, paths=paths, seed=seed, **inputs)
     else:
         frame = forecaster.sample(data, samples, seed=seed, **inputs)
+    write_table(frame, out) if out else sys.stdout.write(as_csv(frame))
     if plot:
         forecaster.plot(data, series=series or None, file=plot, paths=paths, seed=seed, **inputs)
-    write_table(frame, out) if out else sys.stdout.write(as_csv(frame))
 
 
 @forecast.command()
@@ -155,11 +146,11 @@ def test(
     set_up_cpu_to_predict()
     forecaster = library.load(run)
     scores = forecaster.test(data, actuals, **inputs)
-    if plot:
-        forecaster.plot(data, actuals, series=series or None, file=plot, **inputs)
+    print_json(scores) if as_json else click.echo(scores)
     if per_series:
         write_table(scores.per_series, per_series)
-    print_json(scores) if as_json else click.echo(scores)
+    if plot:
+        forecaster.plot(data, actuals, series=series or None, file=plot, **inputs)
 
 
 @forecast.command()

@@ -2,20 +2,20 @@
 
 import click
 
-from jaxtrain._cli._output import json_flag, print_summary, run_summary
+from jaxtrain._cli._output import json_flag, plot_flag, print_summary, run_summary
 from jaxtrain._core._run import load_run
 from jaxtrain._core._run_folder import RunFolder
 
 
 @click.command()
 @click.argument("run")
-@click.option("--plot", metavar="FILE", help="Also draw its curves, as PNG, SVG or PDF.")
+@plot_flag("its curves")
 @json_flag
 def info(run: str, plot: str | None, as_json: bool) -> None:
     """Describe the run folder RUN. With --json, that includes its whole configuration."""
     recorded, loaded = RunFolder(run).read_info(), load_run(run)
-    if plot:
-        loaded.plot(file=plot)
     summary = run_summary(loaded) | {"best": loaded.best}
     shown = ("devices", "processes", "format", "versions", *["config"] * as_json)
     print_summary(summary | {name: recorded.get(name) for name in shown}, as_json)
+    if plot:
+        loaded.plot(file=plot)

@@ -1,17 +1,33 @@
-"""What commands print on standard output."""
+"""What commands print, and the flags that name further outputs."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from jaxtrain._core._configuration import plain
+from jaxtrain._core._figures import format_of
 
 if TYPE_CHECKING:
     from jaxtrain._core._run import Run
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+def file_flag(name: str, check: Callable[[str], Any], help: str) -> Callable:
+    """Return a flag for a file to write, whose name is checked before the work is done."""
+
+    def checked(_: click.Context, __: click.Parameter, file: str | None) -> str | None:
+        if file:
+            check(file)
+        return file
+
+    return click.option(name, callback=checked, metavar="FILE", help=help)
+
+
+def plot_flag(what: str) -> Callable:
+    return file_flag("--plot", format_of, f"Also draw {what}, as PNG, SVG or PDF.")
 
 
 def print_json(summary: Mapping[str, Any]) -> None:

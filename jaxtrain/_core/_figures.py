@@ -30,13 +30,16 @@ def add_legend(figure: Any) -> None:
     figure.legend(labelled.values(), labelled, loc="outside lower center", ncols=6, frameon=False)
 
 
+def format_of(file: PathLike) -> str:
+    if (kind := local_path(file).suffix.lower().lstrip(".")) not in _FORMATS:
+        raise InputError(f"{file}: a plot's name must end in .png, .svg, .pdf or .jpg.")
+    return kind
+
+
 def saved(figure: Any, file: PathLike | None) -> Any:
     """Return the figure, after writing it to `file` if there is one."""
     if file is not None:
-        path = local_path(file)
-        if (kind := path.suffix.lower().lstrip(".")) not in _FORMATS:
-            raise InputError(f"{file}: a plot's name must end in .png, .svg, .pdf or .jpg.")
-        write_whole(path, _encoded(figure, kind, 120))
+        write_whole(local_path(file), _encoded(figure, format_of(file), 120))
     return figure
 
 

@@ -14,7 +14,7 @@ from jaxtrain._core._model import Model, assign
 from jaxtrain._core._step import Step, TrainState
 from jaxtrain._core._team import stacked, unstacked
 from jaxtrain._core._variables import Arrays, mismatches
-from jaxtrain.optim._estimators import first_anchor
+from jaxtrain.optim._estimators import first_anchor, has_anchor
 
 
 class LiveState:
@@ -41,7 +41,7 @@ class LiveState:
                 rate_scale=scale,
                 seed=seed,
                 average=params if step.ema else None,
-                anchor=first_anchor(params) if step.estimator.has_anchor else None,
+                anchor=first_anchor(params) if has_anchor(step.estimator) else None,
             )
 
         own = np.array(seeds, np.uint32), np.array(scales, np.float32)

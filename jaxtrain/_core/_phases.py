@@ -15,7 +15,7 @@ from jaxtrain._core._sweeps import Sweep
 from jaxtrain.data._policies import DEFAULT_POLICY, label_rows
 from jaxtrain.data._sources import Resident, Source, Stream
 from jaxtrain.data._strata import stratified, stratify
-from jaxtrain.optim._estimators import Estimator
+from jaxtrain.optim._estimators import Estimator, has_anchor
 
 _LOG = logging.getLogger("jaxtrain")
 
@@ -90,7 +90,7 @@ def _with_strata(
     assert isinstance(source, Resident)
     population, batch_size = source.population(), source.plan(None)[1].shape[1]
     strata = stratify(population, labels, weights)
-    if not step.estimator.has_anchor:
+    if not has_anchor(step.estimator):
         return (
             dataclasses.replace(feed, source=stratified(source, strata, batch_size)),
             tables,

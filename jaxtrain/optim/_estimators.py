@@ -51,10 +51,10 @@ class Estimator:
         check_count("refresh_every", self.refresh_every)
         check_number("gamma", self.gamma, 0)
 
-    @property
-    def has_anchor(self) -> bool:
-        """Whether steps are corrected by a large batch's gradient."""
-        return self.name in ("scsg", "scott")
+
+def has_anchor(estimator: Estimator) -> bool:
+    """Whether steps are corrected by a large batch's gradient."""
+    return estimator.name in ("scsg", "scott")
 
 
 def as_estimator(gradient: Any) -> Estimator:
