@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import logging
 import re
 from typing import NoReturn
 
@@ -16,6 +17,7 @@ from jaxtrain.data._date_order import ADVICE, Refuse, last_year_of, parse_each, 
 from jaxtrain.data._table import Table, as_text, fold
 
 _DAY = 86_400_000_000
+_RECENT_SERIALS = range(40_179, 51_136)  # The years 2010 to 2039.
 _COMPACT = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 
 
@@ -91,9 +93,8 @@ def _from_text(table: Table, column: str, texts: pa.Array, refuse: Refuse) -> Ti
     pattern = table.given.date_format
     if not pattern and "%" in (usual := table.usual.date_format or ""):
         pattern = usual if _strptime(texts[0].as_py(), usual) else None
-    if not pattern and re.search("date|^month$|^week$", fold(column)):
-        texts = _without_serials(texts)
     if not pattern:
+        texts = _without_serials(texts, table.name, column)
         texts = _with_weeks(texts, named="week" in fold(column))
     whole = np.asarray(pc.match_substring_regex(texts, r"^[+-]?\d{1,18}(\.0*)?$"))
     if "%" not in (pattern or "") and whole.mean() > 0.5:
@@ -111,12 +112,23 @@ def _from_text(table: Table, column: str, texts: pa.Array, refuse: Refuse) -> Ti
     return _from_dates(table, texts, refuse)
 
 
-def _without_serials(texts: pa.Array) -> pa.Array:
-    """Spell out a column of a spreadsheet's day numbers, such as 45352 for 1 March 2024."""
+def _without_serials(texts: pa.Array, name: str, column: str) -> pa.Array:
+    """Spell out a spreadsheet's day numbers, such as 45352 for 1 March 2024.
+
+    Their column's name shows them, or a fraction of a day, which no count of steps has.
+    """
     if not pc.all(pc.match_substring_regex(texts, r"^[2-5]\d{4}(\.\d+)?$")).as_py():
         return texts
-    seconds = np.round(texts.cast(pa.float64()).to_numpy() * 86400).astype("m8[s]")
-    return pa.array((np.datetime64("1899-12-30") + seconds).astype(str))
+    days = texts.cast(pa.float64()).to_numpy()
+    times = np.datetime64("1899-12-30") + np.round(days * 86400).astype("m8[s]")
+    if re.search("date|^month$|^week$", fold(column)) or (days % 1).any():
+        return pa.array(times.astype(str))
+    if int(days.max()) in _RECENT_SERIALS:
+        logging.getLogger("jaxtrain").warning(
+            f"{name}: column {column!r} is read as a count of steps. If {days[0]:.0f} is a "
+            f"spreadsheet's number for {times[0].astype('M8[D]')}, call the column 'date'."
+        )
+    return texts
 
 
 def _with_weeks(texts: pa.Array, *, named: bool) -> pa.Array:

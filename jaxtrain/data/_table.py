@@ -1,6 +1,7 @@
 """A user's table, with its cells still as they were written."""
 
 import dataclasses
+import logging
 import re
 import unicodedata
 from collections.abc import Callable
@@ -93,7 +94,13 @@ class Table:
         # These differences cannot be seen, and must not split one label into two.
         texts = [unicodedata.normalize("NFC", text).replace("\u00a0", " ") for text in texts]
         merged = pc.dictionary_encode(pa.array(texts, pa.string()))
-        return merged.indices.to_numpy()[codes], merged.dictionary.to_pylist()
+        labels = merged.dictionary.to_pylist()
+        if twins := _twins(labels):
+            logging.getLogger("jaxtrain").warning(
+                f"{self.name}: column {column!r} has {some(twins, 3)}, which are kept apart. "
+                "If they are the same, write them in the same case."
+            )
+        return merged.indices.to_numpy()[codes], labels
 
     def sample(self, column: str, size: int = 200) -> list[str]:
         """Return the text of the first cells that are not missing."""
@@ -104,6 +111,14 @@ class Table:
             texts += cells.filter(pc.invert(is_missing(cells)))[:size].to_pylist()
             start += start + size
         return texts[:size]
+
+
+def _twins(labels: list[str]) -> list[str]:
+    """Name the pairs that differ only in case, unless their case never matters."""
+    firsts: dict[str, str] = {}
+    pairs = ((firsts.setdefault(label.casefold(), label), label) for label in labels)
+    caseless = {*MISSING, "true", "false"}
+    return [f"{a!r} and {b!r}" for a, b in pairs if a != b and a.casefold() not in caseless]
 
 
 def fold(name: str) -> str:

@@ -59,7 +59,10 @@ def decode(content: bytes, name: str) -> str:
             f"{name}, line {line}: this is not valid {encoding} text. Save the file as UTF-8."
         ) from None
     if "\0" in text:
-        raise InputError(f"{name} is not a text file. Save it as UTF-8 text.")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(
+            f"{name} is not a text file: line {line} has a zero byte. Save it as UTF-8 text."
+        )
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -71,8 +74,11 @@ def encoding_of(content: bytes) -> str:
     if b"\0" in start:
         # UTF-16 without a mark: digits, spaces and Latin letters have a zero in one half.
         even, odd = start[::2].count(0), start[1::2].count(0)
-        if min(even, odd) * 4 < max(even, odd):
-            return "utf-16-le" if odd > even else "utf-16-be"
+        encoding = "utf-16-le" if odd > even else "utf-16-be"
+        # A stray zero in other text would pass too, but its line ends would be lost.
+        has_lines = b"\n" not in start or "\n" in start.decode(encoding, "replace")
+        if min(even, odd) * 4 < max(even, odd) and has_lines:
+            return encoding
     if content.isascii():
         return "utf-8"
     text = content.decode("utf-8", "surrogateescape")

@@ -178,6 +178,20 @@ def test_many_years_of_dotted_months_are_not_taken_for_year_first(read):
     assert dates(read(lines("day;y", months.strftime("%d.%m.%y")))) == list(months.astype(str))
 
 
+def test_serial_numbers_under_another_name_are_dates_only_with_a_fraction(read, caplog):
+    assert dates(read(lines("ds;y", ["45352", "45352.25"])), "ds")[1] == "2024-03-01 06:00:00"
+    assert dates(read(lines("ds;y", ["26303", "26304"])), "ds") == ["26303", "26304"]
+    assert not caplog.text
+    assert dates(read(lines("ds;y", ["45352", "45353"])), "ds") == ["45352", "45353"]
+    assert "If 45352 is a spreadsheet's number for 2024-03-01" in caplog.text
+
+
+def test_labels_that_differ_only_in_case_stay_apart_with_a_warning(read, caplog):
+    table = read(lines("shop;y", ["North", "NA", "north", "na", "South"]))
+    assert len(table.labels("shop")[1]) == 5
+    assert "column 'shop' has 'North' and 'north', which are kept apart" in caplog.text
+
+
 def test_six_digits_in_a_column_of_weeks_are_weeks(read):
     assert dates(read(lines("Week;y", ["202401", "202402"])), "Week")[1] == "2024-01-08"
 

@@ -22,3 +22,10 @@ def test_damaged_utf8_is_not_taken_for_another_encoding(tmp_path):
     (tmp_path / "t").write_bytes(TEXT.encode() + b"\xe9\n")
     with pytest.raises(jt.JaxtrainError, match="line 3"):
         read_text(tmp_path / "t")
+
+
+@pytest.mark.parametrize("row", [b"1\0,2", b"1,\x002"])
+def test_a_stray_zero_byte_is_named_and_not_taken_for_utf16(tmp_path, row):
+    (tmp_path / "t").write_bytes(b"a,b\n" + row + b"\n3,45\n")
+    with pytest.raises(jt.JaxtrainError, match="line 2 has a zero byte"):
+        read_text(tmp_path / "t")

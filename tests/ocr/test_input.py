@@ -51,7 +51,7 @@ def test_images_pair_with_their_own_transcriptions(caplog):
     for name in ("p.1.png", "p.2.png", "p.bin.png", "q.nrm.png", "r.1.png"):
         Image.fromarray(PIXELS).save(name)
     Path("p.1.gt.txt").write_text("one\r\n", encoding="utf-16")
-    Path("p.gt.txt").write_text("plain\n\n", encoding="utf-8-sig")
+    Path("p.gt.txt").write_text(" \nplain\n\t\n\n", encoding="utf-8-sig")
     Path("q.gt.txt").write_text("né", encoding="cp1252")
     assert [line.text for line in read(".")] == ["one", None, "plain", "né", None]
     assert "1 transcriptions are not Unicode" in caplog.text

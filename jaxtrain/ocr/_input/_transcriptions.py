@@ -45,11 +45,11 @@ def _with_file(line: Line, suffix: str, guessed: list[Path]) -> Line:
     line = line.with_(group=str(file))
     try:
         content = read_bytes(file, most=_MOST_BYTES)
-        line = line.with_(text=decode(content, str(file)).strip("\x1a\n"))
+        rows = decode(content, str(file)).strip("\x1a\n").split("\n")
     except JaxtrainError as error:
         return line.failing(f"has an unreadable transcription ({error})")
     guessed += [file] if encoding_of(content) == "cp1252" else []
-    return line
+    return line.with_(text="\n".join(row for row in rows if row.strip()))
 
 
 def _checked(line: Line) -> Line:
