@@ -16,7 +16,7 @@ PARTS = (
 _MONTH_NAMES = (
     "january february march april may june july august september october november december"
 )
-_MONTHS = {
+MONTHS = {
     name[:length]: number
     for number, name in enumerate(_MONTH_NAMES.split(), 1)
     for length in (3, 4, len(name))
@@ -69,7 +69,7 @@ def _date(
     full_year = int(year) if len(year) == 4 else with_century(int(year), last_year)
     if week:
         return datetime.date.fromisocalendar(full_year, int(week), 1)
-    number = 3 * int(quarter) - 2 if quarter else _MONTHS.get(month) or int(month)
+    number = 3 * int(quarter) - 2 if quarter else MONTHS.get(month) or int(month)
     return datetime.date(full_year, number, int(day))
 
 

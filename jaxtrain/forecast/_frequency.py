@@ -119,8 +119,15 @@ class Frequency:
         return axis
 
 
+MONTHLY = Frequency("month")
+
+
 def is_month_end(ticks: np.ndarray) -> np.ndarray:
-    return Frequency("month").to_axis(ticks + DAY) % MONTH < DAY
+    return MONTHLY.to_axis(ticks + DAY) % MONTH < DAY
+
+
+def is_weekday(ticks: np.ndarray) -> np.ndarray:
+    return np.is_busday((ticks // DAY).astype("M8[D]"))
 
 
 def _month_start(months: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ import pytest
 
 from jaxtrain import JaxtrainError
 from jaxtrain.forecast._frequency import Frequency
+from jaxtrain.forecast._input._following import read_following
 from jaxtrain.forecast._input._options import DataOptions
 from jaxtrain.forecast._input._read import read_panel
 
@@ -60,6 +61,30 @@ def test_the_clock_continues_as_pandas_does(alias, freq, season, zone):
 )
 def test_a_series_keeps_its_own_anchor(times, expected):
     assert following(clock_of(times), [2, 3, 4]) == expected
+
+
+@pytest.mark.parametrize("given", [False, True])
+@pytest.mark.parametrize("freq", ["MS", "ME", "QS", "QE", "YE"])
+def test_first_and_last_working_days_stand_for_their_months(freq, given):
+    working, plain = (pd.date_range("2019", periods=20, freq=x) for x in (f"B{freq}", freq))
+    frame = pd.DataFrame({"ds": working, "y": range(20)})
+    panel = read_panel(frame[2:14], DataOptions(freq=freq if given else None))
+    assert (panel.clock.freq, list(panel.values)) == (freq, list(range(2, 14)))
+    assert following(panel.clock, range(18)) == list(plain[2:].astype(str))
+    assert list(read_following(frame[14:], panel, want="target").values) == list(range(14, 20))
+
+
+def test_holidays_may_move_a_working_day_further_from_the_edge():
+    assert clock_of(["2023-12-01", "2024-01-02", "2024-02-01"]).freq == "MS"
+    assert clock_of(["2024-01-31", "2024-02-29", "2024-03-28"]).freq == "ME"
+    assert clock_of(["2024-01-02", "2024-01-03", "2024-01-04"]).freq == "D"
+    with pytest.raises(JaxtrainError, match="2024-03-12 is not on the series' grid"):
+        clock_of(["2023-12-01", "2024-01-01", "2024-02-01", "2024-03-12"])
+
+
+def test_half_months_are_read_as_days_with_a_warning(caplog):
+    assert clock_of(pd.date_range("2024", periods=24, freq="SMS")).freq == "D"
+    assert "only 7% of the steps of D have a row" in caplog.text
 
 
 def test_weekly_series_may_fall_on_different_days():

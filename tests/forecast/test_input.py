@@ -167,6 +167,16 @@ def test_gluonts_features_can_be_named_and_may_reach_into_the_future(read, save)
     assert_equal(read_following(path, panel, want="known").known["feat_dynamic_real_0"].values, [9])
 
 
+def test_a_column_for_each_month_is_warned_of(read, caplog):
+    read("Year,Jan,Feb,Mar,Apr,May,June,July,Aug,Sept,Oct,Nov,Dec\n2023" + ",1" * 12, freq="Y")
+    assert "has a column for each month" in caplog.text
+
+
+def test_an_hour_beside_a_date_is_not_taken_for_an_id(read):
+    with pytest.raises(JaxtrainError, match="split over date, hour"):
+        read("date,hour,load\n2024-03-01,0,5\n2024-03-01,1,6\n2024-03-01,2,7\n")
+
+
 def test_the_description_says_what_was_chosen(read):
     text = describe(read(SHOPS, **SHOP_OPTIONS))
     for fact in (

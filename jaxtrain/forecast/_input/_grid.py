@@ -9,6 +9,7 @@ import pandas as pd
 
 from jaxtrain._core._errors import InputError
 from jaxtrain.forecast._clock import Clock
+from jaxtrain.forecast._input._month_edges import onto_edges
 from jaxtrain.forecast._input._options import DataOptions
 from jaxtrain.forecast._input._records import Records
 from jaxtrain.forecast._panel import Covariate, Panel, offsets_of
@@ -18,6 +19,7 @@ from jaxtrain.forecast._panel import Covariate, Panel, offsets_of
 EMPTY_STEPS_A_ROW = 100
 ONE_GAP, ALL_GAPS = (50_000, 1_000_000), (20_000_000, 200_000_000)
 
+_EMPTY_STEPS_TO_WARN_OF = 4  # For each row.
 _CHUNK = 1 << 20
 
 
@@ -51,6 +53,8 @@ def locate(
     for start in range(0, len(positions), _CHUNK):
         part = slice(start, start + _CHUNK)
         series, actual = records.series[part], ticks[records.times.codes[part]]
+        if clock.step.unit == "month":
+            actual = onto_edges(actual, clock.origins[series])
         positions[part] = clock.locate(series, actual)
         off_grid[part] = clock.ticks(series, positions[part]) != actual
     if since is not None:
@@ -132,7 +136,7 @@ def _without_duplicates(
 
 
 def _check_gaps(records: Records, slots: np.ndarray, clock: Clock) -> None:
-    """Refuse a grid that is mostly empty, and warn of a gap that dwarfs its series."""
+    """Refuse a grid that is too empty, and warn of a sparse one, or of one huge gap."""
     assert records.times is not None
     gaps = np.diff(slots, prepend=-1) - 1
     record, gap, empty = int(gaps.argmax()), int(gaps.max()), int(gaps.sum())
@@ -156,6 +160,12 @@ def _check_gaps(records: Records, slots: np.ndarray, clock: Clock) -> None:
         )
     if gap > max(len(own), 50):
         logging.getLogger("jaxtrain").warning(f"{problem}. Check that it is not mistyped.")
+    elif empty > max(_EMPTY_STEPS_TO_WARN_OF * len(slots), 50):
+        logging.getLogger("jaxtrain").warning(
+            f"{records.name}: only {len(slots) / (len(slots) + empty):.0%} of the steps of "
+            f"{clock.step} have a row, and the rest count as missing, not as 0. If the series are "
+            "meant to have longer steps, space their times evenly."
+        )
 
 
 def _one_a_series(records: Records, name: str) -> Covariate:

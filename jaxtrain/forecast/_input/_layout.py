@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 from jaxtrain._core._errors import InputError, some
+from jaxtrain.data._date_forms import MONTHS
 from jaxtrain.data._kinds import cell_kind, column_kind
 from jaxtrain.data._table import UNNAMED, Table, fold
 from jaxtrain.forecast._input._options import DataOptions
@@ -145,11 +146,14 @@ class _Survey:
             return found
         parts = [column for column in rest if fold(column) in _CALENDAR_NAMES]
         if len(parts) > 1:
-            self._refuse(
-                f"the time seems to be split over {some(parts)}. Join them into one column, "
-                "or name the right one with --time"
-            )
+            self._refuse_split_time(parts)
         return parts[0] if parts else None
+
+    def _refuse_split_time(self, parts: list[str]) -> NoReturn:
+        self._refuse(
+            f"the time seems to be split over {some(parts)}. Join them into one column, or name "
+            "the right one with --time and those that tell series apart with --id"
+        )
 
     def _find_ids(self) -> tuple[str, ...]:
         rest, rows = self._rest(), len(self.table)
@@ -175,6 +179,8 @@ class _Survey:
         spare = len(rest) - len(texts) > (0 if self.targets else 1)
         pairs = times * self._count(texts[0]) if len(texts) == 1 else times
         crowded = pairs <= rows / 2 and spare and not self.options.duplicates
+        if crowded and (hours := self._named(["hour"])):
+            self._refuse_split_time([self.time, hours])
         if crowded or len(texts) > 1:
             self._refuse(
                 "times repeat, so there seem to be several series. Name the columns that tell "
@@ -205,6 +211,11 @@ class _Survey:
             series = [c for c in series if fold(c) not in ("id", "index")]
         if not series and len(rest) != 1:
             self._refuse("no column holds numbers to forecast. Name one with --target")
+        if len({MONTHS.get(fold(column)) for column in series} - {None}) == 12:
+            logging.getLogger("jaxtrain").warning(
+                f"{self.table.name} has a column for each month, and each is read as a series of "
+                "its own. For one monthly series, give each month a row."
+            )
         earlier = self.remembered.get("target")
         if earlier and self.remembered.get("layout") != "long" and self.table.headed:
             logging.getLogger("jaxtrain").warning(

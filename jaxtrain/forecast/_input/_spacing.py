@@ -10,11 +10,20 @@ import pandas as pd
 from jaxtrain._core._errors import InputError
 from jaxtrain.data._dates import Times
 from jaxtrain.forecast._clock import Clock
-from jaxtrain.forecast._frequency import DAY, HOUR, MONTH, Frequency, Unit, is_month_end
+from jaxtrain.forecast._frequency import (
+    DAY,
+    HOUR,
+    MONTH,
+    MONTHLY,
+    Frequency,
+    Unit,
+    is_month_end,
+    is_weekday,
+)
+from jaxtrain.forecast._input._month_edges import axis_at, shared_edge
 from jaxtrain.forecast._input._records import Records
 
 _USUAL_STEPS = {("tick", HOUR), ("day", 7), ("month", 3), ("month", 12)}
-_MONTHLY = Frequency("month")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +78,10 @@ def make_clock(records: Records, freq: str | None, remembered: Mapping[str, Any]
     if given and given.unit == "number":
         raise InputError(f"{records.name} has dates, so --freq needs a unit, as in {given}D.")
     step = given or _dated_step(records.name, _Gaps.of(records.series, times), earlier)
-    return Clock(step, _origins(step, records.series, times), times.zone)
+    origins = _origins(step, records.series, times)
+    if step.unit == "month" and (edge := shared_edge(times.wall)) is not None:
+        origins = axis_at(step.from_axis(origins), edge)
+    return Clock(step, origins, times.zone)
 
 
 def times_from_starts(
@@ -98,7 +110,7 @@ def _dated_step(name: str, gaps: _Gaps, earlier: Frequency | None) -> Frequency:
     if step is None or (
         gaps.share((steps >= 1) & (steps % 1 == 0)) > 0.75
         and (1 in steps or gaps.counts.sum() < 3)
-        and (earlier.unit != "business day" or _on_weekdays(gaps.times))
+        and (earlier.unit != "business day" or is_weekday(gaps.times.wall).all())
     ):
         return earlier
     raise InputError(
@@ -115,12 +127,18 @@ def _infer(gaps: _Gaps) -> Frequency | None:
     if not times.dated:
         return _commonest(gaps, "number")
     elapsed = gaps.across(times.wall)
-    ends, day = is_month_end(times.wall), _MONTHLY.to_axis(times.wall) % MONTH
+    ends, day = is_month_end(times.wall), MONTHLY.to_axis(times.wall) % MONTH
     shift = gaps.across(day)
     clipped = (ends[gaps.after] & (shift < 0)) | (ends[gaps.before] & (shift > 0))
     months = (elapsed >= 28 * DAY) & ((shift == 0) | (clipped & (shift % DAY == 0)))
     # February alone has four weeks, so a month and 28 days are told apart by the other gaps.
     if gaps.share(months) >= 0.5 and gaps.share(months) >= gaps.share(elapsed == 28 * DAY):
+        return _commonest(gaps, "month")
+    if (
+        elapsed.min() > 21 * DAY
+        and elapsed.max() > 28 * DAY
+        and shared_edge(times.wall) is not None
+    ):
         return _commonest(gaps, "month")
     absolute = gaps.share(gaps.across(times.instants) % DAY == 0)
     days = gaps.share((elapsed % DAY == 0) & (elapsed > 0))
@@ -128,14 +146,10 @@ def _infer(gaps: _Gaps) -> Frequency | None:
         return _commonest(gaps, "tick")
     step = _commonest(gaps, "day")
     weekend = gaps.across(times.wall // DAY) > gaps.in_steps(Frequency("business day"))
-    if step.count in (1, 3) and _on_weekdays(times) and weekend.any():
+    if step.count in (1, 3) and is_weekday(times.wall).all() and weekend.any():
         business = _commonest(gaps, "business day")
         return business if business.count == 1 else step
     return step
-
-
-def _on_weekdays(times: Times) -> bool:
-    return bool(np.is_busday((times.wall // DAY).astype("M8[D]")).all())
 
 
 def _commonest(gaps: _Gaps, unit: Unit) -> Frequency:
