@@ -53,10 +53,7 @@ def locate(
     for start in range(0, len(positions), _CHUNK):
         part = slice(start, start + _CHUNK)
         series, actual = records.series[part], ticks[records.times.codes[part]]
-        if clock.step.unit == "month":
-            actual = onto_edges(actual, clock.origins[series])
-        positions[part] = clock.locate(series, actual)
-        off_grid[part] = clock.ticks(series, positions[part]) != actual
+        positions[part], off_grid[part] = _place(clock, series, actual)
     if since is not None:
         off_grid &= positions >= since - 1
     if off_grid.any():
@@ -70,6 +67,18 @@ def locate(
             f"whose step is {clock.step}. Correct it, or give the right step with --freq."
         )
     return positions
+
+
+def _place(clock: Clock, series: np.ndarray, ticks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the positions of these times, and which of them are off the grid."""
+    positions = clock.locate(series, ticks)
+    off_grid = clock.ticks(series, positions) != ticks
+    if clock.step.unit == "month" and off_grid.any():
+        series = series[off_grid]
+        ticks = onto_edges(ticks[off_grid], clock.origins[series])
+        positions[off_grid] = clock.locate(series, ticks)
+        off_grid[off_grid] = clock.ticks(series, positions[off_grid]) != ticks
+    return positions, off_grid
 
 
 def to_panel(records: Records, positions: np.ndarray, clock: Clock, options: DataOptions) -> Panel:
