@@ -115,15 +115,16 @@ def _from_text(table: Table, column: str, texts: pa.Array, refuse: Refuse) -> Ti
 def _without_serials(texts: pa.Array, name: str, column: str) -> pa.Array:
     """Spell out a spreadsheet's day numbers, such as 45352 for 1 March 2024.
 
-    Their column's name shows them, or a fraction of a day, which no count of steps has.
+    Their column's name shows them or, for recent dates, a fraction, which no count of steps has.
     """
     if not pc.all(pc.match_substring_regex(texts, r"^[2-5]\d{4}(\.\d+)?$")).as_py():
         return texts
     days = texts.cast(pa.float64()).to_numpy()
     times = np.datetime64("1899-12-30") + np.round(days * 86400).astype("m8[s]")
-    if re.search("date|^month$|^week$", fold(column)) or (days % 1).any():
+    is_recent = int(days.max()) in _RECENT_SERIALS
+    if re.search("date|^month$|^week$", fold(column)) or (is_recent and (days % 1).any()):
         return pa.array(times.astype(str))
-    if int(days.max()) in _RECENT_SERIALS:
+    if is_recent:
         logging.getLogger("jaxtrain").warning(
             f"{name}: column {column!r} is read as a count of steps. If {days[0]:.0f} is a "
             f"spreadsheet's number for {times[0].astype('M8[D]')}, call the column 'date'."

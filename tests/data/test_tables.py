@@ -186,6 +186,11 @@ def test_serial_numbers_under_another_name_are_dates_only_with_a_fraction(read, 
     assert "If 45352 is a spreadsheet's number for 2024-03-01" in caplog.text
 
 
+def test_fractions_of_seconds_are_not_taken_for_serial_dates(read):
+    with pytest.raises(JaxtrainError, match="in column 'time' is not a date"):
+        dates(read(lines("time;y", ["36000.25", "36000.5"])), "time")
+
+
 def test_labels_that_differ_only_in_case_stay_apart_with_a_warning(read, caplog):
     table = read(lines("shop;y", ["North", "NA", "north", "na", "South"]))
     assert len(table.labels("shop")[1]) == 5
