@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from jaxtrain.data._date_forms import TIME_OF_DAY, are_dotted_months, is_date
 from jaxtrain.data._dates import compact_pattern
-from jaxtrain.data._numbers import BOOLEANS, is_number
-from jaxtrain.data._table import MISSING, Table
+from jaxtrain.data._numbers import is_number
+from jaxtrain.data._table import BOOLEANS, MISSING, Table
 
 Kind = Literal["empty", "number", "boolean", "date", "time of day", "text"]
 

@@ -9,9 +9,7 @@ import pyarrow.compute as pc
 
 from jaxtrain._core._errors import InputError
 from jaxtrain.data._date_forms import are_dotted_months
-from jaxtrain.data._table import Table, as_text, is_missing, is_text
-
-BOOLEANS = {"true": "1", "false": "0"}
+from jaxtrain.data._table import BOOLEANS, Table, as_text, is_missing, is_text
 
 _SPACES = " \u00a0\u202f\u2009'’"
 _GROUPING = {".": "," + _SPACES, ",": "." + _SPACES}

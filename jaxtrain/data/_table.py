@@ -16,6 +16,7 @@ MISSING = frozenset(
     {"", "na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "nat", "null", "none", "nil", "\\n"}
     | {"-", "--", "–", "—", "?", ".", "..", "..."}
 )
+BOOLEANS = {"true": "1", "false": "0"}
 UNNAMED = "Unnamed: "
 
 
@@ -117,7 +118,7 @@ def _twins(labels: list[str]) -> list[str]:
     """Name the pairs that differ only in case, unless their case never matters."""
     firsts: dict[str, str] = {}
     pairs = ((firsts.setdefault(label.casefold(), label), label) for label in labels)
-    caseless = {*MISSING, "true", "false"}
+    caseless = {*MISSING, *BOOLEANS}
     return [f"{a!r} and {b!r}" for a, b in pairs if a != b and a.casefold() not in caseless]
 
 

@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 from jaxtrain._core._errors import InputError
 from jaxtrain.data._dates import Times, read_times
 from jaxtrain.data._kinds import cell_kind, column_kind
-from jaxtrain.data._numbers import BOOLEANS, read_numbers
-from jaxtrain.data._table import MISSING, Table, as_text
+from jaxtrain.data._numbers import read_numbers
+from jaxtrain.data._table import BOOLEANS, MISSING, Table, as_text
 from jaxtrain.forecast._input._layout import Layout
 from jaxtrain.forecast._panel import Covariate
 
