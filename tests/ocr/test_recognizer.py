@@ -122,7 +122,9 @@ def test_unknown_characters_are_named_with_a_file_before_training(trained, tmp_p
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(("resize", "alphabet"), [("union", "abcAd"), ("new", "cAd")])
+@pytest.mark.parametrize(
+    ("resize", "alphabet"), [("add", "abcAd"), ("union", "abcAd"), ("new", "cAd")]
+)
 def test_resizing_keeps_the_weights_of_the_labels_that_stay(trained, resize, alphabet):
     tuned = train(OTHERS, spec=None, load=trained.run.workdir, resize=resize, lr=0.0)
     assert tuned.codec == jt.ocr.Codec(alphabet)
