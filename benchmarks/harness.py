@@ -57,7 +57,7 @@ def peer_environment(flags: argparse.Namespace, peer: str) -> Path:
 def machine() -> dict[str, Any]:
     import jax
 
-    from jaxtrain._core._cores import usable_cores
+    from jaxtrain._base._process import usable_cores
 
     cores = usable_cores()
     versions = {name: importlib.metadata.version(name) for name in ("jaxtrain", "jax", "flax")}

@@ -20,7 +20,7 @@ class Probe:
     def __init__(self) -> None:
         import jax
 
-        from jaxtrain._core._loop import Loop
+        from jaxtrain._train._loop import Loop
 
         self.epoch_ends: list[float] = []
         self._starts: list[float] = []

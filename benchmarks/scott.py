@@ -103,7 +103,7 @@ class Problem:
 
     def fit(self, seed: int, on_epoch: Callable, gradient: Any, optimizer: Any, steps: int) -> None:
         source = self.windows.sampled(BATCH, steps)
-        network = _registry.find(**self.recipe.network)
+        network = _registry.find_network(**self.recipe.network)
         model = jt.forecast.Forecaster(self.recipe, network, seed).model
         with contextlib.suppress(Spent):
             jt.fit(

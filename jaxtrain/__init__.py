@@ -7,15 +7,11 @@ from jaxtrain._version import __version__
 
 if TYPE_CHECKING:
     from jaxtrain import data, experiments, forecast, layers, ocr, optim, zoo
-    from jaxtrain._core._ensemble import Ensemble, fit_ensemble
-    from jaxtrain._core._errors import JaxtrainError
-    from jaxtrain._core._fit import fit
-    from jaxtrain._core._hosts import connect_hosts
-    from jaxtrain._core._loss import Loss
-    from jaxtrain._core._model import Model
-    from jaxtrain._core._run import Run, load_run
-    from jaxtrain._core._stopper import EarlyStopping
-    from jaxtrain._core._variables import RecurrentState, RowMask
+    from jaxtrain._base import JaxtrainError
+    from jaxtrain._model import Model, RecurrentState, RowMask
+    from jaxtrain._parallel import connect_hosts
+    from jaxtrain._run import EarlyStopping, Run, load_run
+    from jaxtrain._train import Ensemble, Loss, fit, fit_ensemble
 
 __all__ = [
     "EarlyStopping",
@@ -42,24 +38,24 @@ __all__ = [
 
 # Names load on first use, so that the command line can answer without importing JAX.
 _HOMES = {
-    "EarlyStopping": "_stopper",
-    "Ensemble": "_ensemble",
-    "JaxtrainError": "_errors",
-    "Loss": "_loss",
+    "EarlyStopping": "_run",
+    "Ensemble": "_train",
+    "JaxtrainError": "_base",
+    "Loss": "_train",
     "Model": "_model",
-    "RecurrentState": "_variables",
-    "RowMask": "_variables",
+    "RecurrentState": "_model",
+    "RowMask": "_model",
     "Run": "_run",
-    "connect_hosts": "_hosts",
-    "fit": "_fit",
-    "fit_ensemble": "_ensemble",
+    "connect_hosts": "_parallel",
+    "fit": "_train",
+    "fit_ensemble": "_train",
     "load_run": "_run",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
-        return getattr(importlib.import_module(f"jaxtrain._core.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(f"jaxtrain.{_HOMES[name]}"), name)
     if name in __all__:
         return importlib.import_module(f"jaxtrain.{name}")
     raise AttributeError(f"module 'jaxtrain' has no attribute {name!r}")

@@ -40,4 +40,4 @@ def real_data():
 @pytest.fixture(autouse=True)
 def no_bucket_is_ever_opened(monkeypatch):
     """Orbax installs a bucket's client, so a `gs://` path in a test would reach the network."""
-    monkeypatch.setattr("jaxtrain._core._storage._BUCKET_CLIENTS", ())
+    monkeypatch.setattr("jaxtrain._run._storage._BUCKET_CLIENTS", ())

@@ -7,7 +7,7 @@ from lines import QUICK, glyph_lines
 from series import weekly_sales
 
 import jaxtrain as jt
-from jaxtrain._core._loop import Loop
+from jaxtrain._train._loop import Loop
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from PIL import Image
 from regression import fit, linear
 
 import jaxtrain as jt
-from jaxtrain.data._writing import write_table
+from jaxtrain._tables._writing import write_table
 from jaxtrain.forecast._input._options import DataOptions
 from jaxtrain.forecast._input._read import read_panel
 from jaxtrain.ocr._input import _prepare, _xml
@@ -22,7 +22,8 @@ from jaxtrain.ocr._input._find import find_lines
 from jaxtrain.ocr._input._line import Line
 from jaxtrain.ocr._input._prepare import ImageSettings, prepared
 from jaxtrain.ocr._input._transcriptions import with_texts
-from jaxtrain.ocr._report import Reading, make_report
+from jaxtrain.ocr._predictions import Reading
+from jaxtrain.ocr._report import make_report
 
 PAGE = (
     '<PcGts><Page imageFilename="p.png"><TextLine><Coords points="{}"/><Baseline points="{}"/>'

@@ -4,8 +4,7 @@ from typing import Any
 
 import click
 
-from jaxtrain._core._errors import InputError, suggest
-from jaxtrain._core._files import local_path
+from jaxtrain._base import InputError, local_path, suggest
 
 
 def read_config(context: click.Context, _: click.Parameter, file: str | None) -> None:
@@ -43,7 +42,7 @@ def _as_text(value: Any) -> str:
 
 
 def _settings_in(file: str) -> dict[str, Any]:
-    from jaxtrain.data._yaml import read_yaml
+    from jaxtrain._text import read_yaml
 
     # Values stay text until their flag converts them, so a column named `no` or `007` survives.
     settings = read_yaml(local_path(file), as_text=True)

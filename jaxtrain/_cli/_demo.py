@@ -2,11 +2,9 @@
 
 import click
 
+from jaxtrain._base import OccupiedError, local_path, write_whole
 from jaxtrain._cli._runtime import set_up_cpu
-from jaxtrain._core._errors import OccupiedError
-from jaxtrain._core._files import local_path, write_whole
-from jaxtrain._demo._forecasting import forecast_co2
-from jaxtrain._demo._recognition import read_lines
+from jaxtrain._demo import forecast_co2, read_lines
 
 _REPORT = "report.txt"
 _TITLE = "jaxtrain demo"

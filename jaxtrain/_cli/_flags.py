@@ -12,8 +12,8 @@ import click
 
 from jaxtrain._cli._config import read_config
 from jaxtrain._cli._output import json_flag
-from jaxtrain._core._hosts import connect_hosts
-from jaxtrain._core._options import declaration
+from jaxtrain._parallel import connect_hosts
+from jaxtrain._train import declaration
 
 _ONE_WAY = ("resume", "overwrite", "verbose", "full_batch", "profile")
 

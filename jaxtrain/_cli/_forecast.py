@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 import jaxtrain.forecast as library
+from jaxtrain._base import is_leader
 from jaxtrain._cli._flags import option_flags, training_flags
 from jaxtrain._cli._output import (
     file_flag,
@@ -17,15 +18,18 @@ from jaxtrain._cli._output import (
     run_summary,
 )
 from jaxtrain._cli._runtime import set_up_cpu, set_up_cpu_to_predict
-from jaxtrain._core._notes import is_leader
-from jaxtrain.data._writing import as_csv, format_of, write_table
-from jaxtrain.forecast._cutoffs import CUTOFFS
-from jaxtrain.forecast._frames import column_of
-from jaxtrain.forecast._input._options import COVARIATE_ROLES, DataOptions
-from jaxtrain.forecast._metrics import DECILES, SCORED_LEVELS
-from jaxtrain.forecast._options import ForecastOptions
-from jaxtrain.forecast._predictor import PATHS
-from jaxtrain.zoo._feedforward import FeedForward
+from jaxtrain._tables import as_csv, format_of, write_table
+from jaxtrain.forecast import (
+    COVARIATE_ROLES,
+    CUTOFFS,
+    DECILES,
+    PATHS,
+    SCORED_LEVELS,
+    DataOptions,
+    ForecastOptions,
+    column_of,
+)
+from jaxtrain.zoo import FeedForward
 
 _MOST_ROWS_ON_ONE_THREAD, _LEAST_ROWS_ON_A_DEVICE = 64, 8
 _TABLES = "CSV, TSV, Parquet or .xlsx"

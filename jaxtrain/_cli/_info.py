@@ -3,8 +3,7 @@
 import click
 
 from jaxtrain._cli._output import json_flag, plot_flag, print_summary, run_summary
-from jaxtrain._core._run import load_run
-from jaxtrain._core._run_folder import RunFolder
+from jaxtrain._run import RunFolder, load_run
 
 
 @click.command()

@@ -11,9 +11,8 @@ from typing import Any, NoReturn
 
 import click
 
+from jaxtrain._base import DivergedError, JaxtrainError, exit_on_sigterm
 from jaxtrain._cli._process import tune_process
-from jaxtrain._core._errors import DivergedError, JaxtrainError
-from jaxtrain._core._signals import exit_on_sigterm
 from jaxtrain._version import __version__
 
 _COMMANDS = {
@@ -88,7 +87,7 @@ def main() -> NoReturn:
         status: Any = run()
     except SystemExit as stop:
         status = stop.code
-    hosts = sys.modules.get("jaxtrain._core._hosts")
+    hosts = sys.modules.get("jaxtrain._parallel._hosts")
     if status and hosts and hosts.host_count() > 1:
         hosts.leave(status)
     gc.freeze()  # Or Python spends its last moments looking through all of JAX for garbage.

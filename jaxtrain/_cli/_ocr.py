@@ -9,8 +9,7 @@ import jaxtrain.ocr as library
 from jaxtrain._cli._flags import option_flags, training_flags
 from jaxtrain._cli._output import json_flag, print_json, print_summary, run_summary
 from jaxtrain._cli._runtime import set_up_cpu, set_up_cpu_to_predict
-from jaxtrain.ocr._options import OcrOptions, ReadOptions, TestOptions
-from jaxtrain.ocr._synth import SynthOptions
+from jaxtrain.ocr import OcrOptions, ReadOptions, SynthOptions, TestOptions
 
 _USUAL_BATCH = 4
 _KETOS_FLAGS = {

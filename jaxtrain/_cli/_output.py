@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from jaxtrain._core._configuration import plain
-from jaxtrain._core._figures import format_of
+from jaxtrain._base import format_of, plain
 
 if TYPE_CHECKING:
-    from jaxtrain._core._run import Run
+    from jaxtrain._run import Run
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 

@@ -8,8 +8,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from jaxtrain._core._cores import usable_cores
-from jaxtrain._core._files import cache_folder
+from jaxtrain._base import cache_folder, usable_cores
 
 _VARIABLE = "JAX_COMPILATION_CACHE_DIR"
 _DAYS_TO_KEEP = 30

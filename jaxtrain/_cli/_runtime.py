@@ -6,13 +6,11 @@ import sys
 
 import jax
 
+from jaxtrain._base import check_count, is_leader, usable_cores
 from jaxtrain._cli._process import has_accelerator
 from jaxtrain._cli._programs import follow_threads
-from jaxtrain._core._cores import usable_cores
-from jaxtrain._core._errors import check_count
-from jaxtrain._core._hosts import gather, host_count, is_coordinator
-from jaxtrain._core._notes import is_leader
-from jaxtrain._core._run_folder import RunFolder
+from jaxtrain._parallel import gather, host_count, is_coordinator
+from jaxtrain._run import RunFolder
 
 _MOST_DEVICES_TO_PREDICT_ON = 8
 

@@ -7,17 +7,25 @@ from typing import Any
 
 import click
 
+from jaxtrain._base import MissingFileError, note
 from jaxtrain._cli._output import json_flag, print_json, print_summary
-from jaxtrain._core._errors import MissingFileError
-from jaxtrain._core._notes import note
-from jaxtrain.experiments import Experiment, PoolTrainer, read_tasks
-from jaxtrain.experiments._experiment import DEFAULT_EXPERIMENT, DEFAULT_ROOT, table_of
-from jaxtrain.experiments._pool._states import STATES
-from jaxtrain.experiments._pool._trainer import ATTEMPTS, LEASE
-from jaxtrain.experiments._processes import pin
-from jaxtrain.experiments._recorder import STATUSES
-from jaxtrain.experiments._running import Work
-from jaxtrain.experiments._task_files import joining_tasks, read_studies, tasks_of
+from jaxtrain.experiments import (
+    ATTEMPTS,
+    DEFAULT_EXPERIMENT,
+    DEFAULT_ROOT,
+    LEASE,
+    STATES,
+    STATUSES,
+    Experiment,
+    PoolTrainer,
+    Work,
+    joining_tasks,
+    pin,
+    read_studies,
+    read_tasks,
+    table_of,
+    tasks_of,
+)
 
 _option = functools.partial(click.option, show_default=True)
 _lease = _option(

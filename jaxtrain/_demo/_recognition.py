@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 import jaxtrain as jt
-from jaxtrain.ocr._render import default_fonts, render
+from jaxtrain.ocr import default_fonts, render
 
 _WORDS = """
     the a of and in by with from over under near every some many few old new quick quiet bright

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxtrain._core._errors import check_count
-from jaxtrain._core._variables import signature
+from jaxtrain._base import check_count
+from jaxtrain._model import signature
 from jaxtrain.data._batches import as_batch, checksum, count_rows
 from jaxtrain.data._sources import Lazy, Population, Resident, Rng, Source, Stream, in_batches
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxtrain._core._errors import InputError, InputTypeError, some
+from jaxtrain._base import InputError, InputTypeError, some
 
 
 def as_batch(tree: Any, what: str) -> Any:

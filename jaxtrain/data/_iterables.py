@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from jaxtrain._core._errors import InputError, InputTypeError
+from jaxtrain._base import InputError, InputTypeError
 from jaxtrain.data._sources import Resident, Rng, Source, Stream
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain._core._errors import InputError, some, suggest
+from jaxtrain._base import InputError, some, suggest
 from jaxtrain.data._sources import Population
 
 DEFAULT_POLICY = "cluster:16"

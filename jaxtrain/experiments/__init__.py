@@ -1,15 +1,23 @@
 """Training lists of tasks, on one machine or many, and keeping their results."""
 
-from jaxtrain.experiments._experiment import Experiment, list_experiments
+from jaxtrain.experiments._experiment import (
+    DEFAULT_EXPERIMENT,
+    DEFAULT_ROOT,
+    Experiment,
+    list_experiments,
+    table_of,
+)
 from jaxtrain.experiments._generators import grid, seeds
 from jaxtrain.experiments._local_trainer import LocalTrainer
-from jaxtrain.experiments._pool._trainer import PoolTrainer
+from jaxtrain.experiments._pool._states import STATES
+from jaxtrain.experiments._pool._trainer import ATTEMPTS, LEASE, PoolTrainer
 from jaxtrain.experiments._portfolio import portfolio_backtest
-from jaxtrain.experiments._recorder import Recorder
+from jaxtrain.experiments._processes import pin
+from jaxtrain.experiments._recorder import STATUSES, Recorder
 from jaxtrain.experiments._rolling import join_predictions, rolling
-from jaxtrain.experiments._running import run_task
+from jaxtrain.experiments._running import Work, run_task
 from jaxtrain.experiments._signal import signal_analysis
-from jaxtrain.experiments._task_files import read_tasks
+from jaxtrain.experiments._task_files import joining_tasks, read_studies, read_tasks, tasks_of
 
 __all__ = [
     "Experiment",

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain._core._errors import InputError, InputTypeError
+from jaxtrain._base import InputError, InputTypeError
 
 _TEXT = (".txt", ".csv", ".md", ".html", ".yaml", ".svg", ".log")
 

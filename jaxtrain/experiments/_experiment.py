@@ -4,8 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from jaxtrain._core._errors import JaxtrainError, check_choice
-from jaxtrain._core._files import PathLike, local_path
+from jaxtrain._base import JaxtrainError, PathLike, check_choice, local_path
 from jaxtrain.experiments._recorder import STATUSES, Recorder, check_name
 
 DEFAULT_ROOT = "runs"

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxtrain._core._errors import InputError, check_count, suggest
+from jaxtrain._base import InputError, check_count, suggest
 from jaxtrain.experiments._tasks import TASK_KEYS, Task, as_data
 
 

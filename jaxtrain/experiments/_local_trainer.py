@@ -3,8 +3,7 @@
 import functools
 import uuid
 
-from jaxtrain._core._files import PathLike
-from jaxtrain._core._notes import note
+from jaxtrain._base import PathLike, note
 from jaxtrain.experiments._experiment import DEFAULT_EXPERIMENT, DEFAULT_ROOT
 from jaxtrain.experiments._processes import ProcessDiedError, call_in_process
 from jaxtrain.experiments._recorder import Recorder, create_recorder

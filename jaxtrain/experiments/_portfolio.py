@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain._core._errors import InputError, check_count, check_number
-from jaxtrain._core._figures import new_figure
+from jaxtrain._base import InputError, check_count, check_number, new_figure
 from jaxtrain.experiments._signal import Analysis, by_date, long_frame, mean_over_deviation
 
 

@@ -12,8 +12,7 @@ import signal
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxtrain._core._errors import InputError, InputTypeError, check_count
-from jaxtrain._core._signals import exit_on_sigterm
+from jaxtrain._base import InputError, InputTypeError, check_count, exit_on_sigterm
 
 
 class ProcessDiedError(Exception):

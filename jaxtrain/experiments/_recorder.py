@@ -11,8 +11,16 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxtrain._core._errors import InputError, MissingFileError, some
-from jaxtrain._core._files import PathLike, beside, local_path, write_whole, writing
+from jaxtrain._base import (
+    InputError,
+    MissingFileError,
+    PathLike,
+    beside,
+    local_path,
+    some,
+    write_whole,
+    writing,
+)
 from jaxtrain._version import __version__
 from jaxtrain.experiments import _artifacts
 from jaxtrain.experiments._specs import build

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterable
 from typing import Any
 
-from jaxtrain._core._errors import InputError, check_choice, check_count
+from jaxtrain._base import InputError, check_choice, check_count
 from jaxtrain.experiments._recorder import Recorder
 from jaxtrain.experiments._segments import locate
 from jaxtrain.experiments._specs import build

@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain._core._files import writing
-from jaxtrain._core._provenance import git_commit, versions
+from jaxtrain._base import git_commit, versions, writing
 from jaxtrain.experiments._recorder import Recorder
 from jaxtrain.experiments._specs import build, wanted
 from jaxtrain.experiments._tasks import Task

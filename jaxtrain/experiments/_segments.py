@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from jaxtrain._core._errors import InputError
+from jaxtrain._base import InputError
 from jaxtrain.experiments._specs import check_keys
 from jaxtrain.experiments._tasks import located
 

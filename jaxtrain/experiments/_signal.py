@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtrain._core._errors import InputError, InputTypeError, check_number
+from jaxtrain._base import InputError, InputTypeError, check_number
 
 
 class Analysis(NamedTuple):

@@ -7,13 +7,29 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxtrain._core._errors import InputError, JaxtrainError, suggest
+from jaxtrain._base import InputError, JaxtrainError, suggest
 
 Spec = dict[str, Any]
 
 PLACEHOLDERS = {"<MODEL>": "model", "<DATASET>": "dataset", "<PRED>": "pred"}
 _OFFERED = ("recorder", *PLACEHOLDERS.values())
 _METHODS = {"model": ("fit", "predict"), "record": ("generate",)}
+# Tasks record a class by its module, and that text is part of their ids. So these keep the module
+# that they were released in.
+_RELEASED_IN = {
+    "EarlyStopping": "_stopper",
+    "Ensemble": "_ensemble",
+    "JaxtrainError": "_errors",
+    "Loss": "_loss",
+    "Model": "_model",
+    "RecurrentState": "_variables",
+    "RowMask": "_variables",
+    "Run": "_run",
+    "connect_hosts": "_hosts",
+    "fit": "_fit",
+    "fit_ensemble": "_ensemble",
+    "load_run": "_run",
+}
 BUILT_IN = {
     "model": {
         "forecaster": "_forecasting:ForecastModel",
@@ -81,6 +97,8 @@ def find(name: Any, role: str) -> Any:
 
 def imported(path: str) -> Any:
     module, _, name = path.partition(":")
+    if module.startswith("jaxtrain._core."):
+        module = "jaxtrain"
     loaded = None
     try:
         loaded = importlib.import_module(module)
@@ -98,7 +116,10 @@ def imported(path: str) -> Any:
 def path_of(named: Any) -> str | None:
     """Return the path by which a class or function can be imported, if there is one."""
     try:
-        path = f"{named.__module__}:{named.__qualname__}"
+        module, name = named.__module__, named.__qualname__
+        if module.startswith("jaxtrain._") and name in _RELEASED_IN:
+            module = f"jaxtrain._core.{_RELEASED_IN[name]}"
+        path = f"{module}:{name}"
         return path if imported(path) is named else None
     except (AttributeError, InputError):
         return None

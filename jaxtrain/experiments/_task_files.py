@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxtrain._core._errors import InputError, MissingFileError
-from jaxtrain._core._files import PathLike, local_path
+from jaxtrain._base import InputError, MissingFileError, PathLike, local_path
 from jaxtrain.experiments._generators import as_list, grid, seeds
 from jaxtrain.experiments._recorder import Recorder
 from jaxtrain.experiments._rolling import PREDICTIONS, rolling
@@ -57,7 +56,7 @@ def joining_tasks(studies: list[Study], recorders: list[Recorder]) -> list[Task]
 
 
 def read_studies(file: PathLike) -> list[Study]:
-    from jaxtrain.data._yaml import read_yaml
+    from jaxtrain._text import read_yaml
 
     path = local_path(file)
     content = read_yaml(path)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain._core._errors import InputError, InputTypeError, JaxtrainError
+from jaxtrain._base import InputError, InputTypeError, JaxtrainError
 from jaxtrain.experiments._specs import check_keys, check_spec, path_of
 
 Task = dict[str, Any]

@@ -5,8 +5,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from jaxtrain._core._errors import InputTypeError, some
-from jaxtrain._core._files import PathLike
+from jaxtrain._base import InputTypeError, PathLike, some
 from jaxtrain.experiments._experiment import Experiment
 from jaxtrain.experiments._recorder import Recorder
 from jaxtrain.experiments._running import ENDED, TRAIN_STATUS, Work, attempt

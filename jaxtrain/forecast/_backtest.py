@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxtrain._core._files import PathLike
-from jaxtrain._core._notes import note
-from jaxtrain._core._storage import run_path
+from jaxtrain._base import PathLike, note
+from jaxtrain._run import run_path
 from jaxtrain.forecast import _cutoffs
 from jaxtrain.forecast._frames import check_levels
 from jaxtrain.forecast._metrics import DECILES

@@ -4,7 +4,7 @@ import logging
 
 import numpy as np
 
-from jaxtrain._core._errors import InputError, check_choice, check_count, some
+from jaxtrain._base import InputError, check_choice, check_count, some
 from jaxtrain.forecast._panel import Origins, Panel
 
 CUTOFFS = ("shared", "own")

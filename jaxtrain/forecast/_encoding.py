@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtrain._core._errors import InputError, some
+from jaxtrain._base import InputError, some
 from jaxtrain.forecast._input._options import COVARIATE_ROLES
 from jaxtrain.forecast._panel import Covariate, Panel
 

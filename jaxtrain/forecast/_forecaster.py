@@ -8,13 +8,11 @@ import numpy as np
 import pandas as pd
 from flax import nnx
 
-from jaxtrain._core._devices import DeviceChoice
-from jaxtrain._core._errors import InputError, check_count, check_seed, some
-from jaxtrain._core._figures import saved
-from jaxtrain._core._files import PathLike
-from jaxtrain._core._model import Model
-from jaxtrain._core._run import Run
-from jaxtrain._core._team import Team
+from jaxtrain._base import InputError, PathLike, check_count, check_seed, saved, some
+from jaxtrain._model import Model
+from jaxtrain._parallel import DeviceChoice
+from jaxtrain._run import Run
+from jaxtrain._train import Team
 from jaxtrain.forecast import _cutoffs, _plots
 from jaxtrain.forecast._frames import check_levels, quantile_columns, step_frame
 from jaxtrain.forecast._future import with_future

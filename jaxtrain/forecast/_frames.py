@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from jaxtrain._core._errors import check_number
+from jaxtrain._base import check_number
 from jaxtrain.forecast._panel import Origins, Panel
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from jaxtrain._core._errors import InputError
+from jaxtrain._base import InputError
 
 # Times are int64 microseconds ("ticks"), which reach any year that a user can type.
 SECOND = 1_000_000

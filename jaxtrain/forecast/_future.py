@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from jaxtrain._core._errors import InputError
+from jaxtrain._base import InputError
 from jaxtrain.forecast._panel import Origins, Panel
 
 

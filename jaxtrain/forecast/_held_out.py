@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from jaxtrain._core._model import Model
+from jaxtrain._model import Model
 from jaxtrain.forecast._calibration import Calibration, calibrate
 from jaxtrain.forecast._metrics import SCORED_LEVELS, mase_units, measure
 from jaxtrain.forecast._panel import Origins, Panel

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxtrain._core._errors import InputError
-from jaxtrain._core._loss import Loss
+from jaxtrain._base import InputError
+from jaxtrain._train import Loss
 from jaxtrain.forecast._calendar import FULL_SCALE
 from jaxtrain.forecast._encoding import Columns, Encoding, count_categories
 from jaxtrain.forecast._heads import Output
 from jaxtrain.forecast._recipe import Recipe, embedding_size
 from jaxtrain.forecast._windows import Batch
-from jaxtrain.layers._bits import uniform
+from jaxtrain.layers import uniform
 from jaxtrain.zoo import Scaled, Window
 
 # A flat window of a series that has moved before is scaled by this share of those moves.

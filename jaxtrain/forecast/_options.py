@@ -6,14 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain._core._ensemble import check_learning_rates
-from jaxtrain._core._errors import InputTypeError, check_count
-from jaxtrain._core._options import TrainOptions, option
-from jaxtrain._core._phases import check_ensemble
-from jaxtrain.data._policies import DEFAULT_POLICY
+from jaxtrain._base import InputTypeError, check_count
+from jaxtrain._train import TrainOptions, check_ensemble, check_learning_rates, option
+from jaxtrain.data import DEFAULT_POLICY
 from jaxtrain.forecast._heads import HEADS
 from jaxtrain.forecast._input._options import DataOptions
-from jaxtrain.optim._estimators import GRADIENTS, Estimator
+from jaxtrain.optim import GRADIENTS, Estimator
 
 SCALINGS = ("standard", "mean")
 

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain._core._errors import InputError, suggest
-from jaxtrain._core._figures import add_legend, new_figure
+from jaxtrain._base import InputError, add_legend, new_figure, suggest
 from jaxtrain.forecast._panel import Origins, Panel
 
 LEVELS = (0.025, 0.1, 0.25, 0.5, 0.75, 0.9, 0.975)

@@ -7,10 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxtrain._core._devices import DeviceChoice
-from jaxtrain._core._forward import Forward
-from jaxtrain._core._model import Model
-from jaxtrain._core._team import members_of
+from jaxtrain._model import Model
+from jaxtrain._parallel import DeviceChoice
+from jaxtrain._train import Forward, members_of
 from jaxtrain.forecast._calibration import Calibration
 from jaxtrain.forecast._heads import NegativeBinomial
 from jaxtrain.forecast._panel import Origins, Panel

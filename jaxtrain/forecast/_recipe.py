@@ -5,15 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain._core._errors import InputError
+from jaxtrain._base import InputError
 from jaxtrain.forecast import _calendar
 from jaxtrain.forecast._encoding import Encoding, count_categories, count_numbers, learn_encodings
 from jaxtrain.forecast._heads import HEADS, Head
 from jaxtrain.forecast._input._options import COVARIATE_ROLES
 from jaxtrain.forecast._options import ForecastOptions
 from jaxtrain.forecast._panel import Panel
-from jaxtrain.zoo import ForecastSpec, _registry
-from jaxtrain.zoo._forecasting import trait
+from jaxtrain.zoo import ForecastSpec, check_network_options, find_network, identify_network, trait
 
 _SHORTEST_CONTEXT = 4
 _LONGEST_CYCLE = 10_080  # A window can't hold more, such as a day of seconds, in ordinary memory.
@@ -23,7 +22,7 @@ _LONGEST_CYCLE = 10_080  # A window can't hold more, such as a day of seconds, i
 class Recipe:
     """JSON data, which a run keeps in its configuration."""
 
-    network: dict[str, str]  # The arguments of `zoo._registry.find`.
+    network: dict[str, str]  # The arguments of `find_network`.
     model_options: dict[str, Any]
     head: str
     scaling: str
@@ -72,9 +71,9 @@ def embedding_size(categories: int) -> int:
 
 def choose_head(options: ForecastOptions) -> str:
     """Return the head's name. Raises for what the network can't do, before any data is read."""
-    network = _registry.find(options.model)
-    name = _registry.identify(options.model)["model"]
-    _registry.check_options(network, options.model_options)
+    network = find_network(options.model)
+    name = identify_network(options.model)["model"]
+    check_network_options(network, options.model_options)
     for role in COVARIATE_ROLES:
         if getattr(options, role) and role not in trait(network, "covariates"):
             raise InputError(
@@ -93,7 +92,7 @@ def choose_head(options: ForecastOptions) -> str:
 
 def make_recipe(panel: Panel, options: ForecastOptions) -> Recipe:
     """Derive what the user left open from the horizon, the season and the training data."""
-    network, horizon = _registry.find(options.model), options.horizon
+    network, horizon = find_network(options.model), options.horizon
     season = options.season or panel.clock.season
     # No use in a context that nine series in ten can't fill.
     available = max(int(np.quantile(panel.lengths, 0.9)) - horizon // 2, _SHORTEST_CONTEXT)
@@ -102,7 +101,7 @@ def make_recipe(panel: Panel, options: ForecastOptions) -> Recipe:
     if context < cycle <= panel.lengths.max():
         context = cycle
     return Recipe(
-        network=_registry.identify(options.model),
+        network=identify_network(options.model),
         model_options=dict(options.model_options),
         head=choose_head(options),
         scaling=options.scaling,

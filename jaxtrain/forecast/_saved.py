@@ -10,18 +10,15 @@ from typing import Any
 
 from etils.epath import Path
 
-from jaxtrain._core._devices import DeviceChoice
-from jaxtrain._core._errors import InputError
-from jaxtrain._core._files import PathLike, writing
-from jaxtrain._core._model import Model
-from jaxtrain._core._run import load_run
-from jaxtrain._core._run_folder import REFIT, RunFolder
-from jaxtrain._core._storage import put, read, run_path
-from jaxtrain.data._batches import checksum
+from jaxtrain._base import InputError, PathLike, writing
+from jaxtrain._model import Model
+from jaxtrain._parallel import DeviceChoice
+from jaxtrain._run import REFIT, RunFolder, load_run, put, read, run_path
+from jaxtrain.data import checksum
 from jaxtrain.forecast._calibration import Calibration
 from jaxtrain.forecast._forecaster import Forecaster
 from jaxtrain.forecast._recipe import Recipe
-from jaxtrain.zoo import _registry
+from jaxtrain.zoo import find_network
 
 KIND = "forecast"
 _CALIBRATION = "calibration.json"
@@ -34,7 +31,7 @@ def load(workdir: PathLike, *, devices: DeviceChoice = None) -> Forecaster:
     recipe = Recipe.from_config(run.config["task"])
     members = run.config.get("members", 1)
     forecaster = Forecaster(
-        recipe, _registry.find(**recipe.network), devices=devices, members=members
+        recipe, find_network(**recipe.network), devices=devices, members=members
     )
     run.restore(forecaster.model)
     forecaster._set_runs(run)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxtrain._core._errors import InputError
+from jaxtrain._base import InputError
 from jaxtrain.forecast._metrics import METRICS, SCORED_LEVELS, mase_units, measure, seasonal_naive
 from jaxtrain.forecast._panel import Origins, Panel
 

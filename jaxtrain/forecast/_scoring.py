@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxtrain._core._errors import InputError, InputTypeError, check_count, some
+from jaxtrain._base import InputError, InputTypeError, check_count, some
 from jaxtrain.forecast._frames import levels_in
 from jaxtrain.forecast._input._options import DataOptions
 from jaxtrain.forecast._input._read import read_panel

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtrain._core._errors import InputError
-from jaxtrain.data._batches import as_weights, checksum
-from jaxtrain.data._sources import Population, Resident, Rng, in_batches
+from jaxtrain._base import InputError
+from jaxtrain.data import Population, Resident, Rng, as_weights, checksum, in_batches
 from jaxtrain.forecast import _strata
 from jaxtrain.forecast._metrics import seasonal_errors
 from jaxtrain.forecast._panel import Origins, Panel

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxtrain._core._errors import InputError, some
-from jaxtrain.data._policies import name_and_count, terms_of
+from jaxtrain._base import InputError, some
+from jaxtrain.data import name_and_count, terms_of
 from jaxtrain.forecast._panel import Covariate, Origins, Panel
 from jaxtrain.zoo import ForecastSpec
 

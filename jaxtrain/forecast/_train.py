@@ -8,15 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain._core._errors import InputError, suggest
-from jaxtrain._core._files import PathLike
-from jaxtrain._core._fit import fit
-from jaxtrain._core._hosts import on_leader
-from jaxtrain._core._loss import Loss
-from jaxtrain._core._notes import note
-from jaxtrain._core._run import Run
-from jaxtrain._core._run_folder import REFIT, RunFolder
-from jaxtrain._core._team import Team
+from jaxtrain._base import InputError, PathLike, note, suggest
+from jaxtrain._parallel import on_leader
+from jaxtrain._run import REFIT, Run, RunFolder
+from jaxtrain._train import Loss, Team, fit
 from jaxtrain.forecast import _saved
 from jaxtrain.forecast._forecaster import Forecaster
 from jaxtrain.forecast._held_out import HeldOut
@@ -28,8 +23,7 @@ from jaxtrain.forecast._recipe import choose_head, make_recipe
 from jaxtrain.forecast._sources import VALIDATION_WINDOWS, Pool, Windows, training_lengths
 from jaxtrain.forecast._strata import columns_in
 from jaxtrain.forecast._windows import Batch
-from jaxtrain.zoo import _registry
-from jaxtrain.zoo._forecasting import trait
+from jaxtrain.zoo import find_network, trait
 
 _DEFAULTS = {
     "epochs": 30,
@@ -71,7 +65,7 @@ def train(
 def check_options(keywords: dict[str, Any], workdir: PathLike | None) -> ForecastOptions:
     """Return the options with the network's defaults. Raises for what would stop training later."""
     options = ForecastOptions.from_keywords(keywords)
-    network = _registry.find(options.model)
+    network = find_network(options.model)
     options = options.with_defaults(**_DEFAULTS | dict(trait(network, "train_defaults")))
     monitor = options.monitor if options.monitor == "loss" else options.monitor.removeprefix("val_")
     if monitor != "loss" and monitor not in METRICS:
@@ -116,7 +110,7 @@ def _train(
     options = options.with_defaults(steps_per_epoch=steps)
     options = options.with_defaults(warmup=options.steps_per_epoch)
 
-    network = _registry.find(options.model)
+    network = find_network(options.model)
     forecaster = Forecaster(recipe, network, options.seed, options.devices, options.ensemble)
     if isinstance(forecaster.model, Team):
         forecaster.model.learning_rates = options.member_lr or None

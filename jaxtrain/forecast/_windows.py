@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtrain._core._errors import InputError
+from jaxtrain._base import InputError
 from jaxtrain.forecast._calendar import calendar_features
 from jaxtrain.forecast._encoding import Columns, encode
 from jaxtrain.forecast._panel import Panel

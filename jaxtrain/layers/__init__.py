@@ -1,6 +1,9 @@
 """Building blocks whose results do not depend on padding or on the number of devices."""
 
+from jaxtrain.layers._bits import uniform, zeros
+from jaxtrain.layers._convolution import convolve
 from jaxtrain.layers._dropout import Dropout
+from jaxtrain.layers._joining import join
 from jaxtrain.layers._norms import BatchNorm, GroupNorm
 from jaxtrain.layers._pooling import max_pool
 from jaxtrain.layers._recurrent import GRU, LSTM

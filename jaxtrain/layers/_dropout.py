@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxtrain._core._errors import check_number
+from jaxtrain._base import check_number
 from jaxtrain.layers._bits import hashed_bits
 
 

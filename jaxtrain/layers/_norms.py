@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxtrain._core._errors import InputError
-from jaxtrain._core._variables import RowMask
+from jaxtrain._base import InputError
+from jaxtrain._model import RowMask
 
 
 class BatchNorm(nnx.Module):

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxtrain._core._errors import InputError, check_choice
-from jaxtrain._core._variables import RecurrentState
+from jaxtrain._base import InputError, check_choice
+from jaxtrain._model import RecurrentState
 from jaxtrain.layers._bits import uniform, zeros
 
 State = tuple[jax.Array, ...]

@@ -1,11 +1,14 @@
 """Text-line recognition."""
 
 from jaxtrain.ocr._codec import Codec
+from jaxtrain.ocr._input._transcriptions import GT_SUFFIX
+from jaxtrain.ocr._options import OcrOptions, ReadOptions, TestOptions
 from jaxtrain.ocr._predictions import Prediction
 from jaxtrain.ocr._recognizer import Recognizer
+from jaxtrain.ocr._render import default_fonts, render
 from jaxtrain.ocr._report import Report
 from jaxtrain.ocr._saved import load
-from jaxtrain.ocr._synth import synth
+from jaxtrain.ocr._synth import SynthOptions, synth
 from jaxtrain.ocr._train import train
 
 __all__ = ["Codec", "Prediction", "Recognizer", "Report", "load", "synth", "train"]

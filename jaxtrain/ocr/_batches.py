@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain.data._batches import checksum
-from jaxtrain.data._sources import Lazy, Rng, Stream, epoch_of
+from jaxtrain.data import Lazy, Rng, Stream, checksum, epoch_of
 from jaxtrain.ocr._augment import augment, share_in
 
 _ABOUT_MOST_SHAPES = 8

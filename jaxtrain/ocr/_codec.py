@@ -4,9 +4,8 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxtrain._core._errors import InputError
-from jaxtrain._core._files import PathLike, local_path
-from jaxtrain.data._text_files import read_text
+from jaxtrain._base import InputError, PathLike, local_path
+from jaxtrain._text import read_text
 
 _MOST_LABELS = 1_000_000
 

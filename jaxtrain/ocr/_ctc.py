@@ -8,8 +8,8 @@ import numpy as np
 import optax
 from flax import nnx
 
-from jaxtrain._core._errors import InputError
-from jaxtrain._core._loss import Loss
+from jaxtrain._base import InputError
+from jaxtrain._train import Loss
 
 _WIDTHS_AT_ONCE = 64
 

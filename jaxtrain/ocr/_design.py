@@ -7,19 +7,28 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from jaxtrain._core._errors import InputError, some
-from jaxtrain._core._model import Model, assign
+from jaxtrain._base import InputError, some
+from jaxtrain._model import Model, assign
 from jaxtrain.ocr._bidi import usual_direction
 from jaxtrain.ocr._codec import Codec, extended, reduced
 from jaxtrain.ocr._input._line import Line
 from jaxtrain.ocr._input._prepare import ImageSettings
 from jaxtrain.ocr._options import OcrOptions
-from jaxtrain.ocr._recipe import Recipe, find_network
+from jaxtrain.ocr._recipe import Recipe, find_recognizer
 from jaxtrain.ocr._recognizer import Recognizer
 from jaxtrain.ocr._saved import load
 from jaxtrain.ocr._text import TextSettings, describe, usual_form
-from jaxtrain.zoo import VGSL, RecognizerNet, _registry
-from jaxtrain.zoo._vgsl._syntax import Group, Spec, blocks, parse, parse_layers
+from jaxtrain.zoo import (
+    VGSL,
+    Group,
+    RecognizerNet,
+    Spec,
+    blocks,
+    check_network_options,
+    identify_network,
+    parse,
+    parse_layers,
+)
 
 
 class Design:
@@ -95,13 +104,13 @@ class Design:
     def _choose_network(self) -> tuple[dict[str, Any], ImageSettings]:
         options = self._options
         if options.model is not None:
-            network, settings = find_network(options.model), dict(options.model_options or {})
-            _registry.check_options(network, settings)
+            network, settings = find_recognizer(options.model), dict(options.model_options or {})
+            check_network_options(network, settings)
             height, channels = (
                 getattr(network, name, getattr(RecognizerNet, name))
                 for name in ("height", "channels")
             )
-            described = _registry.identify(options.model) | {"options": settings}
+            described = identify_network(options.model) | {"options": settings}
             return described, ImageSettings(height, 0, channels)
         if self.loaded is None:
             spec = parse("default" if options.spec is None else options.spec)

@@ -6,8 +6,7 @@ from itertools import compress
 
 import numpy as np
 
-from jaxtrain._core._errors import InputError, some
-from jaxtrain._core._notes import note
+from jaxtrain._base import InputError, note, some
 from jaxtrain.ocr import _ctc
 from jaxtrain.ocr._input._line import Line, widths_of
 from jaxtrain.ocr._recipe import Recipe

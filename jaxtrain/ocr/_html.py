@@ -9,7 +9,7 @@ from typing import Any
 from rapidfuzz.distance import Levenshtein
 
 from jaxtrain.ocr._pictures import picture
-from jaxtrain.ocr._report import Reading
+from jaxtrain.ocr._predictions import Reading
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 70em; margin: 2em auto; padding: 0 1em }

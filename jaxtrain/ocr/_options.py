@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from jaxtrain._core._errors import InputError, check_choice, check_count, check_number
-from jaxtrain._core._options import Options, TrainOptions, option
-from jaxtrain._core._stopper import EarlyStopping
+from jaxtrain._base import InputError, check_choice, check_count, check_number
+from jaxtrain._run import EarlyStopping
+from jaxtrain._train import Options, TrainOptions, option
 from jaxtrain.ocr._input._prepare import ImageSettings
 from jaxtrain.ocr._input._transcriptions import GT_SUFFIX
 from jaxtrain.ocr._text import FORMS, TextSettings

@@ -8,7 +8,7 @@ from PIL import Image
 
 from jaxtrain.ocr._batches import stack_images
 from jaxtrain.ocr._input._line import Line
-from jaxtrain.ocr._report import Reading
+from jaxtrain.ocr._predictions import Reading
 
 _SAMPLES = 8
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -42,3 +43,12 @@ def make_prediction(line: Line, marks: Sequence[Mark], frames: int, recipe: Reci
     positions = np.round(shares * line.source_width).astype(int).tolist()
     confidences = tuple(min(mark.chance for mark in part) for part in parts)
     return Prediction(line.given or line.name, text, confidences, tuple(map(tuple, positions)))
+
+
+class Reading(NamedTuple):
+    """One scored line."""
+
+    name: str
+    truth: str
+    text: str
+    errors: int

@@ -5,16 +5,21 @@ from typing import Any
 
 from flax import nnx
 
-from jaxtrain._core._errors import InputError
+from jaxtrain._base import InputError
 from jaxtrain.ocr._codec import Codec
 from jaxtrain.ocr._input._prepare import ImageSettings
 from jaxtrain.ocr._text import TextSettings
-from jaxtrain.zoo import VGSL, ForecastNet, RecognizerSpec, _registry
+from jaxtrain.zoo import (
+    VGSL,
+    ForecastNet,
+    RecognizerSpec,
+    find_network,
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """`network` has either a VGSL `spec`, or `options` and the arguments of `_registry.find`."""
+    """`network` has either a VGSL `spec`, or `options` and the arguments of `find_network`."""
 
     network: dict[str, Any]
     codec: Codec
@@ -26,7 +31,7 @@ class Recipe:
         spec = RecognizerSpec(self.image.height, self.image.channels, self.classes)
         if "spec" in self.network:
             return VGSL(spec, vgsl=self.network["spec"], rngs=nnx.Rngs(seed))
-        network = find_network(self.network["model"], self.network.get("path"))
+        network = find_recognizer(self.network["model"], self.network.get("path"))
         return network(spec, rngs=nnx.Rngs(seed), **self.network["options"])
 
     def to_config(self) -> dict[str, Any]:
@@ -38,8 +43,8 @@ class Recipe:
         return cls(config["network"], Codec(dict(config["codec"])), config["classes"], image, text)
 
 
-def find_network(model: str | type, path: str | None = None) -> Any:
-    network = _registry.find(model, path)
+def find_recognizer(model: str | type, path: str | None = None) -> Any:
+    network = find_network(model, path)
     if issubclass(network, ForecastNet):
         raise InputError(f"{model} is a forecaster. Give a jt.zoo.RecognizerNet, or use --spec.")
     return network

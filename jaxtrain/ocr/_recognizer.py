@@ -11,14 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
-from jaxtrain._core._devices import DeviceChoice
-from jaxtrain._core._errors import InputError
-from jaxtrain._core._files import PathLike, local_path
-from jaxtrain._core._forward import Forward
-from jaxtrain._core._model import Model
-from jaxtrain._core._run import Run
-from jaxtrain._core._storage import read, run_path
-from jaxtrain.data._text_files import read_text, unpack
+from jaxtrain._base import InputError, PathLike, local_path
+from jaxtrain._model import Model
+from jaxtrain._parallel import DeviceChoice
+from jaxtrain._run import Run, read, run_path
+from jaxtrain._text import read_text, unpack
+from jaxtrain._train import Forward
 from jaxtrain.ocr import _ctc, _decoding
 from jaxtrain.ocr._batches import ladder_width, stack_images
 from jaxtrain.ocr._codec import Codec
@@ -28,9 +26,9 @@ from jaxtrain.ocr._input._prepare import prepared
 from jaxtrain.ocr._input._transcriptions import with_texts
 from jaxtrain.ocr._ngrams import NGrams
 from jaxtrain.ocr._options import ReadOptions, TestOptions
-from jaxtrain.ocr._predictions import Prediction, make_prediction
+from jaxtrain.ocr._predictions import Prediction, Reading, make_prediction
 from jaxtrain.ocr._recipe import Recipe
-from jaxtrain.ocr._report import Reading, Report, make_report
+from jaxtrain.ocr._report import Report, make_report
 
 TRAINING_TEXT = "training-text.txt.gz"
 _LINES_PER_DEVICE = 2

@@ -2,27 +2,20 @@
 
 import collections
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from rapidfuzz.distance import Levenshtein
 
-from jaxtrain._core._files import PathLike, local_path, write_whole
+from jaxtrain._base import PathLike, local_path, write_whole
+from jaxtrain.ocr._html import page
 from jaxtrain.ocr._input._line import Line
+from jaxtrain.ocr._predictions import Reading
 from jaxtrain.ocr._text import describe
 
 _CONFUSIONS = 20
 
 Pixels = Callable[[Sequence[int]], list[Any]]
 """Gives the pixels of the scored lines with these indices."""
-
-
-class Reading(NamedTuple):
-    """One scored line."""
-
-    name: str
-    truth: str
-    text: str
-    errors: int
 
 
 class Report(dict[str, Any]):
@@ -47,8 +40,6 @@ class Report(dict[str, Any]):
         write_whole(local_path(file), self._html(worst))
 
     def _html(self, worst: int = 50) -> bytes:
-        from jaxtrain.ocr._html import page
-
         wrong = [index for index, reading in enumerate(self.readings) if reading.errors]
         wrong = sorted(wrong, key=lambda index: -self.readings[index].errors)[:worst]
         shown = zip((self.readings[index] for index in wrong), self._pixels(wrong), strict=True)

@@ -1,11 +1,9 @@
 """Opening a recogniser from a run folder or a kraken model file."""
 
-from jaxtrain._core._devices import DeviceChoice
-from jaxtrain._core._errors import MissingFileError
-from jaxtrain._core._files import PathLike, local_path
-from jaxtrain._core._model import assign
-from jaxtrain._core._run import load_run
-from jaxtrain._core._storage import exists, run_path
+from jaxtrain._base import MissingFileError, PathLike, local_path
+from jaxtrain._model import assign
+from jaxtrain._parallel import DeviceChoice
+from jaxtrain._run import exists, load_run, run_path
 from jaxtrain.ocr._kraken._read import read_model
 from jaxtrain.ocr._recipe import Recipe
 from jaxtrain.ocr._recognizer import Recognizer

@@ -11,16 +11,18 @@ from typing import Any
 import numpy as np
 from PIL import features
 
-from jaxtrain._core._errors import (
+from jaxtrain._base import (
     InputError,
     MissingFileError,
     OccupiedError,
+    PathLike,
     check_count,
     check_seed,
+    local_path,
+    writing,
 )
-from jaxtrain._core._files import PathLike, local_path, writing
-from jaxtrain._core._options import Options, option
-from jaxtrain.data._text_files import read_text
+from jaxtrain._text import read_text
+from jaxtrain._train import Options, option
 from jaxtrain.ocr._bidi import direction_of, usual_direction
 from jaxtrain.ocr._input._line import Line, usable
 from jaxtrain.ocr._input._transcriptions import GT_SUFFIX

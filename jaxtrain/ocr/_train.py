@@ -8,11 +8,10 @@ from typing import Any
 
 import jax
 
-from jaxtrain._core._files import PathLike
-from jaxtrain._core._fit import fit
-from jaxtrain._core._notes import is_leader
-from jaxtrain._core._storage import put, run_path
-from jaxtrain.data._batches import as_weights, checksum
+from jaxtrain._base import PathLike, is_leader
+from jaxtrain._run import put, run_path
+from jaxtrain._train import fit
+from jaxtrain.data import as_weights, checksum
 from jaxtrain.ocr import _ctc
 from jaxtrain.ocr._batches import training_batches
 from jaxtrain.ocr._design import Design

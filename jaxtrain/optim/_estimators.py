@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxtrain._core._errors import InputTypeError, check_choice, check_count, check_number
+from jaxtrain._base import InputTypeError, check_choice, check_count, check_number
 
 GRADIENTS = ("plain", "stratified", "scsg", "scott")
 

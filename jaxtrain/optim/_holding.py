@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxtrain._core._errors import InputError, some
+from jaxtrain._base import InputError, some
 
 
 def hold_back(paths: Sequence[str], steps: int) -> optax.GradientTransformation:

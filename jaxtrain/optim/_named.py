@@ -6,7 +6,7 @@ from typing import Any
 
 import optax
 
-from jaxtrain._core._errors import InputError, check_choice, check_count, check_number
+from jaxtrain._base import InputError, check_choice, check_count, check_number
 from jaxtrain.optim._holding import hold_back
 from jaxtrain.optim._schedules import (
     OPEN_ENDED,

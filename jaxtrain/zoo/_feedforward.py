@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxtrain.layers._bits import uniform, zeros
+from jaxtrain.layers import uniform, zeros
 from jaxtrain.zoo._forecasting import ForecastNet, ForecastSpec, Window
 from jaxtrain.zoo._mlp import dense
 

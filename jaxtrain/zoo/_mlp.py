@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 from flax import nnx
 
-from jaxtrain.layers._bits import uniform, zeros
+from jaxtrain.layers import uniform, zeros
 
 
 class MLP(nnx.Module):

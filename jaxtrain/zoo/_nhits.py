@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxtrain._core._errors import InputError
+from jaxtrain._base import InputError
 from jaxtrain.zoo._forecasting import ForecastNet, ForecastSpec, Window, flat
 from jaxtrain.zoo._mlp import MLP
 from jaxtrain.zoo._nbeats import doubly_residual

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxtrain._core._errors import InputError
-from jaxtrain.layers import BatchNorm, Dropout
-from jaxtrain.layers._bits import uniform
+from jaxtrain._base import InputError
+from jaxtrain.layers import BatchNorm, Dropout, uniform
 from jaxtrain.zoo._forecasting import ForecastNet, ForecastSpec, Window, flat
 from jaxtrain.zoo._mlp import dense
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from flax import nnx
 
-from jaxtrain._core._errors import InputError, InputTypeError, suggest
+from jaxtrain._base import InputError, InputTypeError, suggest
 
 ENTRY_POINTS = "jaxtrain.zoo"
 
@@ -53,7 +53,7 @@ def names() -> list[str]:
     return sorted({*_BUILT_IN, *_REGISTERED, *installed})
 
 
-def find(model: str | type, path: str | None = None) -> Any:
+def find_network(model: str | type, path: str | None = None) -> Any:
     """Return the class that `model` stands for. `path` is where a run recorded it to be."""
     if not isinstance(model, str):
         return _checked(model, "model")
@@ -71,9 +71,9 @@ def find(model: str | type, path: str | None = None) -> Any:
     )
 
 
-def identify(model: str | type) -> dict[str, str]:
-    """Return the arguments with which `find` gives this network in another process."""
-    network = find(model)
+def identify_network(model: str | type) -> dict[str, str]:
+    """Return the arguments with which `find_network` gives this network in another process."""
+    network = find_network(model)
     path = f"{network.__module__}:{network.__qualname__}"
     if isinstance(model, str):
         return {"model": model} if model in _BUILT_IN else {"model": model, "path": path}
@@ -81,7 +81,7 @@ def identify(model: str | type) -> dict[str, str]:
     return {"model": registered[0] if registered else path, "path": path}
 
 
-def check_options(network: type, options: Mapping[str, Any]) -> None:
+def check_network_options(network: type, options: Mapping[str, Any]) -> None:
     """Raise unless the network's constructor takes these options, of these kinds."""
     parameters = list(inspect.signature(network.__init__).parameters.values())[2:]  # type: ignore[misc]
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):

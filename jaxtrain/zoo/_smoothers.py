@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtrain.layers._joining import join
+from jaxtrain.layers import join
 from jaxtrain.zoo._forecasting import ForecastSpec
 
 ANCHORS = 3  # Errors are measured for near, middle and far leads.

@@ -17,7 +17,7 @@ from regression import assert_same, fit, mlp
 from series import weekly_sales
 
 import jaxtrain as jt
-from jaxtrain._core._hosts import SECONDS_TO_NOTICE_A_DEATH
+from jaxtrain._parallel._hosts import SECONDS_TO_NOTICE_A_DEATH
 
 FORECAST = (
     "forecast train sales.csv --horizon 7 --model series:Linear --batch-size 10 "

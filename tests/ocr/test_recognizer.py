@@ -10,7 +10,8 @@ from lines import QUICK, TINY, glyph_lines, write_lines
 from regression import assert_same, snapshot
 
 import jaxtrain as jt
-from jaxtrain.ocr._report import Reading, make_report
+from jaxtrain.ocr._predictions import Reading
+from jaxtrain.ocr._report import make_report
 
 LINES, HELD_OUT = glyph_lines(64), glyph_lines(12, seed=1)
 IMAGES, TEXTS = map(list, zip(*HELD_OUT, strict=True))

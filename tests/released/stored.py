@@ -22,7 +22,7 @@ from lines import QUICK, glyph_lines, write_lines
 from series import split, weekly_sales, with_promotions
 
 import jaxtrain as jt
-from jaxtrain._core._configuration import plain
+from jaxtrain._base._configuration import plain
 from jaxtrain.experiments._builtin._cross_section import CrossSection
 
 COVARIATES = {"known": "promo", "past": "visits", "static": "region"}

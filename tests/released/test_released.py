@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from released import interface, stored
 
-from jaxtrain._core._configuration import plain
+from jaxtrain._base._configuration import plain
 
 HERE = Path(__file__).parent
 CASES = [

@@ -25,7 +25,7 @@ SMALL = {
 
 
 def build(name, spec, **options):
-    net = _registry.find(name)(spec, rngs=nnx.Rngs(0), **options)
+    net = _registry.find_network(name)(spec, rngs=nnx.Rngs(0), **options)
     net.eval()
     return net
 

@@ -6,7 +6,7 @@ from lines import glyph_lines
 from series import weekly_sales
 
 import jaxtrain as jt
-from jaxtrain._core._loop import Loop
+from jaxtrain._train._loop import Loop
 from jaxtrain.zoo._registry import _BUILT_IN
 
 pytestmark = pytest.mark.one_python

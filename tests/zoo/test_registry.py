@@ -54,22 +54,22 @@ def test_an_installed_package_can_offer_a_network(tmp_path, monkeypatch):
     (record / "entry_points.txt").write_text("[jaxtrain.zoo]\nplugged = series:Linear\n")
     monkeypatch.syspath_prepend(tmp_path)
     assert "plugged" in jt.zoo.names()
-    assert _registry.find("plugged") is Linear
+    assert _registry.find_network("plugged") is Linear
 
 
 def test_a_name_can_be_registered_again_unless_it_is_built_in():
     jt.zoo.register("mine")(nnx.Linear)
     jt.zoo.register("mine")(Linear)
-    assert _registry.find("mine") is Linear
+    assert _registry.find_network("mine") is Linear
     with pytest.raises(ValueError, match="built-in"):
         jt.zoo.register("deepar")
 
 
 def test_a_network_that_cannot_be_imported_says_how_to_supply_it():
     with pytest.raises(jt.JaxtrainError, match="run that definition first"):
-        _registry.find("gone", "__main__:Gone")
+        _registry.find_network("gone", "__main__:Gone")
     with pytest.raises(jt.JaxtrainError, match=r"subclass of flax\.nnx\.Module"):
-        _registry.find("json:loads")
+        _registry.find_network("json:loads")
 
 
 def test_a_wrong_output_shape_is_explained():

@@ -7,12 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxtrain._core._errors import InputError, check_count
-from jaxtrain.data._dates import read_times
-from jaxtrain.data._numbers import is_number, read_numbers
-from jaxtrain.data._table import UNNAMED, Notation, Table
+from jaxtrain._base import InputError, check_count
+from jaxtrain._tables import UNNAMED, Notation, Table, is_number, read_numbers, read_times
 from jaxtrain.experiments._segments import check_segments, locate
-from jaxtrain.forecast._input._sources import open_source
+from jaxtrain.forecast import open_source
 
 _USUAL_NAMES = {
     "date": ("date", "datetime", "ds", "time", "timestamp"),

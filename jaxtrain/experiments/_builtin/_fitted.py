@@ -4,9 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jaxtrain._core._errors import InputError, InputTypeError
-from jaxtrain._core._files import link_tree
-from jaxtrain._core._run import Run
+from jaxtrain._base import InputError, InputTypeError, link_tree
+from jaxtrain._run import Run
 
 
 class RunModel:

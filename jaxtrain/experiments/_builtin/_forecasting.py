@@ -7,15 +7,22 @@ import numpy as np
 import pandas as pd
 
 from jaxtrain import forecast
-from jaxtrain._core._errors import InputError, check_count
+from jaxtrain._base import InputError, check_count
 from jaxtrain.experiments._builtin._fitted import RunModel, check_dataset, weights_from
 from jaxtrain.experiments._segments import check_segments, locate
-from jaxtrain.forecast import _cutoffs
-from jaxtrain.forecast._input._options import DataOptions
-from jaxtrain.forecast._input._read import read_panel
-from jaxtrain.forecast._metrics import SCORED_LEVELS
-from jaxtrain.forecast._panel import Panel, spans
-from jaxtrain.forecast._train import check_options, read_for_training, train_on
+from jaxtrain.forecast import (
+    SCORED_LEVELS,
+    DataOptions,
+    Panel,
+    check_options,
+    origins_of,
+    read_for_training,
+    read_panel,
+    rolling_lengths,
+    spans,
+    train_on,
+    warn_of_absent,
+)
 
 
 class Series:
@@ -52,7 +59,7 @@ class Series:
     def cutoffs(self, panel: Panel, horizon: int) -> np.ndarray:
         """Return how much of each series each forecast may see, shape (forecasts, series)."""
         if self.segments is None:
-            return _cutoffs.rolling_lengths(panel, horizon, self.windows, None, None)
+            return rolling_lengths(panel, horizon, self.windows, None, None)
         times = _calendar(panel)
         return _points_before(panel, times, locate(self.segments, times)["test"][::horizon])
 
@@ -112,8 +119,8 @@ class ForecastModel(RunModel):
         if not isinstance(dataset, Series):
             return self.forecaster.predict(dataset)
         panel = self.forecaster._read(dataset.data, dataset.columns)
-        origins = _cutoffs.origins_of(panel, dataset.cutoffs(panel, self.forecaster.horizon))
-        _cutoffs.warn_of_absent(panel, origins.series)
+        origins = origins_of(panel, dataset.cutoffs(panel, self.forecaster.horizon))
+        warn_of_absent(panel, origins.series)
         return dataset.tested(panel, self.forecaster._rolling(panel, origins, [*SCORED_LEVELS]))
 
     def load(self, folder: Path) -> None:

@@ -9,18 +9,14 @@ import numpy as np
 import pandas as pd
 from flax import nnx
 
-from jaxtrain._core._errors import InputError, check_count, some
-from jaxtrain._core._fit import fit
-from jaxtrain._core._forward import Forward
-from jaxtrain._core._loss import Loss
-from jaxtrain._core._model import Model
-from jaxtrain._core._options import TrainOptions
-from jaxtrain._core._run import load_run
-from jaxtrain.data import arrays
-from jaxtrain.data._batches import as_weights
+from jaxtrain._base import InputError, check_count, some
+from jaxtrain._model import Model
+from jaxtrain._run import load_run
+from jaxtrain._train import Forward, Loss, TrainOptions, fit
+from jaxtrain.data import arrays, as_weights
 from jaxtrain.experiments._builtin._cross_section import KEYS, OUTCOMES, CrossSection
 from jaxtrain.experiments._builtin._fitted import RunModel, check_dataset, weights_from
-from jaxtrain.zoo._mlp import MLP
+from jaxtrain.zoo import MLP
 
 _KIND, _ROWS, _MOST_DEVIATIONS = "ranker", 4096, 3
 

@@ -7,10 +7,9 @@ from typing import Any
 import pandas as pd
 
 from jaxtrain import ocr
-from jaxtrain._core._errors import InputError
+from jaxtrain._base import InputError
 from jaxtrain.experiments._builtin._fitted import RunModel, check_dataset, weights_from
-from jaxtrain.ocr._input._transcriptions import GT_SUFFIX
-from jaxtrain.ocr._options import OcrOptions
+from jaxtrain.ocr import GT_SUFFIX, OcrOptions
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxtrain._core._errors import InputTypeError, check_count, check_number
+from jaxtrain._base import InputTypeError, check_count, check_number
 from jaxtrain.experiments import _portfolio
 from jaxtrain.experiments._recorder import Recorder
 from jaxtrain.experiments._rolling import PREDICTIONS
@@ -60,8 +60,7 @@ class ForecastMetrics:
     def generate(self, recorder: Recorder, model: Any, dataset: Any, pred: Any) -> dict[str, Any]:
         from jaxtrain.experiments._builtin._fitted import check_dataset
         from jaxtrain.experiments._builtin._forecasting import Series
-        from jaxtrain.forecast import score
-        from jaxtrain.forecast._metrics import METRICS
+        from jaxtrain.forecast import METRICS, score
 
         check_dataset(dataset, Series, "series")
         season = self.season or getattr(model, "options", {}).get("season")
@@ -75,7 +74,7 @@ class RecognitionReport:
     """The record `ocr-report`, which takes the options of `jaxtrain ocr test`."""
 
     def __init__(self, **options: Any) -> None:
-        from jaxtrain.ocr._options import TestOptions
+        from jaxtrain.ocr import TestOptions
 
         TestOptions.from_keywords(options)
         self._options = options

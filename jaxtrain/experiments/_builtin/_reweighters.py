@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from jaxtrain._core._errors import InputError, check_number, some
+from jaxtrain._base import InputError, check_number, some
 
 
 @dataclasses.dataclass(frozen=True)

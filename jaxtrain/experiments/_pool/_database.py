@@ -9,8 +9,7 @@ from urllib.parse import quote
 
 import sqlalchemy as sql
 
-from jaxtrain._core._errors import InputError, StorageError, missing_extra
-from jaxtrain._core._files import writing
+from jaxtrain._base import InputError, StorageError, missing_extra, writing
 
 FILE = "pool.sqlite"
 _SECONDS_TO_RETRY = 60.0

@@ -10,8 +10,7 @@ from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 from typing import Any
 
-from jaxtrain._core._errors import WaitingError
-from jaxtrain._core._notes import note
+from jaxtrain._base import WaitingError, note
 from jaxtrain.experiments._pool._states import STATES, UNFINISHED
 from jaxtrain.experiments._pool._worker import Worker
 from jaxtrain.experiments._processes import ProcessDiedError, Processes

@@ -8,8 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jaxtrain._core._errors import StorageError
-from jaxtrain._core._signals import Abandoned
+from jaxtrain._base import Abandoned, StorageError
 
 # It is ignored by default, so one that comes late does no harm.
 _SIGNAL: Any = getattr(signal, "SIGURG", None)

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from jaxtrain._core._errors import JaxtrainError
+from jaxtrain._base import JaxtrainError
 from jaxtrain.experiments._running import Work
 from jaxtrain.experiments._specs import imported, path_of
 from jaxtrain.experiments._tasks import as_data

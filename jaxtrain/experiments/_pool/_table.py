@@ -13,7 +13,7 @@ from typing import Any
 import sqlalchemy as sql
 from sqlalchemy.dialects import postgresql, sqlite
 
-from jaxtrain._core._errors import InputError
+from jaxtrain._base import InputError
 from jaxtrain._version import __version__
 from jaxtrain.experiments._pool._database import Database
 from jaxtrain.experiments._pool._states import LOCAL, PHASES, STATES

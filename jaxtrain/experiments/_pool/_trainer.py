@@ -7,8 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from jaxtrain._core._errors import InputError, InputTypeError, check_count, check_number, some
-from jaxtrain._core._files import PathLike
+from jaxtrain._base import InputError, InputTypeError, PathLike, check_count, check_number, some
 from jaxtrain.experiments._experiment import DEFAULT_EXPERIMENT, DEFAULT_ROOT
 from jaxtrain.experiments._pool._dispatch import Watch, see_through
 from jaxtrain.experiments._pool._states import LOCAL, PHASES, UNFINISHED, call_of, stored_call

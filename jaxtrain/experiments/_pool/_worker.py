@@ -13,9 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jaxtrain._core._errors import InputError, MissingFileError
-from jaxtrain._core._files import beside, link_tree, locked
-from jaxtrain._core._notes import note
+from jaxtrain._base import InputError, MissingFileError, beside, link_tree, locked, note
 from jaxtrain.experiments._experiment import Experiment
 from jaxtrain.experiments._pool._lease import Lease, LeaseLost
 from jaxtrain.experiments._pool._states import LOCAL, PHASES, call_of, work_from

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxtrain._core._errors import InputError, check_choice, some
-from jaxtrain.data._dates import Times
-from jaxtrain.data._table import Table
+from jaxtrain._base import InputError, check_choice, some
+from jaxtrain._tables import Table, Times
 from jaxtrain.forecast._clock import Clock
 from jaxtrain.forecast._input._grid import count_within, in_order, locate, to_panel
 from jaxtrain.forecast._input._load import Loaded, load, open_with, table_of

@@ -7,7 +7,7 @@ from typing import NoReturn
 import numpy as np
 import pandas as pd
 
-from jaxtrain._core._errors import InputError
+from jaxtrain._base import InputError
 from jaxtrain.forecast._clock import Clock
 from jaxtrain.forecast._input._month_edges import onto_edges
 from jaxtrain.forecast._input._options import DataOptions

@@ -8,10 +8,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
-from jaxtrain._core._errors import InputError, some
-from jaxtrain.data._date_forms import MONTHS
-from jaxtrain.data._kinds import cell_kind, column_kind
-from jaxtrain.data._table import UNNAMED, Table, fold
+from jaxtrain._base import InputError, some
+from jaxtrain._tables import MONTHS, UNNAMED, Table, cell_kind, column_kind, fold
 from jaxtrain.forecast._input._options import DataOptions
 
 _ID_NAMES = ("unique_id", "item_id", "series_id", "series_name", "series", "id")

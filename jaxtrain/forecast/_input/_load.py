@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain.data._dates import read_times
-from jaxtrain.data._table import UNNAMED, Notation, Table
+from jaxtrain._tables import UNNAMED, Notation, Table, read_times
 from jaxtrain.forecast._frequency import Frequency
 from jaxtrain.forecast._input._grid import count_within, in_order
 from jaxtrain.forecast._input._layout import Layout, work_out

@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Iterable
 
-from jaxtrain._core._errors import InputError
-from jaxtrain._core._options import Options, option
+from jaxtrain._base import InputError
+from jaxtrain._train import Options, option
 from jaxtrain.forecast._frequency import Frequency
 
 COVARIATE_ROLES = ("known", "past", "static")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from jaxtrain._core._errors import InputError, some
+from jaxtrain._base import InputError, some
 from jaxtrain.forecast._input._grid import count_within, locate, to_panel
 from jaxtrain.forecast._input._load import load, open_with, table_of
 from jaxtrain.forecast._input._options import COVARIATE_ROLES, DataOptions

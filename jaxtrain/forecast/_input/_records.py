@@ -10,11 +10,18 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxtrain._core._errors import InputError
-from jaxtrain.data._dates import Times, read_times
-from jaxtrain.data._kinds import cell_kind, column_kind
-from jaxtrain.data._numbers import read_numbers
-from jaxtrain.data._table import BOOLEANS, MISSING, Table, as_text
+from jaxtrain._base import InputError
+from jaxtrain._tables import (
+    BOOLEANS,
+    MISSING,
+    Table,
+    Times,
+    as_text,
+    cell_kind,
+    column_kind,
+    read_numbers,
+    read_times,
+)
 from jaxtrain.forecast._input._layout import Layout
 from jaxtrain.forecast._panel import Covariate
 

@@ -12,9 +12,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from jaxtrain._core._errors import InputError
-from jaxtrain.data._table import Table
-from jaxtrain.data._text_files import read_text
+from jaxtrain._base import InputError
+from jaxtrain._tables import Table
+from jaxtrain._text import read_text
 from jaxtrain.forecast._panel import offsets_of
 
 ID, START, TARGET = "item_id", "start", "target"

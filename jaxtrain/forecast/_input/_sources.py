@@ -10,12 +10,17 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from jaxtrain._core._errors import InputError, InputTypeError
-from jaxtrain._core._files import local_path
-from jaxtrain.data._delimited import read_start
-from jaxtrain.data._numbers import evident_decimal
-from jaxtrain.data._table import Notation, Table
-from jaxtrain.data._tables import TABLE_SUFFIXES, frame_table, read_table, suffix_of
+from jaxtrain._base import InputError, InputTypeError, local_path
+from jaxtrain._tables import (
+    TABLE_SUFFIXES,
+    Notation,
+    Table,
+    evident_decimal,
+    frame_table,
+    read_start,
+    read_table,
+    suffix_of,
+)
 from jaxtrain.forecast._input._sequences import Sequences, from_arrays, read_json_lines, read_tsf
 from jaxtrain.forecast._panel import offsets_of
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxtrain._core._errors import InputError
-from jaxtrain.data._dates import Times
+from jaxtrain._base import InputError
+from jaxtrain._tables import Times
 from jaxtrain.forecast._clock import Clock
 from jaxtrain.forecast._frequency import (
     DAY,

@@ -19,8 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain._core._errors import StorageError
-from jaxtrain._core._files import PathLike, cache_folder, local_path
+from jaxtrain._base import PathLike, StorageError, cache_folder, local_path
 from jaxtrain.ocr._input._line import Line
 from jaxtrain.ocr._input._prepare import ImageSettings, prepared
 

@@ -4,7 +4,7 @@ import numpy as np
 import scipy
 from PIL import Image, ImageDraw
 
-from jaxtrain._core._errors import InputError
+from jaxtrain._base import InputError
 from jaxtrain.ocr._input._images import MOST_PIXELS, same_proportions
 from jaxtrain.ocr._input._line import Region
 

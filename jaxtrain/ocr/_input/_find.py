@@ -10,15 +10,15 @@ from typing import Any
 
 from PIL import Image
 
-from jaxtrain._core._errors import (
+from jaxtrain._base import (
     InputError,
     InputTypeError,
     JaxtrainError,
     MissingFileError,
+    local_path,
     some,
 )
-from jaxtrain._core._files import local_path
-from jaxtrain.data._text_files import read_text
+from jaxtrain._text import read_text
 from jaxtrain.ocr._input._images import SUFFIXES
 from jaxtrain.ocr._input._line import Line
 from jaxtrain.ocr._input._pages import read_page

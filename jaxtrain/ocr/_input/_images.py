@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from jaxtrain._core._errors import InputError
+from jaxtrain._base import InputError
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".jp2")
 MOST_PIXELS = 175_000_000  # Just under Pillow's own limit, which only a global setting moves.

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain._core._errors import InputError, some
+from jaxtrain._base import InputError, some
 
 _LOG = logging.getLogger("jaxtrain")
 

@@ -11,7 +11,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from jaxtrain._core._errors import InputError
+from jaxtrain._base import InputError
 from jaxtrain.ocr._input._images import SUFFIXES
 from jaxtrain.ocr._input._line import Line, Region
 from jaxtrain.ocr._input._xml import read_xml

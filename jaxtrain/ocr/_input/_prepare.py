@@ -9,8 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from PIL import Image
 
-from jaxtrain._core._cores import usable_cores
-from jaxtrain._core._errors import InputError
+from jaxtrain._base import InputError, usable_cores
 from jaxtrain.ocr._input._cutting import cut
 from jaxtrain.ocr._input._dewarp import dewarp
 from jaxtrain.ocr._input._images import open_image

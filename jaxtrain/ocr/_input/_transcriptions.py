@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from jaxtrain._core._errors import InputError, JaxtrainError, some
-from jaxtrain.data._text_files import decode, encoding_of, read_bytes
+from jaxtrain._base import InputError, JaxtrainError, some
+from jaxtrain._text import decode, encoding_of, read_bytes
 from jaxtrain.ocr._input._line import Line
 
 GT_SUFFIX = ".gt.txt"

@@ -7,8 +7,8 @@ from typing import Any
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
-from jaxtrain._core._errors import InputError
-from jaxtrain.data._text_files import decode, read_bytes
+from jaxtrain._base import InputError
+from jaxtrain._text import decode, read_bytes
 
 MOST_BYTES, MOST_DEPTH = 100_000_000, 100
 

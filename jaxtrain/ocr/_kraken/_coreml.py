@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain._core._errors import missing_extra
+from jaxtrain._base import missing_extra
 
 _GATES = ("inputGate", "forgetGate", "blockInput", "outputGate")
 

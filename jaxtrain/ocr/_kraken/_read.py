@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from jaxtrain._core._errors import InputError, JaxtrainError
+from jaxtrain._base import InputError, JaxtrainError
 from jaxtrain.ocr._codec import Codec
 from jaxtrain.ocr._input._prepare import ImageSettings
 from jaxtrain.ocr._kraken._coreml import read_coreml
 from jaxtrain.ocr._kraken._weights import from_kraken
 from jaxtrain.ocr._recipe import Recipe
 from jaxtrain.ocr._text import TextSettings, form_of_alphabet
-from jaxtrain.zoo._vgsl._syntax import Block, Spec, blocks, parse
+from jaxtrain.zoo import Block, Spec, blocks, parse
 
 
 def read_model(file: Path) -> tuple[Recipe, dict[str, np.ndarray]]:

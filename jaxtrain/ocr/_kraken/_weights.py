@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from jaxtrain.zoo._vgsl._syntax import Block, Group, blocks
+from jaxtrain.zoo import Block, Group, blocks
 
 Weights = Mapping[str, np.ndarray]
 

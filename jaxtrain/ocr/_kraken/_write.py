@@ -10,15 +10,13 @@ import numpy as np
 import safetensors.numpy
 from flax import nnx
 
-from jaxtrain._core._errors import InputError, OccupiedError
-from jaxtrain._core._files import PathLike, local_path, write_whole
-from jaxtrain._core._run import Run
-from jaxtrain._core._variables import Arrays
+from jaxtrain._base import InputError, OccupiedError, PathLike, local_path, write_whole
+from jaxtrain._model import Arrays
+from jaxtrain._run import Run
 from jaxtrain.ocr._input._prepare import ImageSettings
 from jaxtrain.ocr._kraken._weights import paths, to_kraken
 from jaxtrain.ocr._recipe import Recipe
-from jaxtrain.zoo import VGSL
-from jaxtrain.zoo._vgsl._syntax import Block, Group, Spec, blocks
+from jaxtrain.zoo import VGSL, Block, Group, Spec, blocks
 
 _LOG = logging.getLogger("jaxtrain")
 # fmt: off

@@ -15,8 +15,7 @@ import numpy as np
 from flax import nnx
 
 from jaxtrain import layers
-from jaxtrain.layers._bits import uniform, zeros
-from jaxtrain.layers._convolution import convolve
+from jaxtrain.layers import convolve, uniform, zeros
 from jaxtrain.zoo._vgsl._syntax import Block
 
 _BATCH, _HEIGHT, _WIDTH, _CHANNELS = range(4)

@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterator
 
-from jaxtrain._core._errors import InputError, suggest
+from jaxtrain._base import InputError, suggest
 
 PRESETS = {
     "default": (

@@ -1,0 +1,44 @@
+"""Errors, safe file writes, notes and figures. Nothing here imports JAX."""
+
+from jaxtrain._base._configuration import differences, flatten, plain
+from jaxtrain._base._errors import (
+    DivergedError,
+    HostError,
+    InputError,
+    InputTypeError,
+    JaxtrainError,
+    MissingFileError,
+    OccupiedError,
+    OutOfMemoryError,
+    StorageError,
+    WaitingError,
+    check_choice,
+    check_count,
+    check_number,
+    check_seed,
+    error_named,
+    missing_extra,
+    some,
+    suggest,
+)
+from jaxtrain._base._figures import add_legend, format_of, new_figure, saved
+from jaxtrain._base._files import (
+    PathLike,
+    beside,
+    cache_folder,
+    link_tree,
+    local_path,
+    locked,
+    write_whole,
+    writing,
+)
+from jaxtrain._base._process import (
+    Abandoned,
+    Signals,
+    exit_on_sigterm,
+    git_commit,
+    is_leader,
+    note,
+    usable_cores,
+    versions,
+)

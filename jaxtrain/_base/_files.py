@@ -1,0 +1,98 @@
+"""Writing a file so that a failure leaves the old one whole."""
+
+import contextlib
+import errno
+import os
+import shutil
+import sys
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from jaxtrain._base._errors import InputError, InputTypeError, StorageError
+
+PathLike = str | os.PathLike[str]
+
+
+def local_path(path: PathLike) -> Path:
+    """Return `path` with `~` expanded. Raises for a URL, which `Path` would take for a folder."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputTypeError(f"Expected a path; got {type(path).__name__}.")
+    if "://" in str(path):
+        raise InputError(f"{path}: this must be a local path. Copy or mount it first.")
+    return Path(path).expanduser()
+
+
+@contextlib.contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+    """Turn a failure to write `path` into an error that names it."""
+    try:
+        yield
+    except StorageError:
+        raise
+    except OSError as error:
+        raise StorageError(
+            f"{path}: could not write ({error.strerror or error}). "
+            "Check the path, its permissions and the free disk space."
+        ) from error
+
+
+def write_whole(path: Path, content: bytes, *, shared: bool = False) -> None:
+    """Replace the file at `path` in one step. `shared` says that others may be writing it too."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give the name of a file.")
+    partial = beside(path) if shared else path.with_name(f".{path.name}.partial")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_bytes(content)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def beside(path: Path) -> Path:
+    """Return a hidden name, which no other writer has, under which to make `path`."""
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}.partial")
+
+
+def link_tree(source: Path, target: Path) -> None:
+    """Copy a folder, by hard links where the file system has them."""
+
+    def link(old: str, new: str) -> None:
+        try:
+            os.link(old, new)
+        except OSError:
+            shutil.copy2(old, new)
+
+    with writing(target):
+        shutil.copytree(source, target, symlinks=True, copy_function=link, dirs_exist_ok=True)
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[bool]:
+    """Lock a file or folder, and say whether that worked. The lock dies with its process."""
+    if sys.platform == "win32":
+        yield True
+        return
+    import fcntl
+
+    mode = os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT
+    descriptor, free = os.open(path, mode, 0o666), True
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            # Any other error is a file system without locks, which is no reason not to train.
+            free = error.errno != errno.EWOULDBLOCK
+        yield free
+    finally:
+        # Closing is not enough while a forked data loader holds a copy of the descriptor.
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
+
+def cache_folder() -> Path:
+    """Return the folder for what can be made again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxtrain")

@@ -1,1 +1,0 @@
-"""The engine. It knows nothing of series or text."""

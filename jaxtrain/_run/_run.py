@@ -1,0 +1,143 @@
+"""The result of training, and reading one back from its folder."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxtrain._base import InputError, MissingFileError, PathLike, check_choice, saved
+from jaxtrain._model import Arrays, Model, assign, part_of
+from jaxtrain._run._checkpoints import Snapshot, read_epoch, read_snapshot
+from jaxtrain._run._curves import draw_curves
+from jaxtrain._run._ledger import Ledger, Record
+from jaxtrain._run._run_folder import RunFolder
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Run:
+    """What `fit` returns and `load_run` reads.
+
+    Attributes:
+        history: One dict an evaluation, with `epoch`, `step`, `loss`, `val_loss` and so on.
+        best: The line of the history that the stopper chose. None without a stopper.
+        stopped_early: Whether the stopper ended the run.
+        status: `running`, `finished`, `interrupted` or `failed`.
+        kind: `forecast`, `ocr`, or `custom` for your own objective.
+        config: The recorded configuration.
+        workdir: The run folder, if there is one.
+        members: For an ensemble, each member's own run. One that diverged has `failed`.
+    """
+
+    history: list[Record]
+    best: Record | None
+    stopped_early: bool
+    status: str
+    kind: str
+    config: dict[str, Any]
+    workdir: Path | None
+    members: list["Run"]
+    _variables: dict[str, Arrays]
+    _member: int | None = None
+
+    @property
+    def best_epoch(self) -> int | None:
+        """The stopper's best epoch, counting from 1."""
+        return None if self.best is None else self.best["epoch"]
+
+    @property
+    def best_value(self) -> float | None:
+        """The monitored metric at the best epoch."""
+        return None if self.best is None else self.best[self.config["stopper"]["monitor"]]
+
+    @property
+    def skipped_steps(self) -> int:
+        """Updates that were skipped because the loss or gradient was not finite."""
+        return sum(x.history[-1]["skipped_steps"] for x in self.members or [self] if x.history)
+
+    def restore(self, model: Model, epoch: int | str = "best") -> None:
+        """Load parameters and statistics into `model`.
+
+        Args:
+            model: A model with the same layers as the one that was trained.
+            epoch: `"best"` (the latest if there is no best), `"latest"`, or a kept epoch.
+        """
+        if isinstance(epoch, str):
+            check_choice("epoch", epoch, ("best", "latest"))
+            arrays = self._variables.get("latest", {}) | self._variables.get(epoch, {})
+            if not arrays:
+                raise MissingFileError(
+                    f"{self.workdir} has no checkpoint yet. Wait for its first epoch, or resume it."
+                )
+        elif self.workdir is None:
+            raise InputError("Only a run with a workdir and keep_every keeps numbered epochs.")
+        else:
+            arrays = read_epoch(RunFolder(self.workdir).checkpoints, epoch)
+        if self._member is not None:
+            arrays = part_of(arrays, self._member)
+        assign(model, arrays, source=str(self.workdir or "The run"))
+
+    def plot(self, metrics: str | Sequence[str] = (), *, file: PathLike | None = None) -> Any:
+        """Draw the training and validation curves, with the best epoch marked.
+
+        Args:
+            metrics: Names in the history. By default, the loss and the monitored metric.
+            file: Also save the figure, as PNG, SVG or PDF.
+
+        Returns:
+            The Matplotlib figure.
+        """
+        members = [(run.history, run.best) for run in self.members or [self] if run.history]
+        if not members:
+            raise InputError(
+                f"{self.workdir} has no epoch to draw yet. Wait for one, or resume it."
+            )
+        monitor = (self.config["stopper"] or {}).get("monitor")
+        names = [metrics] if isinstance(metrics, str) else list(metrics)
+        return saved(draw_curves(members, names or ["loss", monitor or "loss"], monitor), file)
+
+    def __repr__(self) -> str:
+        epochs = self.history[-1]["epoch"] if self.history else 0
+        parts = [
+            "stopped early" if self.stopped_early else self.status,
+            f"{epochs} epoch{'s' * (epochs != 1)}",
+        ]
+        if self.best is not None:
+            monitor = self.config["stopper"]["monitor"]
+            parts.append(f"best {monitor} {self.best_value:.4g} at epoch {self.best_epoch}")
+        if self.members:
+            parts.append(f"{len(self.members)} members")
+        if self.workdir is not None:
+            parts.append(f"in {self.workdir}")
+        return f"Run({', '.join(parts)})"
+
+
+def make_run(info: dict[str, Any], snapshot: Snapshot | None, folder: RunFolder | None) -> Run:
+    def make(ledger: Ledger, member: int | None) -> Run:
+        return Run(
+            history=ledger.history,
+            best=ledger.best,
+            stopped_early=ledger.stopped_early,
+            status="failed" if ledger.diverged else info["status"],
+            kind=info["kind"],
+            config=info["config"],
+            workdir=folder.shown if folder else None,
+            members=[make(own, index) for index, own in enumerate(ledger.members)],
+            _variables={"best": snapshot.best, "latest": snapshot.latest} if snapshot else {},
+            _member=member,
+        )
+
+    return make(snapshot.ledger if snapshot else Ledger(), None)
+
+
+def load_run(workdir: PathLike, *, kind: str | None = None) -> Run:
+    """Read a run folder as of its latest checkpoint. The run may still be training.
+
+    Raises:
+        FileNotFoundError: There is no run at `workdir`.
+        ValueError: `kind` is given, and the run is of another kind.
+    """
+    folder = RunFolder(workdir)
+    info = folder.read_info()
+    if kind not in (None, info["kind"]):
+        raise InputError(f"{workdir} holds a run of kind {info['kind']!r}, not {kind!r}.")
+    return make_run(info, read_snapshot(folder.checkpoints), folder)

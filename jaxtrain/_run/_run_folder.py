@@ -1,0 +1,166 @@
+"""The files of a run folder, and the rules for starting or resuming in one."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxtrain._base import (
+    InputError,
+    MissingFileError,
+    OccupiedError,
+    PathLike,
+    locked,
+    plain,
+    versions,
+    writing,
+)
+from jaxtrain._run import _checkpoints, _storage
+from jaxtrain._run._ledger import Record
+from jaxtrain._run._storage import GrowingFile, children, put, read, run_path
+from jaxtrain._version import __version__
+
+FORMAT = 1
+REFIT = "refit"  # The folder and the kind of a run that goes on from this one, and belongs to it.
+# A file manager's or a notebook's litter does not make a folder occupied.
+_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", ".run.json.partial"}
+
+
+class RunFolder:
+    """Names the parts of a run folder. Making one touches nothing on disk."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.name = str(path)
+        self.path = run_path(path)
+        self.checkpoints = self.path / "checkpoints"
+        self.tensorboard = self.path / "tensorboard"
+        self._info = self.path / "run.json"
+        self._history = self.path / "history.jsonl"
+        self._is_claimed = False
+
+    def __fspath__(self) -> str:
+        return self.name
+
+    __str__ = __fspath__
+
+    @property
+    def refit(self) -> "RunFolder":
+        return RunFolder(self.path / REFIT)
+
+    @property
+    def shown(self) -> Any:
+        """The path for users: pathlib's, unless it is a bucket's."""
+        return self.path if _storage.is_bucket(self.path) else Path(self.path)
+
+    def holds_run(self) -> bool:
+        return _storage.exists(self._info) and self._info.is_file()
+
+    def read_info(self) -> dict[str, Any]:
+        """Return the content of run.json."""
+        if not self.holds_run():
+            problem = "has no run.json" if self.path.exists() else "does not exist"
+            raise MissingFileError(f"{self.name} {problem}. Give a folder that training wrote.")
+        try:
+            info = json.loads(read(self._info))
+            newer = info["format"] > FORMAT
+            if not newer and not {"kind", "config", "status", "devices"} <= set(info):
+                raise ValueError("fields are missing")
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{self._info} is damaged, or was not written by jaxtrain ({error}). "
+                "Restore it from a copy, or use another folder."
+            ) from error
+        if newer:
+            raise InputError(
+                f"{self.name} has run format {info['format']}, but this jaxtrain "
+                f"({__version__}) reads up to format {FORMAT}. Upgrade jaxtrain."
+            )
+        return info
+
+    def recorded_devices(self) -> int | None:
+        return self.read_info()["devices"] if self.holds_run() else None
+
+    def write_info(self, info: dict[str, Any]) -> None:
+        text = json.dumps(plain({"format": FORMAT, **info, "versions": versions()}), indent=2)
+        put(self._info, f"{text}\n".encode())
+
+    def start_history(self, history: list[Record]) -> GrowingFile:
+        return GrowingFile(self._history, b"".join(map(history_line, history)))
+
+    def check_free(self, *, resume: bool, overwrite: bool) -> None:
+        """Raise unless training may go ahead here."""
+        if resume and overwrite:
+            raise InputError("Give either resume or overwrite, not both.")
+        if not _storage.exists(self.path):
+            return
+        if not self.path.is_dir():
+            raise OccupiedError(f"{self.name} is a file. A run needs a folder.")
+        if self.holds_run():
+            if not (resume or overwrite):
+                raise OccupiedError(
+                    f"{self.name} already holds a run. Continue it with --resume (resume=True), "
+                    "replace it with --overwrite (overwrite=True), or choose another folder."
+                )
+            self.read_info()
+            return
+        for part in (self._history, self.checkpoints / "state", self.checkpoints / "epochs"):
+            if part.exists():
+                raise OccupiedError(
+                    f"{self.name} has no run.json, so {part.relative_to(self.path)} may not be "
+                    "jaxtrain's to replace. Move it away, or choose another folder."
+                )
+        if not (resume or overwrite) and {path.name for path in children(self.path)} - _LITTER:
+            raise OccupiedError(
+                f"{self.name} is not empty. Choose another folder, or pass --overwrite "
+                "(overwrite=True) to train there; files that jaxtrain did not write are kept."
+            )
+
+    def clear(self) -> None:
+        """Remove what an earlier run wrote, and nothing else."""
+        if self.holds_run():
+            if self.refit.holds_run() and self.refit.read_info()["kind"] == REFIT:
+                self.refit.remove()
+            with writing(self.name):
+                _checkpoints.remove_all(self.checkpoints)
+                for file in children(self.tensorboard):
+                    if file.match("events.out.tfevents.*.jaxtrain"):
+                        file.unlink()
+
+    def remove(self) -> None:
+        """Remove the run, and its folder too unless something else is in it."""
+        self.clear()
+        with writing(self.name):
+            self._history.unlink(missing_ok=True)
+            self._info.unlink(missing_ok=True)
+        for folder in (self.checkpoints, self.tensorboard, self.path):
+            with contextlib.suppress(OSError, ValueError):
+                folder.rmdir()
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        """Make the folder and keep other trainers out. The lock dies with its process."""
+        # A bucket has neither folders nor locks.
+        if self._is_claimed or _storage.is_bucket(self.path):
+            yield
+            return
+        is_new = not self.path.exists()
+        with writing(self.name):
+            self.path.mkdir(parents=True, exist_ok=True)
+        with locked(Path(self.path)) as free:
+            if not free:
+                raise OccupiedError(
+                    f"Another process is training in {self.name}. "
+                    "Wait for it or stop it, or choose another folder."
+                )
+            self._is_claimed = True
+            try:
+                yield
+            finally:
+                self._is_claimed = False
+                if is_new and self.path.exists() and not children(self.path):  # A refused call.
+                    self.path.rmdir()
+
+
+def history_line(record: Record) -> bytes:
+    return f"{json.dumps(plain(record))}\n".encode()

@@ -1,0 +1,143 @@
+"""A user's table, with its cells still as they were written."""
+
+import dataclasses
+import logging
+import re
+import unicodedata
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jaxtrain._base import InputError, some, suggest
+
+MISSING = frozenset(
+    {"", "na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "nat", "null", "none", "nil", "\\n"}
+    | {"-", "--", "–", "—", "?", ".", "..", "..."}
+)
+BOOLEANS = {"true": "1", "false": "0"}
+UNNAMED = "Unnamed: "
+
+
+@dataclasses.dataclass(frozen=True)
+class Notation:
+    """What a user can say about how a table is written."""
+
+    decimal: str | None = None
+    date_format: str | None = None
+    sheet: str | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Table:
+    """Columns of equal length.
+
+    Attributes:
+        name: The file, for messages.
+        place: Says where a row came from, such as "line 12".
+        headed: False if the columns had no names, and are called "0", "1" and so on.
+        keys: The columns that were the levels of a frame's MultiIndex.
+        plain_points: Whether `1.234` has a decimal point unless something says otherwise.
+        evident_decimal: The decimal mark that the first rows show, if they show one.
+        blank_rows: How many blank rows lay between the others.
+        given: The notation that the user stated, which is obeyed.
+        usual: The notation of earlier tables, which only settles what is ambiguous.
+    """
+
+    name: str
+    columns: dict[str, pa.ChunkedArray]
+    place: Callable[[int], str]
+    headed: bool = True
+    keys: tuple[str, ...] = ()
+    plain_points: bool = True
+    evident_decimal: str | None = None
+    blank_rows: int = 0
+    given: Notation = dataclasses.field(default_factory=Notation)
+    usual: Notation = dataclasses.field(default_factory=Notation)
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values()), ()))
+
+    def find(self, name: str) -> str | None:
+        """Return the column called `name`, whatever its case and spacing."""
+        if name in self.columns:
+            return name
+        return next((column for column in self.columns if fold(column) == fold(name)), None)
+
+    def require(self, name: str, purpose: str) -> str:
+        if (column := self.find(name)) is None:
+            raise InputError(
+                f"{self.name} has no column {name!r} ({purpose}).{suggest(name, self.columns)} "
+                f"{self.listing()}"
+            )
+        return column
+
+    def listing(self) -> str:
+        return f"The columns are {some(self.columns, 30)}."
+
+    def distinct(self, column: str) -> tuple[np.ndarray, pa.Array]:
+        """Return an int32 code a row, and the values they stand for, null included."""
+        values = self.columns[column]
+        if pa.types.is_nested(values.type):
+            values = pa.chunked_array([as_text(values)])
+        if not pa.types.is_dictionary(values.type):
+            values = pc.dictionary_encode(values)
+        merged = values.unify_dictionaries().combine_chunks()
+        # Encoding the codes again drops unused values and puts the rest in order of appearance.
+        codes = pc.dictionary_encode(merged.indices, null_encoding="encode")
+        return codes.indices.to_numpy(), merged.dictionary.take(codes.dictionary)
+
+    def labels(self, column: str) -> tuple[np.ndarray, list[str]]:
+        """Like `distinct`, with the values as trimmed text, and "" for an empty cell."""
+        codes, values = self.distinct(column)
+        texts = as_text(values).to_pylist()
+        # These differences cannot be seen, and must not split one label into two.
+        texts = [unicodedata.normalize("NFC", text).replace("\u00a0", " ") for text in texts]
+        merged = pc.dictionary_encode(pa.array(texts, pa.string()))
+        labels = merged.dictionary.to_pylist()
+        if twins := _twins(labels):
+            logging.getLogger("jaxtrain").warning(
+                f"{self.name}: column {column!r} has {some(twins, 3)}, which are kept apart. "
+                "If they are the same, write them in the same case."
+            )
+        return merged.indices.to_numpy()[codes], labels
+
+    def sample(self, column: str, size: int = 200) -> list[str]:
+        """Return the text of the first cells that are not missing."""
+        texts: list[str] = []
+        values, start = self.columns[column], 0
+        while start < len(values) and len(texts) < size:
+            cells = as_text(values.slice(start, start + size))
+            texts += cells.filter(pc.invert(is_missing(cells)))[:size].to_pylist()
+            start += start + size
+        return texts[:size]
+
+
+def _twins(labels: list[str]) -> list[str]:
+    """Name the pairs that differ only in case, unless their case never matters."""
+    firsts: dict[str, str] = {}
+    pairs = ((firsts.setdefault(label.casefold(), label), label) for label in labels)
+    caseless = {*MISSING, *BOOLEANS}
+    return [f"{a!r} and {b!r}" for a, b in pairs if a != b and a.casefold() not in caseless]
+
+
+def fold(name: str) -> str:
+    return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
+
+
+def is_text(values: pa.Array) -> bool:
+    kind = values.type.value_type if pa.types.is_dictionary(values.type) else values.type
+    return pa.types.is_string(kind) or pa.types.is_large_string(kind)
+
+
+def as_text(values: pa.Array) -> pa.Array:
+    try:
+        texts = values.cast(pa.string())
+    except pa.ArrowException:
+        texts = pa.array([None if cell is None else str(cell) for cell in values.to_pylist()])
+    return pc.utf8_trim_whitespace(texts.cast(pa.string())).fill_null("")
+
+
+def is_missing(texts: pa.Array) -> pa.Array:
+    return pc.is_in(pc.utf8_lower(texts), pa.array(MISSING))

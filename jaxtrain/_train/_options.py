@@ -1,0 +1,141 @@
+"""The training options that every job shares. The command line builds its flags from them."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import Any, Self
+
+from jaxtrain._base import (
+    InputTypeError,
+    PathLike,
+    check_choice,
+    check_count,
+    check_number,
+    check_seed,
+    suggest,
+)
+from jaxtrain._parallel import on_leader
+from jaxtrain._run import EarlyStopping, RunFolder
+from jaxtrain._train._settings import PRECISIONS
+from jaxtrain.optim import OPTIMIZERS, SCHEDULES, NamedOptimizer, named
+
+
+def option(
+    default: Any,
+    help: str,
+    *,
+    choices: Collection[str] | None = None,
+    flags: tuple[str, ...] = (),
+    metavar: str | None = None,
+) -> Any:
+    """Declare a dataclass field that is also a command-line flag, with `flags` as aliases."""
+    metadata = {"help": help, "choices": choices, "flags": flags, "metavar": metavar}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def declaration(options: type, name: str) -> Mapping[str, Any]:
+    """Return what `option` was told of a field, even where a subclass gave it a new default."""
+    for cls in options.__mro__:
+        field = getattr(cls, "__dataclass_fields__", {}).get(name)
+        if field is not None and field.metadata:
+            return field.metadata
+    return {}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """A group of options, which checks the names it is given and each field that has choices."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            choices, value = (
+                declaration(type(self), field.name).get("choices"),
+                vars(self)[field.name],
+            )
+            if choices and value is not None:
+                check_choice(field.name, value, choices)
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
+        names = [field.name for field in dataclasses.fields(cls)]
+        for name in keywords:
+            if name not in names:
+                hint = suggest(name, names) or f" The options are {', '.join(names)}."
+                raise InputTypeError(f"There is no option {name!r}.{hint}")
+        return cls(**keywords)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainOptions(Options):
+    """How to train. Each job subclasses this with its own options and defaults."""
+
+    seed: int = option(0, "Seeds the network, the batches and dropout.")
+    epochs: int | None = option(None, "The most epochs.  [default: from the data]")
+    batch_size: int | None = option(None, "Examples in a step, over all devices.")
+    optimizer: str = option("adamw", "The optimiser.", choices=OPTIMIZERS)
+    lr: float | None = option(None, "The peak learning rate.")
+    schedule: str = option("cosine", "The learning-rate schedule.", choices=SCHEDULES)
+    warmup: int | None = option(None, "Steps in which the rate rises to its peak.")
+    momentum: float | None = option(None, "Momentum, or Adam's first decay.")
+    weight_decay: float | None = option(None, "Weight decay.")
+    clip_norm: float = option(0.0, "Clip gradients to this global norm; 0 does not clip.")
+    accumulate: int = option(1, "Work through each batch in this many parts.")
+    precision: str = option("float32", "The dtype to train in.", choices=tuple(PRECISIONS))
+    ema: float | None = option(
+        None, "Use a moving average of the weights with this decay; 0 is off."
+    )
+    quit: str = option("early", "Stop early, or run every epoch.", choices=("early", "fixed"))
+    monitor: str = option("val_loss", "The metric that chooses the best epoch.", metavar="METRIC")
+    patience: int = option(10, "Stop after this many epochs without improvement.")
+    min_delta: float = option(0.0, "The smallest change that counts as an improvement.")
+    min_epochs: int = option(0, "Never stop before this epoch.")
+    keep_every: int | None = option(None, "Also keep the parameters of every Nth epoch.")
+    devices: int | None = option(None, "How many devices each process uses.")
+    resume: bool = option(False, "Continue the run in the folder, if there is one.")
+    overwrite: bool = option(False, "Replace the run in the folder, if there is one.")
+    progress: bool = option(True, "Show progress on standard error.")
+    profile: bool = option(False, "Write a JAX profiler trace of a few steps to the run folder.")
+
+    def check(self, workdir: PathLike | None) -> None:
+        """Raise now, before any data is read, for what would stop `fit` later."""
+        check_seed(self.seed)
+        for name in ("epochs", "batch_size", "accumulate", "keep_every"):
+            if (count := getattr(self, name)) is not None:
+                check_count(name, count)
+        check_number("clip_norm", self.clip_norm, 0)
+        check_number("ema", self.ema or 0, 0, 0.999999)
+        self.named_optimizer()
+        self.stopper()
+        if workdir is not None:
+            folder = RunFolder(workdir)
+            on_leader(lambda: folder.check_free(resume=self.resume, overwrite=self.overwrite))
+
+    def with_defaults(self, **defaults: Any) -> Self:
+        """Fill in the options that were left at None."""
+        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return dataclasses.replace(self, **unset)
+
+    def named_optimizer(self) -> NamedOptimizer:
+        names = ("lr", "schedule", "warmup", "momentum", "weight_decay")
+        given = {name: value for name in names if (value := getattr(self, name)) is not None}
+        return named(self.optimizer, **given)
+
+    def stopper(self) -> EarlyStopping:
+        """With `quit="fixed"` the stopper never stops, but still chooses the best epoch."""
+        return EarlyStopping(
+            self.monitor,
+            patience=self.patience if self.quit == "early" else None,
+            min_delta=self.min_delta,
+            min_epochs=self.min_epochs,
+        )
+
+    def fit_keywords(self) -> dict[str, Any]:
+        """Return these options as arguments of `fit`."""
+        same = (
+            "seed epochs accumulate precision keep_every devices resume overwrite progress profile"
+        )
+        return {name: getattr(self, name) for name in same.split()} | {
+            "optimizer": self.named_optimizer(),
+            "stopper": self.stopper(),
+            "clip_norm": self.clip_norm or None,
+            "ema": self.ema or None,
+        }
