@@ -6,7 +6,7 @@ gradient of the recurrent weights, are each one large product outside it.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from flax import nnx
 
 from jaxtrain._base import InputError, check_choice
 from jaxtrain._model import RecurrentState
-from jaxtrain.layers._bits import uniform, zeros
+from jaxtrain.layers._bits import uniform
 
 State = tuple[jax.Array, ...]
 """The hidden state and, for an LSTM, the cell state. Each is (directions, rows, features)."""
@@ -26,17 +26,11 @@ Cell = Callable[[State, Any, jax.Array], State]
 _REVERSED = {"forward": (False,), "reverse": (True,), "both": (False, True)}
 
 
-class LSTM(nnx.Module):
-    """A long short-term memory over a batch of padded sequences.
+class _Recurrent(nnx.Module):
+    """What an LSTM and a GRU share. They differ in their gates and in the parts of their state."""
 
-    The gates are in the order input, forget, cell, output.
-
-    Args:
-        in_features: The size of the input's last axis.
-        features: The size of the hidden state in each direction.
-        direction: `"forward"`, `"reverse"` or `"both"`.
-        stateful: Carry the state from one call to the next, as `jt.RecurrentState`.
-    """
+    _GATE_BIASES: ClassVar[tuple[float, ...]]  # The first value of each gate's bias.
+    _STATE_NAMES: ClassVar[tuple[str, ...]]
 
     def __init__(
         self,
@@ -49,39 +43,92 @@ class LSTM(nnx.Module):
     ) -> None:
         check_choice("direction", direction, _REVERSED)
         if stateful and direction != "forward":
-            raise InputError("Only a forward LSTM can carry its state from call to call.")
+            name = type(self).__name__
+            raise InputError(f"Only a forward {name} can carry its state from call to call.")
         self.features, self.direction, self.stateful = features, direction, stateful
-        shape = (len(_REVERSED[direction]), 4 * features)
-        self.input_kernel = nnx.Param(_uniform(rngs, (shape[0], in_features, shape[1])))
-        self.hidden_kernel = nnx.Param(_uniform(rngs, (shape[0], features, shape[1])))
-        # An open forget gate lets gradients reach far back from the first step.
-        bias = np.tile(np.repeat(np.array([0, 1, 0, 0], np.float32), features), (shape[0], 1))
-        self.bias = nnx.Param(jax.device_put(bias))
+        directions = len(_REVERSED[direction])
+        bias = np.repeat(np.array(self._GATE_BIASES, np.float32), features)
+        self.input_kernel = nnx.Param(_uniform(rngs, (directions, in_features, len(bias))))
+        self.hidden_kernel = nnx.Param(_uniform(rngs, (directions, features, len(bias))))
+        self.bias = nnx.Param(jax.device_put(np.tile(bias, (directions, 1))))
         if stateful:
-            self.hidden = RecurrentState(jnp.zeros((1, features)))
-            self.cell = RecurrentState(jnp.zeros((1, features)))
+            for name in self._STATE_NAMES:
+                setattr(self, name, RecurrentState(jnp.zeros((1, features))))
 
     def __call__(self, x: jax.Array, lengths: jax.Array | None = None) -> jax.Array:
         """Map (rows, time, in_features) to (rows, time, directions * features).
 
-        Steps from each row's length on are padding: they give zeros and leave the state alone.
+        `lengths` has shape (rows,). Steps from each row's length on are padding: they give zeros
+        and leave the state alone.
         """
         if not self.stateful:
             return self.run(x, lengths)[0]
-        before = self.hidden.read(len(x))[None], self.cell.read(len(x))[None]
-        y, (hidden, cell) = self.run(x, lengths, before)
-        self.hidden[...], self.cell[...] = hidden[0], cell[0]
+        variables = [getattr(self, name) for name in self._STATE_NAMES]
+        before = tuple(variable.read(len(x))[None] for variable in variables)
+        y, after = self.run(x, lengths, before)
+        for variable, part in zip(variables, after, strict=True):
+            variable[...] = part[0]
         return y
 
     def run(
         self, x: jax.Array, lengths: jax.Array | None = None, state: State | None = None
     ) -> tuple[jax.Array, State]:
-        """Like a call, but from a given state, and also returning the last state."""
+        """Like a call, but from a given state, and also returning the last state.
+
+        The state that a stateful layer carries is neither read nor changed.
+
+        Args:
+            x: Shape (rows, time, in_features).
+            lengths: Each row's real steps, shape (rows,). By default, all of them.
+            state: `(hidden, cell)` for an LSTM and `(hidden,)` for a GRU, each of shape
+                (directions, rows, features). By default, zeros.
+
+        Returns:
+            The outputs, shape (rows, time, directions * features), and the last state.
+        """
         projected = project(x, self.input_kernel[...], self.bias[...])
         if state is None:
-            state = (jnp.zeros((len(projected), len(x), self.features)),) * 2
+            state = (jnp.zeros((len(projected), len(x), self.features)),) * len(self._STATE_NAMES)
         kernel = self.hidden_kernel[...]
-        return recur(_lstm_cell, projected, kernel, state, lengths, _REVERSED[self.direction])
+        return recur(self._cell(), projected, kernel, state, lengths, _REVERSED[self.direction])
+
+    def _cell(self) -> Cell:
+        raise NotImplementedError
+
+
+class LSTM(_Recurrent):
+    """A long short-term memory over a batch of padded sequences.
+
+    A call maps (rows, time, in_features), and optionally each row's length, to
+    (rows, time, directions * features). The gates are in the order input, forget, cell, output.
+
+    Args:
+        in_features: The size of the input's last axis.
+        features: The size of the hidden state in each direction.
+        direction: `"forward"`, `"reverse"` or `"both"`.
+        stateful: Carry the state from one call to the next, as the `jt.RecurrentState`s `hidden`
+            and `cell`. Only a forward layer can.
+        rngs: Draws the first weights.
+
+    Example:
+        >>> lstm = jt.layers.LSTM(3, 4, direction="both", rngs=nnx.Rngs(0))
+        >>> x, lengths = jnp.ones((2, 5, 3)), jnp.array([5, 2])
+        >>> y = lstm(x, lengths)
+        >>> y.shape
+        (2, 5, 8)
+        >>> bool(y[1, 2:].any())  # Padding gives zeros.
+        False
+        >>> y, (hidden, cell) = lstm.run(x, lengths)
+        >>> hidden.shape
+        (2, 2, 4)
+    """
+
+    # An open forget gate lets gradients reach far back from the first step.
+    _GATE_BIASES = (0, 1, 0, 0)
+    _STATE_NAMES = ("hidden", "cell")
+
+    def _cell(self) -> Cell:
+        return _lstm_cell
 
 
 def _lstm_cell(state: State, from_input: jax.Array, from_hidden: jax.Array) -> State:
@@ -94,28 +141,37 @@ def _lstm_cell(state: State, from_input: jax.Array, from_hidden: jax.Array) -> S
     return ((1 + show) / 2 * jnp.tanh(cell)).astype(state[0].dtype), cell.astype(state[1].dtype)
 
 
-class GRU(nnx.Module):
-    """A gated recurrent unit over a batch of padded sequences, with the arguments of `LSTM`.
+class GRU(_Recurrent):
+    """A gated recurrent unit over a batch of padded sequences.
 
-    The gates are in the order reset, update, candidate. The reset gate follows the hidden product.
+    A call maps (rows, time, in_features), and optionally each row's length, to
+    (rows, time, directions * features). The gates are in the order reset, update, candidate. The
+    reset gate follows the hidden product.
+
+    Args:
+        in_features: The size of the input's last axis.
+        features: The size of the hidden state in each direction.
+        direction: `"forward"`, `"reverse"` or `"both"`.
+        stateful: Carry the state from one call to the next, as the `jt.RecurrentState` `hidden`.
+            Only a forward layer can.
+        rngs: Draws the first weights.
+
+    Example:
+        >>> gru = jt.layers.GRU(3, 4, stateful=True, rngs=nnx.Rngs(0))
+        >>> x = jnp.ones((2, 6, 3))
+        >>> whole, (hidden,) = gru.run(x)
+        >>> whole.shape, hidden.shape
+        ((2, 6, 4), (1, 2, 4))
+        >>> first, second = gru(x[:, :3]), gru(x[:, 3:])  # The second call goes on from the first.
+        >>> np.allclose(second, whole[:, 3:], atol=1e-3)
+        True
     """
 
-    def __init__(
-        self, in_features: int, features: int, *, direction: str = "forward", rngs: nnx.Rngs
-    ) -> None:
-        check_choice("direction", direction, _REVERSED)
-        self.features, self.direction = features, direction
-        shape = (len(_REVERSED[direction]), 3 * features)
-        self.input_kernel = nnx.Param(_uniform(rngs, (shape[0], in_features, shape[1])))
-        self.hidden_kernel = nnx.Param(_uniform(rngs, (shape[0], features, shape[1])))
-        self.bias = nnx.Param(zeros(None, shape))
+    _GATE_BIASES = (0, 0, 0)
+    _STATE_NAMES = ("hidden",)
 
-    def __call__(self, x: jax.Array, lengths: jax.Array | None = None) -> jax.Array:
-        """Map (rows, time, in_features) to (rows, time, directions * features)."""
-        projected = project(x, self.input_kernel[...], self.bias[...])
-        state = (jnp.zeros((len(projected), len(x), self.features)),)
-        kernel = self.hidden_kernel[...]
-        return recur(_gru_cell, projected, kernel, state, lengths, _REVERSED[self.direction])[0]
+    def _cell(self) -> Cell:
+        return _gru_cell
 
 
 def _gru_cell(state: State, from_input: jax.Array, from_hidden: jax.Array) -> State:

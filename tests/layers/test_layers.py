@@ -1,3 +1,4 @@
+import functools
 from unittest import mock
 
 import jax
@@ -61,6 +62,49 @@ def test_lstm_state_stops_at_each_rows_length():
     y, (hidden, cell) = layer.run(RNG.normal(size=(2, 4, 3)), jnp.array([2, 0]), start)
     assert_close(hidden[0, 0], y[0, 1])
     assert_close((hidden[0, 1], cell[0, 1]), (1, 1))
+
+
+@pytest.fixture(params=[jt.layers.LSTM, jt.layers.GRU])
+def recurrent(request):
+    return functools.partial(request.param, 3, 4)
+
+
+def test_padded_sequences_fed_step_by_step_equal_the_whole(recurrent):
+    x, lengths = RNG.normal(size=(3, 5, 3)), np.array([5, 2, 0])
+    whole, last = recurrent(rngs=nnx.Rngs(0)).run(x, lengths)
+    layer = recurrent(stateful=True, rngs=nnx.Rngs(0))
+    steps = [layer(x[:, t : t + 1], (lengths > t).astype(int)) for t in range(5)]
+    assert_close(np.concatenate(steps, axis=1), whole)
+    assert_close(layer.hidden[...], last[0][0])
+
+
+def test_a_reset_starts_a_new_sequence_of_any_batch_size(recurrent):
+    model, x = jt.Model("r", recurrent(stateful=True, rngs=nnx.Rngs(0))), RNG.normal(size=(3, 5, 3))
+    first = model(x)
+    assert not np.allclose(model(x), first, atol=1e-3)
+    with pytest.raises(jt.JaxtrainError, match="holds 3 sequences"):
+        model(x[:2])
+    model.reset_internal_states()
+    assert_close(model(x[:2]), first[:2])
+
+
+def test_a_shallow_copy_has_its_own_recurrent_state(recurrent):
+    model, x = jt.Model("r", recurrent(stateful=True, rngs=nnx.Rngs(0))), RNG.normal(size=(3, 5, 3))
+    copy = model.shallowcopy()
+    first, second = model(x), model(x)
+    assert_close((copy(x), copy(x)), (first, second))
+
+
+@pytest.mark.parametrize("direction", ["reverse", "both"])
+def test_only_a_forward_layer_can_be_stateful(recurrent, direction):
+    with pytest.raises(jt.JaxtrainError, match=f"Only a forward {recurrent.func.__name__} can"):
+        recurrent(direction=direction, stateful=True, rngs=nnx.Rngs(0))
+
+
+def test_a_stateful_gru_carries_only_its_hidden_state():
+    model = jt.Model("r", jt.layers.GRU(3, 4, stateful=True, rngs=nnx.Rngs(0)))
+    assert model.internal_state_shapes() == {"hidden": (4,)}
+    assert set(model.get_parameters(grad_only=False)) == {"bias", "hidden_kernel", "input_kernel"}
 
 
 @pytest.mark.parametrize(("window", "strides"), [((2, 2), None), ((3, 1), None), ((2, 2), (1, 2))])
