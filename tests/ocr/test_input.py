@@ -1,4 +1,5 @@
 import os
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +46,116 @@ def test_every_kind_of_image_gives_the_same_pixels():
     assert len(lines) == 23
     for line in prepared(lines, ImageSettings(padding=2)):
         np.testing.assert_array_equal(line.pixels[..., 0], np.pad(255 - PIXELS, ((0, 0), (2, 2))))
+
+
+def read_image(image):
+    (line,) = prepared(find_lines([(image, "x")]), ImageSettings(padding=0))
+    return line
+
+
+def in_every_form(array):
+    """As an array, as a Pillow image in mode F or I, and as a TIFF file."""
+    Image.fromarray(array).save("line.tif")
+    return array, Image.fromarray(array), "line.tif"
+
+
+def retag(file, tag, old, new):
+    """Change a TIFF tag that Pillow would not write as asked."""
+    before, after = (struct.pack("<HHIH", tag, 3, 1, value) for value in (old, new))
+    content = Path(file).read_bytes()
+    assert content.count(before) == 1
+    Path(file).write_bytes(content.replace(before, after))
+
+
+@pytest.mark.parametrize(
+    ("black", "white", "dtype"),
+    [
+        (-1, 1, np.float32),
+        (-0.5, 0.5, np.float32),
+        (-3.5, 0.25, np.float32),
+        (-0.25, 3.5, np.float32),
+        (-255, 0, np.float32),
+        (0, 10, np.float32),
+        (-128, 127, np.int32),
+        (-32768, 32767, np.int32),
+    ],
+)
+def test_values_on_an_unknown_scale_are_refused_with_their_range(black, white, dtype):
+    for image in in_every_form(np.where(PIXELS, white, black).astype(dtype)):
+        problem = read_image(image).problem
+        assert f"from {black} to {white}" in problem and "black is 0 and white is 1" in problem
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int16, np.int64, np.float16])
+def test_a_signed_array_of_any_width_is_refused(dtype):
+    assert "from -128 to 127" in read_image(np.where(PIXELS, 127, -128).astype(dtype)).problem
+
+
+def test_training_stops_at_signed_lines():
+    pairs = [(pixels / 127.5 - 1, text) for pixels, text in glyph_lines(4)]
+    with pytest.raises(jt.JaxtrainError, match=r"image 1 .* from -1 to 1"):
+        jt.ocr.train(pairs, progress=False)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_one_value_that_is_not_finite_is_refused(value):
+    array = PIXELS.astype(np.float32)
+    array[3, 3] = value
+    for image in in_every_form(array):
+        assert "NaN or infinite" in read_image(image).problem
+
+
+@pytest.mark.parametrize("white", [1, 255, 4095, 65535])
+@pytest.mark.parametrize("method", [Image.Resampling.BICUBIC, Image.Resampling.LANCZOS])
+def test_ringing_from_resampling_leaves_ink_black_and_paper_light(white, method):
+    sharp = Image.fromarray((PIXELS / 255 * white).astype(np.float32))
+    ringing = np.asarray(sharp.resize((3 * sharp.width, 3 * sharp.height), method))
+    assert ringing.min() < 0 and ringing.max() > white
+    for image in in_every_form(ringing):
+        darkness = read_image(image).pixels[..., 0]
+        np.testing.assert_array_equal(darkness > 150, PIXELS == 0)
+
+
+def test_a_dark_image_on_a_known_scale_is_read_as_dark():
+    dark = PIXELS // 5
+    for image in (dark / 255, dark.astype(np.uint16), dark.astype(np.uint16) * 257):
+        np.testing.assert_array_equal(read_image(image).pixels[..., 0], 255 - dark)
+
+
+def test_a_tiff_file_says_whether_its_samples_are_signed():
+    sample_format = 339
+    signed = np.where(PIXELS, 127, -128).astype(np.int8)
+    Image.fromarray(signed.view(np.uint8)).save("8.tif", tiffinfo={sample_format: 2})
+    assert "from -128 to 127" in read_image("8.tif").problem
+    Image.fromarray((PIXELS * np.uint32(0x01010101)).view(np.int32)).save("32.tif")
+    retag("32.tif", sample_format, 2, 1)
+    np.testing.assert_array_equal(read_image("32.tif").pixels[..., 0], 255 - PIXELS)
+
+
+@pytest.mark.parametrize("white", [np.uint8(255), np.uint16(65535), np.float32(1)])
+def test_a_tiff_file_may_have_white_at_zero(white):
+    Image.fromarray((PIXELS == 0) * white).save("line.tif")
+    retag("line.tif", 262, 1, 0)
+    np.testing.assert_array_equal(read_image("line.tif").pixels[..., 0], 255 - PIXELS)
+
+
+def test_transparency_in_16_bits_is_laid_on_white():
+    Image.fromarray(np.where(PIXELS, 7, 0).astype(np.uint16)).save("line.png", transparency=7)
+    np.testing.assert_array_equal(read_image("line.png").pixels[..., 0], 255 - PIXELS)
+
+
+@pytest.mark.parametrize(
+    ("array", "message"),
+    [
+        (np.dstack([PIXELS] * 3 + [np.ones(PIXELS.shape)]), "alpha up to 1;"),
+        (np.dstack([PIXELS / 255, np.full(PIXELS.shape, 255)]), "alpha up to 255;"),
+        (np.stack([PIXELS] * 3), "not (height, width[, channels])"),
+        (PIXELS * 1j, "complex"),
+        (np.zeros((0, 9)), "no pixels"),
+    ],
+)
+def test_an_array_that_would_be_misread_says_why(array, message):
+    assert message in read_image(array).problem
 
 
 def test_images_pair_with_their_own_transcriptions(caplog):

@@ -23,7 +23,7 @@ from jaxtrain._base import PathLike, StorageError, cache_folder, local_path
 from jaxtrain.ocr._input._line import Line
 from jaxtrain.ocr._input._prepare import ImageSettings, prepared
 
-_VERSION = 1  # Raise it whenever lines are prepared differently.
+_VERSION = 2  # Raise it whenever lines are prepared differently.
 _ROW = np.dtype([("key", "V16"), ("offset", "<i8"), ("width", "<i8"), ("source_width", "<i8")])
 _MOST_IN_MEMORY = 400_000_000  # Bytes, if each line is a dozen times as wide as it is high.
 _FEW = 2000
