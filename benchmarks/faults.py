@@ -19,8 +19,8 @@ import harness
 import numpy as np
 
 import jaxtrain as jt
-from jaxtrain._run._checkpoints import read_snapshot
-from jaxtrain._run._run_folder import RunFolder
+from jaxtrain._run._folder import RunFolder
+from jaxtrain._run._run import read_snapshot
 from jaxtrain.data._batches import checksum
 
 

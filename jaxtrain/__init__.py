@@ -10,10 +10,11 @@ if TYPE_CHECKING:
     from jaxtrain._base import JaxtrainError
     from jaxtrain._model import Model, RecurrentState, RowMask
     from jaxtrain._parallel import connect_hosts
-    from jaxtrain._run import EarlyStopping, Run, load_run
-    from jaxtrain._train import Ensemble, Loss, fit, fit_ensemble
+    from jaxtrain._run import Checkpoints, EarlyStopping, Run, load_run
+    from jaxtrain._train import Ensemble, Loss, Step, Stop, evaluate, fit, fit_ensemble, predict
 
 __all__ = [
+    "Checkpoints",
     "EarlyStopping",
     "Ensemble",
     "JaxtrainError",
@@ -22,9 +23,12 @@ __all__ = [
     "RecurrentState",
     "RowMask",
     "Run",
+    "Step",
+    "Stop",
     "__version__",
     "connect_hosts",
     "data",
+    "evaluate",
     "experiments",
     "fit",
     "fit_ensemble",
@@ -33,11 +37,13 @@ __all__ = [
     "load_run",
     "ocr",
     "optim",
+    "predict",
     "zoo",
 ]
 
 # Names load on first use, so that the command line can answer without importing JAX.
 _HOMES = {
+    "Checkpoints": "_run",
     "EarlyStopping": "_run",
     "Ensemble": "_train",
     "JaxtrainError": "_base",
@@ -46,10 +52,14 @@ _HOMES = {
     "RecurrentState": "_model",
     "RowMask": "_model",
     "Run": "_run",
+    "Step": "_train",
+    "Stop": "_train",
     "connect_hosts": "_parallel",
+    "evaluate": "_train",
     "fit": "_train",
     "fit_ensemble": "_train",
     "load_run": "_run",
+    "predict": "_train",
 }
 
 

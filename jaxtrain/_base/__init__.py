@@ -33,6 +33,7 @@ from jaxtrain._base._files import (
     writing,
 )
 from jaxtrain._base._process import (
+    LOG,
     Abandoned,
     Signals,
     exit_on_sigterm,

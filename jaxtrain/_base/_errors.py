@@ -11,7 +11,15 @@ from typing import Any
 
 
 class JaxtrainError(Exception):
-    """Base of every error that a user can mend. Each also derives from the fitting built-in."""
+    """Base of every error that a user can mend. Each also derives from the fitting built-in.
+
+    Example:
+        >>> try:
+        ...     jt.load_run("runs/typo")
+        ... except jt.JaxtrainError as error:
+        ...     print(isinstance(error, FileNotFoundError), error)
+        True runs/typo does not exist. Give a folder that training wrote.
+    """
 
 
 class InputError(JaxtrainError, ValueError):

@@ -1,6 +1,7 @@
 """This process: what it prints, its cores, its library versions and the signals that it gets."""
 
 import functools
+import logging
 import os
 import platform
 import signal
@@ -12,6 +13,7 @@ from typing import Any, Self
 
 from jaxtrain._version import __version__
 
+LOG = logging.getLogger("jaxtrain")
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 

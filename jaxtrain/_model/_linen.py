@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import linen, nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 
@@ -49,33 +48,44 @@ class LinenModule(nnx.Module):
         self.dtype: Any = None
 
         mode: Any = _mode(module.__call__, example_inputs, {}, training=False)
-        initial = linen.meta.unbox(module.init(jax.random.key(seed), *example_inputs, **mode))
+        sown: set[tuple[str, ...]] = set()
+        with linen.intercept_methods(partial(_note_sown, sown)):
+            initial = linen.meta.unbox(module.init(jax.random.key(seed), *example_inputs, **mode))
+        self.linen_sown = tuple(sorted(sown))
         places = []
         for (collection, *path), value in flatten_dict(initial).items():
+            # A sown array keeps its place, unused, since saved parameters may have it.
+            if (collection, *path) in sown and isinstance(value, tuple):
+                continue
             variable = _TYPES.get(collection, nnx.Variable)(value)
             if isinstance(variable, RecurrentState):
                 variable.set_value(variable.zeros())
             places.append(((collection, *path), self._attach(path, variable)))
         self.linen_places = tuple(places)
 
-    def __call__(self, *args: Any, method: str = "__call__", **kwargs: Any) -> Any:
+    def __call__(
+        self, *args: Any, method: str = "__call__", mutable: Any = (), **kwargs: Any
+    ) -> Any:
+        """With `mutable`, return the output and what was sown in those collections."""
         training = None if self.deterministic is None else not self.deterministic
         kwargs |= _mode(getattr(self.linen_module, method), args, kwargs, training=training)
-        if self.dtype is not None:
-            args = jax.tree.map(self._cast, args)
-        variables = {path: self._find(place) for path, place in self.linen_places}
+        wanted = {mutable} if isinstance(mutable, str) else set(mutable)
+        variables = {x: self._find(at) for x, at in self.linen_places if x not in self.linen_sown}
         before = {path: variable.get_value() for path, variable in variables.items()}
-        output, after = self.linen_module.apply(
-            unflatten_dict(before),
-            *args,
-            method=method,
-            rngs={"params": self.linen_rngs()},  # Linen derives every other stream from this one.
-            mutable=sorted({path[0] for path in before} - {"params"}),
-            **kwargs,
-        )
+        with linen.intercept_methods(partial(_compute_in, self.dtype)):
+            output, after = self.linen_module.apply(
+                unflatten_dict(before),
+                *args,
+                method=method,
+                rngs={"params": self.linen_rngs()},  # Linen derives every other stream from this.
+                mutable=sorted(({path[0] for path in before} | wanted) - {"params"}),
+                **kwargs,
+            )
         for path, value in flatten_dict(after).items():
             if path in variables and value is not before[path]:
                 variables[path].set_value(value)
+        if wanted:
+            return output, {name: found for name, found in after.items() if name in wanted}
         return output
 
     def __getattr__(self, name: str) -> Any:
@@ -83,10 +93,6 @@ class LinenModule(nnx.Module):
         if not hasattr(linen.Module, name) and callable(getattr(type(module), name, None)):
             return partial(self, method=name)
         raise AttributeError(f"{type(module).__name__} has no attribute {name!r}")
-
-    def _cast(self, x: Any) -> Any:
-        is_float = hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
-        return x.astype(self.dtype) if is_float else x
 
     def _attach(self, path: list[str], variable: nnx.Variable) -> tuple[str, ...]:
         """Store a variable at its Linen path, with `_` added to any name that is taken."""
@@ -109,6 +115,26 @@ class LinenModule(nnx.Module):
         for name in place:
             node = getattr(node, name)
         return node
+
+
+def _compute_in(dtype: Any, call: Callable, args: tuple, kwargs: dict, context: Any) -> Any:
+    """Give `dtype` to each layer that has none. Other code gets its inputs as they are."""
+    if dtype is not None and getattr(context.module, "dtype", dtype) is None:
+        object.__setattr__(context.module, "dtype", dtype)  # It is a copy, made for this call.
+    return call(*args, **kwargs)
+
+
+def _note_sown(sown: set, call: Callable, args: tuple, kwargs: dict, context: Any) -> Any:
+    """Collect the paths of sown values, which are results of one call and not state."""
+    module = context.module
+
+    def sow(col: str, name: str, *more: Any, **options: Any) -> bool:
+        sown.add((col, *module.path, name))
+        return type(module).sow(module, col, name, *more, **options)
+
+    if module.scope is not None:
+        object.__setattr__(module, "sow", sow)
+    return call(*args, **kwargs)
 
 
 def _mode(method: Callable, args: tuple, kwargs: dict, *, training: bool | None) -> dict[str, bool]:

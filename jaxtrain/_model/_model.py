@@ -6,17 +6,22 @@ import fnmatch
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from flax import linen, nnx
 
-from jaxtrain._base import InputError, InputTypeError, PathLike, check_number, some, suggest
+from jaxtrain._base import LOG, InputError, InputTypeError, PathLike, check_number, some, suggest
 from jaxtrain._model import _variables
 from jaxtrain._model._linen import LinenModule
-from jaxtrain._model._parameter_files import read_parameters, write_parameters
-from jaxtrain._model._variables import Arrays, RecurrentState
+from jaxtrain._model._variables import (
+    Arrays,
+    RecurrentState,
+    read_parameters,
+    signature,
+    write_parameters,
+)
 
 
 @dataclasses.dataclass(eq=False)
@@ -26,6 +31,16 @@ class Scope:
     name: str
     taken: set[str]  # The names of all scopes that descend from the same model.
     copies: int = 0
+    held: list[nnx.Variable] = dataclasses.field(default_factory=list)  # See `statistics_held`.
+
+
+class Loaded(NamedTuple):
+    """What `load_parameters` did. Each field is a list of names."""
+
+    loaded: list[str]
+    missing: list[str]  # In the model, but not in the file.
+    unused: list[str]  # In the file, but not in the model.
+    mismatched: list[str]  # In both, but of another shape or dtype.
 
 
 class Model:
@@ -36,7 +51,19 @@ class Model:
         module: An NNX module, which is used as it is, or a Linen module.
         example_inputs: For a Linen module: its input, or a tuple of its inputs.
         seed: For a Linen module: seeds its parameters and its random state.
+
+    Example:
+        >>> model = jt.Model("q", nnx.Linear(3, 2, rngs=nnx.Rngs(0)))
+        >>> model(jnp.ones((5, 3))).shape
+        (5, 2)
+        >>> target, actor = model.deepcopy("target"), model.shallowcopy()
+        >>> target.sync_from(model, tau=0.01)
+        >>> model.freeze("bias")
+        >>> list(actor.get_parameters()), list(target.get_parameters())
+        (['kernel'], ['bias', 'kernel'])
     """
+
+    _chose_mode = False  # Whether `train` or `eval` has been called.
 
     def __init__(
         self,
@@ -61,12 +88,34 @@ class Model:
         return self._module if stand_in is None else stand_in(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module(*args, **kwargs)
+        held = [(variable, variable.get_raw_value()) for variable in self._scope.held]
+        try:
+            return self.module(*args, **kwargs)
+        finally:
+            for variable, value in held:
+                if variable.get_raw_value() is not value:
+                    variable.set_value(value)
 
     def __repr__(self) -> str:
         kind = type(getattr(self._module, "linen_module", self._module)).__name__
         count = sum(x.size for x in self.get_parameters().values())
         return f"Model({self.scope_name!r}, {kind}, {count:,} trainable parameters)"
+
+    def eval(self) -> Self:
+        """Turn dropout off, and normalise by the running statistics. `fit` leaves a model so."""
+        self.module.eval()
+        self._chose_mode = True
+        return self
+
+    def train(self) -> Self:
+        """Turn dropout on, and normalise by the batch's statistics.
+
+        A step does this by itself for the model that it trains. Any other model that an objective
+        calls runs in evaluation mode, unless this was called on it.
+        """
+        self.module.train()
+        self._chose_mode = True
+        return self
 
     def get_parameters(self, grad_only: bool = True) -> Arrays:
         """Return the trainable parameters, keyed like `"a/b/kernel"`.
@@ -82,13 +131,37 @@ class Model:
         """Write all parameters and statistics to one safetensors file."""
         write_parameters(path, self.get_parameters(grad_only=False))
 
-    def load_parameters(self, path: PathLike) -> None:
+    def load_parameters(self, path: PathLike, *, strict: bool = True) -> Loaded:
         """Read a file that `save_parameters` wrote.
 
+        Args:
+            path: A safetensors file.
+            strict: With False, load whatever fits by name, shape and dtype, and leave the rest.
+
+        Returns:
+            Lists of names: `loaded`, `missing` from the file, `unused` in it, and `mismatched`.
+
         Raises:
-            ValueError: Names, shapes or dtypes differ. The model is then unchanged.
+            ValueError: With `strict`, names, shapes or dtypes differ. The model is then unchanged.
+
+        Example:
+            >>> jt.Model("old", nnx.Linear(3, 2, rngs=nnx.Rngs(0))).save_parameters("old.weights")
+            >>> wider = jt.Model("new", nnx.Linear(5, 2, rngs=nnx.Rngs(0)))
+            >>> wider.load_parameters("old.weights", strict=False)
+            Loaded(loaded=['bias'], missing=[], unused=[], mismatched=['kernel'])
         """
-        assign(self, read_parameters(path), source=str(path))
+        given, own = read_parameters(path), self.get_parameters(grad_only=False)
+        shared = [name for name in own if name in given]
+        fitting = {x: given[x] for x in shared if signature(given[x]) == signature(own[x])}
+        assign(self, given if strict else own | fitting, source=str(path))
+        if own and not fitting:
+            LOG.warning("Nothing in %s fits model %r, so it is unchanged.", path, self.scope_name)
+        return Loaded(
+            loaded=list(fitting),
+            missing=[name for name in own if name not in given],
+            unused=[name for name in given if name not in own],
+            mismatched=[name for name in shared if name not in fitting],
+        )
 
     def sync_from(self, source: "Model", tau: float = 1.0) -> None:
         """Set each parameter and statistic to `tau * source + (1 - tau) * self`.
@@ -105,7 +178,7 @@ class Model:
             assign(self, blend)
 
     def freeze(self, *paths: str) -> None:
-        """Keep `fit` from changing the parameters and statistics at or below each path.
+        """Keep training from changing the parameters and statistics at or below each path.
 
         A path is a name from `get_parameters`, its first parts (`"encoder"`) or a pattern
         (`"*/bias"`). With no path, the whole model is frozen.
@@ -205,7 +278,7 @@ class Model:
     def _copy(self, scope: Scope, module: nnx.Module, salt: str) -> "Model":
         _variables.reseed(module, zlib.crc32(salt.encode()) >> 1)
         copy = object.__new__(type(self))
-        vars(copy).update(vars(self), _scope=scope, _module=module)
+        vars(copy).update(vars(self), _scope=scope, _module=module, _chose_mode=False)
         return copy
 
 
@@ -220,6 +293,22 @@ def standing_in(find: Callable[[Model], Any] | None) -> Iterator[None]:
         yield
     finally:
         _STAND_IN.reset(token)
+
+
+@contextlib.contextmanager
+def statistics_held(model: Model) -> Iterator[None]:
+    """Keep calls of a model, or of its shallow copies, from changing its batch statistics."""
+    scope = model._scope
+    before, scope.held = scope.held, list(_variables.named(model.module, nnx.BatchStat).values())
+    try:
+        yield
+    finally:
+        scope.held = before
+
+
+def has_chosen_mode(model: Model) -> bool:
+    """Flax's layers start in training mode, so their flags alone don't tell what a user wants."""
+    return model._chose_mode
 
 
 def same_scope(first: Model, second: Model) -> bool:
@@ -276,11 +365,10 @@ def _as_nnx(module: Any, example_inputs: Any, seed: int) -> nnx.Module:
 
 def describe_model(model: Model) -> dict[str, Any]:
     """Return the shapes of a model's variables, which are frozen, and settings such as dropout."""
-    variables = _variables.stored(model.module)
-    arrays = _variables.values_of(variables)
+    arrays = model.get_parameters(grad_only=False)
     return {
-        "variables": {name: _variables.signature(array) for name, array in arrays.items()},
-        "frozen": [name for name, variable in variables.items() if _variables.is_frozen(variable)],
+        "variables": {name: signature(array) for name, array in arrays.items()},
+        "frozen": frozen_names(model),
         "settings": {
             "/".join(map(str, (*path, name))): value
             for path, layer in nnx.iter_modules(model.module)
@@ -289,3 +377,14 @@ def describe_model(model: Model) -> dict[str, Any]:
             if isinstance(value, float)
         },
     }
+
+
+def frozen_names(model: Model) -> list[str]:
+    return [name for name, x in _variables.stored(model.module).items() if _variables.is_frozen(x)]
+
+
+def set_frozen(model: Model, names: list[str]) -> None:
+    model.unfreeze()
+    for name, variable in _variables.stored(model.module).items():
+        if name in names:
+            variable.set_metadata(frozen=True)

@@ -1,4 +1,4 @@
-"""The kinds of variable in a module, and their flat names."""
+"""The kinds of variable in a module, their flat names, and the safetensors file of them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,10 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import safetensors.numpy
 from flax import nnx
 
-from jaxtrain._base import InputError
+from jaxtrain._base import InputError, MissingFileError, PathLike, local_path, write_whole
 from jaxtrain._parallel import AXIS
+
+_FILE_FORMAT = 1
 
 Arrays = dict[str, Any]
 """A flat dict from names such as `"a/b/kernel"` to NumPy or JAX arrays."""
@@ -18,12 +21,20 @@ Arrays = dict[str, Any]
 class RecurrentState(nnx.Variable):
     """State that a module carries from one call to the next, shape (batch, ...).
 
-    Declare it with a batch axis of 1, which stands for any batch size::
+    Declare it with a batch axis of 1, which stands for any batch size. A step resets it to zeros
+    for each batch, and it is never saved.
 
-        self.hidden = jt.RecurrentState(jnp.zeros((1, features)))
-
-    In `__call__`, read it with `self.hidden.read(len(x))` and store the new state with
-    `self.hidden[...] = h`. `fit` resets it to zeros for each batch. It is never saved.
+    Example:
+        >>> class Total(nnx.Module):
+        ...     def __init__(self):
+        ...         self.total = jt.RecurrentState(jnp.zeros((1, 4)))
+        ...
+        ...     def __call__(self, x):
+        ...         self.total[...] = self.total.read(len(x)) + x
+        ...         return self.total[...]
+        >>> model = jt.Model("sum", Total())
+        >>> [float(model(jnp.ones((2, 4)))[0, 0]) for _ in range(3)]
+        [1.0, 2.0, 3.0]
     """
 
     def read(self, batch_size: int) -> jax.Array:
@@ -52,8 +63,19 @@ class RecurrentState(nnx.Variable):
 class RowMask(nnx.Variable):
     """Tells a module which rows of its batch are real and which are padding.
 
-    Declare `self.rows = jt.RowMask()`. Inside `fit` it holds one boolean for each row on this
-    device; elsewhere every row is real.
+    Inside a step it holds one boolean for each row on this device. Elsewhere every row is real.
+
+    Example:
+        >>> class Centre(nnx.Module):
+        ...     def __init__(self):
+        ...         self.rows = jt.RowMask()
+        ...
+        ...     def __call__(self, x):
+        ...         real = self.rows.read(len(x))
+        ...         total, count = self.rows.all_devices(((x * real).sum(), real.sum()))
+        ...         return x - total / count.clip(1)
+        >>> Centre()(jnp.array([1.0, 3.0])).tolist()
+        [-1.0, 1.0]
     """
 
     def __init__(self, value: Any = True, **metadata: Any) -> None:
@@ -130,20 +152,49 @@ def signature(array: Any) -> str:
     return f"{array.dtype}{list(np.shape(array))}"
 
 
-def mismatches(expected: Arrays, given: Arrays) -> list[str]:
+def mismatches(expected: Arrays, given: Arrays, place: str = "the model") -> list[str]:
     """List the names, shapes and dtypes in which `given` differs from `expected`."""
     return [
         *(f"{name} is missing" for name in expected if name not in given),
-        *(f"{name} is not in the model" for name in given if name not in expected),
+        *(f"{name} is not in {place}" for name in given if name not in expected),
         *(
-            f"{name} is {signature(given[name])}, but {signature(array)} in the model"
+            f"{name} is {signature(given[name])}, but {signature(array)} in {place}"
             for name, array in expected.items()
             if name in given and signature(given[name]) != signature(array)
         ),
     ]
 
 
-def part_of(arrays: Arrays, index: int) -> Arrays:
-    """Return one member's arrays, under their own names."""
-    prefix = f"{index}/"
-    return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
+def under(prefix: object, arrays: Arrays) -> Arrays:
+    """Return the arrays named `prefix/...`, by the rest of their names."""
+    start = f"{prefix}/"
+    return {name.removeprefix(start): x for name, x in arrays.items() if name.startswith(start)}
+
+
+def write_parameters(path: PathLike, arrays: Arrays) -> None:
+    tensors = {name: np.array(array, order="C") for name, array in arrays.items()}
+    content = safetensors.numpy.save(tensors, metadata={"jaxtrain_format": str(_FILE_FORMAT)})
+    write_whole(local_path(path), content)
+
+
+def read_parameters(path: PathLike) -> Arrays:
+    file = local_path(path)
+    if file.is_dir():
+        raise InputError(
+            f"{path} is a folder, not a parameter file. "
+            "For a run folder, use jt.load_run(path).restore(model)."
+        )
+    if not file.exists():
+        raise MissingFileError(f"{path}: no such file. Write one with save_parameters().")
+    try:
+        with safetensors.safe_open(file, framework="numpy") as tensors:
+            version = int((tensors.metadata() or {}).get("jaxtrain_format", _FILE_FORMAT))
+            arrays = {name: tensors.get_tensor(name) for name in tensors.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, OSError) as error:
+        raise InputError(
+            f"{path} is damaged, or is not a safetensors file ({error}). "
+            "Give a file that save_parameters() wrote."
+        ) from error
+    if version > _FILE_FORMAT:
+        raise InputError(f"{path} has format {version}, which needs a newer jaxtrain. Upgrade it.")
+    return arrays

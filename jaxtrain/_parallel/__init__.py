@@ -1,12 +1,20 @@
 """Devices, with the only `pmap`, and the hosts that share a run."""
 
-from jaxtrain._parallel._devices import AXIS, DeviceChoice, Devices, first_replica, to_host
+from jaxtrain._parallel._devices import (
+    AXIS,
+    DeviceChoice,
+    Devices,
+    explaining_device_errors,
+    first_replica,
+    sum_over_devices,
+    to_host,
+)
 from jaxtrain._parallel._hosts import (
+    HostSync,
     connect_hosts,
     from_leader,
     gather,
     host_count,
-    host_lost,
     is_coordinator,
     on_leader,
 )

@@ -1,6 +1,7 @@
 """The devices of a run: choosing them, placing arrays on them, and `pmap`."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -8,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxtrain._base import InputError, check_count
-from jaxtrain._parallel._hosts import gather, host_count
+from jaxtrain._base import InputError, OutOfMemoryError, check_count
+from jaxtrain._parallel._hosts import gather, host_count, host_lost
 
 AXIS = "devices"
 
@@ -30,7 +31,11 @@ class Devices:
         self.share = slice(first, first + len(self.members))  # This process's, of the total.
         self.platform: str = self.members[0].platform
         # Any placement but pmap's own mesh and axis name makes the second call trace again.
-        self._replicated = NamedSharding(Mesh(np.array(self.members), (AXIS,)), PartitionSpec())
+        self.replicated = NamedSharding(Mesh(np.array(self.members), (AXIS,)), PartitionSpec())
+
+    @classmethod
+    def of(cls, choice: Any, *, all_hosts: bool) -> "Devices":
+        return choice if isinstance(choice, Devices) else cls(choice, all_hosts=all_hosts)
 
     def __len__(self) -> int:
         return len(self.members)
@@ -49,8 +54,32 @@ class Devices:
     def replicate(self, tree: Any, *, copy: bool = True) -> Any:
         """Put a pytree on every device. With `copy`, each leaf is safe to donate."""
         # Donating an alias deletes its source, and donating one buffer twice crashes.
-        placed = jax.device_put(tree, self._replicated)
+        placed = jax.device_put(tree, self.replicated)
         return _copy(placed) if copy else placed
+
+
+def sum_over_devices(tree: Any) -> Any:
+    """Inside a step, add up a pytree over the devices."""
+    # On one device, `psum` would still copy every gradient.
+    return tree if jax.lax.axis_size(AXIS) == 1 else jax.lax.psum(tree, AXIS)
+
+
+@contextlib.contextmanager
+def explaining_device_errors(accumulate: int) -> Iterator[None]:
+    """Turn the errors of the devices that a user can mend into ones that say how."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        text = str(error)
+        if "RESOURCE_EXHAUSTED" in text or "Out of memory" in text:
+            raise OutOfMemoryError(
+                f"The device ran out of memory ({text.splitlines()[0]:.200}). Use a smaller "
+                f"--batch-size, or keep it and work through each batch in parts, with --accumulate "
+                f"{2 * accumulate} (accumulate={2 * accumulate})."
+            ) from error
+        if host_count() > 1 and any(word in text for word in ("Gloo", "NCCL", "UNAVAILABLE")):
+            raise host_lost(error) from error
+        raise
 
 
 def _choose(choice: DeviceChoice) -> list[Any]:
@@ -88,8 +117,8 @@ def _copy(tree: Any) -> Any:
 
 
 def first_replica(tree: Any) -> Any:
-    """Copy a replicated pytree to its first device, where it outlives the next donation."""
-    return _copy(jax.tree.map(lambda x: x.addressable_data(0), tree))
+    """Return a replicated pytree as its first device has it."""
+    return jax.tree.map(lambda x: x.addressable_data(0), tree)
 
 
 def to_host(tree: Any) -> Any:

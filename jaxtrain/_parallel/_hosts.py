@@ -8,7 +8,6 @@ import atexit
 import functools
 import itertools
 import json
-import logging
 import os
 import sys
 import time
@@ -16,9 +15,19 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
+import numpy as np
+import safetensors.numpy
 from jax._src import distributed, xla_bridge
 
-from jaxtrain._base import HostError, InputError, JaxtrainError, check_count, error_named, is_leader
+from jaxtrain._base import (
+    LOG,
+    HostError,
+    InputError,
+    JaxtrainError,
+    check_count,
+    error_named,
+    is_leader,
+)
 
 SECONDS_TO_NOTICE_A_DEATH = 30
 _PATIENCE_MS = 24 * 3600 * 1000
@@ -40,6 +49,14 @@ def connect_hosts(
         num_processes: How many there are.
         process_id: Which this one is, from 0.
         detect: Let JAX find out what is not given, on a TPU pod or under Slurm or Open MPI.
+
+    Example:
+        Each of two processes calls `jt.connect_hosts("HOST:PORT", 2, process_id)`. All three
+        arguments are needed:
+
+        >>> jt.connect_hosts(num_processes=2, process_id=0)
+        Traceback (most recent call last):
+        jaxtrain._base._errors.InputError: Give all of --coordinator HOST:PORT, --num-processes and ...
     """
     if not detect and None in (coordinator, num_processes, process_id):
         raise InputError(
@@ -72,7 +89,7 @@ def connect_hosts(
         raise InputError(f"JAX found no cluster ({error}) Give --coordinator instead.") from error
     if host in ("127.0.0.1", "localhost"):
         _keep_collectives_on_loopback()
-    logging.getLogger("jaxtrain").addFilter(lambda _: is_leader())
+    LOG.addFilter(lambda _: is_leader())
     atexit.register(lambda: hasattr(sys, "last_value") and not hasattr(sys, "ps1") and leave(1))
 
 
@@ -123,11 +140,45 @@ def on_leader(action: Callable[[], Any]) -> Any:
     return answer["result"]
 
 
-def from_leader(make: Callable[[], bytes]) -> bytes:
-    """Like `on_leader`, for any number of bytes."""
-    content = make() if is_leader() else b""
+def from_leader(data: Any, arrays: dict[str, np.ndarray]) -> tuple[Any, dict[str, np.ndarray]]:
+    """Give every process the JSON data and the arrays of process 0, whatever their size."""
+    if host_count() == 1:
+        return data, arrays
+    layout = {name: (x.dtype.name, x.shape) for name, x in arrays.items()}
+    raw = {name: np.frombuffer(x.tobytes(), np.uint8) for name, x in arrays.items()}
+    raw[""] = np.frombuffer(json.dumps([data, layout]).encode(), np.uint8)
+    content = safetensors.numpy.save(raw) if is_leader() else b""
     starts = range(0, on_leader(lambda: len(content)), _BYTES_AT_ONCE)
-    return b"".join(b"".join(_exchange(content[at : at + _BYTES_AT_ONCE])) for at in starts)
+    parts = (b"".join(_exchange(content[at : at + _BYTES_AT_ONCE])) for at in starts)
+    raw = safetensors.numpy.load(b"".join(parts))
+    data, layout = json.loads(raw[""].tobytes())
+    return data, {name: raw[name].view(kind).reshape(size) for name, (kind, size) in layout.items()}
+
+
+class HostSync:
+    """Chooses the calls after which all processes compare notes: about one a second.
+
+    They must stop and save at the same step, so it counts calls rather than reading a clock.
+    """
+
+    def __init__(self) -> None:
+        self._calls, self._calls_apart, self._last = 0, 1, time.monotonic()
+
+    def is_due(self) -> bool:
+        """Count a call. For a single process, every one is due."""
+        self._calls += 1
+        return host_count() == 1 or self._calls >= self._calls_apart
+
+    def make_due(self) -> None:
+        self._calls_apart = 1
+
+    def gather(self, value: Any) -> list[Any]:
+        """Return every process's value, and settle when the next time is due."""
+        pace = self._calls / max(time.monotonic() - self._last, 1e-6)
+        values, paces = zip(*gather((value, pace)), strict=True)
+        self._calls_apart = int(min(min(paces), 2 * self._calls)) or 1
+        self._calls, self._last = 0, time.monotonic()
+        return list(values)
 
 
 def _exchange(content: bytes) -> list[bytes]:

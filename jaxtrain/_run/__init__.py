@@ -1,23 +1,22 @@
 """What a run keeps: the stopper, its history, checkpoints, its folder and its logs."""
 
-from jaxtrain._run._checkpoints import Snapshot, read_snapshot
-from jaxtrain._run._journal import Journal
-from jaxtrain._run._ledger import (
+from jaxtrain._run._checkpoints import Checkpoints, named_arrays, with_arrays
+from jaxtrain._run._folder import REFIT, RunFolder
+from jaxtrain._run._history import (
     RESERVED,
-    Ledger,
+    Progress,
     Record,
+    StepMetrics,
     Totals,
     add_totals,
     as_metric,
     check_monitor,
-    judge,
-    mean_record,
     means,
 )
-from jaxtrain._run._progress import Progress
-from jaxtrain._run._report import Outcome, Report, Sums
+from jaxtrain._run._orbax import Stored
+from jaxtrain._run._progress_bar import ProgressBar
 from jaxtrain._run._run import Run, load_run, make_run
-from jaxtrain._run._run_folder import REFIT, RunFolder
 from jaxtrain._run._stopper import EarlyStopping
-from jaxtrain._run._storage import exists, put, read, run_path
-from jaxtrain._run._tensorboard import is_exhibit
+from jaxtrain._run._storage import exists, read_file, run_path, write_file
+from jaxtrain._run._tensorboard import is_media
+from jaxtrain._run._writer import RunWriter, Snapshot

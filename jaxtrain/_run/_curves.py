@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrain._base import InputError, add_legend, new_figure, suggest
-from jaxtrain._run._ledger import Record
+from jaxtrain._run._history import Record
 
 _KINDS = {"training": ("", "tab:blue"), "validation": ("val_", "tab:orange")}
 _RANGE_FOR_A_LOG_SCALE = 30

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxtrain._base import InputError, MissingFileError, PathLike, check_choice, saved
-from jaxtrain._model import Arrays, Model, assign, part_of
-from jaxtrain._run._checkpoints import Snapshot, read_epoch, read_snapshot
+from jaxtrain._base import InputError, MissingFileError, PathLike, check_choice, saved, some
+from jaxtrain._model import Arrays, Model, assign, under
+from jaxtrain._run import _orbax
 from jaxtrain._run._curves import draw_curves
-from jaxtrain._run._ledger import Ledger, Record
-from jaxtrain._run._run_folder import RunFolder
+from jaxtrain._run._folder import RunFolder
+from jaxtrain._run._history import Progress, Record
+from jaxtrain._run._writer import Snapshot
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -19,13 +20,22 @@ class Run:
 
     Attributes:
         history: One dict an evaluation, with `epoch`, `step`, `loss`, `val_loss` and so on.
-        best: The line of the history that the stopper chose. None without a stopper.
+        best: The record that the stopper chose. None without a stopper.
         stopped_early: Whether the stopper ended the run.
         status: `running`, `finished`, `interrupted` or `failed`.
         kind: `forecast`, `ocr`, or `custom` for your own objective.
         config: The recorded configuration.
         workdir: The run folder, if there is one.
         members: For an ensemble, each member's own run. One that diverged has `failed`.
+
+    Example:
+        >>> model = jt.Model("q", nnx.Linear(3, 1, rngs=nnx.Rngs(0)))
+        >>> objective = lambda net, x: jt.Loss(net(x) ** 2)
+        >>> stopper = jt.EarlyStopping("loss")
+        >>> run = jt.fit(model, objective, [np.ones((4, 3))], epochs=3, stopper=stopper)
+        >>> run.best_epoch, [record["epoch"] for record in run.history]
+        (3, [1, 2, 3])
+        >>> run.restore(model, "latest")
     """
 
     history: list[Record]
@@ -71,9 +81,9 @@ class Run:
         elif self.workdir is None:
             raise InputError("Only a run with a workdir and keep_every keeps numbered epochs.")
         else:
-            arrays = read_epoch(RunFolder(self.workdir).checkpoints, epoch)
+            arrays = _read_epoch(RunFolder(self.workdir), epoch)
         if self._member is not None:
-            arrays = part_of(arrays, self._member)
+            arrays = under(self._member, arrays)
         assign(model, arrays, source=str(self.workdir or "The run"))
 
     def plot(self, metrics: str | Sequence[str] = (), *, file: PathLike | None = None) -> Any:
@@ -112,21 +122,21 @@ class Run:
 
 
 def make_run(info: dict[str, Any], snapshot: Snapshot | None, folder: RunFolder | None) -> Run:
-    def make(ledger: Ledger, member: int | None) -> Run:
+    def make(progress: Progress, member: int | None) -> Run:
         return Run(
-            history=ledger.history,
-            best=ledger.best,
-            stopped_early=ledger.stopped_early,
-            status="failed" if ledger.diverged else info["status"],
+            history=progress.history,
+            best=progress.best,
+            stopped_early=progress.stopped_early,
+            status="failed" if progress.diverged else info["status"],
             kind=info["kind"],
             config=info["config"],
             workdir=folder.shown if folder else None,
-            members=[make(own, index) for index, own in enumerate(ledger.members)],
+            members=[make(own, index) for index, own in enumerate(progress.members)],
             _variables={"best": snapshot.best, "latest": snapshot.latest} if snapshot else {},
             _member=member,
         )
 
-    return make(snapshot.ledger if snapshot else Ledger(), None)
+    return make(snapshot.progress if snapshot else Progress(), None)
 
 
 def load_run(workdir: PathLike, *, kind: str | None = None) -> Run:
@@ -135,9 +145,29 @@ def load_run(workdir: PathLike, *, kind: str | None = None) -> Run:
     Raises:
         FileNotFoundError: There is no run at `workdir`.
         ValueError: `kind` is given, and the run is of another kind.
+
+    Example:
+        >>> model = jt.Model("q", nnx.Linear(3, 1, rngs=nnx.Rngs(0)))
+        >>> objective = lambda net, x: jt.Loss(net(x) ** 2)
+        >>> _ = jt.fit(model, objective, [np.ones((4, 3))], epochs=2, workdir="runs/q")
+        >>> run = jt.load_run("runs/q")
+        >>> run.status, len(run.history)
+        ('finished', 2)
     """
     folder = RunFolder(workdir)
     info = folder.read_info()
     if kind not in (None, info["kind"]):
         raise InputError(f"{workdir} holds a run of kind {info['kind']!r}, not {kind!r}.")
-    return make_run(info, read_snapshot(folder.checkpoints), folder)
+    return make_run(info, read_snapshot(folder), folder)
+
+
+def read_snapshot(folder: RunFolder) -> Snapshot | None:
+    return Snapshot.of(_orbax.read_latest(folder.snapshots)[0])
+
+
+def _read_epoch(folder: RunFolder, epoch: int) -> Arrays:
+    kept = _orbax.numbers_in(folder.kept_epochs)
+    if epoch not in kept:
+        advice = f"It has {some(kept, 20)}." if kept else "Train with keep_every=N to keep epochs."
+        raise MissingFileError(f"{folder} does not have epoch {epoch}. {advice}")
+    return under("latest", _orbax.read(folder.kept_epochs / str(epoch)).arrays)

@@ -46,6 +46,14 @@ class EarlyStopping:
         min_epochs: Never stop before this epoch.
         start_after: Patience is not used up until some value has beaten this one.
         restore_best: Leave the model on its best epoch, however the run ends.
+
+    Example:
+        >>> stopper = jt.EarlyStopping("val_loss", patience=2)
+        >>> state = stopper.init()
+        >>> for value in [3.0, 2.0, 2.5, 2.0]:
+        ...     state = stopper.update(state, value)
+        >>> bool(state.should_stop), int(state.best_epoch)
+        (True, 2)
     """
 
     monitor: str = "val_loss"

@@ -48,14 +48,14 @@ def children(folder: epath.Path) -> list[epath.Path]:
         return []
 
 
-def read(path: epath.Path) -> bytes:
+def read_file(path: epath.Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
         raise StorageError(f"{path}: could not read ({error.strerror or error}).") from error
 
 
-def put(path: epath.Path, content: bytes) -> None:
+def write_file(path: epath.Path, content: bytes) -> None:
     """Replace a file so that a failure leaves the old one whole."""
     with _writing(path):
         if is_bucket(path):
@@ -79,7 +79,7 @@ class GrowingFile:
         self._written_at, self._is_behind = -math.inf, False
         with _writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-        put(path, content)
+        write_file(path, content)
 
     def add(self, content: bytes) -> None:
         if not is_bucket(self._path):
@@ -93,7 +93,7 @@ class GrowingFile:
 
     def close(self) -> None:
         if self._is_behind:
-            put(self._path, bytes(self._content))
+            write_file(self._path, bytes(self._content))
             self._written_at, self._is_behind = time.monotonic(), False
 
 

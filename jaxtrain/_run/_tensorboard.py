@@ -10,11 +10,11 @@ from typing import Any
 from etils import epath
 
 from jaxtrain._base import flatten
-from jaxtrain._run._ledger import Record
+from jaxtrain._run._history import Record
 from jaxtrain._run._storage import GrowingFile
 
 
-def is_exhibit(value: Any) -> bool:
+def is_media(value: Any) -> bool:
     """Tell Markdown text and Pillow images from metrics."""
     return isinstance(value, str) or type(value).__module__.startswith("PIL.")
 
@@ -59,12 +59,12 @@ class Board:
         values = [summary.Value(tag=name, simple_value=value) for name, value in scalars.items()]
         self._write(record["step"], summary=summary(value=values))
 
-    def show(self, name: str, exhibit: Any, step: int) -> None:
-        if isinstance(exhibit, str):
-            return self._write(step, summary=self._summary.text(name, exhibit))
+    def show(self, name: str, item: Any, step: int) -> None:
+        if isinstance(item, str):
+            return self._write(step, summary=self._summary.text(name, item))
         summary, png = self._summary.Summary, io.BytesIO()
-        exhibit.save(png, "PNG", compress_level=1)
-        width, height = exhibit.size
+        item.save(png, "PNG", compress_level=1)
+        width, height = item.size
         image = summary.Image(height=height, width=width, encoded_image_string=png.getvalue())
         return self._write(step, summary=summary(value=[summary.Value(tag=name, image=image)]))
 

@@ -1,71 +1,125 @@
-"""`jt.fit_ensemble`."""
+"""Several models as one: their states are stacked, and `vmap` maps the step over them."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from jaxtrain._base import InputError, InputTypeError, check_count, check_number, check_seed
-from jaxtrain._model import Model
-from jaxtrain._run import Run
-from jaxtrain._train._fit import fit
-from jaxtrain._train._step import Objective
-from jaxtrain._train._team import Team
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxtrain._base import (
+    InputError,
+    InputTypeError,
+    check_number,
+    differences,
+    plain,
+    some,
+)
+from jaxtrain._model import Arrays, Model, describe_model, stored, under
+from jaxtrain._train._calls import Call
+from jaxtrain._train._plain_step import State
+from jaxtrain._train._step import Step
+from jaxtrain.data import Resident, Source
+from jaxtrain.optim import Estimator, NamedOptimizer, proportional_rate
 
 
-@dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class Ensemble:
-    """What `fit_ensemble` returns.
+class EnsembleModel(Model):
+    """Shares its members' variables, and names them `0/kernel`, `1/kernel` and so on.
 
     Attributes:
-        models: The trained members.
-        run: The run as a whole. Its history has the means over the members still training.
+        learning_rates, epochs: One for each member, in place of those that `fit` is given.
     """
 
-    models: list[Model]
-    run: Run
+    learning_rates: Sequence[float] | None = None
+    epochs: Sequence[int] | None = None
+
+    def __init__(self, models: Sequence[Model]) -> None:
+        _check_alike(models)
+        super().__init__(models[0].scope_name, nnx.List([model.module for model in models]))
 
     @property
-    def runs(self) -> list[Run]:
-        """Each member's own history and best epoch."""
-        return self.run.members
-
-    def __repr__(self) -> str:
-        return f"Ensemble({len(self.models)} of {self.models[0]}, {self.run})"
+    def members(self) -> list[Model]:
+        return [Model(self.scope_name, module) for module in self.module]
 
 
-def fit_ensemble(
-    make_model: Callable[[int], Model],
-    objective: Objective,
-    train: Any,
-    valid: Any = None,
-    *,
-    members: int | None = None,
-    learning_rates: Sequence[float] | None = None,
-    seed: int = 0,
-    **options: Any,
-) -> Ensemble:
-    """Train several models side by side, in one program. Each trains as `fit` would train it alone.
+def members_of(model: Model) -> list[Model]:
+    return model.members if isinstance(model, EnsembleModel) else [model]
 
-    Args:
-        make_model: `make_model(seed + i)` builds member i, which also trains with that seed.
-        members: How many there are. By default, as many as there are learning rates.
-        learning_rates: One for each member, in place of the optimiser's.
-        **options: As for `fit`. The data must be on the device. `evaluate` sees each member.
+
+class EnsembleStep(Step):
+    """Every array of its state has the members on its first axis. Member i has seed `seed + i`."""
+
+    def init(self, seed: int = 0) -> State:
+        state, rates = super().init(seed), self._model.learning_rates
+        if rates is None or isinstance(self._optimizer, NamedOptimizer):
+            return state
+        if (usual := proportional_rate(self._optimizer)) is None:
+            raise InputError(
+                "Members' own learning rates need an optimiser whose updates are in proportion to "
+                "one constant rate, such as optax.adam(1e-3). Use that or jt.optim.named(...), or "
+                "train the members one by one."
+            )
+        scales = np.array([rate / usual for rate in rates], np.float32)
+        return state._replace(rate_scale=self._devices.replicate(scales))
+
+    def _set_schedule(self, steps: Any) -> None:
+        if isinstance(optimizer := self._optimizer, NamedOptimizer):
+            rates = self._model.learning_rates or [optimizer.lr] * self._count
+            each = (
+                dataclasses.replace(optimizer, lr=x).rates(y)
+                for x, y in zip(rates, steps, strict=True)
+            )
+            self._rates = self._devices.replicate(jax.tree.map(lambda *x: np.stack(x), *each))
+
+    def read(self, state: State) -> State:
+        if self._live.has_changed():
+            _check_alike(self._model.members)
+        return super().read(state)
+
+    def _to_trace(self, model: Any) -> Model:
+        self._model, self._count = model, len(model.members)
+        return model.members[0]
+
+    def _for_each_member(self, function: Callable, in_axes: Any) -> Callable:
+        return jax.vmap(function, in_axes)
+
+    def _seeds(self, seed: Any) -> Any:
+        return np.array([(int(seed) + i) % 2**32 for i in range(self._count)], np.uint32)
+
+    def _inward(self, arrays: Arrays) -> Arrays:
+        return jax.tree.map(lambda *x: np.stack(x), *(under(i, arrays) for i in range(self._count)))
+
+    def _outward(self, arrays: Arrays) -> Arrays:
+        arrays = jax.tree.map(np.asarray, arrays)
+        return {f"{i}/{name}": x[i, ...] for name, x in arrays.items() for i in range(len(x))}
+
+
+def side_by_side(
+    calls: Sequence[Iterator[Call]], training: Callable[[], Sequence[int]]
+) -> Iterator[Call]:
+    """Join the members' calls, on a new axis after the steps.
+
+    A member that is not among `training()` gets no weight, so its updates are skipped.
     """
-    if learning_rates is not None:
-        learning_rates = check_learning_rates(learning_rates, members)
-    members = len(learning_rates) if members is None and learning_rates else members
-    check_count("members", members)
-    check_seed(seed)
-    assert members is not None
-    if isinstance(make_model, Model) or not callable(make_model):
-        raise InputTypeError("make_model must be a function that builds a jt.Model from a seed.")
-    models = [make_model(seed + index) for index in range(members)]
-    if odd := [model for model in models if not isinstance(model, Model)]:
-        raise InputTypeError(f"make_model must return a jt.Model; got {type(odd[0]).__name__}.")
-    team = Team(models)
-    team.learning_rates = learning_rates
-    return Ensemble(models, fit(team, objective, train, valid, seed=seed, **options))
+    for each in zip(*calls, strict=True):
+        members = training()
+        parts = ((call.inputs, call.weights * (i in members)) for i, call in enumerate(each))
+        inputs, weights = jax.tree.map(lambda *x: np.stack(x, axis=2), *parts)
+        yield dataclasses.replace(each[0], inputs=inputs, weights=weights)
+
+
+def check_ensemble(estimator: Estimator, source: Source | None = None) -> None:
+    if estimator.name != "plain":
+        raise InputError(
+            f"An ensemble can't use the {estimator.name} gradient. Use the plain one, or train "
+            "the members one by one."
+        )
+    if not isinstance(source, Resident | None):
+        raise InputError(
+            "An ensemble's members draw their batches on the device, but train is streamed from "
+            "the host. Use jt.data.arrays(..., resident=True)."
+        )
 
 
 def check_learning_rates(rates: Any, members: int | None) -> tuple[float, ...]:
@@ -78,3 +132,29 @@ def check_learning_rates(rates: Any, members: int | None) -> tuple[float, ...]:
     if members not in (None, len(rates)):
         raise InputError(f"Give one learning rate for each of {members} members; got {len(rates)}.")
     return rates
+
+
+def _check_alike(models: Sequence[Model]) -> None:
+    """The first member's module runs with each member's variables, so nothing else may differ."""
+    seen: set[int] = set()
+    first = _summary(models[0])
+    for index, model in enumerate(models):
+        own = {id(variable) for variable in stored(model.module).values()}
+        if own & seen:
+            raise InputError("The members share parameters. make_model must build a new module.")
+        seen |= own
+        if changes := differences(first, _summary(model)):
+            raise InputError(
+                f"Member {index} differs from member 0 in more than the values of its Flax "
+                f"variables: {some(changes, 3, '; ')}."
+            )
+
+
+def _summary(model: Model) -> dict[str, Any]:
+    constants = {
+        "/".join(map(str, (*path, name))): hash(np.asarray(value).tobytes())
+        for path, layer in nnx.iter_modules(model.module)
+        for name, value in vars(layer).items()
+        if isinstance(value, np.ndarray | jax.Array) and np.issubdtype(value.dtype, np.number)
+    }
+    return plain(describe_model(model) | {"constants": constants})

@@ -1,69 +1,243 @@
-"""The scores of an evaluation: from validation batches, the user's function and the full batch."""
+"""Running a model in evaluation mode: `jt.evaluate`, `jt.predict`, and the validation in `fit`."""
 
 import collections
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxtrain._base import InputError, InputTypeError
-from jaxtrain._model import Model
-from jaxtrain._parallel import gather
-from jaxtrain._run import Record, Report, Totals, add_totals, as_metric, is_exhibit, means
-from jaxtrain._train._live_state import LiveState
-from jaxtrain._train._phases import Phase
-from jaxtrain._train._sweeps import Sweep
+from jaxtrain._model import Arrays, Model
+from jaxtrain._parallel import AXIS, DeviceChoice, Devices, gather
+from jaxtrain._run import Record, Totals, add_totals, as_metric, is_media, means
+from jaxtrain._train._calls import Batches, Call, deal
+from jaxtrain._train._live import warn_if_sharded
+from jaxtrain._train._objective import Objective, divided
+from jaxtrain._train._plain_step import Shard, State, plain_step
+from jaxtrain._train._step import Step
+from jaxtrain.data import Lazy, Loader, Resident, Source, arrays, as_source, in_batches
+from jaxtrain.optim import global_norm
+
+_BATCH_SIZE = 256  # For arrays that are not in batches.
+
+
+def evaluate(
+    model: Model, objective: Callable, data: Any, *, devices: DeviceChoice = None
+) -> dict[str, Any]:
+    """Return the mean `loss` and the objective's metrics over `data`, in evaluation mode.
+
+    Each row counts once, by its weight. The model is not changed.
+
+    Args:
+        model: The model to score.
+        objective: As for `jt.fit`.
+        data: `jt.data.arrays(...)`, an iterable of batches, or a dict of arrays (rows, ...).
+        devices: A number of this process's devices, or a list of them. By default all.
+
+    Example:
+        >>> model = jt.Model("q", nnx.Linear(3, 1, rngs=nnx.Rngs(0)))
+        >>> def objective(net, batch):
+        ...     error = net(batch["x"])[:, 0] - batch["y"]
+        ...     return jt.Loss(error**2, metrics={"mae": abs(error)})
+        >>> jt.evaluate(model, objective, {"x": np.zeros((10, 3)), "y": np.full(10, 2.0)})
+        {'loss': 4.0, 'mae': 2.0}
+    """
+    chosen = Devices(devices)
+    step = Step(model, objective, optax.identity(), devices=chosen)  # type: ignore[arg-type]
+    batches = for_evaluation(step, Batches.of(_as_source(data), chosen))
+    return means(_totals(step, step.init(), batches, members=1)[0])
+
+
+def predict(model: Model, function: Callable, data: Any, *, devices: DeviceChoice = None) -> Any:
+    """Apply `function(net, batch)` to all of `data`, in evaluation mode.
+
+    Args:
+        model: The model to apply.
+        function: Returns an array, or a pytree of them, of shape (rows, ...).
+        data: `jt.data.arrays(...)`, an iterable of batches, or a dict of arrays (rows, ...).
+        devices: A number of this process's devices, or a list of them. By default all.
+
+    Returns:
+        NumPy arrays, with one row for each example, in order.
+
+    Example:
+        >>> model = jt.Model("q", nnx.Linear(3, 2, rngs=nnx.Rngs(0)))
+        >>> jt.predict(model, lambda net, batch: net(batch["x"]), {"x": np.ones((10, 3))}).shape
+        (10, 2)
+    """
+    forward = Forward(model, function, devices)
+    warn_if_sharded(model)
+    results = list(forward.of_lazy(_in_order(_as_source(data))))
+    if not results:
+        raise InputError("data has no batches.")
+    if len({tuple(x.shape[1:] for x in jax.tree.leaves(each)) for each in results}) > 1:
+        raise InputError("The function's results differ in shape by batch. Pad them to one shape.")
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
+
+
+class Forward:
+    """Keeps `function(net, batch)` compiled. It returns a pytree of arrays (rows, ...)."""
+
+    def __init__(self, model: Model, function: Callable, devices: DeviceChoice = None) -> None:
+        self._model, self.devices = model, Devices(devices)
+        bound = Objective(model, function)
+
+        def run(arrays: Arrays, batch: Any, real: jax.Array, number: jax.Array) -> Any:
+            key = jax.random.fold_in(jax.random.key(number), jax.lax.axis_index(AXIS))
+            result, _ = bound.apply(arrays, {}, batch, real, key, jnp.int32(0), training=False)
+            if odd := [x for x in map(jnp.shape, jax.tree.leaves(result)) if x[:1] != real.shape]:
+                raise InputError(
+                    f"The function must return a value for each of the {len(real)} rows on its "
+                    f"first axis; got shape {odd[0]}."
+                )
+            return result
+
+        self._run = self.devices.pmap(run, in_axes=(None, 0, 0, None), out_axes=0, donate=False)
+
+    def __call__(
+        self, batches: Iterable[Any], batch_size: int, model: Model | None = None
+    ) -> Iterator[Any]:
+        """Yield each batch's result as NumPy arrays, with the model's current parameters.
+
+        Batches are padded to `batch_size` rows, so that short ones need no new compilation.
+        Nor does another `model` with the same layers.
+        """
+        return self.of_lazy(((Lazy.of(batch), batch_size) for batch in batches), model, vary=False)
+
+    def of_lazy(
+        self, batches: Iterable[tuple[Lazy, int]], model: Model | None = None, *, vary: bool = True
+    ) -> Iterator[Any]:
+        """With `vary`, each batch has random keys of its own."""
+        given = (model or self._model).get_parameters(grad_only=False)
+        arrays = self.devices.replicate(given, copy=False)
+        running: collections.deque[Any] = collections.deque()
+        for number, (batch, size) in enumerate(batches):
+            dealt = deal(batch.rows, max(size, batch.rows), len(self.devices))
+            rows, real = (x[:, 0] for x in dealt)
+            running.append(
+                (self._run(arrays, batch.take(rows), real, np.uint32(number * vary)), real)
+            )
+            if len(running) > 1:  # The devices have the next batch to work on meanwhile.
+                yield _real_rows(*running.popleft())
+        if running:
+            yield _real_rows(*running.popleft())
 
 
 @dataclasses.dataclass(frozen=True)
-class Evaluator:
-    """`fit` documents the fields. `models` has each member of an ensemble, or the one model."""
+class Validation:
+    """The scores of an evaluation in `fit`, which documents the fields."""
 
-    models: Sequence[Model]
-    valid: Phase | None
+    step: Step
+    models: Sequence[Model]  # Each member of an ensemble, or the one model.
+    valid: Batches | None
     evaluate: Callable[[Model], Mapping[str, Any]] | None
-    full_batch: Sweep | None
+    full_batch: "FullBatch | None"
 
-    def __call__(self, state: LiveState, members: list[int]) -> tuple[dict[int, Record], dict]:
+    def __call__(
+        self, state: State, members: list[int], call_back: Callable
+    ) -> tuple[dict[int, Record], dict[str, Any]]:
         """Return these members' scores, the same in every process, and any text and images."""
-        totals, scores = self._totals(state), {}
-        exhibits: dict[str, Any] = {}
-        if self.evaluate:
-            state.publish()
-        for index in members:
-            found = means(totals[index])
-            if self.evaluate:
-                more = self.evaluate(self.models[index])
-                if not isinstance(more, Mapping):
-                    raise InputTypeError(
-                        f"evaluate must return a dict of metrics; got {more!r:.60}."
-                    )
-                exhibits |= {name: value for name, value in more.items() if is_exhibit(value)}
-                found |= _over_hosts({x: value for x, value in more.items() if x not in exhibits})
-            scores[index] = {f"val_{name}": value for name, value in found.items()}
-            if self.full_batch:
-                scores[index] |= self.full_batch.full_batch(state.of_member(index))
-        return scores, exhibits
-
-    def _totals(self, state: LiveState) -> list[Totals]:
         totals: list[Totals] = [{} for _ in self.models]
-        if self.valid is None:
-            return totals
-        reports: collections.deque[tuple[Report, int]] = collections.deque()
+        if self.valid is not None:
+            totals = _totals(self.step, state, self.valid, len(self.models))
+        scores = {i: {f"val_{x}": y for x, y in means(totals[i]).items()} for i in members}
+        if self.full_batch is not None:
+            for index in members:
+                scores[index] |= self.full_batch(state, index)
+        if self.evaluate is None:
+            return scores, {}
 
-        def enter() -> None:
-            for own, outcome in zip(totals, Report.unpack(*reports.popleft()), strict=True):
-                add_totals(own, outcome.sums)
+        found: dict[int, Any] = {}
+        evaluate = self.evaluate
+        call_back(lambda _: found.update((i, evaluate(self.models[i])) for i in members), None)
+        media: dict[str, Any] = {}
+        for index in members:
+            more = found.get(index, {})  # There are none if `evaluate` raised `Stop`.
+            if not isinstance(more, Mapping):
+                raise InputTypeError(f"evaluate must return a dict of metrics; got {more!r:.60}.")
+            media |= {name: value for name, value in more.items() if is_media(value)}
+            scores[index] |= _over_hosts({x: y for x, y in more.items() if x not in media})
+        return scores, media
 
-        for call in self.valid.feed.calls(None):
-            reports.append((self.valid.run(state.value, self.valid.tables, call)[1], call.count))
-            if len(reports) > 1:
-                enter()
-        if not reports:
-            raise InputError("valid gave no batches. Each iteration over it must start again.")
-        enter()
-        return totals
+
+class FullBatch:
+    """The loss and its gradient's norm over all the training rows, in evaluation mode."""
+
+    def __init__(self, step: Step, train: Batches, rows_at_once: int) -> None:
+        self._step, source = step, train.source
+        if isinstance(source, Loader):
+            if source.one_pass:
+                raise InputError("full_batch goes through train again, so it can't be an iterator.")
+            train = dataclasses.replace(train, source=Loader(source.iterable, "full_batch"))
+        elif isinstance(source, Resident):
+            population, size = source.population(), rows_at_once * train.devices.total
+            indices, weights = in_batches(population.indices, size)
+            if population.odds is not None:
+                weights *= in_batches(population.odds / population.odds.mean(), size)[0]
+            source = dataclasses.replace(source, plan=lambda _: (indices, weights))
+            train = dataclasses.replace(train, source=source, micro_batches=1, capacity=1)
+        self._batches = train
+
+    def __call__(self, state: State, member: int) -> Record:
+        step, shown = self._step, self._step._shown(state)
+        state = state._replace(params={x: shown[x] for x in state.params}, optimizer=(), extras={})
+        if state.step.ndim:
+            state = jax.tree.map(lambda x: x[member], state)
+        zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), state.params)
+        grads, sums = step._devices.replicate(zeros), []
+        for call in self._batches.calls(None):
+            if FullBatch not in step._programs:
+                step._programs[FullBatch] = self._pmap(call)
+            grads, more = step._programs[FullBatch](grads, state, step._live.others(), call)
+            sums.append(more)
+            jax.block_until_ready(sums[-2:][0])  # Keeps the queue, and so the memory, short.
+        total, weight = np.sum(jax.device_get(sums), axis=0, dtype=float)
+        with np.errstate(all="ignore"):
+            loss = total / weight
+        norm = _norm_of_mean(grads, weight)
+        return {"full_loss": as_metric(loss), "full_grad_norm": as_metric(norm)}
+
+    def _pmap(self, example: Call) -> Callable:
+        def add(so_far: Arrays, state: State, others: Any, call: Call) -> Any:
+            rows = functools.partial(call.gather, call.data)
+            loss = self._step._objective.loss_function(rows, others, training=False)
+            shard = Shard(*jax.tree.map(lambda x: x[0], (call.inputs, call.weights)))
+            _, found = plain_step(loss, optax.identity()).gradient(state, shard)
+            total, weight = found.sums["loss"]
+            return optax.tree.add_scale(so_far, weight, found.grads), jnp.stack([total, weight])
+
+        in_axes = None, None, None, example.in_axes()
+        return self._step._devices.pmap(add, in_axes=in_axes, out_axes=None, donate=True)
+
+
+def for_evaluation(step: Step, batches: Batches, members: int = 1) -> Batches:
+    """Trace the objective on these batches, and let as many share a call as its cost allows."""
+    trace = step._trace(batches.example(), training=False)
+    return batches.with_capacity(trace.steps_per_call(batches.devices.platform) // members)
+
+
+def _totals(step: Step, state: State, batches: Batches, members: int) -> list[Totals]:
+    totals: list[Totals] = [{} for _ in range(members)]
+    running: collections.deque[Any] = collections.deque()
+
+    def add_oldest() -> None:
+        packed, count = running.popleft()
+        for own, metrics in zip(totals, packed.unpack(count), strict=True):
+            add_totals(own, metrics.sums)
+
+    for call in batches.calls(None):
+        running.append((step.evaluate(state, call), call.count))
+        if len(running) > 1:
+            add_oldest()
+    if not running:
+        raise InputError("valid gave no batches. Each iteration over it must start again.")
+    add_oldest()
+    return totals
 
 
 def _over_hosts(metrics: Mapping[str, Any]) -> Record:
@@ -71,10 +245,33 @@ def _over_hosts(metrics: Mapping[str, Any]) -> Record:
     own = {}
     for name, metric in metrics.items():
         value, weight = metric if isinstance(metric, tuple) and len(metric) == 2 else (metric, 1)
-        own[name.removeprefix("val_")] = np.asarray(value, float).tolist(), float(weight)
+        own[f"val_{name.removeprefix('val_')}"] = np.asarray(value, float).tolist(), float(weight)
     everyone, found = gather(own), {}
     for name in dict.fromkeys(name for each in everyone for name in each):
         pairs = [each[name] for each in everyone if name in each and each[name][1]]
         values, weights = zip(*pairs or [(np.nan, 1)], strict=True)
         found[name] = as_metric(np.average(values, axis=0, weights=weights))
     return found
+
+
+def _as_source(data: Any) -> Source:
+    if isinstance(data, Mapping) or hasattr(data, "shape"):
+        return arrays(data, _BATCH_SIZE)
+    return as_source(data, "data")
+
+
+def _in_order(source: Source) -> Iterator[tuple[Lazy, int]]:
+    if not isinstance(source, Resident):
+        yield from source.epoch(None, 0)
+        return
+    for indices, weights in zip(*source.plan(None), strict=True):
+        yield Lazy.of(source.gather(source.data, indices[weights != 0])), len(weights)
+
+
+def _real_rows(result: Any, real: np.ndarray) -> Any:
+    return jax.tree.map(lambda x: np.asarray(x)[real], result)
+
+
+@jax.jit
+def _norm_of_mean(grads: Any, weight: Any) -> jax.Array:
+    return global_norm(divided(grads, weight))

@@ -1,31 +1,74 @@
-"""`jt.fit`: check the arguments, find the state to start from, and run the loop."""
+"""`jt.fit` and `jt.fit_ensemble`: check the arguments, set the loop up, and run it."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
-from jaxtrain._base import InputError, InputTypeError, PathLike, note
-from jaxtrain._model import Model
-from jaxtrain._parallel import DeviceChoice, Devices, host_count, on_leader
-from jaxtrain._run import EarlyStopping, Record, Run, RunFolder, make_run
-from jaxtrain._train._diagnosis import explained
-from jaxtrain._train._job import Job
-from jaxtrain._train._optimizers import Optimizer, as_optimizer
-from jaxtrain._train._settings import Settings
-from jaxtrain._train._start import check_hosts_agree, starting
-from jaxtrain._train._step import Objective
-from jaxtrain.optim import Estimator, as_estimator
+from jaxtrain._base import (
+    LOG,
+    InputError,
+    InputTypeError,
+    PathLike,
+    check_count,
+    check_seed,
+    is_leader,
+    note,
+    plain,
+)
+from jaxtrain._model import Model, describe_model
+from jaxtrain._parallel import (
+    DeviceChoice,
+    explaining_device_errors,
+    host_count,
+    on_leader,
+)
+from jaxtrain._run import (
+    RESERVED,
+    EarlyStopping,
+    Progress,
+    ProgressBar,
+    Record,
+    Run,
+    RunFolder,
+    RunWriter,
+    check_monitor,
+    make_run,
+)
+from jaxtrain._train import _resume
+from jaxtrain._train._calls import Batches
+from jaxtrain._train._ensemble import (
+    EnsembleModel,
+    EnsembleStep,
+    check_ensemble,
+    check_learning_rates,
+    members_of,
+    side_by_side,
+)
+from jaxtrain._train._evaluation import FullBatch, Validation, for_evaluation
+from jaxtrain._train._loop import Loop
+from jaxtrain._train._step import Step
+from jaxtrain._train._variance_reduction import label_strata, with_strata
+from jaxtrain.data import Loader, Source, as_source, checksum
+from jaxtrain.optim import Estimator, NamedOptimizer, Optimizer, as_estimator, describe_optimizer
+
+_USUAL_EPOCHS = 100
+_STEPS_TO_PROFILE = 5
 
 
 def fit(
     model: Model,
-    objective: Objective,
+    objective: Callable,
     train: Any,
     valid: Any = None,
     *,
     optimizer: Optimizer | str = "adam",
-    epochs: int = 100,
+    epochs: int | None = None,
+    steps: int | None = None,
     seed: int = 0,
     stopper: EarlyStopping | None = None,
     workdir: PathLike | None = None,
@@ -54,13 +97,16 @@ def fit(
     """Train `model` in place, and return the run's history and best epoch.
 
     Args:
-        model: Is current inside callbacks, at the end, and after an interruption.
+        model: Is current, and in evaluation mode, inside callbacks and however the run ends.
         objective: `objective(net, batch)` returns a `jt.Loss`. `net` is the Flax module, in
-            training or evaluation mode, and `batch` is one device's share of the rows.
-        train: `jt.data.arrays(...)`, or any re-iterable of NumPy batches.
+            training or evaluation mode, and `batch` is one device's share of the rows. It may also
+            take the keyword `context`.
+        train: `jt.data.arrays(...)`, or any iterable of batches, each a pytree of arrays of shape
+            (rows, ...). An iterator, which has only one pass, needs `steps` or `epochs=1`.
         valid: The same, for the `val_` metrics.
         optimizer: Any Optax optimiser, a `jt.optim.named(...)`, or just a name.
-        epochs: The most passes over `train`.
+        epochs: The most passes over `train`. By default 100, or as many as `steps` takes.
+        steps: The most steps, counted from the start of the run.
         seed: With the step number, decides every shuffle and dropout mask.
         stopper: Chooses the best epoch and ends the run early.
         workdir: The folder for checkpoints and logs, local or `gs://`.
@@ -87,64 +133,327 @@ def fit(
             over the processes by its weight.
         on_step: Called with a dict of the step's metrics.
         on_step_every: Steps between calls of `on_step`. Fewer calls are faster.
-        on_epoch: Called after each evaluation, with its line of the history.
+        on_epoch: Called after each evaluation, with its record in the history. Any callback may
+            change the model, or raise `jt.Stop`.
         progress: Show progress on standard error.
         profile: Also write a JAX profiler trace of a few steps, to the run's `tensorboard` folder.
         config: Your own settings, to be recorded and, apart from any under `"notes"`, checked on
             resuming.
         kind: A label for the run folder, which `load_run` can check.
-    """
-    if not isinstance(model, Model):
-        raise InputTypeError(
-            f'model must be a jt.Model; got {type(model).__name__}. Use jt.Model("name", module).'
-        )
-    if not model.get_parameters():
-        raise InputError(f"Model {model.scope_name!r} has no trainable parameters. Unfreeze some.")
-    settings = Settings(
-        optimizer=as_optimizer(optimizer),
-        gradient=as_estimator(gradient),
-        epochs=epochs,
-        seed=seed,
-        stopper=stopper,
-        keep_every=keep_every,
-        clip_norm=clip_norm,
-        accumulate=accumulate,
-        precision=precision,
-        ema=ema,
-        strata=strata,
-        full_batch=full_batch,
-        max_nonfinite=max_nonfinite,
-        eval_every=eval_every,
-        evaluate=evaluate,
-        on_step=on_step,
-        on_step_every=on_step_every,
-        on_epoch=on_epoch,
-        progress=progress,
-        profile=profile,
-    )
-    for name, given in {"resume": resume, "keep_every": keep_every, "profile": profile}.items():
-        if given and workdir is None:
-            raise InputError(f"{name} needs a workdir.")
-    folder = workdir if workdir is None or isinstance(workdir, RunFolder) else RunFolder(workdir)
-    if folder is not None:
-        on_leader(lambda: folder.check_free(resume=resume, overwrite=overwrite))
-        if devices is None and resume and (recorded := on_leader(folder.recorded_devices)):
-            devices = min(-(-recorded // host_count()), jax.local_device_count())
 
-    job = Job(model, train, valid, settings, Devices(devices, all_hosts=True), folder)
-    info = job.info(kind, config)
+    Example:
+        >>> x = np.random.default_rng(0).normal(size=(200, 3))
+        >>> data = jt.data.arrays({"x": x, "y": x.sum(axis=1)}, batch_size=20)
+        >>> def objective(net, batch):
+        ...     return jt.Loss((net(batch["x"])[:, 0] - batch["y"]) ** 2)
+        >>> model = jt.Model("q", nnx.Linear(3, 1, rngs=nnx.Rngs(0)))
+        >>> run = jt.fit(model, objective, data, optimizer=optax.sgd(0.1), epochs=5)
+        >>> run.history[-1]["loss"] < 1e-3
+        True
+    """
+    # 1. Check the arguments. Nothing is compiled or written yet.
+    if epochs is None and steps is None:
+        epochs = _USUAL_EPOCHS
+    _check_counts(epochs=epochs, steps=steps, eval_every=eval_every, keep_every=keep_every)
+    for name, count in {"max_nonfinite": max_nonfinite, "on_step_every": on_step_every}.items():
+        check_count(name, count)
+    check_seed(seed)
+    if not isinstance(stopper, EarlyStopping | None):
+        raise InputTypeError(f"stopper must be a jt.EarlyStopping; got {stopper!r:.60}.")
+    folder = _free_folder(workdir, resume, overwrite, keep_every=keep_every, profile=profile)
+    if folder and devices is None and resume and (recorded := on_leader(folder.recorded_devices)):
+        devices = min(-(-recorded // host_count()), jax.local_device_count())
+
+    ensemble = model if isinstance(model, EnsembleModel) else None
+    how = {"clip_norm": clip_norm, "accumulate": accumulate, "precision": precision, "ema": ema}
+    step = (EnsembleStep if ensemble else Step)(model, objective, optimizer, devices=devices, **how)
+    members, estimator = members_of(model), as_estimator(gradient)
+    sources = _as_sources(train, valid, one_pass_will_do=steps is not None or epochs == 1)
+    source = sources["train"]
+    if ensemble:
+        check_ensemble(estimator, source)
+    labels = label_strata(source, estimator, strata)
+    most_epochs = _most_epochs(model, source, epochs)
+    lengths = [_length(source, most, steps) for most in most_epochs]
+
+    # 2. Describe the run. A resume, and every other process, must describe it alike.
+    settings = {"epochs": epochs, "seed": seed, "optimizer": describe_optimizer(step._optimizer)}
+    settings |= {"stopper": stopper, **how, "eval_every": eval_every}
+    if steps is not None:
+        settings["steps"] = steps
+    if ensemble:
+        settings |= {"members": len(members), "learning_rates": ensemble.learning_rates}
+    if labels is not None:
+        settings["gradient"] = estimator
+        settings["strata"] = {"count": labels.max() + 1, "checksum": checksum(labels)}
+    if folder or host_count() > 1:
+        settings |= {name: {"steps": x.steps, **x.describe()} for name, x in sources.items()}
+        settings["model"] = describe_model(members[0])
+    if config:
+        settings["task"] = config
+    info = {
+        "kind": kind,
+        "status": "finished",
+        "devices": step._devices.total,
+        "processes": host_count(),
+        "schedule_steps": lengths if ensemble else lengths[0],
+        "config": plain(settings),
+    }
     asked = {"workdir": folder, "evaluate": evaluate, "full_batch": full_batch, "profile": profile}
-    check_hosts_agree(info["config"] | {name: bool(given) for name, given in asked.items()})
-    start = starting(folder, info, resume=resume, overwrite=overwrite)
-    with start as (resumed, info), explained(accumulate):
-        snapshot = job.loop(objective, info, resumed).run()
+    _resume.check_hosts_agree(info["config"] | {name: bool(x) for name, x in asked.items()})
+
+    opening = _resume.opened(folder, info, resume=resume, overwrite=overwrite)
+    with opening as (checkpoints, resumed, info), explaining_device_errors(accumulate):
+        # 3. Trace the objective on the data, and make or restore the state.
+        if resumed:
+            _resume.prepare_to_resume(step, source, resumed)
+        step._set_schedule(info["schedule_steps"])
+        training = _for_training(step, source, estimator, labels, len(members))
+        validation = _validation(
+            step, members, sources.get("valid"), evaluate, training, full_batch
+        )
+        if stopper and evaluate is None:
+            _check_monitor(stopper, step)
+        state = step.init(seed)
+        so_far = Progress(members=[Progress() for _ in members if ensemble])
+        if resumed:
+            state, so_far = _resume.restored(step, state, resumed), resumed.progress
+            _resume.warn_of_edited_code(step, resumed, folder)
+
+        # 4. Train.
+        total = None if None in lengths else max(lengths)
+        loop = Loop(
+            step=step,
+            state=state,
+            progress=so_far,
+            best=resumed.best if resumed else {},
+            train=training,
+            validation=validation,
+            seeds=[(seed + index) % 2**32 for index in range(len(members))],
+            epochs=most_epochs,
+            steps=steps,
+            stopper=stopper,
+            plateau=_plateau(step._optimizer, stopper, "val_loss" if valid is not None else "loss"),
+            plateau_factor=getattr(step._optimizer, "factor", 1.0),
+            max_nonfinite=max_nonfinite,
+            eval_every=eval_every,
+            keep_every=keep_every,
+            on_step=on_step,
+            on_step_every=on_step_every,
+            on_epoch=on_epoch,
+        )
+        status = "running" if loop.training_members() else "finished"
+        place = f"after epoch {so_far.epoch}, step {so_far.step}"
+        if status == "finished":
+            LOG.warning("%s had already finished %s, so nothing was trained.", folder, place)
+        elif resumed:
+            note(f"Resuming {folder} {place}.", progress)
+        if folder and is_leader():
+            loop.writer = RunWriter(folder, checkpoints, info | {"status": status}, so_far)
+        if folder and profile:
+            _write_profile(loop, str(folder.tensorboard))
+        loop.bar = ProgressBar(progress and is_leader(), epochs, total, so_far.step)
+        snapshot = loop.run()
 
     run = make_run(info, snapshot, folder)
+    if steps and so_far.step < steps and epochs is None and not run.stopped_early:
+        LOG.warning("train ran out of batches after %d of the %d steps.", so_far.step, steps)
     if stopper is not None and run.best is not None:
         ending = "Stopped early" if run.stopped_early else "Finished"
+        unit = "step" if steps else "epoch"
         note(
-            f"{ending} after epoch {run.history[-1]['epoch']}. The best was epoch "
-            f"{run.best_epoch}, with {stopper.monitor} {run.best_value:.4g}.",
+            f"{ending} after {unit} {run.history[-1][unit]}. The best was {unit} "
+            f"{run.best[unit]}, with {stopper.monitor} {run.best_value:.4g}.",
             progress,
         )
     return run
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Ensemble:
+    """What `fit_ensemble` returns.
+
+    Attributes:
+        models: The trained members.
+        run: The run as a whole. Its history has the means over the members still training.
+
+    Example:
+        >>> ensemble = jt.fit_ensemble(
+        ...     lambda seed: jt.Model("q", nnx.Linear(3, 1, rngs=nnx.Rngs(seed))),
+        ...     lambda net, x: jt.Loss(net(x) ** 2),
+        ...     jt.data.arrays(np.ones((8, 3))),
+        ...     members=2,
+        ...     epochs=3,
+        ... )
+        >>> [len(run.history) for run in ensemble.runs]
+        [3, 3]
+    """
+
+    models: list[Model]
+    run: Run
+
+    @property
+    def runs(self) -> list[Run]:
+        """Each member's own history and best epoch."""
+        return self.run.members
+
+    def __repr__(self) -> str:
+        return f"Ensemble({len(self.models)} of {self.models[0]}, {self.run})"
+
+
+def fit_ensemble(
+    make_model: Callable[[int], Model],
+    objective: Callable,
+    train: Any,
+    valid: Any = None,
+    *,
+    members: int | None = None,
+    learning_rates: Sequence[float] | None = None,
+    seed: int = 0,
+    **options: Any,
+) -> Ensemble:
+    """Train several models side by side, in one program. Each trains as `fit` would train it alone.
+
+    Args:
+        make_model: `make_model(seed + i)` builds member i, which also trains with that seed.
+        members: How many there are. By default, as many as there are learning rates.
+        learning_rates: One for each member, in place of the optimiser's.
+        **options: As for `fit`. The data must be on the device. `evaluate` sees each member.
+
+    Example:
+        >>> ensemble = jt.fit_ensemble(
+        ...     lambda seed: jt.Model("q", nnx.Linear(3, 1, rngs=nnx.Rngs(seed))),
+        ...     lambda net, x: jt.Loss(net(x) ** 2),
+        ...     jt.data.arrays(np.ones((8, 3))),
+        ...     members=2,
+        ...     epochs=3,
+        ... )
+        >>> np.mean([model(np.ones((5, 3))) for model in ensemble.models], axis=0).shape
+        (5, 1)
+    """
+    if learning_rates is not None:
+        learning_rates = check_learning_rates(learning_rates, members)
+    members = len(learning_rates) if members is None and learning_rates else members
+    check_count("members", members)
+    check_seed(seed)
+    assert members is not None
+    if isinstance(make_model, Model) or not callable(make_model):
+        raise InputTypeError("make_model must be a function that builds a jt.Model from a seed.")
+    models = [make_model(seed + index) for index in range(members)]
+    if odd := [model for model in models if not isinstance(model, Model)]:
+        raise InputTypeError(f"make_model must return a jt.Model; got {type(odd[0]).__name__}.")
+    together = EnsembleModel(models)
+    together.learning_rates = learning_rates
+    run = fit(together, objective, train, valid, seed=seed, **options)
+    return Ensemble([model.eval() for model in models], run)
+
+
+def _check_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None:
+            check_count(name, count)
+
+
+def _free_folder(workdir: Any, resume: bool, overwrite: bool, **needing: Any) -> RunFolder | None:
+    if workdir is None:
+        for name, given in {"resume": resume, **needing}.items():
+            if given:
+                raise InputError(f"{name} needs a workdir.")
+        return None
+    folder = workdir if isinstance(workdir, RunFolder) else RunFolder(workdir)
+    on_leader(lambda: folder.check_free(resume=resume, overwrite=overwrite))
+    return folder
+
+
+def _as_sources(train: Any, valid: Any, *, one_pass_will_do: bool) -> dict[str, Source]:
+    sources = {"train": as_source(train, "train")}
+    if valid is not None:
+        sources["valid"] = as_source(valid, "valid")
+    for name, source in sources.items():
+        if _is_one_pass(source) and not (name == "train" and one_pass_will_do):
+            raise InputTypeError(
+                f"{name} is an iterator, so it would be empty after one epoch. Pass a list of "
+                "batches, or an object whose __iter__ starts again. To train, steps=N will also do."
+            )
+    return sources
+
+
+def _is_one_pass(source: Source) -> bool:
+    return isinstance(source, Loader) and source.one_pass
+
+
+def _most_epochs(model: Model, source: Source, epochs: int | None) -> list[float]:
+    """Return the limit for each member."""
+    if isinstance(model, EnsembleModel) and model.epochs:
+        return list(model.epochs)
+    return [1 if _is_one_pass(source) else epochs or math.inf] * len(members_of(model))
+
+
+def _length(source: Source, epochs: float, steps: int | None) -> Any:
+    """Return the steps of a run, or None if they can't be told."""
+    length = min((source.steps or math.inf) * epochs, steps or math.inf)
+    return None if length == math.inf else length
+
+
+def _for_training(
+    step: Step, source: Source, estimator: Estimator, labels: np.ndarray | None, members: int
+) -> Batches:
+    """Lay the data out on the devices, with as many steps in a call as the objective's cost allows."""
+    batches, platform = Batches.of(source, step._devices, step._accumulate), step._devices.platform
+    trace = step._trace(batches.example(), training=True)
+    passes = step._accumulate * members
+    if labels is not None:
+        rows = trace.rows_at_once()
+        batches, step._sample = with_strata(batches, step._objective, estimator, labels, rows)
+    if step._sample is not None:
+        passes *= 2 + step._sample.batches // estimator.refresh_every
+        if not trace.may_loop(platform):
+            LOG.warning("Anchors are slow on a CPU for a network with convolutions.")
+    return batches.with_capacity(trace.steps_per_call(platform) // passes)
+
+
+def _validation(
+    step: Step,
+    members: list[Model],
+    valid: Source | None,
+    evaluate: Any,
+    train: Batches,
+    full: bool,
+) -> Validation:
+    batches, full_batch = None, None
+    if valid is not None:
+        batches = for_evaluation(step, Batches.of(valid, step._devices), len(members))
+    if full:
+        rows = step._trace(train.example(), training=True).rows_at_once()
+        full_batch = FullBatch(step, train, rows)
+    return Validation(step, members, batches, evaluate, full_batch)
+
+
+def _check_monitor(stopper: EarlyStopping, step: Step) -> None:
+    """Raise before any time is spent, or a run is replaced."""
+    metrics = {}
+    for (training, _), trace in step._live.traces.items():
+        prefix = "" if training else "val_"
+        metrics |= {prefix + name: np.zeros(shape) for name, shape in trace.metrics.items()}
+    if stopper.monitor not in RESERVED:
+        check_monitor(stopper.monitor, metrics)
+
+
+def _plateau(optimizer: Optimizer, stopper: EarlyStopping | None, loss: str) -> Any:
+    """Return the judge of `reduce-on-plateau`, which follows the stopper's metric or the loss."""
+    if not isinstance(optimizer, NamedOptimizer) or optimizer.schedule != "reduce-on-plateau":
+        return None
+    judge = stopper or EarlyStopping(loss)
+    return dataclasses.replace(judge, patience=optimizer.patience, baseline=None, min_epochs=0)
+
+
+def _write_profile(loop: Loop, folder: str) -> None:
+    """Trace a few compiled steps. They train a copy of the state, so the run is not changed."""
+    call = dataclasses.replace(loop.train.example(), count=np.int32(1))
+    if members := len(loop.progress.members):
+        call = next(side_by_side([iter([call]) for _ in range(members)], loop.training_members))
+    state, _ = jax.block_until_ready(loop.step(loop.train.devices.replicate(loop.state), call))
+    with jax.profiler.trace(folder) if is_leader() else contextlib.nullcontext():
+        for number in range(_STEPS_TO_PROFILE):
+            with jax.profiler.StepTraceAnnotation("train", step_num=number):
+                state, _ = jax.block_until_ready(loop.step(state, call))

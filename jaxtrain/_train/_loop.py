@@ -1,186 +1,273 @@
-"""The host's loop: send calls, evaluate, judge and save."""
+"""The loop of `jt.fit`: take steps, evaluate, let the stopper judge, and save."""
 
 import collections
 import dataclasses
-import logging
+import math
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
+from typing import Any
 
-from jaxtrain._base import Abandoned, InputError, Signals
-from jaxtrain._model import Model, assign
-from jaxtrain._parallel import gather, on_leader
-from jaxtrain._run import Journal, Outcome, Progress, Record, Report, Snapshot, mean_record, means
-from jaxtrain._train._evaluation import Evaluator
-from jaxtrain._train._feed import Call, side_by_side
-from jaxtrain._train._meetings import Meetings
-from jaxtrain._train._phases import Phase
-from jaxtrain._train._referee import Referee
-from jaxtrain._train._settings import Settings
+import numpy as np
+
+from jaxtrain._base import LOG, Abandoned, DivergedError, InputError, Signals
+from jaxtrain._model import Arrays, assign
+from jaxtrain._parallel import HostSync, gather, host_count, on_leader, to_host
+from jaxtrain._run import EarlyStopping, Progress, ProgressBar, Record, RunWriter, Snapshot
+from jaxtrain._train._calls import Batches, Call, PackedMetrics
+from jaxtrain._train._ensemble import side_by_side
+from jaxtrain._train._evaluation import Validation
+from jaxtrain._train._plain_step import State
+from jaxtrain._train._resume import take_snapshot
+from jaxtrain._train._step import Step
 from jaxtrain.data import epoch_rng
 
-_LOG = logging.getLogger("jaxtrain")
+_ADVICE = "Look for NaN in the data, lower the learning rate, or clip the gradients."
+
+
+class Stop(Exception):
+    """Raise this in a callback to end the run cleanly, as the stopper would.
+
+    The last steps are evaluated, the model is left on its best epoch, and `fit` returns.
+
+    Example:
+        >>> def on_epoch(record):
+        ...     if record["epoch"] == 2:
+        ...         raise jt.Stop
+        >>> model = jt.Model("q", nnx.Linear(3, 1, rngs=nnx.Rngs(0)))
+        >>> jt.fit(model, lambda net, x: jt.Loss(net(x) ** 2), [np.ones((4, 3))], on_epoch=on_epoch)
+        Run(stopped early, 2 epochs)
+    """
 
 
 @dataclasses.dataclass(kw_only=True)
 class Loop:
-    """One stretch of training, from a fresh or resumed state to its end or an interruption.
+    """Trains from a fresh or a resumed state, until the end or an interruption.
 
-    Between any two calls, the referee's state, ledger and best are an exact point to resume from.
+    Between any two calls of the step, `state`, `progress` and `best` are an exact point to resume
+    from. A lone model is trained as an ensemble of one member.
     """
 
-    model: Model
-    train: Phase
-    settings: Settings
-    seeds: Sequence[int]  # One for each member.
-    referee: Referee
-    evaluator: Evaluator
-    journal: Journal | None
-    progress: Progress
+    step: Step
+    state: State  # On the devices.
+    progress: Progress  # On the host: the counters, the stopper's state and the history.
+    best: Arrays  # The variables at the stopper's best epoch.
+    train: Batches
+    validation: Validation
+    writer: RunWriter | None = None
+    bar: ProgressBar = dataclasses.field(init=False)
+    # `fit` documents the rest.
+    seeds: Sequence[int]  # One for each member,
+    epochs: Sequence[float]  # and its most epochs.
+    steps: int | None
+    stopper: EarlyStopping | None
+    plateau: EarlyStopping | None  # Each time that it would stop, the rate is cut by the factor.
+    plateau_factor: float
+    max_nonfinite: int
+    eval_every: int | None
+    keep_every: int | None
+    on_step: Callable[[Record], object] | None
+    on_step_every: int
+    on_epoch: Callable[[Record], object] | None
 
     def __post_init__(self) -> None:
-        self.state, self.ledger = self.referee.state, self.referee.ledger
-        own = self.settings.eval_every, self.settings.on_step and self.settings.on_step_every
+        own = self.eval_every, self.steps, self.on_step and self.on_step_every
         # All processes must cut their calls alike, even if only one has a callback.
         self._pauses = tuple({every for each in gather(own) for every in each if every})
-        self._signals = Signals()
-        self._meetings = Meetings(self._signals)
-        self._in_flight: collections.deque[tuple[Report, int]] = collections.deque()
-        self._timed_from = time.monotonic(), self.referee.rows
+        self._signals, self._sync = Signals(), HostSync()
+        self._stop_raised = self._stopping = self._signal_shared = False
+        self._unread: collections.deque[tuple[PackedMetrics, int]] = collections.deque()
+        self._timed_from = time.monotonic(), self.progress.all_rows
 
     def run(self) -> Snapshot:
-        """Train, and whatever happens, save the state and leave the model in a usable one."""
+        """Train. Whatever happens, save the state and leave the model in a usable one."""
         with self._signals:
             try:
-                while self.referee.active:
-                    self._epoch()
+                while self.training_members():
+                    self._train_epoch()
+                self._agree_on_stopping()
             except BaseException as error:
                 status = "failed" if isinstance(error, Exception) else "interrupted"
-                self._wind_up(status, save=not isinstance(error, Abandoned))
-                if self._meetings.agreed_to_stop:
+                self._finish(status, save=not isinstance(error, Abandoned))
+                if self._signal_shared:
                     on_leader(lambda: None)  # No process leaves before the save is done.
                 raise
-            snapshot = self._wind_up("finished", save=True)
-            self._meetings.hold()
+            snapshot = self._finish("finished", save=True)
+            self._agree_on_stopping()
         assert snapshot is not None
         return snapshot
 
-    def _epoch(self) -> None:
-        ledger, settings = self.ledger, self.settings
-        epoch = ledger.epoch + 1
-        plan = partial(self.train.feed.calls, skip=ledger.position, step=ledger.step)
-        each = [plan(epoch_rng(seed, epoch), pause_every=self._pauses) for seed in self.seeds]
-        calls = side_by_side(each) if ledger.members else each[0]
+    def training_members(self) -> list[int]:
+        """Return the members that are to go on: none once the run is over."""
+        progress = self.progress
+        if progress.step >= (self.steps or math.inf) and not progress.unevaluated:
+            return []
+        return [
+            index
+            for index, own in enumerate(progress.each)
+            if not (own.stopped_early or own.diverged or own.epoch >= self.epochs[index])
+        ]
+
+    def _train_epoch(self) -> None:
+        progress, epoch = self.progress, self.progress.epoch + 1
+        where = {"skip": progress.position, "step": progress.step, "pause_every": self._pauses}
+        calls: Any = [self.train.calls(epoch_rng(seed, epoch), **where) for seed in self.seeds]
+        calls = side_by_side(calls, self.training_members) if progress.members else calls[0]
+
         self._between_calls(epoch)
-        while self.referee.active and (call := next(calls, None)) is not None:
-            self._send(call, epoch)
+        while self.training_members() and (call := next(calls, None)) is not None:
+            self._take_steps(call, epoch)
             self._between_calls(epoch)
-        if not self.referee.active:
+        if not (members := self.training_members()):
             return
-        if not ledger.position:
+
+        if not progress.position:
             raise InputError(
                 f"train gave no batches in epoch {epoch}. Each iteration over it must start again."
             )
-        due = ledger.unevaluated and (settings.eval_every is None or epoch in self.referee.epochs)
-        record = self._evaluate(epoch) if due else None
-        ledger.epoch, ledger.position = epoch, 0
-        self.referee.end_round()
-        if self.journal and settings.keep_every and epoch % settings.keep_every == 0:
-            self.journal.keep_epoch(epoch, self.state.model_arrays())
-        if record is not None:
-            self._announce(record)
+        is_due = progress.unevaluated and (self.eval_every is None or epoch in self.epochs)
+        evaluation = self._evaluate(epoch) if is_due else None
+        progress.end_epoch(epoch, members)
+        if self.writer and self.keep_every and epoch % self.keep_every == 0:
+            self.writer.keep_epoch(epoch, self._variables())
+        if evaluation is not None:
+            self._report(*evaluation)
 
-    def _send(self, call: Call, epoch: int) -> None:
-        ledger, count = self.ledger, int(call.count)
-        self.state.value, report = self.train.run(self.state.value, self.train.tables, call)
-        self._in_flight.append((report, count))
-        ledger.position += count
-        ledger.step += count
-        if self.settings.on_step and ledger.step % self.settings.on_step_every == 0:
-            outcomes = self._absorb()
-            lines = [_last_step(outcomes[i], epoch, ledger.step) for i in self.referee.active]
-            self._call_back(
-                self.settings.on_step, mean_record(lines) if ledger.members else lines[0]
-            )
+    def _take_steps(self, call: Call, epoch: int) -> None:
+        progress, count = self.progress, int(call.count)
+        self.state, metrics = self.step(self.state, call)
+        self._unread.append((metrics, count))
+        progress.position += count
+        progress.step += count
+        if self.on_step and progress.step % self.on_step_every == 0:
+            self._read_metrics()
+            record = progress.step_record(epoch, metrics.unpack(count), self.training_members())
+            self._call_back(self.on_step, record)
         else:
-            # Reading the call before this one keeps the devices busy and the queue short.
-            self._absorb(leave=1)
-        self.progress.stepped(epoch, ledger.step)
+            # Reading only the call before this one keeps the devices busy and the queue short.
+            self._read_metrics(leave=1)
+        self.bar.stepped(epoch, progress.step)
 
     def _between_calls(self, epoch: int) -> None:
-        every = self.settings.eval_every
-        if every and self.ledger.unevaluated and self.ledger.step % every == 0:
-            record = self._evaluate(epoch)
-            self.referee.end_round()
-            self._announce(record)
-        if self._meetings.hold_if_due(before=self._absorb) and self.journal:
-            self.journal.save_if_due(self._snapshot)
+        """Evaluate, stop or save, if it is time to."""
+        progress = self.progress
+        is_due = self.eval_every is not None and progress.step % self.eval_every == 0
+        if progress.unevaluated and (is_due or progress.step >= (self.steps or math.inf)):
+            self._report(*self._evaluate(epoch))
+        if not self._sync.is_due():
+            return
+        if host_count() > 1:
+            self._read_metrics()
+        self._agree_on_stopping()
+        if self.writer:
+            self.writer.save_if_due(self._snapshot)
 
-    def _absorb(self, leave: int = 0, *, strict: bool = True) -> list[Outcome]:
-        """Enter finished calls in the ledger, and return the outcomes of the last."""
-        outcomes = []
-        while len(self._in_flight) > leave:
-            outcomes = Report.unpack(*self._in_flight.popleft())
-            self.referee.absorb(outcomes, strict=strict)
-        return outcomes
+    def _evaluate(self, epoch: int) -> tuple[Record, float, dict[str, Any]]:
+        """Add a record to the history. Returns it, examples a second, and any text and images."""
+        self._read_metrics()
+        progress, members, (since, rows) = self.progress, self.training_members(), self._timed_from
+        speed = (progress.all_rows - rows) / max(time.monotonic() - since, 1e-9)
+        if all(own.diverging for own in progress.each):
+            raise DivergedError(f"Every member's loss or gradient stayed non-finite. {_ADVICE}")
+        scores, media = self.validation(self.state, members, self._call_back)
 
-    def _evaluate(self, epoch: int) -> Record:
-        self._absorb()
-        since, rows = self._timed_from
-        self._throughput = (self.referee.rows - rows) / max(time.monotonic() - since, 1e-9)
-        scores, exhibits = self.evaluator(self.state, list(self.referee.active))
-        if self.journal:
-            self.journal.show(exhibits, self.ledger.step)
-        self._meetings.bring_forward()
-        return self.referee.judge(epoch, scores)
+        for index in members:
+            own = progress.each[index]
+            own.step = progress.step
+            is_best, on_plateau = own.add_record(epoch, scores[index], self.stopper, self.plateau)
+            if is_best:
+                self.best = self.best | progress.part_of(index, self._variables())
+            if on_plateau:
+                self._cut_rate(index)
+            if own.diverging:
+                own.diverged = True
+                LOG.warning("Member %d diverged in epoch %d, and stops. %s", index, epoch, _ADVICE)
+        progress.sum_up(members)
+        self._sync.make_due()
+        return progress.history[-1], speed, media
 
-    def _announce(self, record: Record) -> None:
-        if self.journal:
-            self.journal.log(record, self._throughput)
-        self.progress.evaluated(record, is_best=record is self.ledger.best)
-        if self.settings.on_epoch:
-            self._call_back(self.settings.on_epoch, dict(record))
-        self._timed_from = time.monotonic(), self.referee.rows
+    def _report(self, record: Record, speed: float, media: dict[str, Any]) -> None:
+        if self.writer:
+            self.writer.log(record, speed, media)
+        self.bar.evaluated(record, is_best=record is self.progress.best)
+        if self.on_epoch:
+            self._call_back(self.on_epoch, dict(record))
+        self._timed_from = time.monotonic(), self.progress.all_rows
 
-    def _call_back(self, callback: Callable[[Record], object], record: Record) -> None:
-        self.state.publish()
+    def _call_back(self, callback: Callable[[Any], Any], argument: Any) -> Any:
+        """The user's code sees the model up to date and in evaluation mode, and may change it."""
+        self.step.write(self.state)
         try:
-            callback(record)
+            with self.step._live.evaluation_mode():
+                return callback(argument)
+        except Stop:
+            self._stop_raised = True
+            return None
         finally:
-            self.state.adopt_changes()
+            self.state = self.step.read(self.state)
 
-    def _snapshot(self, *, strict: bool = True) -> Snapshot:
-        self._absorb(strict=strict)
-        latest, trainer = self.state.model_arrays(), self.state.trainer_arrays()
-        return Snapshot(self.ledger, latest, self.referee.best, trainer)
+    def _read_metrics(self, leave: int = 0, *, may_raise: bool = True) -> None:
+        """Wait for all but the last `leave` calls, and count their steps."""
+        while len(self._unread) > leave:
+            packed, count = self._unread.popleft()
+            metrics = packed.unpack(count)
+            for index in self.training_members():
+                own = self.progress.each[index]
+                if (streak := own.add_steps(metrics[index])) < self.max_nonfinite:
+                    continue
+                if self.progress.members:
+                    own.diverging = True  # It stops at the next evaluation, wherever calls end.
+                elif may_raise:
+                    raise DivergedError(
+                        f"The loss or its gradient was non-finite (NaN or infinite) in {streak} "
+                        f"steps in a row, in epoch {own.epoch + 1}. Those updates were skipped. "
+                        f"{_ADVICE}"
+                    )
 
-    def _wind_up(self, status: str, *, save: bool) -> Snapshot | None:
-        self.progress.close()
-        snapshot, stopper = None, self.referee.stopper
+    def _agree_on_stopping(self) -> None:
+        """A signal or a `Stop` in any process ends the run in all, at the same step."""
+        signals, stops = zip(
+            *self._sync.gather((self._signals.received, self._stop_raised)), strict=True
+        )
+        if any(stops) and not self._stopping:
+            self._stopping = True
+            if self.progress.unevaluated:
+                self._report(*self._evaluate(self.progress.epoch + 1))
+            self.progress.stop()
+        if any(signals):
+            self._signals.received, self._signal_shared = max(filter(None, signals)), True
+            self._signals.check()
+
+    def _finish(self, status: str, *, save: bool) -> Snapshot | None:
+        self.bar.close()
+        model, snapshot = self.step._live.model, None
         try:
-            if self.state.is_whole():
-                snapshot = self._snapshot(strict=False)
+            if not self.state.step.is_deleted():  # It is, if a call failed after taking it over.
+                self._read_metrics(may_raise=False)
+                snapshot = self._snapshot()
         finally:
-            latest = snapshot.latest if snapshot else self.model.get_parameters(grad_only=False)
-            assign(
-                self.model, latest | (self.referee.best if stopper and stopper.restore_best else {})
-            )
-            if self.journal:
-                self.journal.close(status, snapshot if save else None)
-        if skipped := sum(own.skipped for own in self.ledger.members or [self.ledger]):
-            _LOG.warning(
+            try:
+                latest = snapshot.latest if snapshot else model.get_parameters(grad_only=False)
+                restores = self.stopper is not None and self.stopper.restore_best
+                assign(model.eval(), latest | self.best if restores else latest)
+            finally:
+                if self.writer:
+                    self.writer.close(status, snapshot if save else None)
+        if skipped := sum(own.skipped for own in self.progress.each):
+            LOG.warning(
                 "%d of %d steps were skipped, because their loss or gradient was not finite.",
                 skipped,
-                sum(own.step for own in self.ledger.members or [self.ledger]),
+                sum(own.step for own in self.progress.each),
             )
         return snapshot
 
+    def _snapshot(self) -> Snapshot:
+        self._read_metrics()
+        return take_snapshot(self.step, self.state, self.progress, self.best, self.train.source)
 
-def _last_step(outcome: Outcome, epoch: int, step: int) -> Record:
-    """Describe the last step of a call, for `on_step`."""
-    scores = means(
-        {name: [total[-1], weight[-1]] for name, (total, weight) in outcome.sums.items()}
-    )
-    shown = ("learning_rate", "grad_norm")
-    facts = {name: float(outcome.facts[name][-1]) for name in shown if name in outcome.facts}
-    return {"epoch": epoch, "step": step, **scores, **facts}
+    def _variables(self) -> Arrays:
+        return self.step._outward(to_host(self.step._shown(self.state)))
+
+    def _cut_rate(self, member: int) -> None:
+        scale = np.array(self.state.rate_scale)
+        scale[member if self.progress.members else ...] *= self.plateau_factor
+        self.state = self.state._replace(rate_scale=self.train.devices.replicate(scale))

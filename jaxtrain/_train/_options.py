@@ -15,7 +15,7 @@ from jaxtrain._base import (
 )
 from jaxtrain._parallel import on_leader
 from jaxtrain._run import EarlyStopping, RunFolder
-from jaxtrain._train._settings import PRECISIONS
+from jaxtrain._train._objective import PRECISIONS
 from jaxtrain.optim import OPTIMIZERS, SCHEDULES, NamedOptimizer, named
 
 

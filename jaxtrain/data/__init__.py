@@ -1,15 +1,22 @@
-"""Batch sources for `jt.fit`."""
+"""Batch sources for `jt.fit`, and the strata that variance reduction draws from."""
 
 from jaxtrain.data._arrays import arrays
-from jaxtrain.data._batches import as_batch, as_weights, checksum, count_rows
-from jaxtrain.data._iterables import as_source
+from jaxtrain.data._batches import (
+    as_batch,
+    as_weights,
+    can_go_as_it_is,
+    check_rows,
+    checksum,
+    count_rows,
+    warn_of_rounding,
+)
+from jaxtrain.data._loader import Loader, Source, as_source
 from jaxtrain.data._policies import DEFAULT_POLICY, label_rows, name_and_count, terms_of
 from jaxtrain.data._sources import (
     Lazy,
     Population,
     Resident,
     Rng,
-    Source,
     Stream,
     epoch_of,
     epoch_rng,

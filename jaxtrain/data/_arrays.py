@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxtrain._base import check_count
 from jaxtrain._model import signature
-from jaxtrain.data._batches import as_batch, checksum, count_rows
-from jaxtrain.data._sources import Lazy, Population, Resident, Rng, Source, Stream, in_batches
+from jaxtrain.data._batches import as_batch, checksum, count_rows, warn_of_rounding
+from jaxtrain.data._sources import Lazy, Population, Resident, Rng, Stream, in_batches
 
 _MOST_RESIDENT_BYTES = 2 * 2**30
 _MOST_FEATURES_PER_ARRAY = 64
@@ -18,7 +18,7 @@ _MOST_FEATURES_PER_ARRAY = 64
 
 def arrays(
     data: Any, batch_size: int = 32, *, shuffle: bool = True, resident: bool | None = None
-) -> Source:
+) -> Resident | Stream:
     """Make batches from a pytree of arrays that share their first axis.
 
     An epoch uses every row once. The last batch is padded by repeating real rows with weight 0.
@@ -29,9 +29,14 @@ def arrays(
         shuffle: Use a new order in each training epoch. Evaluation never shuffles.
         resident: Keep the data on the device, and run many steps in each call. By default that
             is done for up to 2 GiB. The batches are the same either way.
+
+    Example:
+        >>> jt.data.arrays({"x": np.zeros((100, 3)), "y": np.zeros(100)}, batch_size=32)
+        <4 batches an epoch, gathered on the device>
     """
     check_count("batch_size", batch_size)
     data = as_batch(data, "data")
+    warn_of_rounding(data, "data")
     rows = count_rows(data)
     steps = -(-rows // batch_size)
     if resident is None:

@@ -6,7 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxtrain._base import InputError, InputTypeError, some
+from jaxtrain._base import LOG, InputError, InputTypeError, some
+
+_VALUES_TO_SAMPLE = 2**20
 
 
 def as_batch(tree: Any, what: str) -> Any:
@@ -18,13 +20,57 @@ def as_batch(tree: Any, what: str) -> Any:
         return array
 
     batch = jax.tree.map_with_path(convert, tree, is_leaf=_is_list_of_numbers)
-    rows = {jax.tree_util.keystr(p): len(x) for p, x in jax.tree.leaves_with_path(batch)}
+    check_rows(batch, what)
+    return batch
+
+
+def can_go_as_it_is(batch: Any) -> bool:
+    """A quick look, for each step, at whether JAX would take a batch's values unchanged."""
+    for leaf in jax.tree.leaves(batch):
+        if isinstance(leaf, np.ndarray):
+            if leaf.dtype.kind not in "fcb" and not (leaf.dtype.kind in "iu" and _fits(leaf)):
+                return False
+        elif not isinstance(leaf, jax.Array):
+            return False
+    return True
+
+
+def check_rows(batch: Any, what: str) -> None:
+    """Raise unless all arrays, which may be traced, have the same rows on their first axis."""
+    rows = {}
+    for path, leaf in jax.tree.leaves_with_path(batch):
+        name = jax.tree_util.keystr(path)
+        if leaf.ndim == 0:
+            raise InputError(
+                f"{what}{name} is a scalar. Every array needs the rows on its first axis."
+            )
+        rows[name] = len(leaf)
     if len(set(rows.values())) > 1:
         listing = some((f"{name} has {count}" for name, count in rows.items()), 10)
         raise InputError(f"All arrays in {what} must have the same number of rows: {listing}.")
     if not any(rows.values()):
         raise InputError(f"{what} has no rows.")
-    return batch
+
+
+def warn_of_rounding(batch: Any, what: str) -> None:
+    """JAX holds float64 as float32, which ruins time stamps and other values with a large offset."""
+    for path, leaf in jax.tree.leaves_with_path(batch):
+        if leaf.dtype.kind != "f" or jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype:
+            continue
+        step = 1 + leaf.size // _VALUES_TO_SAMPLE
+        sample = leaf[:: min(step, max(len(leaf) // 2, 1))]
+        with np.errstate(all="ignore"):
+            error, spread = abs(sample.astype(np.float32) - sample).max(0), sample.std(0)
+            varies = spread > 1e-12 * abs(sample).max(0)
+            blurred = varies & (error > 1e-3 * spread)
+            miscounted = (error >= 1) & (sample % 1 == 0).all(0) & (abs(sample) < 2**53).all(0)
+        if (blurred | miscounted | np.isinf(error)).any():
+            LOG.warning(
+                "%s%s is float64, and loses detail as the float32 that a device holds. Subtract an "
+                "offset or scale it, or turn on jax_enable_x64.",
+                what,
+                jax.tree_util.keystr(path),
+            )
 
 
 def as_weights(given: Any, rows: int, what: str) -> np.ndarray:
@@ -70,13 +116,14 @@ def _check_leaf(array: np.ndarray, name: str) -> None:
             f"{name} holds {array.dtype} values, but a device takes only numbers. "
             "Encode it, or leave it out."
         )
-    if array.ndim == 0:
-        raise InputError(f"{name} is a scalar. Every array needs the rows on its first axis.")
-    narrow = jax.dtypes.canonicalize_dtype(array.dtype)
-    if array.dtype.kind in "iu" and narrow != array.dtype and array.size:
-        limits = np.iinfo(narrow)
-        if array.min() < limits.min or array.max() > limits.max:
-            raise InputError(
-                f"{name} has integers that do not fit {narrow}, so JAX would wrap them round. "
-                "Subtract an offset, or turn on jax_enable_x64."
-            )
+    if array.dtype.kind in "iu" and not _fits(array):
+        raise InputError(
+            f"{name} has integers that do not fit {jax.dtypes.canonicalize_dtype(array.dtype)}, "
+            "so JAX would wrap them round. Subtract an offset, or turn on jax_enable_x64."
+        )
+
+
+def _fits(integers: np.ndarray) -> bool:
+    if integers.itemsize < 8:
+        return True
+    return bool((integers.astype(jax.dtypes.canonicalize_dtype(integers.dtype)) == integers).all())

@@ -1,14 +1,17 @@
-"""The two kinds of batch source: resident on the device, or streamed from the host.
+"""Our two kinds of batch source: resident on the device, or streamed from the host.
 
 Both draw an epoch from a random generator that depends only on the seed and the epoch. For
 evaluation the generator is None, and they give each example once, in order.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
+
+from jaxtrain.data._batches import count_rows
 
 Rng = np.random.Generator | None
 
@@ -73,7 +76,7 @@ class Stream:
     """Batches that the host makes while the device works on the one before.
 
     Attributes:
-        batches: `batches(rng)` gives an epoch's batches, each a pytree of arrays or a `Lazy`.
+        batches: `batches(rng)` gives an epoch's batches, each as a `Lazy`.
         example: Returns one batch, without using up any epoch's.
         batch_size: Shorter batches are padded to this, or to the epoch's longest so far.
         steps: Batches in an epoch, if known.
@@ -89,6 +92,14 @@ class Stream:
     def __repr__(self) -> str:
         return f"<{self.steps or 'some'} batches an epoch, streamed from the host>"
 
+    def epoch(self, rng: Rng, skip: int) -> Iterator[tuple["Lazy", int]]:
+        """Yield each batch after the first `skip`, with the rows to pad it to."""
+        size = self.batch_size
+        for index, batch in enumerate(self.batches(rng)):
+            size = max(size, batch.rows)
+            if index >= skip:
+                yield batch, size
+
 
 @dataclasses.dataclass(frozen=True)
 class Lazy:
@@ -101,8 +112,9 @@ class Lazy:
     rows: int
     take: Callable[[np.ndarray], Any]
 
-
-Source = Resident | Stream
+    @classmethod
+    def of(cls, batch: Any) -> "Lazy":
+        return cls(count_rows(batch), lambda places: jax.tree.map(lambda x: x[places], batch))
 
 
 def in_batches(order: np.ndarray, batch_size: int) -> tuple[np.ndarray, np.ndarray]:

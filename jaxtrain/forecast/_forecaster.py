@@ -12,7 +12,7 @@ from jaxtrain._base import InputError, PathLike, check_count, check_seed, saved,
 from jaxtrain._model import Model
 from jaxtrain._parallel import DeviceChoice
 from jaxtrain._run import Run
-from jaxtrain._train import Team
+from jaxtrain._train import EnsembleModel
 from jaxtrain.forecast import _cutoffs, _plots
 from jaxtrain.forecast._frames import check_levels, quantile_columns, step_frame
 from jaxtrain.forecast._future import with_future
@@ -55,7 +55,7 @@ class Forecaster:
         self._recipe = recipe
         rngs = (nnx.Rngs((seed + index) % 2**32) for index in range(members))
         models = [Model("forecaster", Forecasting(recipe, network, each)) for each in rngs]
-        self.model = Team(models) if members > 1 else models[0]
+        self.model = EnsembleModel(models) if members > 1 else models[0]
         self.model.module.eval()
         self._predictor = Predictor(self.model, recipe, devices)
 
@@ -72,7 +72,7 @@ class Forecaster:
         return self._recipe.season
 
     def __repr__(self) -> str:
-        count = f"{len(self._predictor.models)} of " * isinstance(self.model, Team)
+        count = f"{len(self._predictor.models)} of " * isinstance(self.model, EnsembleModel)
         return (
             f"Forecaster({count}{self._recipe.network['model']}, {self._recipe.head} head, "
             f"horizon {self.horizon}, context {self.context}, season {self.season})"

@@ -13,7 +13,7 @@ from etils.epath import Path
 from jaxtrain._base import InputError, PathLike, writing
 from jaxtrain._model import Model
 from jaxtrain._parallel import DeviceChoice
-from jaxtrain._run import REFIT, RunFolder, load_run, put, read, run_path
+from jaxtrain._run import REFIT, RunFolder, load_run, read_file, run_path, write_file
 from jaxtrain.data import checksum
 from jaxtrain.forecast._calibration import Calibration
 from jaxtrain.forecast._forecaster import Forecaster
@@ -69,7 +69,7 @@ def finish(workdir: PathLike, source: str, calibrations: list[Any], *, refits: b
     else:
         each = [vars(calibration) for calibration in calibrations]
         fields = each[0] if len(each) == 1 else {"members": each}
-        put(folder / _CALIBRATION, json.dumps({"source": source, **fields}).encode())
+        write_file(folder / _CALIBRATION, json.dumps({"source": source, **fields}).encode())
     if refit_source(folder) not in (None, refits and source):
         RunFolder(folder).refit.remove()
 
@@ -79,7 +79,7 @@ def _read_calibrations(folder: Path, source: str) -> list[Calibration | None]:
     if not path.is_file():
         return []
     try:
-        fields = json.loads(read(path))
+        fields = json.loads(read_file(path))
         is_current = fields.pop("source") == source
         return [Calibration(**each) for each in fields.get("members", [fields]) if is_current]
     except (ValueError, KeyError, TypeError, AttributeError) as error:

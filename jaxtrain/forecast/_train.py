@@ -11,7 +11,7 @@ import numpy as np
 from jaxtrain._base import InputError, PathLike, note, suggest
 from jaxtrain._parallel import on_leader
 from jaxtrain._run import REFIT, Run, RunFolder
-from jaxtrain._train import Loss, Team, fit
+from jaxtrain._train import EnsembleModel, Loss, fit
 from jaxtrain.forecast import _saved
 from jaxtrain.forecast._forecaster import Forecaster
 from jaxtrain.forecast._held_out import HeldOut
@@ -46,6 +46,7 @@ def train(
     horizon: int,
     workdir: PathLike | None = None,
     weights: Callable[[Any], Any] | None = None,
+    on_epoch: Callable[[dict[str, Any]], object] | None = None,
     **options: Any,
 ) -> Forecaster:
     """Train one network on all the series in `data`, and return it ready to predict.
@@ -56,10 +57,12 @@ def train(
         workdir: The run folder.
         weights: Gives each training window's weight in the loss, from a frame with a row for
             each: `unique_id`, `ds` (its first forecast step) and any static columns.
+        on_epoch: Called with each epoch's record, but not in the refit. If it raises `jt.Stop`,
+            training ends as if the stopper had ended it.
         **options: The flags of `jaxtrain forecast train`, such as `model`, `season` and `known`.
     """
     chosen = check_options(options | {"horizon": horizon}, workdir)
-    return train_on(read_for_training(data, chosen), chosen, workdir, weights)
+    return train_on(read_for_training(data, chosen), chosen, workdir, weights, on_epoch)
 
 
 def check_options(keywords: dict[str, Any], workdir: PathLike | None) -> ForecastOptions:
@@ -89,17 +92,21 @@ def read_for_training(data: Any, options: ForecastOptions) -> Panel:
 
 
 def train_on(
-    panel: Panel, options: ForecastOptions, workdir: PathLike | None, weights: Any = None
+    panel: Panel,
+    options: ForecastOptions,
+    workdir: PathLike | None,
+    weights: Any = None,
+    on_epoch: Any = None,
 ) -> Forecaster:
     folder = None if workdir is None else RunFolder(workdir)
     with contextlib.ExitStack() as stack:
         if folder is not None:  # Until the refit is done.
             on_leader(lambda: stack.enter_context(folder.claim()))
-        return _train(panel, options, folder, weights)
+        return _train(panel, options, folder, weights, on_epoch)
 
 
 def _train(
-    panel: Panel, options: ForecastOptions, folder: RunFolder | None, weights: Any
+    panel: Panel, options: ForecastOptions, folder: RunFolder | None, weights: Any, on_epoch: Any
 ) -> Forecaster:
     lengths = training_lengths(panel, options.horizon, options.validation)
     recipe = make_recipe(panel, options)
@@ -112,7 +119,7 @@ def _train(
 
     network = find_network(options.model)
     forecaster = Forecaster(recipe, network, options.seed, options.devices, options.ensemble)
-    if isinstance(forecaster.model, Team):
+    if isinstance(forecaster.model, EnsembleModel):
         forecaster.model.learning_rates = options.member_lr or None
     note(
         f"Training {forecaster} on {len(training.origins):,} windows, and validating on "
@@ -126,6 +133,7 @@ def _train(
         _batches(training, options, weights),
         validation.in_order(),
         evaluate=None if options.monitor.endswith("loss") else held_out.metrics,
+        on_epoch=on_epoch,
         workdir=folder,
         config=recipe.as_config(),
         kind=_saved.KIND,
@@ -171,7 +179,7 @@ def _refit(
     runs = forecaster.run.members or [forecaster.run]
     lengths = [max(round(_REFIT_SHARE * (run.best_epoch or 1)), 1) for run in runs]
     epochs, rates = max(lengths), tuple(_REFIT_RATE * rate for rate in options.member_lr)
-    if isinstance(forecaster.model, Team):
+    if isinstance(forecaster.model, EnsembleModel):
         forecaster.model.epochs, forecaster.model.learning_rates = lengths, rates or None
     note(f"Refitting on all the data for {epochs} epochs.", options.progress)
     assert options.lr is not None

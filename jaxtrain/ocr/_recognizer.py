@@ -14,7 +14,7 @@ from rapidfuzz.distance import Levenshtein
 from jaxtrain._base import InputError, PathLike, local_path
 from jaxtrain._model import Model
 from jaxtrain._parallel import DeviceChoice
-from jaxtrain._run import Run, read, run_path
+from jaxtrain._run import Run, read_file, run_path
 from jaxtrain._text import read_text, unpack
 from jaxtrain._train import Forward
 from jaxtrain.ocr import _ctc, _decoding
@@ -158,7 +158,7 @@ class Recognizer:
             if self.run is None or self.run.workdir is None:
                 raise InputError("A kraken model has no training text. Give some: --ngram-text.")
             file = run_path(self.run.workdir) / TRAINING_TEXT
-            texts = unpack(read(file), str(file)).decode().split("\n")
+            texts = unpack(read_file(file), str(file)).decode().split("\n")
         elif file is not None:
             texts = read_text(local_path(file)).split("\n")
         known, display = self.codec.labels, self._recipe.text.to_display

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jaxtrain._base import PathLike, is_leader
-from jaxtrain._run import put, run_path
+from jaxtrain._run import run_path, write_file
 from jaxtrain._train import fit
 from jaxtrain.data import as_weights, checksum
 from jaxtrain.ocr import _ctc
@@ -35,6 +35,7 @@ def train(
     valid: Any = None,
     workdir: PathLike | None = None,
     weights: Callable[[Any], Any] | None = None,
+    on_epoch: Callable[[dict[str, Any]], object] | None = None,
     **options: Any,
 ) -> Recognizer:
     """Train a recogniser on transcribed lines, and return it at its best epoch.
@@ -46,6 +47,8 @@ def train(
         workdir: The run folder.
         weights: Gives each training line's weight in the loss, from a frame with its `name` and
             `text`.
+        on_epoch: Called with each epoch's record. If it raises `jt.Stop`, training ends as if the
+            stopper had ended it.
         **options: The flags of `jaxtrain ocr train`, such as `epochs`, `spec` and `load`.
     """
     chosen = OcrOptions.from_keywords(options)
@@ -73,7 +76,7 @@ def train(
     def save_text_once() -> None:
         if workdir is not None and is_leader():
             content = gzip.compress("\n".join(texts).encode(), mtime=0)
-            put(run_path(workdir) / TRAINING_TEXT, content)
+            write_file(run_path(workdir) / TRAINING_TEXT, content)
 
     def evaluate(_: object) -> dict[str, Any]:
         save_text_once()
@@ -96,6 +99,7 @@ def train(
         _ctc.objective,
         batches,
         evaluate=evaluate,
+        on_epoch=on_epoch,
         workdir=workdir,
         config=config,
         kind="ocr",

@@ -12,8 +12,17 @@ from jaxtrain.optim._estimators import (
     has_anchor,
     refresh,
 )
-from jaxtrain.optim._inspect import learning_rate, settings
+from jaxtrain.optim._inspect import injected_settings, learning_rate, proportional_rate
 from jaxtrain.optim._named import OPTIMIZERS, NamedOptimizer, named
+from jaxtrain.optim._optax import (
+    Optimizer,
+    as_optimizer,
+    describe_optimizer,
+    edit_copies,
+    evaluation_point,
+    extra_arguments,
+    has_evaluation_point,
+)
 from jaxtrain.optim._schedules import SCHEDULES, Rates
 
 __all__ = ["Estimator", "named"]

@@ -39,6 +39,10 @@ class Estimator:
         refresh_every: The most steps that `scsg` and `scott` take from one anchor.
         gamma: `scott` refreshes sooner, once the squared norm of a step's estimate is at most
             this share of the anchor gradient's.
+
+    Example:
+        >>> jt.optim.Estimator("scott", refresh_every=50)  # For fit(..., gradient=...).
+        Estimator(name='scott', refresh_every=50, gamma=0.25)
     """
 
     name: str = "plain"

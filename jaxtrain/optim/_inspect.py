@@ -1,15 +1,19 @@
 """Reading the settings of an Optax optimiser, which keeps them only in closures.
 
-This serves the logs and the check on resuming. Whatever can't be read is left out; training
-never depends on it.
+Whatever can't be read for certain is left out of the logs, or refused: it is never guessed.
 """
 
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import optax
+
+_CHAINS = ("chain", "with_extra_args_support")
+# These may follow the rate, since they scale as their input does.
+_LINEAR = {"trace", "ema", "identity", "reduce_on_plateau"}
 
 
 def settings(optimizer: optax.GradientTransformation) -> dict[str, Any]:
@@ -17,7 +21,7 @@ def settings(optimizer: optax.GradientTransformation) -> dict[str, Any]:
     found: dict[str, Any] = {}
     parts = []
     for part, captured in _closures(optimizer.update):
-        if part not in ("chain", "with_extra_args_support"):
+        if part not in _CHAINS:
             parts.append(part)
         label = f"{part}_{parts.count(part)}" if parts.count(part) > 1 else part
         for name, value in captured.items():
@@ -28,27 +32,67 @@ def settings(optimizer: optax.GradientTransformation) -> dict[str, Any]:
     return {"parts": " ".join(parts), "settings": found}
 
 
-def learning_rate(
-    optimizer: optax.GradientTransformation, state: optax.OptState, updates: jax.Array
-) -> Any:
-    """Return the rate of the update that led to `state`, or None if it can't be told.
+def parts_of(optimizer: optax.GradientTransformation) -> list[str]:
+    """Return the names of the transformations that it is made of, the outermost first."""
+    return settings(optimizer)["parts"].split()
 
-    `updates` is the number of updates before that one.
-    """
+
+def states_in(state: optax.OptState, *kinds: type) -> list[Any]:
+    """Find the states of some kinds of transformation, at any depth."""
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kinds))
+    return [node for node in nodes if isinstance(node, kinds)]
+
+
+def learning_rate(
+    optimizer: optax.GradientTransformation, before: optax.OptState, after: optax.OptState
+) -> Any:
+    """Return the rate of the update between two states, or None unless there is exactly one."""
     injected = optax.tree_utils.tree_get_all_with_path(
-        state, "learning_rate", filtering=lambda _, value: isinstance(value, jax.Array)
+        after, "learning_rate", filtering=lambda _, value: isinstance(value, jax.Array)
     )
     rates = [value for _, value in injected]
-    for part, captured in () if rates else _closures(optimizer.update):
-        if part == "scale" and isinstance(captured.get("step_size"), int | float):
-            rates.append(abs(captured["step_size"]))
-        elif part == "scale_by_schedule" and "step_size_fn" in captured:
-            rates.append(abs(captured["step_size_fn"](updates)))
-    return rates[0] if len(rates) == 1 else None
+    # A schedule counts for itself, since a wrapper may not pass every update on to it.
+    counts = [own.count for own in states_in(before, optax.ScaleByScheduleState)]
+    for part, captured in _closures(optimizer.update):
+        size = captured.get("step_size")
+        if part == "scale" and not (injected and isinstance(size, int | float) and abs(size) == 1):
+            rates.append(None if size is None else abs(size))
+        elif part == "scale_by_schedule":
+            schedule = captured.get("step_size_fn")
+            rates.append(abs(schedule(counts[0])) if schedule and counts else None)
+    if len(rates) != 1 or rates[0] is None:
+        return None
+    cuts = [own.scale for own in states_in(after, optax.contrib.ReduceLROnPlateauState)]
+    return math.prod(cuts, start=rates[0])
 
 
-def _closures(root: Callable) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield the maker's name and the captured values of each Optax function below `root`."""
+def proportional_rate(optimizer: optax.GradientTransformation) -> float | None:
+    """Return the optimiser's one constant rate, if its updates are in proportion to it."""
+    parts = parts_of(optimizer)
+    links = [part for part, _ in _closures(optimizer.update, within=_CHAINS) if part not in _CHAINS]
+    if parts.count("scale") != 1 or "scale" not in links or "scale_by_schedule" in parts:
+        return None
+    if not set(links[links.index("scale") + 1 :]) <= _LINEAR:
+        return None
+    rate = settings(optimizer)["settings"].get("learning_rate", 0)
+    return rate if rate > 0 else None
+
+
+def injected_settings(state: optax.OptState) -> list[tuple[str, Any]]:
+    """Return the constants that `inject_hyperparams` keeps in the state rather than in the code."""
+    return [
+        (name, value)
+        for own in states_in(state, optax.InjectStatefulHyperparamsState)
+        for name, value in [*sorted(own.hyperparams.items()), *injected_settings(own.inner_state)]
+        if name not in own.hyperparams_states
+    ]
+
+
+def _closures(root: Callable, within: Any = None) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the maker's name and the captured values of each Optax function below `root`.
+
+    With `within`, only functions of those makers are looked into.
+    """
     seen: set[int] = set()
     waiting: list[Any] = [root]
     while waiting:
@@ -64,5 +108,6 @@ def _closures(root: Callable) -> Iterator[tuple[str, dict[str, Any]]]:
             waiting.extend(reversed(node))
         elif inspect.isfunction(node) and (node.__module__ or "").startswith("optax."):
             captured = dict(inspect.getclosurevars(node).nonlocals)
-            yield node.__qualname__.partition(".")[0], captured
-            waiting.extend(reversed(captured.values()))
+            yield (part := node.__qualname__.partition(".")[0]), captured
+            if within is None or part in within:
+                waiting.extend(reversed(captured.values()))

@@ -45,8 +45,8 @@ class NamedOptimizer:
         steps = self.steps or run_steps
         if steps is None and self.schedule not in OPEN_ENDED:
             raise InputError(
-                f"The {self.schedule} schedule needs the length of the run, but the training "
-                "batches have no len(). Pass jt.optim.named(..., steps=N)."
+                f"The {self.schedule} schedule needs the length of the run, which is not known "
+                "here. Pass jt.optim.named(..., steps=N)."
             )
         return make_rates(self.schedule, self.lr, steps or 1, self.warmup)
 
@@ -88,7 +88,7 @@ def named(
     hold: Sequence[str] = (),
     hold_steps: int = 0,
 ) -> NamedOptimizer:
-    """Describe an optimiser and its schedule for `jt.fit`.
+    """Describe an optimiser and its schedule for `jt.fit` or `jt.Step`.
 
     Args:
         name: `sgd`, `adam`, `adamw`, `rmsprop` or `adagrad`.
@@ -103,6 +103,11 @@ def named(
         patience: `reduce-on-plateau` cuts after this many evaluations without improvement.
         hold: Paths of parameters, or of whole layers, that stay as they are at first.
         hold_steps: For how many steps they do.
+
+    Example:
+        >>> optimizer = jt.optim.named("adamw", lr=3e-3, schedule="cosine", warmup=100)
+        >>> optimizer.weight_decay
+        0.01
     """
     name = str(name).lower()
     schedule = str(schedule).lower().replace("_", "-")

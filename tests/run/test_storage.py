@@ -59,7 +59,7 @@ def bucket(tmp_path, monkeypatch):
 def test_the_stand_in_does_forbid_appending_and_renaming(bucket, monkeypatch):
     monkeypatch.setattr(_storage, "is_bucket", lambda _: False)
     with pytest.raises(AssertionError, match="renamed"):
-        _storage.put(_storage.run_path(bucket / "file"), b"")
+        _storage.write_file(_storage.run_path(bucket / "file"), b"")
 
 
 def test_a_run_resumes_past_an_unfinished_checkpoint_and_is_overwritten(bucket):

@@ -8,8 +8,8 @@ from regression import assert_same, fit, linear, mlp, snapshot, squared_error, t
 
 import jaxtrain as jt
 from jaxtrain._train import _loop, _step
-from jaxtrain._train._feed import deal
-from jaxtrain._train._gradient import only_if
+from jaxtrain._train._calls import deal
+from jaxtrain._train._skipping import only_if
 
 
 def least_squares_step(params, x, y, weights, lr, clip=np.inf):

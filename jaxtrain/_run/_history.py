@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxtrain._base import InputError, suggest
-from jaxtrain._run._report import Outcome
+from jaxtrain._model import Arrays
 from jaxtrain._run._stopper import EarlyStopping, StopperState
 
 # The history uses these names itself.
@@ -25,15 +25,25 @@ RESERVED = frozenset(
 )
 
 Record = dict[str, Any]
-"""One line of the history."""
+"""One evaluation in the history."""
 
 Totals = dict[str, list[Any]]
 """For each metric: its weighted total and its weight so far."""
 
 
+class StepMetrics(NamedTuple):
+    """What the steps of one call found. Every array has those steps on its first axis."""
+
+    logs: dict[str, Any]  # Such as `grad_norm`.
+    sums: dict[str, tuple[Any, Any]]  # The weighted total and the weight of each metric.
+
+
 @dataclasses.dataclass
-class Ledger:
-    """Where a run stands, its running sums, its stopper and its history."""
+class Progress:
+    """Where a run stands, its running sums, its stopper and its history.
+
+    Checkpoints store these fields by name, so they must stay as they are.
+    """
 
     epoch: int = 0  # Epochs completed.
     position: int = 0  # Batches done in the current epoch.
@@ -47,18 +57,27 @@ class Ledger:
     stopper: dict[str, Any] | None = None
     plateau: dict[str, Any] | None = None
     history: list[Record] = dataclasses.field(default_factory=list)
-    members: list["Ledger"] = dataclasses.field(default_factory=list)  # Of an ensemble.
+    members: list["Progress"] = dataclasses.field(default_factory=list)  # Of an ensemble.
     diverging: bool = False  # A member's streak has reached the limit,
     diverged: bool = False  # and it has been stopped.
 
     @classmethod
-    def from_data(cls, data: dict[str, Any]) -> "Ledger":
-        ledger = cls(**data)
-        ledger.members = [cls(**member) for member in data.get("members", ())]
-        return ledger
+    def from_data(cls, data: dict[str, Any]) -> "Progress":
+        progress = cls(**data)
+        progress.members = [cls(**member) for member in data.get("members", ())]
+        return progress
 
     def as_data(self) -> dict[str, Any]:
         return vars(self) | {"members": [vars(member) for member in self.members]}
+
+    @property
+    def each(self) -> list["Progress"]:
+        """The progress of each member of an ensemble, or of the lone model."""
+        return self.members or [self]
+
+    @property
+    def all_rows(self) -> int:
+        return sum(own.rows for own in self.each)
 
     @property
     def stopped_early(self) -> bool:
@@ -68,7 +87,7 @@ class Ledger:
 
     @property
     def best(self) -> Record | None:
-        """The line of the history that the stopper chose."""
+        """The record that the stopper chose."""
         index = self.stopper["best_epoch"] if self.stopper else 0
         return self.history[index - 1] if index else None
 
@@ -77,41 +96,79 @@ class Ledger:
         """Whether steps were taken since the last evaluation."""
         return self.step > (self.history[-1]["step"] if self.history else 0)
 
-    def absorb(self, outcome: Outcome) -> int:
+    def add_steps(self, metrics: StepMetrics) -> int:
         """Count the steps of one call. Returns the longest streak of skipped ones."""
-        facts = outcome.facts
-        good = facts["finite"] != 0
-        counted = good & (outcome.sums["loss"][1] != 0)
-        sums = outcome.sums | {"grad_norm": (facts["grad_norm"], counted.astype(float))}
+        logs = metrics.logs
+        good = logs["finite"] != 0
+        counted = good & (metrics.sums["loss"][1] != 0)
+        sums = metrics.sums | {"grad_norm": (logs["grad_norm"], counted.astype(float))}
         add_totals(self.totals, sums, good)
-        self.rows += int(facts["rows"].sum())
-        if "refreshed" in facts:
-            self.refreshes = (self.refreshes or 0) + int(facts["refreshed"].sum())
+        self.rows += int(logs["rows"].sum())
+        if "refreshed" in logs:
+            self.refreshes = (self.refreshes or 0) + int(logs["refreshed"].sum())
         self.skipped += int((~good).sum())
-        if "learning_rate" in facts:
-            self.learning_rate = float(facts["learning_rate"][-1])
+        if "learning_rate" in logs:
+            self.learning_rate = float(logs["learning_rate"][-1])
         # The lengths of the runs of skipped steps, the first of which began in an earlier call.
         edges = np.concatenate([[-1 - self.streak], np.flatnonzero(good), [len(good)]])
         streaks = np.diff(edges) - 1
         self.streak = int(streaks[-1])
         return int(streaks.max())
 
-    def record(self, epoch: int, scores: Record) -> Record:
-        """Return the history's next line."""
-        training = means(self.totals)
-        grad_norm = training.pop("grad_norm")
-        rate = {} if self.learning_rate is None else {"learning_rate": self.learning_rate}
-        return {
-            "epoch": epoch,
-            "step": self.step,
-            **training,
-            **scores,
-            **rate,
-            "grad_norm": grad_norm,
-            "skipped_steps": self.skipped,
-            "gradient_evaluations": self.rows,
-            **({} if self.refreshes is None else {"anchor_refreshes": self.refreshes}),
-        }
+    def add_record(
+        self, epoch: int, scores: Record, stopper: Any, plateau: Any
+    ) -> tuple[bool, bool]:
+        """Add an evaluation to the history. Say if it is the best, and if it is on a plateau."""
+        record = {"epoch": epoch, "step": self.step, **means(self.totals), **scores}
+        if self.learning_rate is not None:
+            record["learning_rate"] = self.learning_rate
+        record["grad_norm"] = record.pop("grad_norm")
+        record |= {"skipped_steps": self.skipped, "gradient_evaluations": self.rows}
+        if self.refreshes is not None:
+            record["anchor_refreshes"] = self.refreshes
+
+        judged = _judge(stopper, self.stopper, record), _judge(plateau, self.plateau, record)
+        (self.stopper, self.plateau), self.totals = judged, {}
+        self.history.append(record)
+        on_plateau = self.plateau is not None and self.plateau["should_stop"]
+        if self.plateau is not None and on_plateau:
+            self.plateau["wait"] = 0
+        return self.best is record, on_plateau
+
+    def sum_up(self, members: list[int]) -> None:
+        """For an ensemble, add the mean of the records that these members have just added."""
+        if self.members:
+            mean = _mean_record([self.members[index].history[-1] for index in members])
+            skipped = sum(own.skipped for own in self.members)
+            counters = {"skipped_steps": skipped, "gradient_evaluations": self.all_rows}
+            self.history.append(mean | counters)
+
+    def step_record(self, epoch: int, metrics: list[StepMetrics], members: list[int]) -> Record:
+        """Describe the last step of a call, for `on_step`."""
+        records = []
+        for logs, sums in (metrics[index] for index in members):
+            scores = means(
+                {name: [total[-1], weight[-1]] for name, (total, weight) in sums.items()}
+            )
+            shown = {x: float(logs[x][-1]) for x in ("learning_rate", "grad_norm") if x in logs}
+            records.append({"epoch": epoch, "step": self.step, **scores, **shown})
+        return _mean_record(records) if self.members else records[0]
+
+    def end_epoch(self, epoch: int, members: list[int]) -> None:
+        self.epoch, self.position = epoch, 0
+        for index in members:
+            self.each[index].epoch = epoch
+
+    def stop(self) -> None:
+        """End the run as its stopper would, even if it has none."""
+        for own in self.each:
+            own.stopper = (own.stopper or {"best_epoch": 0}) | {"should_stop": True}
+
+    def part_of(self, member: int, arrays: Arrays) -> Arrays:
+        """Return those of the model's variables that are this member's."""
+        if not self.members:
+            return arrays
+        return {name: x.copy() for name, x in arrays.items() if name.startswith(f"{member}/")}
 
 
 def add_totals(totals: Totals, sums: dict[str, Any], keep: Any = slice(None)) -> None:
@@ -136,8 +193,8 @@ def means(totals: Totals) -> Record:
         return {name: as_metric(np.divide(*parts)) for name, parts in totals.items()}
 
 
-def mean_record(records: list[Record]) -> Record:
-    """Sum up the members' lines: the mean of each metric's finite values."""
+def _mean_record(records: list[Record]) -> Record:
+    """Sum up the members' records: the mean of each metric's finite values."""
     line = {"epoch": records[0]["epoch"], "step": records[0]["step"], "members": len(records)}
     for name in [name for name in records[0] if name not in line]:
         values = np.ma.masked_invalid([record.get(name, np.nan) for record in records])
@@ -164,8 +221,10 @@ def check_monitor(monitor: str, metrics: dict[str, Any]) -> None:
     )
 
 
-def judge(stopper: EarlyStopping, state: dict[str, Any] | None, record: Record) -> dict[str, Any]:
+def _judge(stopper: EarlyStopping | None, state: Any, record: Record) -> Any:
     """Return the stopper's state, as JSON data, after it has seen `record`."""
+    if stopper is None:
+        return None
     check_monitor(stopper.monitor, record)
     before = StopperState(**state or _as_data(_init(stopper)))
     return _as_data(_update(stopper, before, record[stopper.monitor]))

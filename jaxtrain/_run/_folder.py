@@ -16,9 +16,9 @@ from jaxtrain._base import (
     versions,
     writing,
 )
-from jaxtrain._run import _checkpoints, _storage
-from jaxtrain._run._ledger import Record
-from jaxtrain._run._storage import GrowingFile, children, put, read, run_path
+from jaxtrain._run import _orbax, _storage
+from jaxtrain._run._history import Record
+from jaxtrain._run._storage import GrowingFile, children, read_file, run_path, write_file
 from jaxtrain._version import __version__
 
 FORMAT = 1
@@ -34,6 +34,8 @@ class RunFolder:
         self.name = str(path)
         self.path = run_path(path)
         self.checkpoints = self.path / "checkpoints"
+        self.snapshots = self.checkpoints / "state"
+        self.kept_epochs = self.checkpoints / "epochs"
         self.tensorboard = self.path / "tensorboard"
         self._info = self.path / "run.json"
         self._history = self.path / "history.jsonl"
@@ -62,7 +64,7 @@ class RunFolder:
             problem = "has no run.json" if self.path.exists() else "does not exist"
             raise MissingFileError(f"{self.name} {problem}. Give a folder that training wrote.")
         try:
-            info = json.loads(read(self._info))
+            info = json.loads(read_file(self._info))
             newer = info["format"] > FORMAT
             if not newer and not {"kind", "config", "status", "devices"} <= set(info):
                 raise ValueError("fields are missing")
@@ -83,7 +85,7 @@ class RunFolder:
 
     def write_info(self, info: dict[str, Any]) -> None:
         text = json.dumps(plain({"format": FORMAT, **info, "versions": versions()}), indent=2)
-        put(self._info, f"{text}\n".encode())
+        write_file(self._info, f"{text}\n".encode())
 
     def start_history(self, history: list[Record]) -> GrowingFile:
         return GrowingFile(self._history, b"".join(map(history_line, history)))
@@ -104,7 +106,7 @@ class RunFolder:
                 )
             self.read_info()
             return
-        for part in (self._history, self.checkpoints / "state", self.checkpoints / "epochs"):
+        for part in (self._history, self.snapshots, self.kept_epochs):
             if part.exists():
                 raise OccupiedError(
                     f"{self.name} has no run.json, so {part.relative_to(self.path)} may not be "
@@ -122,7 +124,8 @@ class RunFolder:
             if self.refit.holds_run() and self.refit.read_info()["kind"] == REFIT:
                 self.refit.remove()
             with writing(self.name):
-                _checkpoints.remove_all(self.checkpoints)
+                _orbax.remove(self.snapshots)
+                _orbax.remove(self.kept_epochs)
                 for file in children(self.tensorboard):
                     if file.match("events.out.tfevents.*.jaxtrain"):
                         file.unlink()

@@ -5,27 +5,27 @@ import time
 from typing import Any
 
 from jaxtrain._base import note
-from jaxtrain._run._ledger import RESERVED, Record
+from jaxtrain._run._history import RESERVED, Record
 
 _SECONDS_BETWEEN_LINES = 60
 
 
-class Progress:
+class ProgressBar:
     """Shows how a run is going. With `enabled` false, it shows nothing."""
 
-    def __init__(self, enabled: bool, epochs: int, steps_per_epoch: int | None, step: int) -> None:
-        self._enabled, self._epochs = enabled, epochs
+    def __init__(self, enabled: bool, epochs: int | None, steps: int | None, step: int) -> None:
+        """`epochs` and `steps` are the run's totals, where they are known."""
+        self._enabled, self._epochs, self._steps = enabled, epochs, steps
         self._last_line = time.monotonic()
-        self._total = steps_per_epoch and steps_per_epoch * epochs
-        self._bar = _open_bar(self._total, step) if enabled else None
+        self._bar = _open_bar(steps, step) if enabled else None
 
     def stepped(self, epoch: int, step: int) -> None:
         if self._bar is not None:
-            self._bar.set_description_str(f"epoch {epoch}/{self._epochs}", refresh=False)
+            self._bar.set_description_str(self._place(epoch, step), refresh=False)
             self._bar.update(step - self._bar.n)
         elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
-            total = f"/{self._total}" if self._total else ""
-            self.say(f"epoch {epoch}/{self._epochs}  step {step}{total}")
+            total = f"/{self._steps}" if self._steps else ""
+            self.say(self._place(epoch, step) + f"  step {step}{total}" * bool(self._epochs))
 
     def evaluated(self, record: Record, *, is_best: bool) -> None:
         scores = "  ".join(
@@ -36,7 +36,11 @@ class Progress:
         if self._bar is not None:
             self._bar.set_postfix_str(scores, refresh=False)
         else:
-            self.say(f"epoch {record['epoch']}/{self._epochs}  {scores}{'  (best)' * is_best}")
+            place = self._place(record["epoch"], record["step"])
+            self.say(f"{place}  {scores}{'  (best)' * is_best}")
+
+    def _place(self, epoch: int, step: int) -> str:
+        return f"epoch {epoch}/{self._epochs}" if self._epochs else f"step {step}/{self._steps}"
 
     def say(self, line: str) -> None:
         self._last_line = time.monotonic()

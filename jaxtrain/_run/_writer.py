@@ -1,0 +1,128 @@
+"""Keeping a run on disk while it trains: what a snapshot holds, when to save it, and the logs."""
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+from jaxtrain._base import writing
+from jaxtrain._model import Arrays, under
+from jaxtrain._run import _orbax
+from jaxtrain._run._checkpoints import Checkpoints
+from jaxtrain._run._folder import RunFolder, history_line
+from jaxtrain._run._history import Progress, Record
+from jaxtrain._run._orbax import Stored
+from jaxtrain._run._tensorboard import Board
+
+# A save costs as much as ten epochs of a small model, so quick epochs share one.
+SECONDS_BETWEEN_SAVES = 3.0
+SECONDS_BETWEEN_SAVES_WITHIN_AN_EPOCH = 120.0
+_GROUPS = ("latest", "best", "trainer")
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    """A run at one moment, on the host. One commit saves it all, the best epoch included."""
+
+    progress: Progress
+    latest: Arrays  # The model's variables.
+    best: Arrays  # The same at the stopper's best epoch, or empty.
+    trainer: Arrays  # The optimiser's state and the rest of the step's.
+    notes: dict[str, Any]  # What else a resume restores or checks, as JSON data.
+
+    def stored(self) -> Stored:
+        arrays = {f"{x}/{name}": array for x in _GROUPS for name, array in vars(self)[x].items()}
+        return Stored(arrays, self.notes | {"ledger": self.progress.as_data()})
+
+    @classmethod
+    def of(cls, stored: Stored) -> "Snapshot | None":
+        if stored.notes is None:
+            return None
+        latest, best, trainer = (under(group, stored.arrays) for group in _GROUPS)
+        return cls(Progress.from_data(stored.notes["ledger"]), latest, best, trainer, stored.notes)
+
+
+class _KeptEpochs(Checkpoints):
+    _SERIES = "epochs"
+
+
+class RunWriter:
+    """Writes one run's folder, which must be claimed."""
+
+    def __init__(
+        self, folder: RunFolder, checkpoints: Checkpoints, info: dict[str, Any], progress: Progress
+    ) -> None:
+        self._folder, self._checkpoints = folder, checkpoints
+        self._info, self._progress = info, progress
+        self._saved = self._mark()
+        self._opened, self._saved_at = time.monotonic(), -math.inf
+        if not progress.step:
+            folder.clear()
+        self._write_info(info["status"])
+        # A killed run may have logged and kept epochs that its last snapshot does not have.
+        self._history = folder.start_history(progress.history)
+        with writing(folder.checkpoints):
+            for epoch in _orbax.numbers_in(folder.kept_epochs):
+                if epoch > progress.epoch:
+                    _orbax.remove(folder.kept_epochs / str(epoch))
+            self._number = max(_orbax.numbers_in(folder.snapshots), default=0)
+        self._kept_epochs = _KeptEpochs(folder.checkpoints, keep=None)
+        self._board = Board(folder.tensorboard, info["config"], progress.step)
+
+    def log(self, record: Record, examples_per_second: float, media: dict[str, Any]) -> None:
+        """Add an evaluation to the history's file, and with its text and images to TensorBoard."""
+        self._history.add(history_line(record))
+        self._board.log(record, examples_per_second)
+        for name, item in media.items():
+            self._board.show(name, item, record["step"])
+
+    def keep_epoch(self, epoch: int, variables: Arrays) -> None:
+        self._checkpoints._wait()  # Orbax's writers share their state within a process.
+        arrays = {f"latest/{name}": array for name, array in variables.items()}
+        self._kept_epochs.save(epoch, Stored(arrays, {}))
+
+    def save_if_due(self, snapshot: Callable[[], Snapshot]) -> None:
+        """Start a save if it is time for one. Raises if an earlier one failed."""
+        if self._checkpoints._is_busy() or self._kept_epochs._is_busy():
+            return
+        now = time.monotonic()
+        if len(self._progress.history) > self._saved[0]:
+            due = now - self._saved_at >= SECONDS_BETWEEN_SAVES
+        else:
+            due = now - max(self._saved_at, self._opened) >= SECONDS_BETWEEN_SAVES_WITHIN_AN_EPOCH
+        if due:
+            self._save(snapshot())
+
+    def close(self, status: str, snapshot: Snapshot | None) -> None:
+        """Save what is unsaved, wait for the disk, and record how the run ended."""
+        try:
+            with contextlib.ExitStack() as stack:
+                for each in (self._history, self._board, self._kept_epochs, self._checkpoints):
+                    stack.callback(each.close)
+                if snapshot is not None:
+                    self._save(snapshot)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                self._write_info("failed")
+            raise
+        self._write_info(status)
+
+    def _save(self, snapshot: Snapshot) -> None:
+        if self._mark() != self._saved:
+            self._kept_epochs._wait()  # So that no snapshot comes before an epoch that it follows.
+            self._number += 1
+            self._checkpoints.save(self._number, snapshot.stored())
+            self._saved, self._saved_at = self._mark(), time.monotonic()
+
+    def _mark(self) -> tuple[int, ...]:
+        progress = self._progress
+        return len(progress.history), progress.step, progress.epoch, progress.stopped_early
+
+    def _write_info(self, status: str) -> None:
+        best = self._progress.best
+        outcome = {"stopped_early": self._progress.stopped_early, "best_epoch": None}
+        if best is not None:
+            outcome["best_epoch"] = best["epoch"]
+        self._folder.write_info(self._info | {"status": status} | outcome)

@@ -1,0 +1,262 @@
+"""Keeping a compiled step true to the user's models and code, or saying where it can't be."""
+
+import contextlib
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from jaxtrain._base import LOG, InputError, some
+from jaxtrain._model import (
+    Arrays,
+    Model,
+    assign,
+    has_chosen_mode,
+    mismatches,
+    statistics_held,
+    stored,
+)
+from jaxtrain._parallel import Devices, from_leader, gather, host_count, to_host
+from jaxtrain._train._calls import Call
+from jaxtrain._train._objective import Objective
+from jaxtrain._train._tracing import Trace, digest, trace
+from jaxtrain._train._watch import Watch
+from jaxtrain.data import checksum
+from jaxtrain.optim import NamedOptimizer, Optimizer, extra_arguments
+
+_CHANGES_BEFORE_A_WARNING = 10
+_USE_CONTEXT = "Compare with context.all_gather(x), and mask padding with context.real."
+
+
+class LiveObjective:
+    """Follows a model, the other models that its objective calls, and the code of both.
+
+    Attributes:
+        arrays: The model's variables, as the step last wrote or read them.
+        trainable: The names of those to train.
+        traces: Of the objective, by mode and source of batches.
+        optimizer_digest: Changes with an Optax optimiser's code and settings.
+    """
+
+    def __init__(
+        self, model: Model, objective: Objective, optimizer: Optimizer, devices: Devices
+    ) -> None:
+        self.model, self._objective, self._optimizer = model, objective, optimizer
+        self._devices = devices
+        self.traces: dict[tuple[bool, Any], Trace] = {}
+        self._said: set[str] = set()
+        self._changes = 0
+        self._others: dict[str, Arrays] = {}
+        self._others_seen: list[Any] = []  # What `_others` was made from,
+        self._others_at_write: list[Any] = []  # and what they held at the last `write`.
+        self._look()
+        self._note(model.get_parameters(grad_only=False))
+        objective.pure.warn_of_overruled_modes()
+
+    def start(self) -> None:
+        """Take the model's variables as they are, and in every process those of process 0."""
+        self.refresh()
+        _share(self.model)
+        self._note(self.model.get_parameters(grad_only=False))
+        warn_if_sharded(self.model)
+
+    def write(self, arrays: Arrays) -> None:
+        if not has_chosen_mode(self.model):
+            self._objective.pure.keep_frozen_modes()
+            self.model.eval()
+        assign(self.model, arrays)
+        self._note(arrays)
+
+    @contextlib.contextmanager
+    def evaluation_mode(self) -> Iterator[None]:
+        """For callbacks. Calling any of the models then leaves its statistics alone."""
+        pure = self._objective.pure
+        pure.keep_frozen_modes()
+        self.model.eval()
+        with contextlib.ExitStack() as stack:
+            for other in pure.called:
+                if not has_chosen_mode(other):
+                    other.eval()
+            for model in (self.model, *pure.called):
+                stack.enter_context(statistics_held(model))
+            yield
+
+    def has_changed(self) -> bool:
+        return self._watch.changed() is not None
+
+    def take_edits(self) -> tuple[Arrays, Arrays] | None:
+        """Return the variables before and after the user's edits, or None if no model has any."""
+        if self._is_unedited() and _same(self._other_variables, self._others_at_write):
+            return None
+        before = self.arrays
+        self._note(self.model.get_parameters(grad_only=False))
+        self._check_layers(before)
+        return before, self.arrays
+
+    def others(self) -> dict[str, Arrays]:
+        """Return the other models' variables as they are now, on the devices."""
+        if not _same(self._other_variables, self._others_seen):
+            self._others = self._devices.replicate(self._objective.current_arrays()[1], copy=False)
+            self._others_seen = _values(self._other_variables)
+        return self._others
+
+    def trace(self, call: Call, *, training: bool) -> Trace:
+        """Trace the objective on a call's batch, once, and warn of what would train wrongly."""
+        if (training, call.gather) in self.traces:
+            return self.traces[training, call.gather]
+        if training and not self.trainable:
+            name = self.model.scope_name
+            raise InputError(f"Model {name!r} has no trainable parameters. Unfreeze some.")
+        known = self._objective.pure.others
+        found = trace(self._objective, call.batch_shapes(), self._devices.total, training=training)
+        self.traces[training, call.gather] = found
+        for label, other in self._objective.pure.others.items():
+            if label not in known:
+                _share(other)
+                warn_if_sharded(other)
+        self._warn_of_bare_modules(found)
+        self._warn_of_split_batches(found, micro_batches=call.weights.shape[-2])
+        self._look()
+        self.warn_of_padding(call)
+        return found
+
+    def refresh(self) -> bool:
+        """Look for changes of code, attributes and freezing. Say whether to compile again."""
+        if (name := self._watch.changed()) is None:
+            return False
+        self._changes += 1
+        if self._changes == _CHANGES_BEFORE_A_WARNING:
+            LOG.warning(
+                "%s keeps changing, and each change traces or compiles the step again. Compute it "
+                "from context.step, or keep it in the batch or in an nnx.Variable.",
+                name,
+            )
+        self._check_layers(self.arrays)
+        before = self.digests()
+        for key, old in self.traces.items():
+            training, _ = key
+            self.traces[key] = trace(
+                self._objective, old.batch, self._devices.total, training=training
+            )
+        self._look()
+        return self.digests() != before
+
+    def digests(self) -> list[Any]:
+        return [self.optimizer_digest, self.trainable, *(x.digest for x in self.traces.values())]
+
+    def warn_of_unread_edits(self) -> None:
+        if not self._is_unedited():
+            self._warn(
+                f"Model {self.model.scope_name!r} was changed, but a step trains its state. To take "
+                "the change over, use state = step.read(state)."
+            )
+
+    def warn_of_padding(self, call: Call) -> None:
+        compares = any(each.compares_rows for each in self.traces.values())
+        if compares and not self._objective.takes_context and not call.weights.all():
+            self._warn(
+                "The objective compares the rows of a batch, and a short batch is padded on the "
+                f"device by repeating rows. {_USE_CONTEXT}"
+            )
+
+    def _look(self) -> None:
+        """List anew all that the step depends on."""
+        pure = self._objective.pure
+        self.trainable = set(pure.model.get_parameters())
+        self._variables = list(stored(self.model.module).values())
+        self._other_variables = [x for m in pure.others.values() for x in stored(m.module).values()]
+        self.optimizer_digest = _optimizer_digest(self._optimizer, pure.model.get_parameters())
+        roots = {"objective": self._objective.function, "optimizer": self._optimizer}
+        live: list[nnx.Variable] = []
+        for index, model in enumerate([self.model, *pure.called]):
+            roots[f"{model.scope_name}{' ' * index}"] = model.module
+            roots[f"The mode of model {index}"] = vars(model)
+            live += [variable for _, variable in nnx.iter_graph(model.module)]
+        self._watch = Watch(roots, live)
+
+    def _note(self, arrays: Arrays) -> None:
+        self.arrays = arrays
+        self._noted = _values(self._variables)
+        self._others_at_write = _values(self._other_variables)
+
+    def _is_unedited(self) -> bool:
+        return _same(self._variables, self._noted)
+
+    def _check_layers(self, before: Arrays) -> None:
+        if problems := mismatches(before, self.model.get_parameters(grad_only=False), "the state"):
+            raise InputError(
+                f"The layers of model {self.model.scope_name!r} were changed during training: "
+                f"{some(problems, 3, '; ')}. Start a new fit, or a new jt.Step, for them."
+            )
+
+    def _warn_of_split_batches(self, found: Trace, micro_batches: int) -> None:
+        if found.compares_rows and self._devices.total > 1:
+            self._warn(
+                "The objective compares the rows of a batch, but each device sees only its own, so "
+                f"the loss depends on the number of devices. {_USE_CONTEXT}"
+            )
+        if micro_batches > 1 and (found.compares_rows or "all_gather" in found.primitives):
+            self._warn(
+                "The objective compares the rows of a batch, but with accumulate it sees only one "
+                "part of them at a time. Use accumulate=1 for the loss of the whole batch."
+            )
+
+    def _warn_of_bare_modules(self, found: Trace) -> None:
+        constants = set(map(id, found.constants))
+        for name, variable in Watch({"objective": self._objective.function}).variables:
+            if id(variable.get_raw_value()) in constants:
+                self._warn(
+                    f"The objective uses {name} outside a jt.Model. It is compiled in, so it is not "
+                    "trained, saved or put in evaluation mode, and each change compiles again. "
+                    "Use `net`, or call the jt.Model rather than its .module."
+                )
+                return
+
+    def _warn(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            LOG.warning("%s", message)
+
+
+def warn_if_sharded(model: Model) -> None:
+    arrays = model.get_parameters(grad_only=False)
+    if sharded := [name for name, x in arrays.items() if not x.is_fully_replicated]:
+        LOG.warning(
+            "Model %r has sharded parameters (%s), but jaxtrain is data-parallel: they are "
+            "gathered, and each device holds all of them.",
+            model.scope_name,
+            some(sharded, 3),
+        )
+
+
+def _values(variables: list[nnx.Variable]) -> list[Any]:
+    return [variable.get_raw_value() for variable in variables]
+
+
+def _same(variables: list[nnx.Variable], values: list[Any]) -> bool:
+    return len(variables) == len(values) and all(map(operator.is_, _values(variables), values))
+
+
+def _share(model: Model) -> None:
+    """Give every process's model the variables of process 0's."""
+    if host_count() > 1:
+        arrays = to_host(model.get_parameters(grad_only=False))
+        if len(set(gather(checksum(arrays)))) > 1:
+            assign(model, from_leader(None, arrays)[1])
+
+
+def _optimizer_digest(optimizer: Optimizer, params: Arrays) -> str | None:
+    """A named optimiser has no code, and a run records its settings."""
+    if isinstance(optimizer, NamedOptimizer) or not params:
+        return None
+
+    def first_update(params: Any, loss: jax.Array) -> Any:
+        extra = extra_arguments(optimizer, loss, params, lambda params: (loss, params))
+        update = optax.with_extra_args_support(optimizer).update
+        return update(params, optimizer.init(params), params, **extra)
+
+    return digest(jax.make_jaxpr(first_update)(params, jnp.zeros(())))

@@ -1,0 +1,172 @@
+"""What one training step computes: forward, gradient, sum over devices, update.
+
+Each device adds up its rows' weighted losses, their gradients and their weights. Those sums are
+added over micro-batches and devices and divided once, so the result does not depend on how the
+batch was cut up. All of this runs inside `pmap`.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxtrain._model import Arrays
+from jaxtrain._parallel import AXIS, sum_over_devices
+from jaxtrain._train._objective import LossFunction, Sums, divided
+from jaxtrain.optim import edit_copies, evaluation_point, extra_arguments, global_norm
+
+
+class State(NamedTuple):
+    """All that training carries from step to step. It is the same on every device."""
+
+    params: Arrays  # The trainable parameters.
+    variables: Arrays  # Batch statistics and frozen parameters.
+    optimizer: optax.OptState
+    step: jax.Array  # Batches so far.
+    updates: jax.Array  # Those of them that were not skipped.
+    rate_scale: jax.Array  # A factor on each update, which reduce-on-plateau cuts.
+    seed: jax.Array
+    extras: dict[str, Any]  # What the wrappers of the step keep, each under its own name.
+
+
+class Shard(NamedTuple):
+    """One device's share of a batch. Shapes start with (micro-batches, rows)."""
+
+    inputs: Any  # The rows themselves, or their indices in data that is on the device.
+    weights: jax.Array  # 0 for padding.
+
+
+class Gradient(NamedTuple):
+    """What was found on a whole batch."""
+
+    grads: Arrays  # Of the weighted mean loss.
+    variables: Arrays  # With the new batch statistics.
+    sums: Sums
+    logs: dict[str, jax.Array]  # Such as `grad_norm`, for the history.
+
+
+class PureStep(NamedTuple):
+    """A step as pure functions. An extra takes one of these, and returns one with some wrapped."""
+
+    init: Callable[[Arrays, Arrays, jax.Array], State]
+    gradient: Callable[[State, Shard], tuple[State, Gradient]]
+    update: Callable[[State, Gradient, Shard], State]
+    eval_params: Callable[[State], Arrays]  # Those to evaluate, save and give to the model.
+    edit: Callable[[State, Callable[[Arrays], Arrays]], State]  # Applies a user's change to them.
+
+
+def train_step(step: PureStep, state: State, shard: Shard) -> tuple[State, Gradient]:
+    state, gradient = step.gradient(state, shard)
+    state = step.update(state, gradient, shard)
+    return state._replace(step=state.step + 1), gradient
+
+
+def plain_step(
+    loss_function: LossFunction,
+    optimizer: optax.GradientTransformation,
+    *,
+    clip_norm: float | None = None,
+    may_loop: bool = False,
+) -> PureStep:
+    """`may_loop` allows a device loop over the micro-batches, which are otherwise unrolled."""
+    # Forward and backward, on one micro-batch. With `jit`, the network is traced only once.
+    backward = jax.jit(jax.grad(loss_function, has_aux=True))
+
+    def gradient(state: State, shard: Shard) -> tuple[State, Gradient]:
+        key = device_key(state.seed, state.step, training=True)
+
+        def micro_batch(variables: Arrays, index: Any) -> tuple[Arrays, Any]:
+            inputs, weights = jax.tree.map(lambda x: x[index], shard)
+            grads, (sums, statistics) = backward(
+                state.params, variables, inputs, weights, jax.random.fold_in(key, index), state.step
+            )
+            rows = jnp.sum(weights != 0, dtype=float)
+            return variables | _mean_over_devices(statistics, variables, rows), (grads, sums, rows)
+
+        variables, totals = _accumulate(micro_batch, state.variables, len(shard.weights), may_loop)
+        grads, sums, rows = sum_over_devices(totals)
+        grads = divided(grads, sums["loss"].weight)
+        logs = {"rows": rows, "grad_norm": global_norm(grads)}
+        return state, Gradient(grads, variables, sums, logs)
+
+    def update(state: State, found: Gradient, shard: Shard) -> State:
+        def value_and_grad(params: Arrays) -> tuple[jax.Array, Arrays]:  # For line searches.
+            _, there = gradient(state._replace(params=params), shard)
+            return divided(*there.sums["loss"]), there.grads
+
+        grads = _clipped(found.grads, found.logs["grad_norm"], clip_norm)
+        extra = extra_arguments(optimizer, divided(*found.sums["loss"]), grads, value_and_grad)
+        updates, optimizer_state = optax.with_extra_args_support(optimizer).update(
+            grads, state.optimizer, state.params, **extra
+        )
+        return state._replace(
+            params=optax.apply_updates(state.params, optax.tree.scale(state.rate_scale, updates)),
+            variables=found.variables,
+            optimizer=optimizer_state,
+            updates=state.updates + 1,
+        )
+
+    def init(params: Arrays, variables: Arrays, seed: jax.Array) -> State:
+        zero, one = jnp.int32(0), jnp.float32(1)
+        return State(params, variables, optimizer.init(params), zero, zero, one, seed, extras={})
+
+    def eval_params(state: State) -> Arrays:
+        return evaluation_point(state.optimizer, state.params)
+
+    def edit(state: State, change: Callable[[Arrays], Arrays]) -> State:
+        return state._replace(
+            params=change(state.params),
+            variables=change(state.variables),
+            optimizer=edit_copies(state.optimizer, change),
+        )
+
+    return PureStep(init, gradient, update, eval_params, edit)
+
+
+def device_key(seed: jax.Array, step: jax.Array, *, training: bool) -> jax.Array:
+    """Return a key for this step, device and mode. No random state is carried along."""
+    key = jax.random.fold_in(jax.random.key(seed), step)
+    return jax.random.fold_in(key, 2 * jax.lax.axis_index(AXIS) + int(training))
+
+
+def _accumulate(micro_batch: Callable, variables: Arrays, count: int, may_loop: bool) -> Any:
+    """Add up what `micro_batch(variables, index)` gives, passing the variables along."""
+
+    def add(index: Any, carry: tuple[Arrays, Any]) -> tuple[Arrays, Any]:
+        # Without the barrier, XLA may hold the activations of all unrolled micro-batches at once.
+        (variables, so_far), index = jax.lax.optimization_barrier((carry, index))
+        variables, more = micro_batch(variables, index)
+        return variables, optax.tree.add(so_far, more)
+
+    carry = micro_batch(variables, 0)
+    if may_loop and count > 2:
+        return jax.lax.fori_loop(1, count, add, carry)
+    for index in range(1, count):
+        carry = add(index, carry)
+    return carry
+
+
+def _mean_over_devices(statistics: Arrays, before: Arrays, rows: jax.Array) -> Arrays:
+    """Make new statistics the same on every device: their mean, weighted by real rows."""
+    if not statistics:
+        return {}
+    all_rows = jax.lax.psum(rows, AXIS)
+
+    def merge(new: jax.Array, old: jax.Array) -> jax.Array:
+        new = jnp.asarray(new, old.dtype)
+        if jnp.issubdtype(old.dtype, jnp.inexact):
+            merged = jax.lax.psum(jnp.where(rows > 0, new * (rows / all_rows), 0), AXIS)
+        else:
+            merged = jax.lax.pmax(new, AXIS)
+        return jnp.where(all_rows > 0, merged, old).astype(old.dtype)
+
+    return {name: merge(new, before[name]) for name, new in statistics.items()}
+
+
+def _clipped(grads: Arrays, norm: jax.Array, clip_norm: float | None) -> Arrays:
+    if clip_norm is None:
+        return grads
+    shrink = clip_norm / jnp.maximum(norm, clip_norm)
+    return jax.tree.map(lambda x: (shrink * x).astype(x.dtype), grads)

@@ -1,0 +1,43 @@
+"""An extra of the step: skip the update if anything is not finite, or the batch has no weight."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxtrain._train._objective import divided
+from jaxtrain._train._plain_step import Gradient, PureStep, Shard, State
+
+
+def with_skipping(step: PureStep, *, on_cpu: bool) -> PureStep:
+    def gradient(state: State, shard: Shard) -> tuple[State, Gradient]:
+        state, found = step.gradient(state, shard)
+        statistics = [x for name, x in found.variables.items() if x is not state.variables[name]]
+        checked = divided(*found.sums["loss"]), found.logs["grad_norm"], *statistics
+        finite = jnp.stack([jnp.isfinite(x).all() for x in checked]).all()
+        return state, found._replace(logs=found.logs | {"finite": finite})
+
+    def update(state: State, found: Gradient, shard: Shard) -> State:
+        # A batch without weight has nothing to teach, and momentum must not move on it.
+        accept = found.logs["finite"] & (found.sums["loss"].weight != 0)
+        return only_if(accept, lambda x: step.update(x, found, shard), state, branch=on_cpu)
+
+    return step._replace(gradient=gradient, update=update)
+
+
+def only_if(condition: jax.Array, change: Callable, tree: Any, *, branch: bool) -> Any:
+    """Return `change(tree)`, in the dtypes of `tree`, or else `tree`.
+
+    A CPU does less with a `branch`. An accelerator would wait for it, so it computes and selects.
+    """
+
+    def select(new: Any, old: jax.Array) -> jax.Array:
+        return old if new is old else jnp.where(condition, new, old).astype(old.dtype)
+
+    def cast(new: Any, old: jax.Array) -> jax.Array:
+        return new if jnp.result_type(new) == old.dtype else jnp.asarray(new, old.dtype)
+
+    if not branch:
+        return jax.tree.map(select, change(tree), tree)
+    return jax.lax.cond(condition, lambda x: jax.tree.map(cast, change(x), x), lambda x: x, tree)

@@ -1,0 +1,132 @@
+"""Noticing when something that a compiled function has read is changed.
+
+JAX compiles a module's attributes, and an objective's globals and closure, into the program. A
+`Watch` lists them, and can tell in microseconds whether any has since been replaced.
+"""
+
+import functools
+import operator
+import sys
+import types
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from jaxtrain._model import Model
+
+_LIBRARIES = {*sys.stdlib_module_names, "jax", "jaxlib", "flax", "optax", "numpy", "jaxtrain"}
+_MOST_ITEMS = 256  # Of a list, a dict or a NumPy array. A larger one is taken to be data.
+_MOST_DEPTH = 8
+
+Reader = Callable[[], Any]
+
+
+class Watch:
+    """Follows all that can be reached from `roots`, apart from the `live` variables' values.
+
+    Attributes:
+        variables: The Flax variables that were reached, each with the first name that led to it.
+    """
+
+    def __init__(self, roots: Mapping[str, Any], live: Collection[nnx.Variable] = ()) -> None:
+        self._live = set(map(id, live))
+        self._names: set[str] = {"__call__"}  # Those that the code mentions.
+        known = 0
+        while known < len(self._names):  # A function that is found may lead to more attributes.
+            known = len(self._names)
+            self._seen: dict[int, Any] = {}
+            self._readers: dict[Reader, str] = {}
+            self._contents: dict[Reader, tuple[str, bytes]] = {}
+            self.variables: list[tuple[str, nnx.Variable]] = []
+            for name, root in roots.items():
+                self._visit(root, name, 0)
+        self._values = [read() for read in self._readers]
+
+    def changed(self) -> str | None:
+        """Return the name of something that has changed, if anything has."""
+        if not all(map(operator.is_, map(operator.call, self._readers), self._values)):
+            for (read, name), old in zip(self._readers.items(), self._values, strict=True):
+                new = read()
+                if new is not old and not (type(new) is type(old) in (int, float) and new == old):
+                    return name
+        for read, (name, content) in self._contents.items():
+            if read() != content:
+                return name
+        return None
+
+    def _visit(self, value: Any, name: str, depth: int) -> None:
+        if id(value) in self._seen or depth > _MOST_DEPTH or isinstance(value, Model):
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, np.ndarray) and value.size <= _MOST_ITEMS:
+            self._contents[value.tobytes] = name, value.tobytes()
+        elif isinstance(value, nnx.Variable):
+            self.variables.append((name, value))
+            self._readers[partial(value.has_metadata, "frozen")] = name
+            if id(value) not in self._live:
+                self._readers[value.get_raw_value] = name
+        else:
+            for part, read in self._parts(value, name):
+                self._readers[read] = part
+                self._visit(read(), part, depth + (not isinstance(value, nnx.Module)))
+
+    def _parts(self, value: Any, name: str) -> Iterator[tuple[str, Reader]]:
+        if isinstance(value, types.FunctionType):
+            yield from self._parts_of_function(value)
+        elif isinstance(value, types.MethodType):
+            yield from ((name, partial(getattr, value, x)) for x in ("__func__", "__self__"))
+        elif isinstance(value, functools.partial):
+            yield from ((name, partial(getattr, value, x)) for x in ("func", "args", "keywords"))
+        elif isinstance(value, dict) and len(value) <= _MOST_ITEMS:
+            yield from ((f"{name}[{key!r}]", partial(value.get, key)) for key in list(value))
+        elif isinstance(value, list | tuple) and len(value) <= _MOST_ITEMS:
+            yield from ((f"{name}[{i}]", partial(_item, value, i)) for i in range(len(value)))
+        elif hasattr(type(value), "__dict__") and hasattr(value, "__dict__"):
+            yield from self._parts_of_object(value, name)
+
+    def _parts_of_function(self, function: types.FunctionType) -> Iterator[tuple[str, Reader]]:
+        code = function.__code__
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            yield name, partial(_content, cell)
+        if not _is_library(function.__module__):
+            mentioned = _names_in(code)
+            self._names |= mentioned
+            for part in ("__code__", "__defaults__", "__kwdefaults__"):
+                yield function.__name__, partial(getattr, function, part)
+            for name in sorted(mentioned & function.__globals__.keys()):
+                yield name, partial(function.__globals__.get, name)
+
+    def _parts_of_object(self, value: Any, name: str) -> Iterator[tuple[str, Reader]]:
+        if isinstance(value, types.ModuleType) and _is_library(value.__name__):
+            return
+        classes = value.__mro__ if isinstance(value, type) else type(value).__mro__
+        holders = [vars(each) for each in classes if not _is_library(each.__module__)]
+        for attributes in holders if isinstance(value, type) else [vars(value), *holders]:
+            # A Flax layer's own code is not read, so any of its attributes may matter.
+            takes_all = isinstance(value, nnx.Pytree) and isinstance(attributes, dict)
+            for key in list(attributes):
+                if key in self._names or (takes_all and not key.startswith("_pytree")):
+                    yield f"{name}.{key}", partial(attributes.get, key)
+
+
+def _is_library(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in _LIBRARIES
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    inner = (_names_in(x) for x in code.co_consts if isinstance(x, types.CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _item(items: Any, index: int) -> Any:
+    return items[index] if index < len(items) else None
+
+
+def _content(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # It is not assigned yet.
+        return None
