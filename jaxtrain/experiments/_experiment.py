@@ -12,7 +12,29 @@ DEFAULT_EXPERIMENT = "default"
 
 
 class Experiment:
-    """The recorders in `root/name`. Making one touches nothing on disk."""
+    """The recorders in `root/name`. Making one touches nothing on disk.
+
+    Args:
+        name: The experiment's folder.
+        root: The folder of all experiments.
+
+    Example:
+        >>> task = {
+        ...     "model": {"class": "forecaster", "kwargs": {"horizon": 4}},
+        ...     "dataset": {"class": "series", "kwargs": {"data": "sales.csv"}},
+        ... }
+        >>> def pretend(task, recorder):
+        ...     recorder.log_metrics(mase=1 + task["model"]["kwargs"]["seed"])
+        >>> trainer = jt.experiments.LocalTrainer("sales", progress=False)
+        >>> recorders = trainer(jt.experiments.seeds(task, 2), pretend)
+        >>> experiment = jt.experiments.Experiment("sales")
+        >>> experiment.table()[["status", "model.kwargs.seed", "mase"]].sort_values("mase")
+             status  model.kwargs.seed  mase
+        0  finished                  0     1
+        1  finished                  1     2
+        >>> experiment.recorders(where=lambda x: x.metrics["mase"] < 2) == recorders[:1]
+        True
+    """
 
     def __init__(self, name: str = DEFAULT_EXPERIMENT, root: PathLike = DEFAULT_ROOT) -> None:
         check_name("An experiment", name)
@@ -20,6 +42,7 @@ class Experiment:
         self.path = self.root / name
 
     def recorder(self, id: str) -> Recorder:
+        """Open the recorder with this id. Raises if there is none."""
         check_name("A recorder", id)
         return Recorder(self.path / id)
 
@@ -49,7 +72,20 @@ class Experiment:
 
 
 def list_experiments(root: PathLike = DEFAULT_ROOT) -> list[Experiment]:
-    """Return the experiments under `root`, by name."""
+    """Return the experiments under `root`, by name.
+
+    Args:
+        root: The folder of all experiments. A folder in it without a recorder is left out.
+
+    Example:
+        >>> task = {
+        ...     "model": {"class": "forecaster", "kwargs": {"horizon": 4}},
+        ...     "dataset": {"class": "series", "kwargs": {"data": "sales.csv"}},
+        ... }
+        >>> recorders = jt.experiments.LocalTrainer("sales", delay=True).train(task)
+        >>> jt.experiments.list_experiments()
+        [Experiment(sales, 1 recorders, in ...runs)]
+    """
     folders = sorted(local_path(root).glob("[!.]*/"))
     return [Experiment(x.name, root) for x in folders if any(x.glob("[!.]*/recorder.json"))]
 

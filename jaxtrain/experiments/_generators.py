@@ -15,6 +15,16 @@ def grid(tasks: Any, values: Mapping[str, Iterable[Any]]) -> list[Task]:
     Args:
         tasks: One task or a list.
         values: Lists by dotted key, such as `{"model.kwargs.lr": [1e-3, 1e-2]}`.
+
+    Example:
+        >>> task = {"model": "forecaster", "dataset": "series"}
+        >>> values = {"model.kwargs.horizon": [4, 8], "model.kwargs.lr": [0.1, 0.01]}
+        >>> for each in jt.experiments.grid(task, values):
+        ...     print(each["model"]["kwargs"])
+        {'horizon': 4, 'lr': 0.1}
+        {'horizon': 4, 'lr': 0.01}
+        {'horizon': 8, 'lr': 0.1}
+        {'horizon': 8, 'lr': 0.01}
     """
     if not isinstance(values, Mapping):
         raise InputError(f"A grid must map dotted keys to lists; got {values!r:.60}.")
@@ -28,7 +38,18 @@ def grid(tasks: Any, values: Mapping[str, Iterable[Any]]) -> list[Task]:
 
 
 def seeds(tasks: Any, values: int | Iterable[int], key: str = "model.kwargs.seed") -> list[Task]:
-    """Return a copy of each task for each of these seeds, or for that many from 0."""
+    """Return a copy of each task for each seed.
+
+    Args:
+        tasks: One task or a list.
+        values: The seeds, or how many to count from 0.
+        key: The dotted key that takes the seed.
+
+    Example:
+        >>> task = {"model": "forecaster", "dataset": "series"}
+        >>> [each["model"]["kwargs"] for each in jt.experiments.seeds(task, 3)]
+        [{'seed': 0}, {'seed': 1}, {'seed': 2}]
+    """
     if not isinstance(values, Iterable):
         check_count("seeds", values)
         values = range(values)

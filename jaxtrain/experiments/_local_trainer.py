@@ -17,10 +17,28 @@ class LocalTrainer(Trainer):
 
     Args:
         experiment: The folder under `root` that gets the recorders.
+        root: The folder of all experiments.
         delay: `train` only records the tasks, and `end_train` fits them.
         spawn: Fit each task in a new process, which frees its memory when it ends.
-        train_func, end_train_func: The defaults of `train` and `end_train`.
+        train_func: The default of `train`.
+        end_train_func: The default of `end_train`.
         progress: Name each task on standard error.
+
+    Example:
+        >>> pd.DataFrame({"y": np.tile([10, 20, 30, 40], 17)}).to_csv("sales.csv", index=False)
+        >>> options = {"horizon": 4, "season": 4, "model": "seasonal-naive", "epochs": 1}
+        >>> task = {
+        ...     "model": {"class": "forecaster", "kwargs": options},
+        ...     "dataset": {"class": "series", "kwargs": {"data": "sales.csv"}},
+        ...     "record": ["forecast-metrics"],
+        ... }
+        >>> trainer = jt.experiments.LocalTrainer("sales", delay=True, progress=False)
+        >>> (recorder,) = trainer.train(task)
+        >>> recorder.status
+        'scheduled'
+        >>> (recorder,) = trainer.end_train(recorder)
+        >>> recorder.status, round(recorder.metrics["mae"], 1)
+        ('finished', 0.0)
     """
 
     def __init__(

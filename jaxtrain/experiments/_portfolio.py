@@ -25,12 +25,34 @@ def portfolio_backtest(
     Args:
         predictions: A frame with `date`, `instrument`, `score`, and `next_return`: the return over
             the period after that date. Without that column, `label` is taken to be it.
-        buy_cost, sell_cost: Shares of the value that is traded.
+        top: How many instruments to hold.
+        drop: The most holdings to replace in a period.
+        buy_cost: A share of the value that is bought.
+        sell_cost: A share of the value that is sold.
+        periods_per_year: Dates in a year, for the annual figures.
 
     Returns:
         `return` (after costs), `cost`, `turnover`, `benchmark` and `excess`, by the date of the
         scores. The metrics are `annual_excess_return`, `information_ratio`, `max_drawdown` (of the
         summed excess return, at most 0), `annual_return`, `annual_cost` and `turnover`.
+
+    Example:
+        >>> predictions = pd.DataFrame(
+        ...     {
+        ...         "date": pd.to_datetime(["2024-03-04"] * 2 + ["2024-03-05"] * 2),
+        ...         "instrument": ["a", "b", "a", "b"],
+        ...         "score": [2, 1, 1, 2],
+        ...         "next_return": [0.04, 0.02, -0.01, 0.03],
+        ...     }
+        ... )
+        >>> metrics, by_date = jt.experiments.portfolio_backtest(
+        ...     predictions, top=1, drop=1, buy_cost=0, sell_cost=0
+        ... )
+        >>> by_date.round(2)  # It buys a, and then swaps it for b.
+                    return  cost  turnover  benchmark  excess
+        date
+        2024-03-04    0.04   0.0       1.0       0.03    0.01
+        2024-03-05    0.03   0.0       2.0       0.01    0.02
     """
     import pandas as pd
 

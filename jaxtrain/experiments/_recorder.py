@@ -33,11 +33,28 @@ STATUSES = ("scheduled", "running", "finished", "failed")
 class Recorder:
     """Opens a recorder's folder. Its properties are read from there each time, so stay current.
 
+    Args:
+        path: The folder, `ROOT/EXPERIMENT/ID`, which a trainer made.
+
     Attributes:
         path: The folder.
         id: The folder's name.
         name: The task's `name`, or else its model's class.
         created: The time, in ISO 8601.
+
+    Example:
+        >>> task = {
+        ...     "model": {"class": "forecaster", "kwargs": {"horizon": 4}},
+        ...     "dataset": {"class": "series", "kwargs": {"data": "sales.csv"}},
+        ... }
+        >>> (recorder,) = jt.experiments.LocalTrainer("sales", delay=True).train(task)
+        >>> recorder.log_metrics(mase=0.8)
+        >>> file = recorder.save_artifact("errors", np.array([1.0, 2.0]))
+        >>> again = jt.experiments.Recorder(recorder.path)
+        >>> again.params["model.kwargs.horizon"], again.metrics
+        (4, {'mase': 0.8})
+        >>> again.load_artifact("errors").tolist()
+        [1.0, 2.0]
     """
 
     def __init__(self, path: PathLike) -> None:
@@ -58,6 +75,7 @@ class Recorder:
 
     @property
     def task(self) -> Task:
+        """The task, as JSON data."""
         return self._read("recorder")["task"]
 
     @property
@@ -77,10 +95,12 @@ class Recorder:
 
     @property
     def tags(self) -> dict[str, Any]:
+        """Facts about the run, such as `hostname` and `versions`, and any that were set."""
         return self._read("tags")
 
     @property
     def metrics(self) -> dict[str, Any]:
+        """What the model and the task's records measured, and any metrics that were logged."""
         return self._read("metrics")
 
     @property
@@ -95,16 +115,22 @@ class Recorder:
         return max(later, key=lambda x: int(x.name[5:]), default=self.path / "work")
 
     def log_params(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+        """Add to `params`, from a dict or keywords. A name that is there gets the new value."""
         self._write("params", {**self.params, **(values or {}), **more})
 
     def log_metrics(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+        """Add to `metrics`, from a dict or keywords. A name that is there gets the new value."""
         self._write("metrics", {**self.metrics, **(values or {}), **more})
 
     def set_tags(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+        """Add to `tags`, from a dict or keywords. A name that is there gets the new value."""
         self._write("tags", {**self.tags, **(values or {}), **more})
 
     def save_artifact(self, name: str, value: Any) -> Path:
-        """Store a frame, an array, a Matplotlib figure, text, bytes or JSON data."""
+        """Store a frame, an array, a Matplotlib figure, text, bytes or JSON data.
+
+        Returns the file's path, in the `artifacts` folder.
+        """
         check_name("An artifact", name)
         name, content = _artifacts.encode(name, value)
         self._replace(self.path / "artifacts" / name, content)

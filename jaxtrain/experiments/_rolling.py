@@ -28,6 +28,20 @@ def rolling(
         mode: `"sliding"` keeps the training segment's length, and `"expanding"` its start.
         gap: The fewest times between one segment and the next, for labels that look ahead.
         calendar: All the times. By default, what the dataset's `calendar()` returns.
+
+    Returns:
+        A task for each window of each task, in order.
+
+    Example:
+        >>> segments = {"train": [0, 59], "test": [60, 79]}
+        >>> task = {
+        ...     "model": {"class": "forecaster", "kwargs": {"horizon": 5}},
+        ...     "dataset": {"class": "series", "kwargs": {"data": "y.csv", "segments": segments}},
+        ... }
+        >>> for window in jt.experiments.rolling(task, step=10, calendar=range(80)):
+        ...     print(window["dataset"]["kwargs"]["segments"])
+        {'train': [0, 59], 'test': [60, 69]}
+        {'train': [10, 69], 'test': [70, 79]}
     """
     import pandas as pd
 
@@ -79,6 +93,25 @@ def join_predictions(recorders: Iterable[Recorder]) -> Any:
     """Return the stored predictions of rolling windows as one frame, in order.
 
     Where windows overlap, the later recorder's prediction is kept.
+
+    Args:
+        recorders: Each has the artifact `predictions.parquet`. Rows are matched by `date` and
+            `instrument`, by `unique_id` and `ds`, or else by an index that is not a plain count.
+
+    Example:
+        >>> task = {
+        ...     "model": {"class": "forecaster", "kwargs": {"horizon": 2}},
+        ...     "dataset": {"class": "series", "kwargs": {"data": "sales.csv"}},
+        ... }
+        >>> early, late = jt.experiments.LocalTrainer(delay=True).train([task, task])
+        >>> for recorder, steps, value in ((early, [1, 2], 10), (late, [2, 3], 20)):
+        ...     frame = pd.DataFrame({"unique_id": "shop", "ds": steps, "forecast": value})
+        ...     file = recorder.save_artifact("predictions", frame)
+        >>> jt.experiments.join_predictions([early, late])
+          unique_id  ds  forecast
+        0      shop   1        10
+        1      shop   2        20
+        2      shop   3        20
     """
     import pandas as pd
 

@@ -20,9 +20,29 @@ TRAIN_STATUS, BEGUN, ENDED = "train_status", "begun", "ended"
 
 
 def run_task(task: Task, recorder: Recorder, **keywords: Any) -> None:
-    """Fit and store the task's model, and generate its records. `keywords` go to its `fit`.
+    """Fit and store the task's model, and generate its records.
 
     Trainers call this unless they are given another function with these arguments.
+
+    Args:
+        task: A checked task, such as `recorder.task`.
+        recorder: Gets the model, the metrics and the artifacts.
+        **keywords: Go to the model's `fit`.
+
+    Example:
+        >>> pd.DataFrame({"y": np.tile([10, 20, 30, 40], 17)}).to_csv("sales.csv", index=False)
+        >>> options = {"horizon": 4, "season": 4, "model": "seasonal-naive"}
+        >>> task = {
+        ...     "model": {"class": "forecaster", "kwargs": options},
+        ...     "dataset": {"class": "series", "kwargs": {"data": "sales.csv"}},
+        ...     "record": ["predictions"],
+        ... }
+        >>> def trial(task, recorder):
+        ...     jt.experiments.run_task(task, recorder, epochs=1)
+        ...     recorder.set_tags(trial=True)
+        >>> (recorder,) = jt.experiments.LocalTrainer(progress=False)(task, trial)
+        >>> recorder.artifacts, recorder.tags["trial"]
+        (['predictions.parquet'], True)
     """
     model, dataset = build(task["model"], "model"), build(task["dataset"], "dataset")
     reweighter = build(task["reweighter"], "reweighter") if "reweighter" in task else None

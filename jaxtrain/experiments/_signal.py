@@ -24,10 +24,29 @@ def signal_analysis(
             levels. Rows without a score or a label are left out.
         quantile: The long-short return is the mean label of this share of the instruments at the
             top, less that of the same share at the bottom.
+        periods_per_year: Dates in a year, for the annual figures.
 
     Returns:
         `ic`, `rank_ic` and `long_short` by date. The metrics are their means, and `icir`,
         `rank_icir` (mean over standard deviation), `long_short_annual` and `long_short_sharpe`.
+
+    Example:
+        >>> predictions = pd.DataFrame(
+        ...     {
+        ...         "date": pd.to_datetime(["2024-03-04"] * 3 + ["2024-03-05"] * 3),
+        ...         "instrument": ["a", "b", "c"] * 2,
+        ...         "score": [1, 2, 3] * 2,
+        ...         "label": [0.01, 0.02, 0.03, 0.02, 0.01, 0.03],
+        ...     }
+        ... )
+        >>> metrics, by_date = jt.experiments.signal_analysis(predictions)
+        >>> by_date.round(2)
+                     ic  rank_ic  long_short
+        date
+        2024-03-04  1.0      1.0        0.02
+        2024-03-05  0.5      0.5        0.01
+        >>> round(metrics["rank_ic"], 2)
+        0.75
     """
     import pandas as pd
 

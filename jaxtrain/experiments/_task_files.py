@@ -25,7 +25,27 @@ class Study(NamedTuple):
 
 
 def read_tasks(file: PathLike) -> list[Task]:
-    """Return the checked tasks of a YAML or JSON file. Checking imports the code that they name."""
+    """Return the checked tasks of a YAML or JSON file. Checking imports the code that they name.
+
+    Args:
+        file: A list of tasks, or a `base` task with any of `grid`, `seeds` and `rolling`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> Path("sales.csv").touch()
+        >>> text = '''
+        ... base:
+        ...   model: {class: forecaster, kwargs: {horizon: 4}}
+        ...   dataset: {class: series, kwargs: {data: sales.csv}}
+        ... grid:
+        ...   model.kwargs.model: [dlinear, nbeats]
+        ... seeds: 3
+        ... '''
+        >>> _ = Path("tasks.yaml").write_text(text)
+        >>> tasks = jt.experiments.read_tasks("tasks.yaml")
+        >>> len(tasks), tasks[-1]["model"]["kwargs"]
+        (6, {'horizon': 4, 'model': 'nbeats', 'seed': 2})
+    """
     return tasks_of(read_studies(file))
 
 

@@ -37,8 +37,10 @@ class Trainer(abc.ABC):
         A task that fails is reported and marked `failed`, and the others go on.
 
         Args:
+            tasks: One task, a list, or the path of a task file.
             train_func: Is called as `train_func(task, recorder, **keywords)`, in place of
                 `run_task`, or with `delay` in place of nothing.
+            **keywords: Go to that function, and from `run_task` to the model's `fit`.
         """
         work = Work(train_func or self._train_func, keywords)
         if self._delay and keywords and work.function is None:
@@ -55,7 +57,9 @@ class Trainer(abc.ABC):
         """Tag as ended the recorders that are not yet. With `delay`, fit them first.
 
         Args:
+            recorders: What `train` returned, or one of them. They are returned as a list.
             end_train_func: Is called like `train_func`, with `delay` in place of `run_task`.
+            **keywords: Go to that function.
         """
         recorders = [recorders] if isinstance(recorders, Recorder) else list(recorders)
         if odd := [x for x in recorders if not isinstance(x, Recorder)]:

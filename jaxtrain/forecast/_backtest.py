@@ -44,6 +44,15 @@ def backtest(
 
     Returns:
         The columns of `predict`, with `cutoff` (the last time seen) and the actual `y`.
+
+    Example:
+        >>> sales = np.tile([10.0, 20.0, 30.0, 40.0], 18)
+        >>> options = dict(season=4, model="seasonal-naive", epochs=1, progress=False)
+        >>> frame = jt.forecast.backtest(sales, horizon=4, windows=2, quantiles=[0.9], **options)
+        >>> list(frame.columns)
+        ['unique_id', 'ds', 'cutoff', 'y', 'forecast', 'q0.9']
+        >>> frame["cutoff"].tolist()
+        [63, 63, 63, 63, 67, 67, 67, 67]
     """
     root = None if workdir is None else run_path(workdir)
     chosen = check_options(options | {"horizon": horizon}, root and root / "window-1")

@@ -39,6 +39,22 @@ class Forecaster:
         model: The network with its embeddings, as a `jt.Model`. An ensemble's `module` is a list.
         run: The training run, with its history and best epoch.
         refit_run: The final fit on all the data, if there was one.
+
+    Example:
+        >>> sales = np.tile([10.0, 20.0, 30.0, 40.0], 16)
+        >>> forecaster = jt.forecast.train(
+        ...     sales, horizon=4, season=4, model="seasonal-naive", epochs=1, progress=False
+        ... )
+        >>> forecast = forecaster.predict(sales, quantiles=[0.1, 0.9])
+        >>> list(forecast.columns)
+        ['unique_id', 'ds', 'forecast', 'q0.1', 'q0.9']
+        >>> forecast["forecast"].round().tolist()
+        [10.0, 20.0, 30.0, 40.0]
+        >>> round(forecaster.test(sales, np.array([12.0, 22.0, 32.0, 42.0]))["mae"], 1)
+        2.0
+        >>> len(forecaster.backtest(sales, windows=3))
+        12
+        >>> figure = forecaster.plot(sales, file="forecast.png")
     """
 
     run: Run
@@ -61,14 +77,17 @@ class Forecaster:
 
     @property
     def horizon(self) -> int:
+        """Steps in a forecast."""
         return self._recipe.horizon
 
     @property
     def context(self) -> int:
+        """Steps of history that a forecast is conditioned on."""
         return self._recipe.context
 
     @property
     def season(self) -> int:
+        """Steps in a cycle, or 1."""
         return self._recipe.season
 
     def __repr__(self) -> str:
@@ -97,9 +116,11 @@ class Forecaster:
             quantiles: Any levels between 0 and 1.
             paths: The sample paths from which an autoregressive network's quantiles come.
             seed: Seeds those paths.
+            **columns: How to read `data`, where that differs from training.
 
         Returns:
-            `unique_id`, `ds`, `forecast` (the median), and a column such as `q0.1` for each level.
+            A row for each series and step, with `unique_id`, `ds`, `forecast` (the median), and a
+            column such as `q0.1` for each level.
         """
         shown = check_levels(quantiles)
         levels = sorted({*shown, 0.5})
@@ -111,9 +132,22 @@ class Forecaster:
     def sample(
         self, data: Any, paths: int = PATHS, *, future: Any = None, seed: int = 0, **columns: Any
     ) -> pd.DataFrame:
-        """Draw possible futures: `unique_id`, `ds`, and the columns `path0`, `path1` and so on.
+        """Draw possible futures of each series.
 
         Only an autoregressive network makes the steps of a path depend on each other.
+
+        Args:
+            data: The histories.
+            paths: How many futures to draw.
+            future: As for `predict`.
+            seed: Seeds the paths.
+            **columns: How to read `data`, where that differs from training.
+
+        Returns:
+            A row for each series and step, with `unique_id`, `ds`, `path0`, `path1` and so on.
+
+        Raises:
+            ValueError: The head describes no distribution to draw from.
         """
         if not self._recipe.output_head.has_samples:
             raise InputError(
@@ -129,7 +163,11 @@ class Forecaster:
     def test(self, data: Any, actuals: Any, *, future: Any = None, **columns: Any) -> Scores:
         """Forecast from `data`, and score that against `actuals`, beside seasonal naive.
 
-        Known covariates come from `actuals`, unless `future` is given.
+        Args:
+            data: The histories.
+            actuals: The values of the steps that follow them.
+            future: The known covariates of those steps. By default, they come from `actuals`.
+            **columns: How to read `data`, where that differs from training.
         """
         cases = self._cases(data, columns, future=future, actuals=actuals)
         values = self._predictor.quantiles(cases, SCORED_LEVELS)
@@ -148,6 +186,17 @@ class Forecaster:
         """Like `jt.forecast.backtest`, but with this model as it is.
 
         The result is a fair test only if the model was trained on nothing after the first cutoff.
+
+        Args:
+            data: The whole series.
+            windows: The number of cutoffs. The last window ends with the data.
+            step: Steps between cutoffs. By default, the horizon.
+            cutoffs: `"shared"` or `"own"`, as for `jt.forecast.backtest`.
+            quantiles: The levels to return.
+            **columns: How to read `data`, where that differs from training.
+
+        Returns:
+            The columns of `predict`, with `cutoff` (the last time seen) and the actual `y`.
         """
         panel = self._read(data, columns)
         lengths = _cutoffs.rolling_lengths(panel, self.horizon, windows, step, cutoffs)
@@ -167,9 +216,17 @@ class Forecaster:
         seed: int = 0,
         **columns: Any,
     ) -> Any:
-        """Draw history, median, bands and actuals for `series`, by default six of them.
+        """Draw history, median, bands and actuals, and return the Matplotlib figure.
 
-        Returns the Matplotlib figure, which is also saved if `file` is given.
+        Args:
+            data: The histories.
+            actuals: The values of the steps that follow them.
+            future: As for `predict`.
+            series: The names of the series to draw. By default, six of them.
+            file: Also save the figure here.
+            paths: As for `predict`.
+            seed: Seeds those paths.
+            **columns: How to read `data`, where that differs from training.
         """
         _check_draws(paths, seed)
         cases = self._cases(data, columns, future=future, actuals=actuals, warn=False)

@@ -26,7 +26,19 @@ _LOG = logging.getLogger("jaxtrain")
 
 
 def load(workdir: PathLike, *, devices: DeviceChoice = None) -> Forecaster:
-    """Open a run that `jt.forecast.train` wrote: its refit if it has one, else its best epoch."""
+    """Open a run that `jt.forecast.train` wrote: its refit if it has one, else its best epoch.
+
+    Args:
+        workdir: The run folder.
+        devices: The devices to predict on, or how many. By default, all.
+
+    Example:
+        >>> sales = np.tile([10.0, 20.0, 30.0, 40.0], 16)
+        >>> options = dict(season=4, model="seasonal-naive", epochs=1, progress=False)
+        >>> trained = jt.forecast.train(sales, horizon=4, workdir="runs/sales", **options)
+        >>> jt.forecast.load("runs/sales").predict(sales)["forecast"].round().tolist()
+        [10.0, 20.0, 30.0, 40.0]
+    """
     run = load_run(workdir, kind=KIND)
     recipe = Recipe.from_config(run.config["task"])
     members = run.config.get("members", 1)

@@ -12,13 +12,25 @@ from jaxtrain.forecast._panel import Origins, Panel
 
 
 class Scores(dict[str, Any]):
-    """A dict of the overall metrics, which prints as a table.
+    """A dict of the overall metrics, which prints as a table. `score` and `test` make one.
 
-    Besides the metrics it has `seasonal_naive` (the same metrics for that baseline), `season`,
+    The metrics are `mase`, `smape`, `nd`, `mae`, `mse`, `rmse`, `wql`, `msis`, `coverage` and
+    `pearson`. Besides them it has `seasonal_naive` (the same metrics for that baseline), `season`,
     `series`, `points` and `mase_undefined` (series left out of MASE and MSIS).
 
     Attributes:
         per_series: One row a series, with the baseline's columns prefixed by `seasonal_naive_`.
+
+    Example:
+        >>> data = {"a": np.arange(6.0), "b": 2 * np.arange(6.0)}
+        >>> forecasts = pd.DataFrame({"unique_id": ["a", "b"], "ds": 5, "forecast": [5.0, 9.0]})
+        >>> scores = jt.forecast.score(forecasts, data)
+        >>> scores["mae"], scores["seasonal_naive"]["mae"]
+        (0.5, 1.5)
+        >>> scores.per_series[["unique_id", "points", "mae", "seasonal_naive_mae"]]
+          unique_id  points  mae  seasonal_naive_mae
+        0         a       1  0.0                 1.0
+        1         b       1  1.0                 2.0
     """
 
     def __init__(self, overall: Mapping[str, Any], per_series: pd.DataFrame) -> None:

@@ -24,6 +24,17 @@ def score(
         data: The whole series, with the history and the actuals.
         season: For MASE and the baseline. By default, from the frequency.
         **columns: How to read `data`, as for `train`.
+
+    Returns:
+        The metrics, overall and for each series, beside those of seasonal naive.
+
+    Example:
+        >>> days = pd.date_range("2024-03-01", periods=6)
+        >>> data = pd.DataFrame({"unique_id": "shop", "ds": days, "y": [0, 2, 4, 6, 8, 10]})
+        >>> forecasts = pd.DataFrame({"unique_id": "shop", "ds": days[4:], "forecast": [7, 11]})
+        >>> scores = jt.forecast.score(forecasts, data, season=1)
+        >>> scores["mae"], scores["mase"]  # The history moves by 2 a day.
+        (1.0, 0.5)
     """
     if not isinstance(forecasts, pd.DataFrame):
         raise InputTypeError(f"forecasts must be a frame; got {type(forecasts).__name__}.")

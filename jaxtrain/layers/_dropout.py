@@ -17,6 +17,15 @@ class Dropout(nnx.Module):
     Args:
         rate: The share of elements to drop in training.
         broadcast_dims: Axes along which all elements are kept or dropped together.
+        rngs: Its `dropout` stream is forked for the keys.
+
+    Example:
+        >>> dropout = jt.layers.Dropout(0.5, rngs=nnx.Rngs(0))
+        >>> np.unique(dropout(jnp.ones((8, 16)))).tolist()  # What is kept is scaled up.
+        [0.0, 2.0]
+        >>> dropout.eval()
+        >>> dropout(jnp.ones(3)).tolist()
+        [1.0, 1.0, 1.0]
     """
 
     def __init__(
@@ -28,6 +37,7 @@ class Dropout(nnx.Module):
         self.rngs = rngs.dropout.fork()
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        """Drop elements of `x`, of any shape, and divide the rest by `1 - rate`."""
         if self.deterministic or not self.rate:
             return x
         shared = {axis % x.ndim for axis in self.broadcast_dims}

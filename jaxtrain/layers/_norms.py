@@ -14,11 +14,20 @@ from jaxtrain._model import RowMask
 class BatchNorm(nnx.Module):
     """Batch normalisation over the real rows of the whole batch, on any number of devices.
 
+    A call keeps the shape (rows, ..., features). After `eval()`, it uses the running statistics.
+
     Args:
         features: The size of the input's last axis.
         momentum: The share of the running statistics that each batch leaves in place.
         epsilon: Added to the variance.
         rngs: Unused; accepted so that this can stand in for `nnx.BatchNorm`.
+
+    Example:
+        >>> norm = jt.layers.BatchNorm(1)
+        >>> x = jnp.array([[1.0], [3.0], [99.0]])
+        >>> y = norm(x, mask=jnp.array([True, True, False]))  # 99 is left out of the statistics.
+        >>> y[:2, 0].round(3).tolist()
+        [-1.0, 1.0]
     """
 
     def __init__(
@@ -65,10 +74,20 @@ class BatchNorm(nnx.Module):
 class GroupNorm(nnx.Module):
     """Group normalisation of each image over its real columns.
 
+    A call takes images of shape (rows, height, width, features) and their real widths, shape
+    (rows,). It keeps the images' shape.
+
     Args:
         features: The size of the input's last axis.
         groups: Each group of neighbouring channels has its own mean and variance.
         epsilon: Added to the variance.
+
+    Example:
+        >>> norm = jt.layers.GroupNorm(1, groups=1)
+        >>> image = jnp.array([1.0, 3.0, 99.0]).reshape(1, 1, 3, 1)
+        >>> y = norm(image, widths=jnp.array([2]))  # The last column is padding.
+        >>> y[0, 0, :2, 0].round(3).tolist()
+        [-1.0, 1.0]
     """
 
     def __init__(self, features: int, groups: int, *, epsilon: float = 1e-5) -> None:

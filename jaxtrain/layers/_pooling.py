@@ -14,9 +14,23 @@ _LARGEST_TILE = 16
 def max_pool(
     x: jax.Array, window: tuple[int, int], strides: tuple[int, int] | None = None
 ) -> jax.Array:
-    """Take the maximum of each whole window of `x`, shape (rows, height, width, channels).
+    """Take the maximum of each whole window of a batch of images.
 
-    `strides` is the window by default. A tie sends its gradient to the first of its places.
+    A tie sends its gradient to the first of its places.
+
+    Args:
+        x: Shape (rows, height, width, channels).
+        window: Its height and width.
+        strides: The steps down and across. By default, the window.
+
+    Returns:
+        Shape (rows, windows down, windows across, channels).
+
+    Example:
+        >>> image = jnp.array([[1, 2, 3, 4, 9], [5, 6, 7, 8, 9]], float).reshape(1, 2, 5, 1)
+        >>> pooled = jt.layers.max_pool(image, (2, 2))  # The last column fills no window.
+        >>> pooled.shape, pooled.ravel().tolist()
+        ((1, 1, 2, 1), [6.0, 8.0])
     """
     strides = strides or window
     if strides != window or window[0] * window[1] > _LARGEST_TILE:

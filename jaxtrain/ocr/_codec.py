@@ -15,6 +15,17 @@ class Codec:
 
     Args:
         entries: `{"a": [1], "ch": [2], "é": [3, 4]}`, or just the entries, to be numbered from 1.
+
+    Example:
+        >>> codec = jt.ocr.Codec(["a", "c", "h", "ch"])
+        >>> codec.split("chac")
+        ['ch', 'a', 'c']
+        >>> codec.encode("chac")
+        [4, 1, 2]
+        >>> codec.decode([4, 1, 2])
+        'chac'
+        >>> codec.classes  # With the blank.
+        5
     """
 
     def __init__(self, entries: Mapping[str, Any] | Iterable[str]) -> None:
@@ -54,12 +65,14 @@ class Codec:
         return [text[start:end] for start, end in _matches(text, self.labels, self._longest_entry)]
 
     def encode(self, text: str) -> list[int]:
+        """Return the labels of `text`. Raises for a character that the codec lacks."""
         try:
             return [label for entry in self.split(text) for label in self.labels[entry]]
         except KeyError as error:
             raise InputError(f"The codec has no label for {error} in {text!r}.") from None
 
     def decode(self, labels: Iterable[int]) -> str:
+        """Return the text of a sequence of labels. Blanks and stray labels are left out."""
         return "".join(entry for entry, _, _ in self._spans(labels))
 
     def _spans(self, labels: Iterable[int]) -> list[tuple[str, int, int]]:

@@ -22,6 +22,16 @@ class Prediction:
             line's image or, on a page, along the straightened line. CTC marks a narrow place in
             or beside a letter, not its whole width.
         problem: Why the line could not be read. Its text is then empty.
+
+    Example:
+        >>> lines = jt.ocr.synth(["one line"], "lines", count=2)
+        >>> spec = "[1,16,0,1 Mp2,2 S1(1x0)1,3]"
+        >>> recognizer = jt.ocr.train(lines, valid=lines, spec=spec, epochs=1, progress=False)
+        >>> good, bad = recognizer.predict([lines[0], np.full((16, 64), np.nan)])
+        >>> len(good.text) == len(good.confidences) == len(good.positions)
+        True
+        >>> bad
+        Prediction(name='image 2', text='', problem="is not a readable image (it has NaN ...)")
     """
 
     name: str

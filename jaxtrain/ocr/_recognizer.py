@@ -42,6 +42,18 @@ class Recognizer:
     Attributes:
         model: The network, as a `jt.Model`.
         run: The training run, with its history and best epoch. None for a kraken model.
+
+    Example:
+        >>> lines = jt.ocr.synth(["one line"], "lines", count=2)
+        >>> spec = "[1,16,0,1 Mp2,2 S1(1x0)1,3]"  # Far too small to read well, but quick.
+        >>> recognizer = jt.ocr.train(lines, valid=lines, spec=spec, epochs=1, progress=False)
+        >>> sorted(recognizer.codec.labels)
+        [' ', 'e', 'i', 'l', 'n', 'o']
+        >>> recognizer.predict("lines")
+        [Prediction(name='...line-000001.png', ...), Prediction(name='...line-000002.png', ...)]
+        >>> recognizer.test("lines")["chars"]
+        16
+        >>> recognizer.export("for-kraken.safetensors")
     """
 
     def __init__(self, recipe: Recipe, *, seed: int = 0, devices: DeviceChoice = None) -> None:
@@ -54,6 +66,7 @@ class Recognizer:
 
     @property
     def codec(self) -> Codec:
+        """The mapping between text and the network's classes."""
         return self._recipe.codec
 
     @property
@@ -70,7 +83,9 @@ class Recognizer:
         Raises if most lines are unreadable.
 
         Args:
-            images: Images, folders, page files, lists of paths, Pillow images or arrays.
+            images: Images, folders, page files, lists of paths, Pillow images or arrays. An array
+                has shape (height, width) or (height, width, channels), with black 0 and white 1
+                or 255.
             **options: The flags of `jaxtrain ocr predict`, such as `beam` and `ngram`.
         """
         chosen = ReadOptions.from_keywords(options)
@@ -80,13 +95,23 @@ class Recognizer:
         return [prediction for _, prediction in results]
 
     def test(self, inputs: Any, **options: Any) -> Report:
-        """Score transcribed lines. `options` are the flags of `jaxtrain ocr test`."""
+        """Read transcribed lines, and score the result against their transcriptions.
+
+        Args:
+            inputs: As for `jt.ocr.train`.
+            **options: The flags of `jaxtrain ocr test`, such as `beam` and `gt_suffix`.
+        """
         chosen = TestOptions.from_keywords(options)
         lines = with_texts(find_lines(inputs, chosen.gt_suffix), chosen.gt_suffix)
         return self._score(lines, chosen)
 
     def export(self, file: PathLike, *, overwrite: bool = False) -> None:
-        """Write a `.safetensors` file for kraken 7. Raises if kraken would misread the model."""
+        """Write a `.safetensors` file for kraken 7. Raises if kraken would misread the model.
+
+        Args:
+            file: The file to write.
+            overwrite: Replace it if it exists.
+        """
         from jaxtrain.ocr._kraken._write import write_model
 
         write_model(file, self._recipe, self.model.get_parameters(False), self.run, overwrite)

@@ -19,13 +19,26 @@ Pixels = Callable[[Sequence[int]], list[Any]]
 
 
 class Report(dict[str, Any]):
-    """A dict of scores, which prints as a report. Rates are fractions.
+    """A dict of scores, which prints as a report. `Recognizer.test` makes one.
 
     It has `cer`, `wer`, `chars`, `words`, `errors`, `insertions`, `deletions`, `substitutions`,
-    `lines`, `skipped`, `scripts`, `confusions` and `skipped_lines`.
+    `lines`, `skipped`, `scripts`, `confusions` and `skipped_lines`. Rates are fractions.
 
     Attributes:
         readings: Each scored line's `name`, `truth`, `text` and `errors`.
+
+    Example:
+        >>> lines = jt.ocr.synth(["one line"], "lines", count=2)
+        >>> spec = "[1,16,0,1 Mp2,2 S1(1x0)1,3]"
+        >>> recognizer = jt.ocr.train(lines, valid=lines, spec=spec, epochs=1, progress=False)
+        >>> report = recognizer.test(lines)
+        >>> report["lines"], report["words"], report["chars"]
+        (2, 4, 16)
+        >>> report["cer"] == report["errors"] / report["chars"]
+        True
+        >>> report.readings[0].truth
+        'one line'
+        >>> report.write_html("report.html")
     """
 
     def __init__(self, scores: Mapping[str, Any], readings: list[Reading], pixels: Pixels) -> None:

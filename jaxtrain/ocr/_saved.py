@@ -10,7 +10,19 @@ from jaxtrain.ocr._recognizer import Recognizer
 
 
 def load(model: PathLike, *, devices: DeviceChoice = None) -> Recognizer:
-    """Open the best epoch of a run folder, or kraken's `.safetensors` or `.mlmodel` file."""
+    """Open the best epoch of a run folder, or kraken's `.safetensors` or `.mlmodel` file.
+
+    Args:
+        model: The folder or the file.
+        devices: The devices to predict on, or how many. By default, all.
+
+    Example:
+        >>> lines = jt.ocr.synth(["one line"], "lines", count=2)
+        >>> options = dict(spec="[1,16,0,1 Mp2,2 S1(1x0)1,3]", epochs=1, progress=False)
+        >>> trained = jt.ocr.train(lines, valid=lines, workdir="runs/print", **options)
+        >>> jt.ocr.load("runs/print").predict(lines) == trained.predict(lines)
+        True
+    """
     path = run_path(model)
     if not exists(path):
         raise MissingFileError(f"{model} does not exist. Give a run folder or a kraken model.")

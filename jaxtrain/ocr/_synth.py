@@ -50,6 +50,16 @@ def synth(text: PathLike | Iterable[str], out: PathLike, **options: Any) -> list
         text: A text file, or a list of lines.
         out: The folder to write to.
         **options: The flags of `jaxtrain ocr synth`, such as `fonts` and `count`.
+
+    Returns:
+        The paths of the images, which are grey PNG files.
+
+    Example:
+        >>> files = jt.ocr.synth(["one line", "and another"], "lines")
+        >>> [file.name for file in files]
+        ['line-000001.png', 'line-000002.png']
+        >>> files[1].with_suffix(".gt.txt").read_text().strip()
+        'and another'
     """
     chosen = SynthOptions.from_keywords(options)
     check_seed(chosen.seed)

@@ -19,6 +19,14 @@ class ForecastSpec:
         outputs: Numbers that the head needs for each step. The first is the centre.
         lookback: Further steps of history before the context, which the network asked for.
         known, calendar, past, static: The last axes of those fields of a `Window`.
+
+    Example:
+        >>> spec = jt.zoo.ForecastSpec(context=24, horizon=6, lookback=12, outputs=2)
+        >>> spec.history
+        36
+        >>> layer = nnx.Linear(spec.history, spec.horizon * spec.outputs, rngs=nnx.Rngs(0))
+        >>> layer.kernel.shape
+        (36, 12)
     """
 
     context: int
@@ -38,23 +46,65 @@ class ForecastSpec:
 
 
 class Window(NamedTuple):
-    """A batch of histories, each scaled by its own values. Categories come as embeddings."""
+    """A batch of histories, each scaled by its own values. Categories come as embeddings.
 
-    target: jax.Array  # (rows, history), 0 where missing.
-    observed: jax.Array  # (rows, history), 1 or 0.
-    zero: jax.Array  # (rows,): where 0 lies on each row's scale.
-    known: jax.Array  # (rows, history + horizon, spec.known)
-    calendar: jax.Array  # (rows, history + horizon, spec.calendar)
-    past: jax.Array  # (rows, history, spec.past)
-    static: jax.Array  # (rows, spec.static)
+    | Field | Shape | Values |
+    |---|---|---|
+    | `target` | (rows, history) | 0 where missing |
+    | `observed` | (rows, history) | 1 or 0 |
+    | `zero` | (rows,) | Where 0 lies on each row's scale |
+    | `known` | (rows, history + horizon, spec.known) | Covariates that are known in advance |
+    | `calendar` | (rows, history + horizon, spec.calendar) | Features of the dates |
+    | `past` | (rows, history, spec.past) | Covariates that are known only afterwards |
+    | `static` | (rows, spec.static) | Covariates with one value a series |
+
+    Example:
+        One row to try a network on, with a history of 3, a horizon of 2 and no covariates:
+
+        >>> window = jt.zoo.Window(
+        ...     target=jnp.array([[1.0, 0.0, 2.0]]),
+        ...     observed=jnp.array([[1.0, 0.0, 1.0]]),
+        ...     zero=jnp.zeros(1),
+        ...     known=jnp.zeros((1, 5, 0)),
+        ...     calendar=jnp.zeros((1, 5, 0)),
+        ...     past=jnp.zeros((1, 3, 0)),
+        ...     static=jnp.zeros((1, 0)),
+        ... )
+        >>> (window.target.sum(1) / window.observed.sum(1)).tolist()  # The mean of what was seen.
+        [1.5]
+    """
+
+    target: jax.Array
+    observed: jax.Array
+    zero: jax.Array
+    known: jax.Array
+    calendar: jax.Array
+    past: jax.Array
+    static: jax.Array
 
 
 class Scaled(NamedTuple):
-    """A network's outputs where the head is to describe `(target - loc) / scale`."""
+    """A network's outputs where the head is to describe `(target - loc) / scale`.
 
-    outputs: jax.Array  # (rows, horizon, spec.outputs)
-    loc: jax.Array  # (rows, horizon)
-    scale: jax.Array  # (rows, horizon), positive.
+    `outputs` has shape (rows, horizon, spec.outputs). `loc` and `scale` have shape (rows, horizon),
+    on the scale of the `Window`, and `scale` is positive.
+
+    Example:
+        A random walk's forecast stays at the last value, and widens with the horizon:
+
+        >>> target = jnp.array([[0.5, 1.0, 2.0]])
+        >>> walk = jt.zoo.Scaled(
+        ...     outputs=jnp.zeros((1, 4, 1)),
+        ...     loc=jnp.tile(target[:, -1:], (1, 4)),
+        ...     scale=jnp.sqrt(jnp.array([[1.0, 2.0, 3.0, 4.0]])),
+        ... )
+        >>> (walk.loc + walk.scale * walk.outputs[..., 0]).tolist()
+        [[2.0, 2.0, 2.0, 2.0]]
+    """
+
+    outputs: jax.Array
+    loc: jax.Array
+    scale: jax.Array
 
 
 class ForecastNet(nnx.Module):
@@ -67,6 +117,21 @@ class ForecastNet(nnx.Module):
         default_head: The head, unless the user names one.
         covariates: Which of "known", "calendar", "past" and "static" it reads.
         train_defaults: Training options that suit it, such as `lr` and `batch_size`.
+
+    Example:
+        >>> class Linear(jt.zoo.ForecastNet):
+        ...     default_head = "mse"
+        ...     train_defaults = {"epochs": 1, "refit": False}
+        ...
+        ...     def __init__(self, spec, *, rngs):
+        ...         shape = (spec.horizon, spec.outputs)
+        ...         self.layer = nnx.LinearGeneral(spec.history, shape, rngs=rngs)
+        ...
+        ...     def __call__(self, window):
+        ...         return self.layer(window.target)
+        >>> sales = np.tile([10.0, 20.0, 30.0, 40.0], 16)
+        >>> jt.forecast.train(sales, horizon=4, season=4, model=Linear, progress=False)
+        Forecaster(...Linear, mse head, horizon 4, context 20, season 4)
     """
 
     default_head: ClassVar[str] = "quantiles"

@@ -8,11 +8,21 @@ from flax import nnx
 
 @dataclasses.dataclass(frozen=True)
 class RecognizerSpec:
-    """The sizes that a recogniser is built for."""
+    """The sizes that a recogniser is built for.
+
+    Args:
+        height: Of a line, in pixels.
+        channels: 1 for grey lines, or 3 for colour.
+        classes: The codec's labels and CTC's blank, which is class 0.
+
+    Example:
+        >>> jt.zoo.RecognizerSpec(height=48, channels=1, classes=jt.ocr.Codec("abc").classes)
+        RecognizerSpec(height=48, channels=1, classes=4)
+    """
 
     height: int
     channels: int
-    classes: int  # The codec's labels and CTC's blank, which is class 0.
+    classes: int
 
 
 class RecognizerNet(nnx.Module):
@@ -21,6 +31,22 @@ class RecognizerNet(nnx.Module):
     Attributes:
         height: Lines are scaled to this many pixels.
         channels: 1 for grey lines, or 3 for colour.
+
+    Example:
+        A network that makes a frame of each column, for `jt.ocr.train(..., model=Columns)`:
+
+        >>> class Columns(jt.zoo.RecognizerNet):
+        ...     height = 16
+        ...
+        ...     def __init__(self, spec, *, rngs):
+        ...         self.output = nnx.Linear(spec.height, spec.classes, rngs=rngs)
+        ...
+        ...     def __call__(self, images, widths):
+        ...         return self.output(images[..., 0].swapaxes(1, 2)), widths
+        >>> net = Columns(jt.zoo.RecognizerSpec(16, 1, classes=4), rngs=nnx.Rngs(0))
+        >>> logits, frames = net(jnp.zeros((2, 16, 40, 1)), jnp.array([40, 24]))
+        >>> logits.shape, frames.tolist()
+        ((2, 40, 4), [40, 24])
     """
 
     height: int = 48

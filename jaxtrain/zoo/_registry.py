@@ -34,6 +34,21 @@ def register(name: str) -> Callable[[Network], Network]:
     """Return a class decorator that makes a Flax module available as `model=name`.
 
     Registering a name again replaces the earlier class, so a notebook cell can be re-run.
+
+    Args:
+        name: Any name without a colon, other than a built-in network's.
+
+    Example:
+        >>> @jt.zoo.register("my-linear")
+        ... class Linear(jt.zoo.ForecastNet):
+        ...     def __init__(self, spec, *, rngs):
+        ...         shape = (spec.horizon, spec.outputs)
+        ...         self.layer = nnx.LinearGeneral(spec.history, shape, rngs=rngs)
+        ...
+        ...     def __call__(self, window):
+        ...         return self.layer(window.target)
+        >>> "my-linear" in jt.zoo.names()
+        True
     """
     if not isinstance(name, str) or not name or ":" in name:
         raise InputError(f'Give a name without a colon: @jt.zoo.register("name"); got {name!r}.')
@@ -48,7 +63,12 @@ def register(name: str) -> Callable[[Network], Network]:
 
 
 def names() -> list[str]:
-    """Return the names of the built-in, registered and installed networks."""
+    """Return the names of the built-in, registered and installed networks, sorted.
+
+    Example:
+        >>> [name for name in jt.zoo.names() if name.startswith("nbeats")]
+        ['nbeats', 'nbeats-interpretable']
+    """
     installed = importlib.metadata.entry_points(group=ENTRY_POINTS).names
     return sorted({*_BUILT_IN, *_REGISTERED, *installed})
 

@@ -26,7 +26,8 @@ class PoolTrainer(Trainer):
     """Stores each distinct task once, runs it until it is done or has failed, and survives workers.
 
     Args:
-        experiment: The folder under `root` that gets the recorders. All workers share `root`.
+        experiment: The folder under `root` that gets the recorders.
+        root: The folder of all experiments, which all workers share.
         url: The database. By default, an SQLite file under `root`.
         delay: `train` only records the tasks, and `end_train` or a worker fits them.
         skip_run: Fit nothing here, but wait for workers to do it.
@@ -37,8 +38,23 @@ class PoolTrainer(Trainer):
         lease: Seconds after which a silent worker counts as dead.
         attempts: How often a task may raise, or kill its worker, before it has failed.
         timeout: Seconds that a call may wait. A task that runs in this process is not cut short.
-        train_func, end_train_func: The defaults of `train`, `end_train` and `worker`.
+        train_func: The default of `train` and `worker`.
+        end_train_func: The default of `end_train` and `worker`.
         progress: Show the tasks' states on standard error.
+
+    Example:
+        >>> task = {
+        ...     "model": {"class": "forecaster", "kwargs": {"horizon": 4}},
+        ...     "dataset": {"class": "series", "kwargs": {"data": "sales.csv"}},
+        ... }
+        >>> pool = jt.experiments.PoolTrainer("sales", progress=False)
+        >>> recorders = pool.add(jt.experiments.seeds(task, [0, 1, 1]))
+        >>> pool.status()["waiting"]  # Equal tasks are stored once.
+        2
+        >>> pool.worker(lambda task, recorder: recorder.log_metrics(mase=0.8))
+        2
+        >>> pool.status()["done"], pool.retry()
+        (2, 0)
     """
 
     def __init__(
@@ -81,7 +97,9 @@ class PoolTrainer(Trainer):
     def add(self, tasks: Any, *, priority: int = 0) -> list[Recorder]:
         """Put tasks in the pool for workers to find, and return their recorders at once.
 
-        `priority` is that of the tasks that have none of their own. The highest go first.
+        Args:
+            tasks: One task, a list, or the path of a task file.
+            priority: That of the tasks that have none of their own. The highest go first.
         """
         return self._add(
             as_tasks(tasks), Work(self._train_func), Work(self._end_train_func), priority
@@ -98,8 +116,10 @@ class PoolTrainer(Trainer):
         """Run any tasks of the pool, in either phase, and return how many attempts that took.
 
         Args:
-            train_func, end_train_func, keywords: Replace those that the tasks were added with.
+            train_func: Replaces the one that the tasks were added with.
+            end_train_func: Likewise.
             wait: Stay until every task is done or has failed, rather than until none is free.
+            **keywords: Replace those that the tasks were added with.
         """
         functions = train_func or self._train_func, end_train_func or self._end_train_func
         own = {
@@ -132,7 +152,7 @@ class PoolTrainer(Trainer):
             watch.pause()
 
     def status(self) -> dict[str, int]:
-        """Return the number of the pool's tasks in each state."""
+        """Count the tasks that are `waiting`, `running`, `part_done`, `done` and `failed`."""
         self._worker({}).reap()
         return self._pool.counts()
 
@@ -190,6 +210,13 @@ class PoolTrainer(Trainer):
     def end_train(
         self, recorders: Any, end_train_func: Function = None, **keywords: Any
     ) -> list[Recorder]:
+        """Tag as ended the recorders that are not yet. With `delay`, first see them fitted.
+
+        Args:
+            recorders: What `train` returned, or one of them. They are returned as a list.
+            end_train_func: Is called like `train_func`, with `delay` in place of `run_task`.
+            **keywords: Go to that function.
+        """
         recorders = super().end_train(recorders, end_train_func, **keywords)
         if self._delay and (end_train_func or keywords):  # A worker may have been quicker.
             work = Work(end_train_func or self._end_train_func, keywords)

@@ -26,9 +26,16 @@ class VGSL(RecognizerNet):
     Args:
         spec: The number of classes, or a `RecognizerSpec`. The VGSL gives the other sizes.
         vgsl: The spec, or a preset's name. The output layer is added.
+        rngs: Draws the first weights, and dropout's keys.
 
     Raises:
         ValueError: Points at the block that is wrong.
+
+    Example:
+        >>> net = jt.zoo.VGSL(4, vgsl="[1,16,0,1 Mp2,2 S1(1x0)1,3]", rngs=nnx.Rngs(0))
+        >>> logits, frames = net(jnp.zeros((2, 16, 40, 1)), jnp.array([40, 24]))
+        >>> logits.shape, frames.tolist()  # The pooling halves each width.
+        ((2, 20, 4), [20, 12])
     """
 
     def __init__(
@@ -84,6 +91,12 @@ class VGSL(RecognizerNet):
         return Shape(shape.height, sum(end.channels for end, _ in ends)), widths
 
     def __call__(self, images: jax.Array, widths: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Return logits of shape (rows, frames, classes), and each line's number of frames.
+
+        Args:
+            images: Shape (rows, height, width, channels), with white 0 and black 1.
+            widths: Each line's real columns, shape (rows,).
+        """
         if self.spec.input[1] != self.height:
             images = images.swapaxes(1, 3)
         logits, frames = self._apply(self.spec.body, images, widths)
