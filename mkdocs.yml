@@ -1,0 +1,73 @@
+site_name: jaxtrain
+use_directory_urls: false  # So that the site can be read from disk, without a server.
+hooks: [scripts/docs_hooks.py]
+watch: [jaxtrain]
+
+theme:
+  name: readthedocs
+  highlightjs: false  # It would be fetched from the internet. Pygments colours the code instead.
+
+# A page that is not listed is still built, and can be linked to.
+nav:
+  - Home: index.md
+  - Training:
+      - training.md
+      - scopes.md
+      - variance-reduction.md
+      - ensembles.md
+      - devices.md
+  - Forecasting:
+      - forecasting.md
+      - series-data.md
+      - zoo.md
+  - Recognition:
+      - recognition.md
+      - ground-truth.md
+      - vgsl.md
+      - kraken.md
+  - Experiments:
+      - experiments.md
+      - builtin-tasks.md
+  - API:
+      - api/jaxtrain.md
+      - api/data.md
+      - api/optim.md
+      - api/layers.md
+      - api/zoo.md
+      - api/forecast.md
+      - api/ocr.md
+      - api/experiments.md
+  - Reference:
+      - reference.md
+      - benchmarks.md
+      - limits.md
+      - formats.md
+      - architecture.md
+
+not_in_nav: /repository/
+
+validation:
+  anchors: warn
+  unrecognized_links: warn
+
+markdown_extensions:
+  - pymdownx.highlight: {noclasses: true}
+  - pymdownx.superfences
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_section_style: list
+            filters: public
+            inherited_members: true
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_if_no_docstring: true
+            show_root_toc_entry: false
+            show_signature_annotations: true
+            show_source: false

@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Build the manual and the API reference into site/. Any warning is an error.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+scripts/setup.sh
+bin=$(cd "${VENV:-.venv}" && pwd)/bin
+PATH=$bin:$PATH mkdocs build --strict  # It lays signatures out with the ruff on its path.
