@@ -56,7 +56,7 @@ def connect_hosts(
 
         >>> jt.connect_hosts(num_processes=2, process_id=0)
         Traceback (most recent call last):
-        jaxtrain._base._errors.InputError: Give all of --coordinator HOST:PORT, --num-processes and ...
+        jaxtrain._base._errors.InputError: Give all of --coordinator HOST:PORT, ...
     """
     if not detect and None in (coordinator, num_processes, process_id):
         raise InputError(

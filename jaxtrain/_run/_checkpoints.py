@@ -78,8 +78,8 @@ class Checkpoints:
         self._open()
         if (latest := self._manager.latest_step()) is not None and number <= latest:
             raise InputError(
-                f"{self._series.parent} already has checkpoint {latest}, so it can't take {number}. "
-                "Go on from saved.latest(tree), or use another folder."
+                f"{self._series.parent} already has checkpoint {latest}, so it can't take "
+                f"{number}. Go on from saved.latest(tree), or use another folder."
             )
         self._best = int(number) if best else self._best
         with _orbax.saving(self._series):

@@ -162,7 +162,7 @@ class Progress:
     def stop(self) -> None:
         """End the run as its stopper would, even if it has none."""
         for own in self.each:
-            own.stopper = (own.stopper or {"best_epoch": 0}) | {"should_stop": True}
+            own.stopper = {"best_epoch": 0, **(own.stopper or {}), "should_stop": True}
 
     def part_of(self, member: int, arrays: Arrays) -> Arrays:
         """Return those of the model's variables that are this member's."""

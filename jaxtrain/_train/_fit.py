@@ -165,7 +165,8 @@ def fit(
         devices = min(-(-recorded // host_count()), jax.local_device_count())
 
     ensemble = model if isinstance(model, EnsembleModel) else None
-    how = {"clip_norm": clip_norm, "accumulate": accumulate, "precision": precision, "ema": ema}
+    how: dict[str, Any] = {"clip_norm": clip_norm, "accumulate": accumulate}
+    how |= {"precision": precision, "ema": ema}
     step = (EnsembleStep if ensemble else Step)(model, objective, optimizer, devices=devices, **how)
     members, estimator = members_of(model), as_estimator(gradient)
     sources = _as_sources(train, valid, one_pass_will_do=steps is not None or epochs == 1)
@@ -398,7 +399,7 @@ def _length(source: Source, epochs: float, steps: int | None) -> Any:
 def _for_training(
     step: Step, source: Source, estimator: Estimator, labels: np.ndarray | None, members: int
 ) -> Batches:
-    """Lay the data out on the devices, with as many steps in a call as the objective's cost allows."""
+    """Put the data on the devices, with as many steps in a call as the objective's cost allows."""
     batches, platform = Batches.of(source, step._devices, step._accumulate), step._devices.platform
     trace = step._trace(batches.example(), training=True)
     passes = step._accumulate * members
@@ -431,7 +432,7 @@ def _validation(
 
 def _check_monitor(stopper: EarlyStopping, step: Step) -> None:
     """Raise before any time is spent, or a run is replaced."""
-    metrics = {}
+    metrics: dict[str, Any] = {}
     for (training, _), trace in step._live.traces.items():
         prefix = "" if training else "val_"
         metrics |= {prefix + name: np.zeros(shape) for name, shape in trace.metrics.items()}

@@ -151,8 +151,8 @@ class LiveObjective:
     def warn_of_unread_edits(self) -> None:
         if not self._is_unedited():
             self._warn(
-                f"Model {self.model.scope_name!r} was changed, but a step trains its state. To take "
-                "the change over, use state = step.read(state)."
+                f"Model {self.model.scope_name!r} was changed, but a step trains its state. "
+                "To take the change over, use state = step.read(state)."
             )
 
     def warn_of_padding(self, call: Call) -> None:
@@ -210,9 +210,9 @@ class LiveObjective:
         for name, variable in Watch({"objective": self._objective.function}).variables:
             if id(variable.get_raw_value()) in constants:
                 self._warn(
-                    f"The objective uses {name} outside a jt.Model. It is compiled in, so it is not "
-                    "trained, saved or put in evaluation mode, and each change compiles again. "
-                    "Use `net`, or call the jt.Model rather than its .module."
+                    f"The objective uses {name} outside a jt.Model. It is compiled in, so it is "
+                    "not trained, saved or put in evaluation mode, and each change compiles "
+                    "again. Use `net`, or call the jt.Model rather than its .module."
                 )
                 return
 

@@ -109,7 +109,7 @@ class Loop:
 
     def _train_epoch(self) -> None:
         progress, epoch = self.progress, self.progress.epoch + 1
-        where = {"skip": progress.position, "step": progress.step, "pause_every": self._pauses}
+        where: Any = {"skip": progress.position, "step": progress.step, "pause_every": self._pauses}
         calls: Any = [self.train.calls(epoch_rng(seed, epoch), **where) for seed in self.seeds]
         calls = side_by_side(calls, self.training_members) if progress.members else calls[0]
 

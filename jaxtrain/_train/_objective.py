@@ -129,11 +129,16 @@ class Objective:
         """`rows_of(inputs)` makes the batch, on the device."""
 
         def loss(
-            params: Arrays, variables: Arrays, inputs: Any, weights: jax.Array, *key_and_step: Any
+            params: Arrays,
+            variables: Arrays,
+            inputs: Any,
+            weights: jax.Array,
+            key: jax.Array,
+            step: jax.Array,
         ) -> tuple[jax.Array, tuple[Sums, Arrays]]:
             arrays, batch = params | variables, rows_of(inputs)
             result, statistics = self.apply(
-                arrays, others, batch, weights != 0, *key_and_step, training=training
+                arrays, others, batch, weights != 0, key, step, training
             )
             sums = weighted_sums(result, weights)
             return sums["loss"].total, (sums, statistics)

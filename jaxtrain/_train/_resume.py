@@ -122,7 +122,9 @@ def warn_of_edited_code(step: Step, snapshot: Snapshot, folder: Any) -> None:
                 jax.ShapeDtypeStruct(x, y.dtype)
                 for x, y in zip(saved["shapes"], leaves, strict=True)
             ]
-            again = trace(step._objective, tree.unflatten(old), saved["devices"], training=True)
+            again = trace(
+                step._objective, jax.tree.unflatten(tree, old), saved["devices"], training=True
+            )
             now["objective"] = again.digest
     parts = {
         "objective": "The objective or the network",

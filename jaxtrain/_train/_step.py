@@ -1,5 +1,6 @@
 """`jt.Step`: the plain step with its extras, mapped over the devices, and tied to a model."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from jaxtrain._parallel import DeviceChoice, Devices, first_replica, host_count,
 from jaxtrain._train._averaging import with_average
 from jaxtrain._train._calls import Call, PackedMetrics, call_of, for_each_batch
 from jaxtrain._train._live import LiveObjective
-from jaxtrain._train._objective import PRECISIONS, LossFunction, Objective
+from jaxtrain._train._objective import PRECISIONS, Objective
 from jaxtrain._train._plain_step import PureStep, Shard, State, device_key, plain_step, train_step
 from jaxtrain._train._skipping import with_skipping
 from jaxtrain._train._tracing import Trace
@@ -117,7 +118,7 @@ class Step:
         return self._run(state, batch, training=False)[1]
 
     def write(self, state: State) -> None:
-        """Give the model this state's variables. Unless `train()` was called, it is in eval mode."""
+        """Give the model this state's variables, and evaluation mode unless it was told `train`."""
         self._live.write(self._outward(first_replica(self._shown(state))))
 
     def read(self, state: State) -> State:
@@ -132,9 +133,10 @@ class Step:
     # batches, already dealt out. It gets `PackedMetrics` back, and its state is donated.
 
     def _pure_step(
-        self, constants: Constants, loss: Any = None, may_loop: bool = False
+        self, constants: Constants, rows_of: Callable = lambda rows: rows, may_loop: bool = False
     ) -> PureStep:
         """Wrap the plain step in the extras that were asked for."""
+        loss = self._objective.loss_function(rows_of, constants.others, training=True)
         optimizer = self._optax(constants.rates)
         step = plain_step(loss, optimizer, clip_norm=self._clip_norm, may_loop=may_loop)
         if constants.sample is not None:
@@ -148,12 +150,10 @@ class Step:
         may_loop = trace.may_loop(self._devices.platform)
 
         def on_each_device(state: State, constants: Constants, call: Call) -> Any:
-            def loss_function() -> LossFunction:
-                rows = jax.tree_util.Partial(call.gather, call.data)
-                return self._objective.loss_function(rows, constants.others, training=training)
+            rows_of = functools.partial(call.gather, call.data)
 
             def train(state: State, shard: Any, rates: Any) -> tuple[State, PackedMetrics]:
-                step = self._pure_step(constants._replace(rates=rates), loss_function(), may_loop)
+                step = self._pure_step(constants._replace(rates=rates), rows_of, may_loop)
                 after, found = train_step(step, state, Shard(*shard))
                 logs = dict(found.logs)
                 rate = learning_rate(self._optax(rates), state.optimizer, after.optimizer)
@@ -165,7 +165,7 @@ class Step:
                 params = self._pure_step(constants._replace(rates=None)).eval_params(state)
                 inputs, weights = jax.tree.map(lambda x: x[0], shard)
                 key = device_key(state.seed, place, training=False)
-                loss = loss_function()
+                loss = self._objective.loss_function(rows_of, constants.others, training=False)
                 _, (sums, _) = loss(params, state.variables, inputs, weights, key, state.step)
                 return PackedMetrics.pack(sum_over_devices(sums), {})
 

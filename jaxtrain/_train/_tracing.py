@@ -58,7 +58,8 @@ def trace(objective: Objective, batch: Any, devices: int, *, training: bool) -> 
     """Trace the objective on a batch of these shapes. This also finds the models that it calls."""
 
     def forward(batch: Any, weights: jax.Array, arrays: Any, key: jax.Array, step: Any) -> Any:
-        loss, statistics = objective.apply(*arrays, batch, weights != 0, key, step, training)
+        own, others = arrays
+        loss, statistics = objective.apply(own, others, batch, weights != 0, key, step, training)
         return statistics, loss, weighted_sums(loss, weights)
 
     rows, called = count_rows(batch), len(objective.pure.called)
@@ -192,9 +193,9 @@ def _axes_after(equation: Any, given: list, shape: tuple, rows: int) -> set[int]
         lead = math.prod(before[:axis])
         fits = [i for i, x in enumerate(shape) if math.prod(shape[:i]) == lead and x % rows == 0]
         return {fits[0]} if fits and before[axis] == rows else None
-    if "dimension_numbers" not in params and name not in ("reshape", "scan", "while", "cond"):
-        if all(len(x) in (0, len(shape)) for x in shapes):  # Elementwise, or much like it.
-            return {x for x in given if x is not None}
+    may_move_axes = "dimension_numbers" in params or name in ("reshape", "scan", "while", "cond")
+    if not may_move_axes and all(len(x) in (0, len(shape)) for x in shapes):  # Elementwise.
+        return {x for x in given if x is not None}
     fits = [i for i, size in enumerate(shape) if size == rows > 1]
     return set(fits) if len(fits) == 1 and before.count(rows) == 1 else None
 

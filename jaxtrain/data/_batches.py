@@ -53,7 +53,7 @@ def check_rows(batch: Any, what: str) -> None:
 
 
 def warn_of_rounding(batch: Any, what: str) -> None:
-    """JAX holds float64 as float32, which ruins time stamps and other values with a large offset."""
+    """JAX holds float64 as float32, which ruins values with a large offset, such as times."""
     for path, leaf in jax.tree.leaves_with_path(batch):
         if leaf.dtype.kind != "f" or jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype:
             continue

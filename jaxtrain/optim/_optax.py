@@ -116,4 +116,4 @@ def _with_slow_parameters(lookahead: Any) -> optax.GradientTransformation:
         slow: Any = optax.apply_updates(state.slow, updates.slow)
         return updates.fast, LookaheadState(slow, inner)
 
-    return optax.GradientTransformation(init, update)  # type: ignore[arg-type]
+    return optax.GradientTransformation(init, update)

@@ -37,7 +37,7 @@ class RecognitionModel(RunModel):
 
     def fit(self, dataset: Lines, *, workdir: Path, reweighter: Any = None, **more: Any) -> None:
         check_dataset(dataset, Lines, "lines")
-        options = {"gt_suffix": dataset.gt_suffix} | self.options | more
+        options: dict[str, Any] = {"gt_suffix": dataset.gt_suffix} | self.options | more
         self.recognizer = ocr.train(
             dataset.train,
             valid=dataset.valid,
