@@ -26,10 +26,10 @@ class Probe:
         self._starts: list[float] = []
         self._memory: list[float] = []
         self._spans: list[tuple[float, float]] = []
-        announce, run = Loop._announce, Loop.run
+        report, run = Loop._report, Loop.run
 
         def end_epoch(*given: Any) -> None:
-            announce(*given)
+            report(*given)
             self.epoch_ends.append(time.time())
             self._memory.append(gigabytes("VmRSS"))
 
@@ -41,7 +41,7 @@ class Probe:
             if event.endswith(_COMPILING):
                 self._spans.append((start, end))
 
-        Loop._announce, Loop.run = end_epoch, start
+        Loop._report, Loop.run = end_epoch, start
         jax.monitoring.register_event_time_span_listener(compiled)
 
     def compile_seconds(self) -> float:

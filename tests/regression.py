@@ -62,3 +62,11 @@ def scripted(values, start=0):
     """An `evaluate` that reports these values of `val_loss`, one an evaluation."""
     remaining = iter(values[start:])
     return lambda model: {"loss": next(remaining)}
+
+
+def lowered(loop, *platforms):
+    """The text of the program that a loop's step is on these platforms."""
+    step, call = loop.step, loop.train.example()
+    program = jax.jit(step._program(call, training=True))
+    exported = jax.export.export(program, platforms=platforms)(loop.state, step._constants(), call)
+    return exported.mlir_module()

@@ -13,13 +13,13 @@ from jaxtrain._train._loop import Loop
 @pytest.fixture
 def compilations(monkeypatch):
     """A list with an entry for each compilation, and None for the end of each epoch."""
-    seen, announce = [], Loop._announce
+    seen, report = [], Loop._report
 
     def listener(event, _, **details):
         if event.endswith("backend_compile_duration"):
             seen.append(details.get("fun_name", event))
 
-    monkeypatch.setattr(Loop, "_announce", lambda *given: (announce(*given), seen.append(None)))
+    monkeypatch.setattr(Loop, "_report", lambda *given: (report(*given), seen.append(None)))
     jax.monitoring.register_event_duration_secs_listener(listener)
     yield seen
     jax.monitoring.unregister_event_duration_listener(listener)

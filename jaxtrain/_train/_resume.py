@@ -94,7 +94,7 @@ def restored(step: Step, fresh: State, snapshot: Snapshot) -> State:
         _refuse("its optimiser differs", changes)
 
     for label, other in step._objective.pure.others.items():
-        arrays = trainer.companions[label]
+        arrays = to_host(trainer.companions[label])
         assign(other, jax.tree.map(lambda x: x[0], arrays) if fresh.step.ndim else arrays)
     extras = {"average": params, "anchor": trainer.anchor}
     state = State(

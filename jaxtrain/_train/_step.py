@@ -280,7 +280,7 @@ class Step:
             def run(sample: AnchorSample | None, *given: Any) -> Any:
                 step = self._pure_step(Constants({}, None, sample))
                 result = self._for_each_member(lambda *own: function(step, *own), 0)(*given)
-                return jax.tree.map(lambda x: jnp.array(x, dtype=x.dtype), result)
+                return jax.tree.map(lambda x: jnp.array(x, dtype=jnp.result_type(x)), result)
 
             self._programs[function] = jax.jit(run, out_shardings=self._devices.replicated)
         return self._programs[function](self._sample, *given)

@@ -209,7 +209,7 @@ def test_thousands_of_strata_give_the_exact_gradient():
 
 @pytest.mark.parametrize("resident", [True, False])
 def test_the_full_batch_figures_are_exact(resident, monkeypatch):
-    monkeypatch.setattr("jaxtrain._train._cost._MOST_ROWS_IN_A_SWEEP", 5)
+    monkeypatch.setattr("jaxtrain._train._tracing._MOST_ROWS_IN_A_CHUNK", 5)
     data, model = mixed(), line()
     source = jt.data.arrays(data, 16, resident=resident)
     last = fit(model, weighted_error, source, optimizer="adam", full_batch=True).history[-1]

@@ -9,14 +9,14 @@ from regression import assert_same, fit, linear, scripted, snapshot, table
 from tensorboardX.proto import event_pb2
 
 import jaxtrain as jt
-from jaxtrain._run import _journal
+from jaxtrain._run import _writer
 
 
 @pytest.fixture
 def save_always(monkeypatch):
     """Save each epoch, and wait for it."""
-    monkeypatch.setattr(_journal, "SECONDS_BETWEEN_SAVES", 0)
-    monkeypatch.setattr(_journal.CheckpointWriter, "busy", lambda self: False)
+    monkeypatch.setattr(_writer, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(jt.Checkpoints, "_is_busy", lambda self: False)
 
 
 def states(workdir):
@@ -59,7 +59,7 @@ def test_the_best_the_latest_and_requested_epochs_are_kept(tmp_path, save_always
 
 
 def test_quick_epochs_share_a_save_and_the_best_still_arrives(tmp_path, monkeypatch):
-    monkeypatch.setattr(_journal, "SECONDS_BETWEEN_SAVES", 1e9)
+    monkeypatch.setattr(_writer, "SECONDS_BETWEEN_SAVES", 1e9)
     model, values = linear(), [*range(20, 0, -1), 5]
     fit(model, epochs=21, stopper=jt.EarlyStopping(), evaluate=scripted(values), workdir=tmp_path)
     assert [path.name for path in states(tmp_path)] == ["1", "2"]

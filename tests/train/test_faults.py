@@ -9,7 +9,7 @@ from regression import assert_same, fit, linear, mlp, squared_error, table
 from series import LINEAR, weekly_sales
 
 import jaxtrain as jt
-from jaxtrain._run import _journal, _storage
+from jaxtrain._run import _storage, _writer
 from jaxtrain._train._loop import Loop
 
 
@@ -37,8 +37,8 @@ def test_a_long_epoch_is_saved_on_a_timer_and_resumes_from_there(tmp_path, monke
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(_journal, "SECONDS_BETWEEN_SAVES_WITHIN_AN_EPOCH", 0)
-        patch.setattr(_journal.CheckpointWriter, "busy", lambda _: False)
+        patch.setattr(_writer, "SECONDS_BETWEEN_SAVES_WITHIN_AN_EPOCH", 0)
+        patch.setattr(jt.Checkpoints, "_is_busy", lambda _: False)
         fit(linear(), workdir=tmp_path, on_step=die)
     steps, model, expected = [], linear(), linear()
     fit(model, workdir=tmp_path, resume=True, on_step=lambda line: steps.append(line["step"]))
@@ -74,14 +74,14 @@ def test_a_folder_that_cannot_be_made_is_named(tmp_path):
 
 
 def test_a_run_that_is_still_training_can_predict(tmp_path, monkeypatch):
-    def predict(journal, record, _):
+    def predict(writer, record, *_):
         if record["epoch"] == 2:
-            journal._checkpoints._wait()
+            writer._checkpoints._wait()
             loaded = jt.forecast.load(tmp_path)
             seen.append((loaded.run.status, loaded.predict(sales)["forecast"].notna().sum()))
 
     sales, seen = weekly_sales(), []
-    monkeypatch.setattr(_journal.Journal, "log", predict)
+    monkeypatch.setattr(_writer.RunWriter, "log", predict)
     jt.forecast.train(sales, workdir=tmp_path, **LINEAR)
     assert seen == [("running", 21)]
 
@@ -112,13 +112,13 @@ def test_a_flipped_bit_is_found_and_the_checkpoint_before_is_used(tmp_path, capl
 
 
 def test_a_refit_is_safe_from_a_second_trainer_and_from_a_refused_call(tmp_path, monkeypatch):
-    def intrude(journal, *_):
-        if journal._info["kind"] == "refit":
+    def intrude(writer, *_):
+        if writer._info["kind"] == "refit":
             with pytest.raises(FileExistsError, match="Another process"):
                 jt.forecast.train(sales, overwrite=True, **options)
 
     sales, options = weekly_sales(), LINEAR | {"refit": True, "workdir": tmp_path}
-    monkeypatch.setattr(_journal.Journal, "log", intrude)
+    monkeypatch.setattr(_writer.RunWriter, "log", intrude)
     jt.forecast.train(sales, **options)
     with pytest.raises(ValueError, match="no label"):
         jt.forecast.train(sales, overwrite=True, gradient="scott", strata={"a": 1}, **options)

@@ -4,10 +4,10 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from regression import assert_same, fit, linear, mlp, snapshot, squared_error, table
+from regression import assert_same, fit, linear, lowered, mlp, snapshot, squared_error, table
 
 import jaxtrain as jt
-from jaxtrain._train import _loop, _step
+from jaxtrain._train import _loop, _skipping
 from jaxtrain._train._calls import deal
 from jaxtrain._train._skipping import only_if
 
@@ -70,7 +70,7 @@ def test_batch_statistics_leave_out_padding():
 
 def test_replicas_stay_identical_with_flax_batch_norm_and_dropout(loops):
     fit(mlp(norm=nnx.BatchNorm, dropout=0.5), optimizer=optax.adam(0.1))
-    for leaf in jax.tree.leaves(loops[0].state.value):
+    for leaf in jax.tree.leaves(loops[0].state):
         first, *others = (np.asarray(shard.data) for shard in leaf.addressable_shards)
         assert len(others) == 3
         assert all(np.array_equal(first, other) for other in others)
@@ -233,15 +233,14 @@ def test_many_steps_share_a_call_and_nothing_recompiles(loops):
         fit(mlp(), train=source, on_epoch=lambda _: counts.append(sum(compilations)), **options)
     finally:
         jax.monitoring.unregister_event_duration_listener(listener)
-    assert loops[0].train.feed.room == 7
+    assert loops[0].train.capacity == 7
     assert 0 < counts[1] == counts[-1]
 
 
 def test_convolutions_stay_out_of_device_loops_on_a_cpu(loops):
     model = jt.Model("c", nnx.Conv(1, 1, 3, rngs=nnx.Rngs(0)))
     fit(model, lambda net, batch: jt.Loss(net(batch["x"][..., None]) ** 2), accumulate=4)
-    train = loops[0].train
-    text = train.run.lower(loops[0].state.value, train.tables, train.feed.example()).as_text()
+    text = lowered(loops[0], "cpu")
     assert "stablehlo.convolution" in text
     assert "stablehlo.while" not in text
 
@@ -249,10 +248,7 @@ def test_convolutions_stay_out_of_device_loops_on_a_cpu(loops):
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 def test_the_step_lowers_for_accelerators(loops, platform):
     fit(mlp(dropout=0.1), precision="bfloat16", epochs=1)
-    train = loops[0].train
-    arguments = loops[0].state.value, train.tables, train.feed.example()
-    exported = jax.export.export(jax.jit(train.run), platforms=[platform])(*arguments)
-    assert "all_reduce" in exported.mlir_module()
+    assert "all_reduce" in lowered(loops[0], platform)
 
 
 @pytest.mark.parametrize(("rows", "size"), [(1, 1), (3, 10), (10, 10), (13, 13)])
@@ -273,6 +269,6 @@ def test_an_accelerators_way_to_skip_a_step_gives_a_cpus_result(monkeypatch):
     train, models = jt.data.arrays(data, 8, shuffle=False), [mlp(), mlp()]
     options = {"train": train, "optimizer": optax.adam(0.01), "ema": 0.9, "clip_norm": 0.5}
     fit(models[0], **options)
-    monkeypatch.setattr(_step, "only_if", lambda *given, branch: only_if(*given, branch=False))
+    monkeypatch.setattr(_skipping, "only_if", lambda *given, branch: only_if(*given, branch=False))
     assert fit(models[1], **options).history[-1]["skipped_steps"] == 2
     assert_same(*models, 1e-5)

@@ -1,8 +1,8 @@
 """Every network's training step lowers for accelerators, which needs none of them."""
 
-import jax
 import pytest
 from lines import glyph_lines
+from regression import lowered
 from series import weekly_sales
 
 import jaxtrain as jt
@@ -21,9 +21,7 @@ class Lowered(Exception):
 @pytest.mark.parametrize("network", [*_BUILT_IN, "recognizer", "kraken"])
 def test_the_step_lowers_for_tpu_and_cuda(network, precision, monkeypatch):
     def lower(loop):
-        arguments = loop.state.value, loop.train.tables, loop.train.feed.example()
-        exported = jax.export.export(jax.jit(loop.train.run), platforms=["tpu", "cuda"])(*arguments)
-        raise Lowered(exported.mlir_module())
+        raise Lowered(lowered(loop, "tpu", "cuda"))
 
     monkeypatch.setattr(Loop, "run", lower)
     with pytest.raises(Lowered) as caught:
