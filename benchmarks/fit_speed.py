@@ -68,11 +68,43 @@ def with_nnx_jit(net: nnx.Module, data: Any, epochs: int, probe: Probe) -> None:
         probe.epoch_ends.append(time.time())
 
 
+def with_step(net: nnx.Module, data: Any, epochs: int, probe: Probe) -> None:
+    step = jt.Step(jt.Model("mlp", net), lambda *given: jt.Loss(errors(*given)), ADAM)
+    by_hand(step, step.init(), data, epochs, probe)
+
+
+def with_jit(net: nnx.Module, data: Any, epochs: int, probe: Probe) -> None:
+    graph, params = nnx.split(net)
+
+    def mean_error(params: Any, batch: Any) -> jax.Array:
+        return errors(nnx.merge(graph, params), batch).mean()
+
+    @jax.jit
+    def step(state: Any, batch: Any) -> Any:
+        params, moments = state
+        loss, grads = jax.value_and_grad(mean_error)(params, batch)
+        updates, moments = ADAM.update(grads, moments)
+        return (optax.apply_updates(params, updates), moments), {"loss": loss}
+
+    by_hand(step, (params, ADAM.init(params)), data, epochs, probe)
+
+
+def by_hand(step: Callable, state: Any, data: Any, epochs: int, probe: Probe) -> None:
+    for epoch in range(epochs):
+        losses = []
+        for rows in plan_of(epoch):
+            state, metrics = step(state, {name: x[rows] for name, x in data.items()})
+            losses.append(metrics["loss"])
+        print(np.mean(losses))
+        probe.epoch_ends.append(time.time())
+
+
 def plan_of(epoch: int) -> np.ndarray:
     return np.random.default_rng(epoch).permutation(ROWS).astype(np.int32).reshape(STEPS, BATCH)
 
 
 LOOPS: dict[str, Callable] = {race.OURS: with_fit, "jit + scan": with_scan, "nnx.jit": with_nnx_jit}
+OWN_LOOPS: dict[str, Callable] = {"jt.Step": with_step, "jax.jit": with_jit}
 
 
 def train(side: str, epochs: int) -> None:
@@ -83,7 +115,7 @@ def train(side: str, epochs: int) -> None:
         *(nnx.Linear(WIDTH, WIDTH, rngs=rngs), jax.nn.relu),
         nnx.Linear(WIDTH, 1, rngs=rngs),
     )
-    LOOPS[side](net, {"x": x, "y": np.sin(x).sum(1)}, epochs, probe)
+    (LOOPS | OWN_LOOPS)[side](net, {"x": x, "y": np.sin(x).sum(1)}, epochs, probe)
     probe.save()
 
 
@@ -96,6 +128,7 @@ def mlp(flags: argparse.Namespace, job: str, sides: Sequence[str], *settings: st
 
 PARTS = {
     "default": lambda flags: mlp(flags, "MLP", list(LOOPS)),
+    "own-loop": lambda flags: mlp(flags, "MLP, a step a call", list(OWN_LOOPS)),
     # The two quick loops are both quicker so, since their kernels are too small to share out.
     "one-thread": lambda flags: mlp(flags, "MLP, one thread", list(LOOPS)[:2], "PJRT_NPROC=1"),
 }

@@ -19,6 +19,7 @@ class Experiment:
         root: The folder of all experiments.
 
     Example:
+        >>> pd.DataFrame({"y": range(40)}).to_csv("sales.csv", index=False)
         >>> task = {
         ...     "model": {"class": "forecaster", "kwargs": {"horizon": 4}},
         ...     "dataset": {"class": "series", "kwargs": {"data": "sales.csv"}},
@@ -78,6 +79,7 @@ def list_experiments(root: PathLike = DEFAULT_ROOT) -> list[Experiment]:
         root: The folder of all experiments. A folder in it without a recorder is left out.
 
     Example:
+        >>> pd.DataFrame({"y": range(40)}).to_csv("sales.csv", index=False)
         >>> task = {
         ...     "model": {"class": "forecaster", "kwargs": {"horizon": 4}},
         ...     "dataset": {"class": "series", "kwargs": {"data": "sales.csv"}},

@@ -43,6 +43,7 @@ class Recorder:
         created: The time, in ISO 8601.
 
     Example:
+        >>> pd.DataFrame({"y": range(40)}).to_csv("sales.csv", index=False)
         >>> task = {
         ...     "model": {"class": "forecaster", "kwargs": {"horizon": 4}},
         ...     "dataset": {"class": "series", "kwargs": {"data": "sales.csv"}},

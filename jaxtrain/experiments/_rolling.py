@@ -99,6 +99,7 @@ def join_predictions(recorders: Iterable[Recorder]) -> Any:
             `instrument`, by `unique_id` and `ds`, or else by an index that is not a plain count.
 
     Example:
+        >>> pd.DataFrame({"y": range(40)}).to_csv("sales.csv", index=False)
         >>> task = {
         ...     "model": {"class": "forecaster", "kwargs": {"horizon": 2}},
         ...     "dataset": {"class": "series", "kwargs": {"data": "sales.csv"}},

@@ -52,7 +52,7 @@ def backtest(
         >>> list(frame.columns)
         ['unique_id', 'ds', 'cutoff', 'y', 'forecast', 'q0.9']
         >>> frame["cutoff"].tolist()
-        [63, 63, 63, 63, 67, 67, 67, 67]
+        [64, 64, 64, 64, 68, 68, 68, 68]
     """
     root = None if workdir is None else run_path(workdir)
     chosen = check_options(options | {"horizon": horizon}, root and root / "window-1")

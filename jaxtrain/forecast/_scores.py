@@ -23,7 +23,7 @@ class Scores(dict[str, Any]):
 
     Example:
         >>> data = {"a": np.arange(6.0), "b": 2 * np.arange(6.0)}
-        >>> forecasts = pd.DataFrame({"unique_id": ["a", "b"], "ds": 5, "forecast": [5.0, 9.0]})
+        >>> forecasts = pd.DataFrame({"unique_id": ["a", "b"], "ds": 6, "forecast": [5.0, 9.0]})
         >>> scores = jt.forecast.score(forecasts, data)
         >>> scores["mae"], scores["seasonal_naive"]["mae"]
         (0.5, 1.5)

@@ -60,6 +60,13 @@ def train(
         on_epoch: Called with each epoch's record, but not in the refit. If it raises `jt.Stop`,
             training ends as if the stopper had ended it.
         **options: The flags of `jaxtrain forecast train`, such as `model`, `season` and `known`.
+
+    Example:
+        >>> sales = np.tile([10.0, 20.0, 30.0, 40.0], 16)
+        >>> options = dict(season=4, model="seasonal-naive", epochs=1, progress=False)
+        >>> forecaster = jt.forecast.train(sales, horizon=4, **options)
+        >>> forecaster.predict(sales)["forecast"].round().tolist()
+        [10.0, 20.0, 30.0, 40.0]
     """
     chosen = check_options(options | {"horizon": horizon}, workdir)
     return train_on(read_for_training(data, chosen), chosen, workdir, weights, on_epoch)

@@ -50,6 +50,13 @@ def train(
         on_epoch: Called with each epoch's record. If it raises `jt.Stop`, training ends as if the
             stopper had ended it.
         **options: The flags of `jaxtrain ocr train`, such as `epochs`, `spec` and `load`.
+
+    Example:
+        >>> lines = jt.ocr.synth(["one line"], "lines", count=2)
+        >>> spec = "[1,16,0,1 Mp2,2 S1(1x0)1,3]"  # Far too small to read well, but quick.
+        >>> recognizer = jt.ocr.train(lines, valid=lines, spec=spec, epochs=1, progress=False)
+        >>> recognizer.run.best_epoch
+        1
     """
     chosen = OcrOptions.from_keywords(options)
     chosen.check(workdir)

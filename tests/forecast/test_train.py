@@ -76,8 +76,8 @@ def test_an_interrupted_refit_is_not_used_until_it_is_resumed(tmp_path, monkeypa
     def interrupt(_):
         raise KeyboardInterrupt
 
-    def fit(*arguments, kind, **keywords):
-        on_epoch = interrupt if kind == "refit" else None
+    def fit(*arguments, kind, on_epoch=None, **keywords):
+        on_epoch = interrupt if kind == "refit" else on_epoch
         return jt.fit(*arguments, kind=kind, on_epoch=on_epoch, **keywords)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

@@ -43,6 +43,7 @@ class PoolTrainer(Trainer):
         progress: Show the tasks' states on standard error.
 
     Example:
+        >>> pd.DataFrame({"y": range(40)}).to_csv("sales.csv", index=False)
         >>> task = {
         ...     "model": {"class": "forecaster", "kwargs": {"horizon": 4}},
         ...     "dataset": {"class": "series", "kwargs": {"data": "sales.csv"}},
