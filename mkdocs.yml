@@ -12,7 +12,9 @@ nav:
   - Home: index.md
   - Training:
       - training.md
+      - own-loop.md
       - scopes.md
+      - examples.md
       - variance-reduction.md
       - ensembles.md
       - devices.md
