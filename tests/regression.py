@@ -67,6 +67,6 @@ def scripted(values, start=0):
 def lowered(loop, *platforms):
     """The text of the program that a loop's step is on these platforms."""
     step, call = loop.step, loop.train.example()
-    program = jax.jit(step._program(call, training=True))
-    exported = jax.export.export(program, platforms=platforms)(loop.state, step._constants(), call)
+    program = jax.jit(step.program(call, training=True))
+    exported = jax.export.export(program, platforms=platforms)(loop.state, step._read_only(), call)
     return exported.mlir_module()

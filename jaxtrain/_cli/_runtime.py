@@ -9,7 +9,7 @@ import jax
 from jaxtrain._base import check_count, is_leader, usable_cores
 from jaxtrain._cli._process import has_accelerator
 from jaxtrain._cli._programs import follow_threads
-from jaxtrain._parallel import gather, host_count, is_coordinator
+from jaxtrain._parallel import from_all_hosts, host_count, is_coordinator
 from jaxtrain._run import RunFolder
 
 _MOST_DEVICES_TO_PREDICT_ON = 8
@@ -39,10 +39,10 @@ def set_up_cpu(
         check_count("devices", devices)
     elif resuming is not None:
         own = RunFolder(resuming).recorded_devices() if is_coordinator() else None
-        recorded = gather(own)[0] or 0
+        recorded = from_all_hosts(own)[0] or 0
         devices = -(-recorded // host_count())
     cores, flags = threads or usable_cores(), os.environ.get("XLA_FLAGS", "")
-    usual = min(gather(min(cores, -(-most_by_default // host_count()))))
+    usual = min(from_all_hosts(min(cores, -(-most_by_default // host_count()))))
     if jax.config.values["jax_num_cpu_devices"] < 0 and "host_platform_device_count" not in flags:
         # JAX refuses once it has started, as when another program calls the command line.
         with contextlib.suppress(RuntimeError):

@@ -63,8 +63,6 @@ class Model:
         (['kernel'], ['bias', 'kernel'])
     """
 
-    _chose_mode = False  # Whether `train` or `eval` has been called.
-
     def __init__(
         self,
         scope_name: str,
@@ -76,6 +74,7 @@ class Model:
         _check_scope_name(scope_name)
         self._scope = Scope(scope_name, {scope_name})
         self._module = _as_nnx(module, example_inputs, seed)
+        self._chose_mode = False  # Whether `train` or `eval` has been called.
 
     @property
     def scope_name(self) -> str:

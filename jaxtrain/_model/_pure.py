@@ -1,4 +1,11 @@
-"""A model as a pure function of its arrays, for use inside a traced step."""
+"""A model as a pure function of its arrays, for use inside a traced step.
+
+In an evaluation pass every layer is in evaluation mode. In a training pass:
+
+    The model that is trained      is in training mode,
+    but for a frozen part of it    on which the user has called `eval()`.
+    Any other model                is in evaluation mode, unless the user has called its `train()`.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -13,6 +20,7 @@ from jaxtrain._model._model import Model, has_chosen_mode, same_scope, standing_
 from jaxtrain._model._variables import Arrays, RecurrentState, RowMask, is_frozen, named, stored
 
 _MODE_FLAGS = ("deterministic", "use_running_average")  # What Flax's `eval()` sets.
+_OTHER_MODELS_STREAM = 2**30  # Folded into a key. The model's own random streams count from 0.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +78,9 @@ class PureModel:
             module = nnx.clone(other.module)
             if not has_chosen_mode(other):
                 module.eval()
-            own = dataclasses.replace(forward, key=jax.random.fold_in(forward.key, 2**30 + index))
+            own = dataclasses.replace(
+                forward, key=jax.random.fold_in(forward.key, _OTHER_MODELS_STREAM + index)
+            )
             return _fill(module, values or other.get_parameters(False), own)
 
         # Known models are built out here, since the function may call them inside a scan.

@@ -12,9 +12,10 @@ from jaxtrain._parallel._devices import (
 from jaxtrain._parallel._hosts import (
     HostSync,
     connect_hosts,
+    from_all_hosts,
     from_leader,
-    gather,
     host_count,
     is_coordinator,
     on_leader,
+    wait_for_all_hosts,
 )

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxtrain._base import InputError, OutOfMemoryError, check_count
-from jaxtrain._parallel._hosts import gather, host_count, host_lost
+from jaxtrain._parallel._hosts import from_all_hosts, host_count, host_lost
 
 AXIS = "devices"
 
@@ -24,21 +24,21 @@ class Devices:
     """
 
     def __init__(self, choice: DeviceChoice = None, *, all_hosts: bool = False) -> None:
-        self.members = _choose(choice)
-        self._everyone = _on_all_hosts(self.members) if all_hosts else self.members
+        self.local = _choose(choice)
+        self._everyone = _on_all_hosts(self.local) if all_hosts else self.local
         self.total = len(self._everyone)
-        first = self._everyone.index(self.members[0])
-        self.share = slice(first, first + len(self.members))  # This process's, of the total.
-        self.platform: str = self.members[0].platform
+        first = self._everyone.index(self.local[0])
+        self.share = slice(first, first + len(self.local))  # This process's, of the total.
+        self.platform: str = self.local[0].platform
         # Any placement but pmap's own mesh and axis name makes the second call trace again.
-        self.replicated = NamedSharding(Mesh(np.array(self.members), (AXIS,)), PartitionSpec())
+        self.replicated = NamedSharding(Mesh(np.array(self.local), (AXIS,)), PartitionSpec())
 
     @classmethod
     def of(cls, choice: Any, *, all_hosts: bool) -> "Devices":
         return choice if isinstance(choice, Devices) else cls(choice, all_hosts=all_hosts)
 
     def __len__(self) -> int:
-        return len(self.members)
+        return len(self.local)
 
     def pmap(self, function: Callable, *, in_axes: Any, out_axes: Any, donate: bool) -> Callable:
         """Map `function` over the devices, donating its first argument if asked."""
@@ -99,14 +99,14 @@ def _choose(choice: DeviceChoice) -> list[Any]:
     return list(present[: int(choice)])
 
 
-def _on_all_hosts(members: list[Any]) -> list[Any]:
+def _on_all_hosts(local: list[Any]) -> list[Any]:
     if jax.process_count() != host_count():
         raise InputError("JAX has several processes. Call jt.connect_hosts first, in each of them.")
     if host_count() == 1:
-        return members
-    if len(set(counts := gather(len(members)))) > 1:
+        return local
+    if len(set(counts := from_all_hosts(len(local)))) > 1:
         raise InputError(f"Every process needs as many devices as the others; they have {counts}.")
-    places = [jax.local_devices().index(device) for device in members]
+    places = [jax.local_devices().index(device) for device in local]
     return [jax.local_devices(host)[place] for host in range(host_count()) for place in places]
 
 

@@ -118,7 +118,7 @@ def host_count() -> int:
     return distributed.global_state.num_processes if _client() else 1
 
 
-def gather(value: Any) -> list[Any]:
+def from_all_hosts(value: Any) -> list[Any]:
     """Return every process's JSON data, in order. All must call this at the same point."""
     if host_count() == 1:
         return [value]
@@ -132,12 +132,16 @@ def on_leader(action: Callable[[], Any]) -> Any:
     try:
         result = action() if is_leader() else None
     except JaxtrainError as error:
-        gather({"error": type(error).__name__, "message": str(error)})
+        from_all_hosts({"error": type(error).__name__, "message": str(error)})
         raise
-    (answer,) = filter(None, gather({"result": result} if is_leader() else None))
+    (answer,) = filter(None, from_all_hosts({"result": result} if is_leader() else None))
     if "error" in answer:
         raise error_named(answer["error"])(answer["message"])
     return answer["result"]
+
+
+def wait_for_all_hosts() -> None:
+    from_all_hosts(None)
 
 
 def from_leader(data: Any, arrays: dict[str, np.ndarray]) -> tuple[Any, dict[str, np.ndarray]]:
@@ -172,10 +176,10 @@ class HostSync:
     def make_due(self) -> None:
         self._calls_apart = 1
 
-    def gather(self, value: Any) -> list[Any]:
+    def exchange(self, value: Any) -> list[Any]:
         """Return every process's value, and settle when the next time is due."""
         pace = self._calls / max(time.monotonic() - self._last, 1e-6)
-        values, paces = zip(*gather((value, pace)), strict=True)
+        values, paces = zip(*from_all_hosts((value, pace)), strict=True)
         self._calls_apart = int(min(min(paces), 2 * self._calls)) or 1
         self._calls, self._last = 0, time.monotonic()
         return list(values)

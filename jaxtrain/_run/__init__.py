@@ -12,6 +12,7 @@ from jaxtrain._run._history import (
     as_metric,
     check_monitor,
     means,
+    update_stopper,
 )
 from jaxtrain._run._orbax import Stored
 from jaxtrain._run._progress_bar import ProgressBar

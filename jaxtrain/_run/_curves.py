@@ -13,7 +13,7 @@ _RANGE_FOR_A_LOG_SCALE = 30
 _MOST_DOTS = 40
 
 Member = tuple[Sequence[Record], Record | None]
-"""A history, and its best line."""
+"""A history, and its best record."""
 
 
 def draw_curves(members: Sequence[Member], metrics: Sequence[str], monitor: str | None) -> Any:
@@ -27,7 +27,7 @@ def draw_curves(members: Sequence[Member], metrics: Sequence[str], monitor: str 
                 f"The run has no scalar metric {name!r}.{suggest(name, known)} "
                 f"It has {', '.join(known)}."
             )
-    # With `eval_every`, an epoch can have several lines.
+    # With `eval_every`, an epoch can have several records.
     along = (
         "epoch" if all(len({x["epoch"] for x in own}) == len(own) for own, _ in members) else "step"
     )
@@ -53,11 +53,11 @@ def _draw_member(
     axes: Any, member: Member, name: str, along: str, monitor: str | None, *, alone: bool
 ) -> None:
     history, best = member
-    places = [line[along] for line in history]
+    places = [record[along] for record in history]
     style = {"marker": "." if len(places) <= _MOST_DOTS else "", "alpha": 1 if alone else 0.6}
     for label, (prefix, colour) in _KINDS.items():
         if prefix + name in history[0]:
-            values = np.ma.masked_invalid([line.get(prefix + name, np.nan) for line in history])
+            values = np.ma.masked_invalid([record.get(prefix + name, np.nan) for record in history])
             axes.plot(places, values, color=colour, label=label, **style)
     if best is None:
         return

@@ -80,6 +80,12 @@ class RunFolder:
             )
         return info
 
+    def has_had_a_checkpoint(self) -> bool:
+        """A run that is killed early may have logged and kept an epoch or two, but saved none."""
+        info = self.read_info()
+        has_history = self._history.exists() and bool(read_file(self._history))
+        return has_history and info["status"] in ("finished", "interrupted")
+
     def recorded_devices(self) -> int | None:
         return self.read_info()["devices"] if self.holds_run() else None
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -96,6 +97,16 @@ class Progress:
         """Whether steps were taken since the last evaluation."""
         return self.step > (self.history[-1]["step"] if self.history else 0)
 
+    def still_training(self, max_epochs: Sequence[float], steps: int | None) -> list[int]:
+        """Return the members that are to go on: none once the run is over."""
+        if steps is not None and self.step >= steps and not self.unevaluated:
+            return []
+        return [
+            member
+            for member, own in enumerate(self.each)
+            if not (own.stopped_early or own.diverged or own.epoch >= max_epochs[member])
+        ]
+
     def add_steps(self, metrics: StepMetrics) -> int:
         """Count the steps of one call. Returns the longest streak of skipped ones."""
         logs = metrics.logs
@@ -109,16 +120,14 @@ class Progress:
         self.skipped += int((~good).sum())
         if "learning_rate" in logs:
             self.learning_rate = float(logs["learning_rate"][-1])
-        # The lengths of the runs of skipped steps, the first of which began in an earlier call.
-        edges = np.concatenate([[-1 - self.streak], np.flatnonzero(good), [len(good)]])
-        streaks = np.diff(edges) - 1
+        # A streak is the gap between two good steps. The first began in an earlier call.
+        last_good_before = -1 - self.streak
+        streaks = np.diff([last_good_before, *np.flatnonzero(good), len(good)]) - 1
         self.streak = int(streaks[-1])
         return int(streaks.max())
 
-    def add_record(
-        self, epoch: int, scores: Record, stopper: Any, plateau: Any
-    ) -> tuple[bool, bool]:
-        """Add an evaluation to the history. Say if it is the best, and if it is on a plateau."""
+    def next_record(self, epoch: int, scores: Record) -> Record:
+        """Describe the steps since the last evaluation, with this one's `scores`."""
         record = {"epoch": epoch, "step": self.step, **means(self.totals), **scores}
         if self.learning_rate is not None:
             record["learning_rate"] = self.learning_rate
@@ -126,14 +135,11 @@ class Progress:
         record |= {"skipped_steps": self.skipped, "gradient_evaluations": self.rows}
         if self.refreshes is not None:
             record["anchor_refreshes"] = self.refreshes
+        return record
 
-        judged = _judge(stopper, self.stopper, record), _judge(plateau, self.plateau, record)
-        (self.stopper, self.plateau), self.totals = judged, {}
+    def add_record(self, record: Record) -> None:
         self.history.append(record)
-        on_plateau = self.plateau is not None and self.plateau["should_stop"]
-        if self.plateau is not None and on_plateau:
-            self.plateau["wait"] = 0
-        return self.best is record, on_plateau
+        self.totals = {}
 
     def sum_up(self, members: list[int]) -> None:
         """For an ensemble, add the mean of the records that these members have just added."""
@@ -162,7 +168,8 @@ class Progress:
     def stop(self) -> None:
         """End the run as its stopper would, even if it has none."""
         for own in self.each:
-            own.stopper = {"best_epoch": 0, **(own.stopper or {}), "should_stop": True}
+            unjudged: dict[str, Any] = {"best_epoch": 0}
+            own.stopper = (own.stopper or unjudged) | {"should_stop": True}
 
     def part_of(self, member: int, arrays: Arrays) -> Arrays:
         """Return those of the model's variables that are this member's."""
@@ -195,11 +202,11 @@ def means(totals: Totals) -> Record:
 
 def _mean_record(records: list[Record]) -> Record:
     """Sum up the members' records: the mean of each metric's finite values."""
-    line = {"epoch": records[0]["epoch"], "step": records[0]["step"], "members": len(records)}
-    for name in [name for name in records[0] if name not in line]:
+    mean = {"epoch": records[0]["epoch"], "step": records[0]["step"], "members": len(records)}
+    for name in [name for name in records[0] if name not in mean]:
         values = np.ma.masked_invalid([record.get(name, np.nan) for record in records])
-        line[name] = as_metric(np.ma.filled(values.mean(0), np.nan))
-    return line
+        mean[name] = as_metric(np.ma.filled(values.mean(0), np.nan))
+    return mean
 
 
 def as_metric(value: Any) -> Any:
@@ -221,10 +228,8 @@ def check_monitor(monitor: str, metrics: dict[str, Any]) -> None:
     )
 
 
-def _judge(stopper: EarlyStopping | None, state: Any, record: Record) -> Any:
-    """Return the stopper's state, as JSON data, after it has seen `record`."""
-    if stopper is None:
-        return None
+def update_stopper(stopper: EarlyStopping, state: Any, record: Record) -> dict[str, Any]:
+    """Apply `stopper.update` to a state that is kept as JSON data, and is None at first."""
     check_monitor(stopper.monitor, record)
     before = StopperState(**state or _as_data(_init(stopper)))
     return _as_data(_update(stopper, before, record[stopper.monitor]))

@@ -88,7 +88,8 @@ class RunWriter:
         if self._checkpoints._is_busy() or self._kept_epochs._is_busy():
             return
         now = time.monotonic()
-        if len(self._progress.history) > self._saved[0]:
+        records_saved, *_ = self._saved
+        if len(self._progress.history) > records_saved:
             due = now - self._saved_at >= SECONDS_BETWEEN_SAVES
         else:
             due = now - max(self._saved_at, self._opened) >= SECONDS_BETWEEN_SAVES_WITHIN_AN_EPOCH

@@ -5,8 +5,9 @@ call takes many steps, and the host sends only their indices.
 """
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ import numpy as np
 from jaxtrain._parallel import Devices
 from jaxtrain._run import StepMetrics
 from jaxtrain._train._objective import Sums
+from jaxtrain._train._plain_step import Shard
 from jaxtrain.data import Lazy, Resident, Rng, Source
 
 _STATIC = {"static": True}
@@ -39,6 +41,10 @@ class Call:
 
     def in_axes(self) -> "Call":
         return Call(inputs=0, weights=0, first=None, count=None, gather=self.gather)
+
+    def rows_of(self, inputs: Any) -> Any:
+        """On a device, make the batch that the objective gets from one micro-batch's inputs."""
+        return self.gather(self.data, inputs)
 
     def batch_shapes(self) -> Any:
         """Return the shapes of the batch that the objective gets."""
@@ -108,14 +114,14 @@ class Batches:
         return call_of(batch, size, self.devices, self.micro_batches)
 
     def calls(
-        self, rng: Rng, *, skip: int = 0, step: int = 0, pause_every: tuple[int, ...] = ()
+        self, rng: Rng, skip: int = 0, steps_done: int = 0, pause_every: tuple[int, ...] = ()
     ) -> Iterator[Call]:
         """Yield one epoch's calls.
 
         Args:
             rng: Draws the epoch, or is None for evaluation.
             skip: Batches of this epoch that are already done.
-            step: Steps of the run that are already done.
+            steps_done: Steps of the run that are already done.
             pause_every: No call runs across a multiple of any of these steps.
         """
         if not isinstance(self.source, Resident):
@@ -128,7 +134,7 @@ class Batches:
         dealt = deal(size, size, self.devices.total, self.micro_batches)
         rows, real = (x[self.devices.share] for x in dealt)
         while skip < len(weights):
-            limits = [every - step % every for every in pause_every]
+            limits = [every - steps_done % every for every in pause_every]
             count = min(self.capacity - skip % self.capacity, len(weights) - skip, *limits)
             steps = np.minimum(skip + np.arange(self.capacity), skip + count - 1)
             places = steps[None, :, None, None], rows[:, None]
@@ -136,7 +142,7 @@ class Batches:
             yield Call(
                 indices[places], weights[places] * real[:, None], *numbers, self.data, self.gather
             )
-            skip, step = skip + count, step + count
+            skip, steps_done = skip + count, steps_done + count
 
 
 def call_of(batch: Lazy, size: int, devices: Devices, micro_batches: int, first: int = 0) -> Call:
@@ -144,6 +150,12 @@ def call_of(batch: Lazy, size: int, devices: Devices, micro_batches: int, first:
     dealt = deal(batch.rows, size, devices.total, micro_batches)
     rows, real = (x[devices.share, None] for x in dealt)
     return Call(batch.take(rows), real.astype(np.float32), np.int32(first), np.int32(1))
+
+
+def one_behind(results: Iterable[Any]) -> Iterator[Any]:
+    """Yield each result once the next is under way, so that the devices never wait for the host."""
+    for result, _ in itertools.pairwise(itertools.chain(results, [None])):
+        yield result
 
 
 def deal(rows: int, size: int, devices: int, micro_batches: int = 1) -> tuple[Any, Any]:
@@ -164,14 +176,14 @@ def deal(rows: int, size: int, devices: int, micro_batches: int = 1) -> tuple[An
 
 
 def for_each_batch(one_step: Callable, state: Any, call: Call) -> tuple[Any, PackedMetrics]:
-    """On one device, repeat `one_step(state, (inputs, weights), place) -> (state, metrics)`.
+    """On one device, repeat `one_step(state, shard, place) -> (state, metrics)`.
 
     The count is traced, so a call that is not full needs no new compilation.
     """
 
     @jax.jit  # So that sizing the metrics does not trace the step a second time.
     def advance(state: Any, index: jax.Array) -> tuple[Any, PackedMetrics]:
-        shard = jax.tree.map(lambda x: x[index], (call.inputs, call.weights))
+        shard = jax.tree.map(lambda x: x[index], Shard(call.inputs, call.weights))
         return one_step(state, shard, call.first + index)
 
     zero, capacity = jnp.zeros_like(call.count), len(call.weights)

@@ -18,8 +18,10 @@ from jaxtrain._base import (
 )
 from jaxtrain._model import Arrays, Model, describe_model, stored, under
 from jaxtrain._train._calls import Call
+from jaxtrain._train._objective import Objective
 from jaxtrain._train._plain_step import State
-from jaxtrain._train._step import Step
+from jaxtrain._train._step import FitStep
+from jaxtrain._train._tracing import Trace, trace
 from jaxtrain.data import Resident, Source
 from jaxtrain.optim import Estimator, NamedOptimizer, proportional_rate
 
@@ -47,50 +49,64 @@ def members_of(model: Model) -> list[Model]:
     return model.members if isinstance(model, EnsembleModel) else [model]
 
 
-class EnsembleStep(Step):
+class EnsembleStep(FitStep):
     """Every array of its state has the members on its first axis. Member i has seed `seed + i`."""
 
+    model: EnsembleModel
+
     def init(self, seed: int = 0) -> State:
-        state, rates = super().init(seed), self._model.learning_rates
-        if rates is None or isinstance(self._optimizer, NamedOptimizer):
+        state, rates = super().init(seed), self.model.learning_rates
+        if rates is None or isinstance(self.optimizer, NamedOptimizer):
             return state
-        if (usual := proportional_rate(self._optimizer)) is None:
+        if (usual := proportional_rate(self.optimizer)) is None:
             raise InputError(
                 "Members' own learning rates need an optimiser whose updates are in proportion to "
                 "one constant rate, such as optax.adam(1e-3). Use that or jt.optim.named(...), or "
                 "train the members one by one."
             )
         scales = np.array([rate / usual for rate in rates], np.float32)
-        return state._replace(rate_scale=self._devices.replicate(scales))
+        return state._replace(rate_scale=self.devices.replicate(scales))
 
-    def _set_schedule(self, steps: Any) -> None:
-        if isinstance(optimizer := self._optimizer, NamedOptimizer):
-            rates = self._model.learning_rates or [optimizer.lr] * self._count
-            each = (
-                dataclasses.replace(optimizer, lr=x).rates(y)
-                for x, y in zip(rates, steps, strict=True)
-            )
-            self._rates = self._devices.replicate(jax.tree.map(lambda *x: np.stack(x), *each))
+    def set_schedule(self, steps: Any) -> None:
+        if isinstance(optimizer := self.optimizer, NamedOptimizer):
+            rates = self.model.learning_rates or [optimizer.lr] * self._count
+            own = [dataclasses.replace(optimizer, lr=rate) for rate in rates]
+            each = (x.rates(length) for x, length in zip(own, steps, strict=True))
+            self._rates = self.devices.replicate(jax.tree.map(lambda *x: np.stack(x), *each))
 
     def read(self, state: State) -> State:
-        if self._live.has_changed():
-            _check_alike(self._model.members)
+        if self.tracker.watch.changed():
+            _check_alike(self.model.members)
         return super().read(state)
 
-    def _to_trace(self, model: Any) -> Model:
-        self._model, self._count = model, len(model.members)
+    def trace(self, call: Call, *, training: bool) -> Trace:
+        """Attributes may differ, like a stored seed, but only if that changes no computation."""
+        expected, (first, *others) = super().trace(call, training=training), self.model.members
+        for index, other in enumerate(others, start=1):
+            if nnx.graphdef(other.module) != nnx.graphdef(first.module):
+                own = Objective(other, self.objective.function, self.objective.dtype)
+                found = trace(own, expected.batch, self.devices.total, training=training)
+                if found.digest != expected.digest:
+                    _refuse_member(index, "an attribute or a function makes it compute otherwise")
+        return expected
+
+    @property
+    def _count(self) -> int:
+        return len(self.model.module)
+
+    def _one_member(self, model: Any) -> Model:
         return model.members[0]
 
-    def _for_each_member(self, function: Callable, in_axes: Any) -> Callable:
-        return jax.vmap(function, in_axes)
+    def _for_each_member(self, function: Callable) -> Callable:
+        return jax.vmap(function)
 
-    def _seeds(self, seed: Any) -> Any:
+    def _seeds(self, seed: int) -> Any:
         return np.array([(int(seed) + i) % 2**32 for i in range(self._count)], np.uint32)
 
-    def _inward(self, arrays: Arrays) -> Arrays:
+    def _stacked(self, arrays: Arrays) -> Arrays:
         return jax.tree.map(lambda *x: np.stack(x), *(under(i, arrays) for i in range(self._count)))
 
-    def _outward(self, arrays: Arrays) -> Arrays:
+    def _unstacked(self, arrays: Arrays) -> Arrays:
         arrays = jax.tree.map(np.asarray, arrays)
         return {f"{i}/{name}": x[i, ...] for name, x in arrays.items() for i in range(len(x))}
 
@@ -144,10 +160,14 @@ def _check_alike(models: Sequence[Model]) -> None:
             raise InputError("The members share parameters. make_model must build a new module.")
         seen |= own
         if changes := differences(first, _summary(model)):
-            raise InputError(
-                f"Member {index} differs from member 0 in more than the values of its Flax "
-                f"variables: {some(changes, 3, '; ')}."
-            )
+            _refuse_member(index, some(changes, 3, "; "))
+
+
+def _refuse_member(index: int, reason: str) -> None:
+    raise InputError(
+        f"Member {index} differs from member 0 in more than the values of its Flax variables: "
+        f"{reason}. Keep what differs in an nnx.Variable, or train the members one by one."
+    )
 
 
 def _summary(model: Model) -> dict[str, Any]:

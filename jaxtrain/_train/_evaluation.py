@@ -1,8 +1,7 @@
 """Running a model in evaluation mode: `jt.evaluate`, `jt.predict`, and the validation in `fit`."""
 
-import collections
 import dataclasses
-import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,13 +12,13 @@ import optax
 
 from jaxtrain._base import InputError, InputTypeError
 from jaxtrain._model import Arrays, Model
-from jaxtrain._parallel import AXIS, DeviceChoice, Devices, gather
+from jaxtrain._parallel import AXIS, DeviceChoice, Devices, from_all_hosts
 from jaxtrain._run import Record, Totals, add_totals, as_metric, is_media, means
-from jaxtrain._train._calls import Batches, Call, deal
-from jaxtrain._train._live import warn_if_sharded
+from jaxtrain._train._calls import Batches, Call, deal, one_behind
+from jaxtrain._train._changes import warn_if_sharded
 from jaxtrain._train._objective import Objective, divided
 from jaxtrain._train._plain_step import Shard, State, plain_step
-from jaxtrain._train._step import Step
+from jaxtrain._train._step import FitStep
 from jaxtrain.data import Lazy, Loader, Resident, Source, arrays, as_source, in_batches
 from jaxtrain.optim import global_norm
 
@@ -48,7 +47,7 @@ def evaluate(
         {'loss': 4.0, 'mae': 2.0}
     """
     chosen = Devices(devices)
-    step = Step(model, objective, optax.identity(), devices=chosen)  # type: ignore[arg-type]
+    step = FitStep(model, objective, optax.identity(), devices=chosen)
     batches = for_evaluation(step, Batches.of(_as_source(data), chosen))
     return means(_totals(step, step.init(), batches, members=1)[0])
 
@@ -115,24 +114,21 @@ class Forward:
         """With `vary`, each batch has random keys of its own."""
         given = (model or self._model).get_parameters(grad_only=False)
         arrays = self.devices.replicate(given, copy=False)
-        running: collections.deque[Any] = collections.deque()
-        for number, (batch, size) in enumerate(batches):
+
+        def start(number: int, batch: Lazy, size: int) -> tuple[Any, np.ndarray]:
             dealt = deal(batch.rows, max(size, batch.rows), len(self.devices))
             rows, real = (x[:, 0] for x in dealt)
-            running.append(
-                (self._run(arrays, batch.take(rows), real, np.uint32(number * vary)), real)
-            )
-            if len(running) > 1:  # The devices have the next batch to work on meanwhile.
-                yield _real_rows(*running.popleft())
-        if running:
-            yield _real_rows(*running.popleft())
+            return self._run(arrays, batch.take(rows), real, np.uint32(number * vary)), real
+
+        started = (start(number, *batch) for number, batch in enumerate(batches))
+        return itertools.starmap(_real_rows, one_behind(started))
 
 
 @dataclasses.dataclass(frozen=True)
 class Validation:
     """The scores of an evaluation in `fit`, which documents the fields."""
 
-    step: Step
+    step: FitStep
     models: Sequence[Model]  # Each member of an ensemble, or the one model.
     valid: Batches | None
     evaluate: Callable[[Model], Mapping[str, Any]] | None
@@ -152,12 +148,13 @@ class Validation:
         if self.evaluate is None:
             return scores, {}
 
-        found: dict[int, Any] = {}
-        evaluate = self.evaluate
-        call_back(lambda _: found.update((i, evaluate(self.models[i])) for i in members), None)
+        def evaluate_each(evaluate: Callable) -> dict[int, Any]:
+            return {index: evaluate(self.models[index]) for index in members}
+
+        found = call_back(evaluate_each, self.evaluate) or {}  # None if it raised `Stop`.
         media: dict[str, Any] = {}
         for index in members:
-            more = found.get(index, {})  # There are none if `evaluate` raised `Stop`.
+            more = found.get(index, {})
             if not isinstance(more, Mapping):
                 raise InputTypeError(f"evaluate must return a dict of metrics; got {more!r:.60}.")
             media |= {name: value for name, value in more.items() if is_media(value)}
@@ -168,7 +165,7 @@ class Validation:
 class FullBatch:
     """The loss and its gradient's norm over all the training rows, in evaluation mode."""
 
-    def __init__(self, step: Step, train: Batches, rows_at_once: int) -> None:
+    def __init__(self, step: FitStep, train: Batches, rows_at_once: int) -> None:
         self._step, source = step, train.source
         if isinstance(source, Loader):
             if source.one_pass:
@@ -182,21 +179,26 @@ class FullBatch:
             source = dataclasses.replace(source, plan=lambda _: (indices, weights))
             train = dataclasses.replace(train, source=source, micro_batches=1, capacity=1)
         self._batches = train
+        self._compiled: tuple[Any, Callable] | None = None  # And the code that it was made from.
 
     def __call__(self, state: State, member: int) -> Record:
-        step, shown = self._step, self._step._shown(state)
-        state = state._replace(params={x: shown[x] for x in state.params}, optimizer=(), extras={})
-        if state.step.ndim:
+        step, variables = self._step, self._step.eval_variables(state)
+        params = {name: variables[name] for name in state.params}
+        state = state._replace(params=params, optimizer=(), extras={})
+        if state.step.ndim:  # An ensemble's.
             state = jax.tree.map(lambda x: x[member], state)
         zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), state.params)
-        grads, sums = step._devices.replicate(zeros), []
-        for call in self._batches.calls(None):
-            if FullBatch not in step._programs:
-                step._programs[FullBatch] = self._pmap(call)
-            grads, more = step._programs[FullBatch](grads, state, step._live.others(), call)
-            sums.append(more)
-            jax.block_until_ready(sums[-2:][0])  # Keeps the queue, and so the memory, short.
-        total, weight = np.sum(jax.device_get(sums), axis=0, dtype=float)
+        grads, code = step.devices.replicate(zeros), step.tracker.digests()
+
+        def start(call: Call) -> jax.Array:
+            nonlocal grads
+            if self._compiled is None or self._compiled[0] != code:
+                self._compiled = code, self._pmap(call)
+            grads, sums = self._compiled[1](grads, state, step.tracker.others(), call)
+            return sums
+
+        sums = list(map(np.asarray, one_behind(map(start, self._batches.calls(None)))))
+        total, weight = np.sum(sums, axis=0, dtype=float)
         with np.errstate(all="ignore"):
             loss = total / weight
         norm = _norm_of_mean(grads, weight)
@@ -204,39 +206,30 @@ class FullBatch:
 
     def _pmap(self, example: Call) -> Callable:
         def add(so_far: Arrays, state: State, others: Any, call: Call) -> Any:
-            rows = functools.partial(call.gather, call.data)
-            loss = self._step._objective.loss_function(rows, others, training=False)
+            loss = self._step.objective.loss_function(call.rows_of, others, training=False)
             shard = Shard(*jax.tree.map(lambda x: x[0], (call.inputs, call.weights)))
             _, found = plain_step(loss, optax.identity()).gradient(state, shard)
             total, weight = found.sums["loss"]
             return optax.tree.add_scale(so_far, weight, found.grads), jnp.stack([total, weight])
 
         in_axes = None, None, None, example.in_axes()
-        return self._step._devices.pmap(add, in_axes=in_axes, out_axes=None, donate=True)
+        return self._step.devices.pmap(add, in_axes=in_axes, out_axes=None, donate=True)
 
 
-def for_evaluation(step: Step, batches: Batches, members: int = 1) -> Batches:
+def for_evaluation(step: FitStep, batches: Batches, members: int = 1) -> Batches:
     """Trace the objective on these batches, and let as many share a call as its cost allows."""
-    trace = step._trace(batches.example(), training=False)
+    trace = step.trace(batches.example(), training=False)
     return batches.with_capacity(trace.steps_per_call(batches.devices.platform) // members)
 
 
-def _totals(step: Step, state: State, batches: Batches, members: int) -> list[Totals]:
+def _totals(step: FitStep, state: State, batches: Batches, members: int) -> list[Totals]:
     totals: list[Totals] = [{} for _ in range(members)]
-    running: collections.deque[Any] = collections.deque()
-
-    def add_oldest() -> None:
-        packed, count = running.popleft()
+    started = ((step.evaluate_call(state, call), call.count) for call in batches.calls(None))
+    for packed, count in one_behind(started):
         for own, metrics in zip(totals, packed.unpack(count), strict=True):
             add_totals(own, metrics.sums)
-
-    for call in batches.calls(None):
-        running.append((step.evaluate(state, call), call.count))
-        if len(running) > 1:
-            add_oldest()
-    if not running:
+    if not totals[0]:
         raise InputError("valid gave no batches. Each iteration over it must start again.")
-    add_oldest()
     return totals
 
 
@@ -246,7 +239,7 @@ def _over_hosts(metrics: Mapping[str, Any]) -> Record:
     for name, metric in metrics.items():
         value, weight = metric if isinstance(metric, tuple) and len(metric) == 2 else (metric, 1)
         own[f"val_{name.removeprefix('val_')}"] = np.asarray(value, float).tolist(), float(weight)
-    everyone, found = gather(own), {}
+    everyone, found = from_all_hosts(own), {}
     for name in dict.fromkeys(name for each in everyone for name in each):
         pairs = [each[name] for each in everyone if name in each and each[name][1]]
         values, weights = zip(*pairs or [(np.nan, 1)], strict=True)

@@ -51,7 +51,8 @@ from jaxtrain._train._ensemble import (
 )
 from jaxtrain._train._evaluation import FullBatch, Validation, for_evaluation
 from jaxtrain._train._loop import Loop
-from jaxtrain._train._step import Step
+from jaxtrain._train._plain_step import State
+from jaxtrain._train._step import FitStep
 from jaxtrain._train._variance_reduction import label_strata, with_strata
 from jaxtrain.data import Loader, Source, as_source, checksum
 from jaxtrain.optim import Estimator, NamedOptimizer, Optimizer, as_estimator, describe_optimizer
@@ -161,25 +162,26 @@ def fit(
     if not isinstance(stopper, EarlyStopping | None):
         raise InputTypeError(f"stopper must be a jt.EarlyStopping; got {stopper!r:.60}.")
     folder = _free_folder(workdir, resume, overwrite, keep_every=keep_every, profile=profile)
-    if folder and devices is None and resume and (recorded := on_leader(folder.recorded_devices)):
-        devices = min(-(-recorded // host_count()), jax.local_device_count())
+    if folder and resume and devices is None:
+        devices = _devices_as_before(folder)
 
+    step_options = {"clip_norm": clip_norm, "accumulate": accumulate, "precision": precision}
+    step_options["ema"] = ema
     ensemble = model if isinstance(model, EnsembleModel) else None
-    how: dict[str, Any] = {"clip_norm": clip_norm, "accumulate": accumulate}
-    how |= {"precision": precision, "ema": ema}
-    step = (EnsembleStep if ensemble else Step)(model, objective, optimizer, devices=devices, **how)
+    step_type = EnsembleStep if ensemble else FitStep
+    step = step_type(model, objective, optimizer, devices=devices, **step_options)
     members, estimator = members_of(model), as_estimator(gradient)
     sources = _as_sources(train, valid, one_pass_will_do=steps is not None or epochs == 1)
     source = sources["train"]
     if ensemble:
         check_ensemble(estimator, source)
     labels = label_strata(source, estimator, strata)
-    most_epochs = _most_epochs(model, source, epochs)
-    lengths = [_length(source, most, steps) for most in most_epochs]
+    max_epochs = _max_epochs(model, source, epochs)
+    lengths = [_length(source, most, steps) for most in max_epochs]
 
     # 2. Describe the run. A resume, and every other process, must describe it alike.
-    settings = {"epochs": epochs, "seed": seed, "optimizer": describe_optimizer(step._optimizer)}
-    settings |= {"stopper": stopper, **how, "eval_every": eval_every}
+    settings = {"epochs": epochs, "seed": seed, "optimizer": describe_optimizer(step.optimizer)}
+    settings |= {"stopper": stopper, **step_options, "eval_every": eval_every}
     if steps is not None:
         settings["steps"] = steps
     if ensemble:
@@ -194,8 +196,7 @@ def fit(
         settings["task"] = config
     info = {
         "kind": kind,
-        "status": "finished",
-        "devices": step._devices.total,
+        "devices": step.devices.total,
         "processes": host_count(),
         "schedule_steps": lengths if ensemble else lengths[0],
         "config": plain(settings),
@@ -208,20 +209,30 @@ def fit(
         # 3. Trace the objective on the data, and make or restore the state.
         if resumed:
             _resume.prepare_to_resume(step, source, resumed)
-        step._set_schedule(info["schedule_steps"])
+        step.set_schedule(info["schedule_steps"])
         training = _for_training(step, source, estimator, labels, len(members))
         validation = _validation(
             step, members, sources.get("valid"), evaluate, training, full_batch
         )
         if stopper and evaluate is None:
-            _check_monitor(stopper, step)
+            _check_monitor(stopper, step, full_batch=full_batch)
         state = step.init(seed)
-        so_far = Progress(members=[Progress() for _ in members if ensemble])
+        so_far = Progress(members=[Progress() for _ in members] if ensemble else [])
         if resumed:
             state, so_far = _resume.restored(step, state, resumed), resumed.progress
             _resume.warn_of_edited_code(step, resumed, folder)
 
         # 4. Train.
+        info["status"] = "running"
+        place = f"after epoch {so_far.epoch}, step {so_far.step}"
+        if not so_far.still_training(max_epochs, steps):
+            info["status"] = "finished"
+            LOG.warning("%s had already finished %s, so nothing was trained.", folder, place)
+        elif resumed:
+            note(f"Resuming {folder} {place}.", progress)
+        writer = RunWriter(folder, checkpoints, info, so_far) if folder and is_leader() else None
+        if folder and profile:
+            _write_profile(step, state, training, str(folder.tensorboard))
         total = None if None in lengths else max(lengths)
         loop = Loop(
             step=step,
@@ -230,12 +241,14 @@ def fit(
             best=resumed.best if resumed else {},
             train=training,
             validation=validation,
+            writer=writer,
+            bar=ProgressBar(progress and is_leader(), epochs, total, so_far.step),
             seeds=[(seed + index) % 2**32 for index in range(len(members))],
-            epochs=most_epochs,
+            max_epochs=max_epochs,
             steps=steps,
             stopper=stopper,
-            plateau=_plateau(step._optimizer, stopper, "val_loss" if valid is not None else "loss"),
-            plateau_factor=getattr(step._optimizer, "factor", 1.0),
+            plateau=_plateau(step.optimizer, stopper, "val_loss" if valid is not None else "loss"),
+            plateau_factor=getattr(step.optimizer, "factor", 1.0),
             max_nonfinite=max_nonfinite,
             eval_every=eval_every,
             keep_every=keep_every,
@@ -243,30 +256,13 @@ def fit(
             on_step_every=on_step_every,
             on_epoch=on_epoch,
         )
-        status = "running" if loop.training_members() else "finished"
-        place = f"after epoch {so_far.epoch}, step {so_far.step}"
-        if status == "finished":
-            LOG.warning("%s had already finished %s, so nothing was trained.", folder, place)
-        elif resumed:
-            note(f"Resuming {folder} {place}.", progress)
-        if folder and is_leader():
-            loop.writer = RunWriter(folder, checkpoints, info | {"status": status}, so_far)
-        if folder and profile:
-            _write_profile(loop, str(folder.tensorboard))
-        loop.bar = ProgressBar(progress and is_leader(), epochs, total, so_far.step)
         snapshot = loop.run()
 
-    run = make_run(info, snapshot, folder)
+    run = make_run(info | {"status": "finished"}, snapshot, folder)
     if steps and so_far.step < steps and epochs is None and not run.stopped_early:
         LOG.warning("train ran out of batches after %d of the %d steps.", so_far.step, steps)
-    if stopper is not None and run.best is not None:
-        ending = "Stopped early" if run.stopped_early else "Finished"
-        unit = "step" if steps else "epoch"
-        note(
-            f"{ending} after {unit} {run.history[-1][unit]}. The best was {unit} "
-            f"{run.best[unit]}, with {stopper.monitor} {run.best_value:.4g}.",
-            progress,
-        )
+    if stopper is not None:
+        _tell_the_best(run, stopper.monitor, "step" if steps else "epoch", progress)
     return run
 
 
@@ -366,6 +362,13 @@ def _free_folder(workdir: Any, resume: bool, overwrite: bool, **needing: Any) ->
     return folder
 
 
+def _devices_as_before(folder: RunFolder) -> int | None:
+    """Return how many devices each process had in the run so far, or as many as it has now."""
+    if recorded := on_leader(folder.recorded_devices):
+        return min(math.ceil(recorded / host_count()), jax.local_device_count())
+    return None
+
+
 def _as_sources(train: Any, valid: Any, *, one_pass_will_do: bool) -> dict[str, Source]:
     sources = {"train": as_source(train, "train")}
     if valid is not None:
@@ -383,7 +386,7 @@ def _is_one_pass(source: Source) -> bool:
     return isinstance(source, Loader) and source.one_pass
 
 
-def _most_epochs(model: Model, source: Source, epochs: int | None) -> list[float]:
+def _max_epochs(model: Model, source: Source, epochs: int | None) -> list[float]:
     """Return the limit for each member."""
     if isinstance(model, EnsembleModel) and model.epochs:
         return list(model.epochs)
@@ -397,24 +400,26 @@ def _length(source: Source, epochs: float, steps: int | None) -> Any:
 
 
 def _for_training(
-    step: Step, source: Source, estimator: Estimator, labels: np.ndarray | None, members: int
+    step: FitStep, source: Source, estimator: Estimator, labels: np.ndarray | None, members: int
 ) -> Batches:
     """Put the data on the devices, with as many steps in a call as the objective's cost allows."""
-    batches, platform = Batches.of(source, step._devices, step._accumulate), step._devices.platform
-    trace = step._trace(batches.example(), training=True)
-    passes = step._accumulate * members
+    batches, platform = Batches.of(source, step.devices, step.accumulate), step.devices.platform
+    trace = step.trace(batches.example(), training=True)
+    passes = step.accumulate * members
+    sample = None
     if labels is not None:
         rows = trace.rows_at_once()
-        batches, step._sample = with_strata(batches, step._objective, estimator, labels, rows)
-    if step._sample is not None:
-        passes *= 2 + step._sample.batches // estimator.refresh_every
+        batches, sample = with_strata(batches, step.objective, estimator, labels, rows)
+    if sample is not None:
+        step.set_anchor_sample(sample)
+        passes *= 2 + sample.batches // estimator.refresh_every
         if not trace.may_loop(platform):
             LOG.warning("Anchors are slow on a CPU for a network with convolutions.")
     return batches.with_capacity(trace.steps_per_call(platform) // passes)
 
 
 def _validation(
-    step: Step,
+    step: FitStep,
     members: list[Model],
     valid: Source | None,
     evaluate: Any,
@@ -423,19 +428,21 @@ def _validation(
 ) -> Validation:
     batches, full_batch = None, None
     if valid is not None:
-        batches = for_evaluation(step, Batches.of(valid, step._devices), len(members))
+        batches = for_evaluation(step, Batches.of(valid, step.devices), len(members))
     if full:
-        rows = step._trace(train.example(), training=True).rows_at_once()
+        rows = step.trace(train.example(), training=True).rows_at_once()
         full_batch = FullBatch(step, train, rows)
     return Validation(step, members, batches, evaluate, full_batch)
 
 
-def _check_monitor(stopper: EarlyStopping, step: Step) -> None:
+def _check_monitor(stopper: EarlyStopping, step: FitStep, *, full_batch: bool) -> None:
     """Raise before any time is spent, or a run is replaced."""
     metrics: dict[str, Any] = {}
-    for (training, _), trace in step._live.traces.items():
+    for (training, _), trace in step.tracker.traces.items():
         prefix = "" if training else "val_"
         metrics |= {prefix + name: np.zeros(shape) for name, shape in trace.metrics.items()}
+    if stopper.monitor.startswith("full_") and stopper.monitor in RESERVED and not full_batch:
+        raise InputError(f"To monitor {stopper.monitor}, pass full_batch=True.")
     if stopper.monitor not in RESERVED:
         check_monitor(stopper.monitor, metrics)
 
@@ -444,17 +451,31 @@ def _plateau(optimizer: Optimizer, stopper: EarlyStopping | None, loss: str) -> 
     """Return the judge of `reduce-on-plateau`, which follows the stopper's metric or the loss."""
     if not isinstance(optimizer, NamedOptimizer) or optimizer.schedule != "reduce-on-plateau":
         return None
+    # It keeps `start_after`, so that the rate is not cut before the model has begun to learn.
     judge = stopper or EarlyStopping(loss)
     return dataclasses.replace(judge, patience=optimizer.patience, baseline=None, min_epochs=0)
 
 
-def _write_profile(loop: Loop, folder: str) -> None:
+def _write_profile(step: FitStep, state: State, train: Batches, folder: str) -> None:
     """Trace a few compiled steps. They train a copy of the state, so the run is not changed."""
-    call = dataclasses.replace(loop.train.example(), count=np.int32(1))
-    if members := len(loop.progress.members):
-        call = next(side_by_side([iter([call]) for _ in range(members)], loop.training_members))
-    state, _ = jax.block_until_ready(loop.step(loop.train.devices.replicate(loop.state), call))
+    call = dataclasses.replace(train.example(), count=np.int32(1))
+    if isinstance(step, EnsembleStep):
+        members = range(len(state.step))
+        call = next(side_by_side([iter([call]) for _ in members], lambda: members))
+    state, _ = jax.block_until_ready(step.train_call(step.devices.replicate(state), call))
     with jax.profiler.trace(folder) if is_leader() else contextlib.nullcontext():
         for number in range(_STEPS_TO_PROFILE):
             with jax.profiler.StepTraceAnnotation("train", step_num=number):
-                state, _ = jax.block_until_ready(loop.step(state, call))
+                state, _ = jax.block_until_ready(step.train_call(state, call))
+
+
+def _tell_the_best(run: Run, monitor: str, unit: str, progress: bool) -> None:
+    if run.best is not None:
+        ending = "Stopped early" if run.stopped_early else "Finished"
+        note(
+            f"{ending} after {unit} {run.history[-1][unit]}. The best was {unit} "
+            f"{run.best[unit]}, with {monitor} {run.best_value:.4g}.",
+            progress,
+        )
+    elif monitor in run.history[0] and not any(member.best for member in run.members):
+        LOG.warning("%s was never finite, so the stopper chose no best %s.", monitor, unit)

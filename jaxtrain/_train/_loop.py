@@ -4,22 +4,30 @@ import collections
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxtrain._base import LOG, Abandoned, DivergedError, InputError, Signals
 from jaxtrain._model import Arrays, assign
-from jaxtrain._parallel import HostSync, gather, host_count, on_leader, to_host
-from jaxtrain._run import EarlyStopping, Progress, ProgressBar, Record, RunWriter, Snapshot
+from jaxtrain._parallel import HostSync, from_all_hosts, host_count, wait_for_all_hosts
+from jaxtrain._run import (
+    EarlyStopping,
+    Progress,
+    ProgressBar,
+    Record,
+    RunWriter,
+    Snapshot,
+    update_stopper,
+)
 from jaxtrain._train._calls import Batches, Call, PackedMetrics
 from jaxtrain._train._ensemble import side_by_side
 from jaxtrain._train._evaluation import Validation
 from jaxtrain._train._plain_step import State
 from jaxtrain._train._resume import take_snapshot
-from jaxtrain._train._step import Step
-from jaxtrain.data import epoch_rng
+from jaxtrain._train._step import FitStep
+from jaxtrain.data import checksum, epoch_rng
 
 _ADVICE = "Look for NaN in the data, lower the learning rate, or clip the gradients."
 
@@ -44,24 +52,24 @@ class Loop:
     """Trains from a fresh or a resumed state, until the end or an interruption.
 
     Between any two calls of the step, `state`, `progress` and `best` are an exact point to resume
-    from. A lone model is trained as an ensemble of one member.
+    from, and a checkpoint holds just those. A lone model is trained as an ensemble of one member.
     """
 
-    step: Step
+    step: FitStep
     state: State  # On the devices.
     progress: Progress  # On the host: the counters, the stopper's state and the history.
     best: Arrays  # The variables at the stopper's best epoch.
     train: Batches
     validation: Validation
-    writer: RunWriter | None = None
-    bar: ProgressBar = dataclasses.field(init=False)
-    # `fit` documents the rest.
-    seeds: Sequence[int]  # One for each member,
-    epochs: Sequence[float]  # and its most epochs.
-    steps: int | None
-    stopper: EarlyStopping | None
+    writer: RunWriter | None
+    bar: ProgressBar
+    seeds: Sequence[int]  # One for each member.
+    max_epochs: Sequence[float]  # Likewise.
     plateau: EarlyStopping | None  # Each time that it would stop, the rate is cut by the factor.
     plateau_factor: float
+    # These are the arguments of `fit`.
+    steps: int | None
+    stopper: EarlyStopping | None
     max_nonfinite: int
     eval_every: int | None
     keep_every: int | None
@@ -70,11 +78,12 @@ class Loop:
     on_epoch: Callable[[Record], object] | None
 
     def __post_init__(self) -> None:
-        own = self.eval_every, self.steps, self.on_step and self.on_step_every
-        # All processes must cut their calls alike, even if only one has a callback.
-        self._pauses = tuple({every for each in gather(own) for every in each if every})
+        # A call ends wherever the host has work. All processes must agree on those steps.
+        own = [self.eval_every, self.steps, self.on_step_every if self.on_step else None]
+        self._pause_every = tuple({x for each in from_all_hosts(own) for x in each if x})
         self._signals, self._sync = Signals(), HostSync()
-        self._stop_raised = self._stopping = self._signal_shared = False
+        self._stop_raised = self._edited = False  # By a callback, since the processes last met.
+        self._all_interrupted = False
         self._unread: collections.deque[tuple[PackedMetrics, int]] = collections.deque()
         self._timed_from = time.monotonic(), self.progress.all_rows
 
@@ -82,65 +91,52 @@ class Loop:
         """Train. Whatever happens, save the state and leave the model in a usable one."""
         with self._signals:
             try:
-                while self.training_members():
-                    self._train_epoch()
-                self._agree_on_stopping()
+                while self._still_training():
+                    self._train_epoch(self.progress.epoch + 1)
+                self._stop_if_asked()
             except BaseException as error:
                 status = "failed" if isinstance(error, Exception) else "interrupted"
                 self._finish(status, save=not isinstance(error, Abandoned))
-                if self._signal_shared:
-                    on_leader(lambda: None)  # No process leaves before the save is done.
+                if self._all_interrupted:
+                    wait_for_all_hosts()  # No process leaves before the save is done.
                 raise
             snapshot = self._finish("finished", save=True)
-            self._agree_on_stopping()
+            self._stop_if_asked()  # A signal may have come during that save.
         assert snapshot is not None
         return snapshot
 
-    def training_members(self) -> list[int]:
-        """Return the members that are to go on: none once the run is over."""
-        progress = self.progress
-        if progress.step >= (self.steps or math.inf) and not progress.unevaluated:
-            return []
-        return [
-            index
-            for index, own in enumerate(progress.each)
-            if not (own.stopped_early or own.diverged or own.epoch >= self.epochs[index])
-        ]
-
-    def _train_epoch(self) -> None:
-        progress, epoch = self.progress, self.progress.epoch + 1
-        where: Any = {"skip": progress.position, "step": progress.step, "pause_every": self._pauses}
-        calls: Any = [self.train.calls(epoch_rng(seed, epoch), **where) for seed in self.seeds]
-        calls = side_by_side(calls, self.training_members) if progress.members else calls[0]
-
+    def _train_epoch(self, epoch: int) -> None:
+        progress, calls = self.progress, self._calls(epoch)
         self._between_calls(epoch)
-        while self.training_members() and (call := next(calls, None)) is not None:
+        while self._still_training() and (call := next(calls, None)) is not None:
             self._take_steps(call, epoch)
             self._between_calls(epoch)
-        if not (members := self.training_members()):
-            return
 
+        members = self._still_training()
+        if not members and progress.position != self.train.source.steps:
+            return  # The run has ended within the epoch.
         if not progress.position:
             raise InputError(
                 f"train gave no batches in epoch {epoch}. Each iteration over it must start again."
             )
-        is_due = progress.unevaluated and (self.eval_every is None or epoch in self.epochs)
+        is_last = epoch in self.max_epochs
+        is_due = progress.unevaluated and (self.eval_every is None or is_last)
         evaluation = self._evaluate(epoch) if is_due else None
         progress.end_epoch(epoch, members)
         if self.writer and self.keep_every and epoch % self.keep_every == 0:
-            self.writer.keep_epoch(epoch, self._variables())
-        if evaluation is not None:
+            self.writer.keep_epoch(epoch, self.step.host_variables(self.state))
+        if evaluation is not None:  # Last, so that an error in `on_epoch` leaves a whole epoch.
             self._report(*evaluation)
 
     def _take_steps(self, call: Call, epoch: int) -> None:
         progress, count = self.progress, int(call.count)
-        self.state, metrics = self.step(self.state, call)
+        self.state, metrics = self.step.train_call(self.state, call)
         self._unread.append((metrics, count))
         progress.position += count
         progress.step += count
         if self.on_step and progress.step % self.on_step_every == 0:
             self._read_metrics()
-            record = progress.step_record(epoch, metrics.unpack(count), self.training_members())
+            record = progress.step_record(epoch, metrics.unpack(count), self._still_training())
             self._call_back(self.on_step, record)
         else:
             # Reading only the call before this one keeps the devices busy and the queue short.
@@ -155,35 +151,48 @@ class Loop:
             self._report(*self._evaluate(epoch))
         if not self._sync.is_due():
             return
-        if host_count() > 1:
+        if host_count() > 1:  # So that all processes raise any divergence at the same step.
             self._read_metrics()
-        self._agree_on_stopping()
+        self._stop_if_asked()
         if self.writer:
             self.writer.save_if_due(self._snapshot)
 
     def _evaluate(self, epoch: int) -> tuple[Record, float, dict[str, Any]]:
         """Add a record to the history. Returns it, examples a second, and any text and images."""
         self._read_metrics()
-        progress, members, (since, rows) = self.progress, self.training_members(), self._timed_from
+        progress, members, (since, rows) = self.progress, self._still_training(), self._timed_from
         speed = (progress.all_rows - rows) / max(time.monotonic() - since, 1e-9)
         if all(own.diverging for own in progress.each):
             raise DivergedError(f"Every member's loss or gradient stayed non-finite. {_ADVICE}")
         scores, media = self.validation(self.state, members, self._call_back)
-
-        for index in members:
-            own = progress.each[index]
+        for member in members:
+            own = progress.each[member]
             own.step = progress.step
-            is_best, on_plateau = own.add_record(epoch, scores[index], self.stopper, self.plateau)
-            if is_best:
-                self.best = self.best | progress.part_of(index, self._variables())
-            if on_plateau:
-                self._cut_rate(index)
+            self._judge(member, own.next_record(epoch, scores[member]))
             if own.diverging:
                 own.diverged = True
-                LOG.warning("Member %d diverged in epoch %d, and stops. %s", index, epoch, _ADVICE)
+                LOG.warning("Member %d diverged in epoch %d, and stops. %s", member, epoch, _ADVICE)
         progress.sum_up(members)
         self._sync.make_due()
         return progress.history[-1], speed, media
+
+    def _judge(self, member: int, record: Record) -> None:
+        """Show a record to the stopper. Keep the variables if it says that they are the best."""
+        own = self.progress.each[member]
+        if self._stop_raised and self.stopper and self.stopper.monitor not in record:
+            own.add_record(record)  # `evaluate` ended the run before it gave that metric.
+            return
+        if self.stopper:
+            own.stopper = update_stopper(self.stopper, own.stopper, record)
+        own.add_record(record)
+        if own.best is record:
+            variables = self.step.host_variables(self.state)
+            self.best = self.best | self.progress.part_of(member, variables)
+        if self.plateau:
+            own.plateau = update_stopper(self.plateau, own.plateau, record)
+            if own.plateau["should_stop"]:
+                own.plateau["wait"] = 0
+                self._cut_rate(member)
 
     def _report(self, record: Record, speed: float, media: dict[str, Any]) -> None:
         if self.writer:
@@ -197,49 +206,33 @@ class Loop:
         """The user's code sees the model up to date and in evaluation mode, and may change it."""
         self.step.write(self.state)
         try:
-            with self.step._live.evaluation_mode():
+            with self.step.tracker.evaluation_mode():
                 return callback(argument)
         except Stop:
             self._stop_raised = True
             return None
         finally:
-            self.state = self.step.read(self.state)
+            before, self.state = self.state, self.step.read(self.state)
+            self._edited |= self.state is not before
 
-    def _read_metrics(self, leave: int = 0, *, may_raise: bool = True) -> None:
-        """Wait for all but the last `leave` calls, and count their steps."""
-        while len(self._unread) > leave:
-            packed, count = self._unread.popleft()
-            metrics = packed.unpack(count)
-            for index in self.training_members():
-                own = self.progress.each[index]
-                if (streak := own.add_steps(metrics[index])) < self.max_nonfinite:
-                    continue
-                if self.progress.members:
-                    own.diverging = True  # It stops at the next evaluation, wherever calls end.
-                elif may_raise:
-                    raise DivergedError(
-                        f"The loss or its gradient was non-finite (NaN or infinite) in {streak} "
-                        f"steps in a row, in epoch {own.epoch + 1}. Those updates were skipped. "
-                        f"{_ADVICE}"
-                    )
-
-    def _agree_on_stopping(self) -> None:
+    def _stop_if_asked(self) -> None:
         """A signal or a `Stop` in any process ends the run in all, at the same step."""
-        signals, stops = zip(
-            *self._sync.gather((self._signals.received, self._stop_raised)), strict=True
-        )
-        if any(stops) and not self._stopping:
-            self._stopping = True
+        own = self._signals.received, self._stop_raised, self._edited
+        signals, stops, edits = zip(*self._sync.exchange(own), strict=True)
+        if any(edits) and host_count() > 1:
+            self._warn_if_hosts_differ()
+        if any(stops):
             if self.progress.unevaluated:
                 self._report(*self._evaluate(self.progress.epoch + 1))
             self.progress.stop()
+        self._stop_raised = self._edited = False
         if any(signals):
-            self._signals.received, self._signal_shared = max(filter(None, signals)), True
+            self._signals.received, self._all_interrupted = max(filter(None, signals)), True
             self._signals.check()
 
     def _finish(self, status: str, *, save: bool) -> Snapshot | None:
         self.bar.close()
-        model, snapshot = self.step._live.model, None
+        model, snapshot = self.step.model, None
         try:
             if not self.state.step.is_deleted():  # It is, if a call failed after taking it over.
                 self._read_metrics(may_raise=False)
@@ -260,14 +253,51 @@ class Loop:
             )
         return snapshot
 
+    # Details of the above.
+
+    def _still_training(self) -> list[int]:
+        return self.progress.still_training(self.max_epochs, self.steps)
+
+    def _calls(self, epoch: int) -> Iterator[Call]:
+        """Return the epoch's remaining batches, in the order that each member's seed gives."""
+        done, position = self.progress.step, self.progress.position
+        each = [
+            self.train.calls(epoch_rng(seed, epoch), position, done, self._pause_every)
+            for seed in self.seeds
+        ]
+        return side_by_side(each, self._still_training) if self.progress.members else each[0]
+
+    def _read_metrics(self, leave: int = 0, *, may_raise: bool = True) -> None:
+        """Wait for all but the last `leave` calls, and count their steps."""
+        while len(self._unread) > leave:
+            packed, count = self._unread.popleft()
+            metrics = packed.unpack(count)
+            for member in self._still_training():
+                own = self.progress.each[member]
+                if (streak := own.add_steps(metrics[member])) < self.max_nonfinite:
+                    continue
+                if self.progress.members:
+                    own.diverging = True  # It stops at the next evaluation, wherever calls end.
+                elif may_raise:
+                    raise DivergedError(
+                        f"The loss or its gradient was non-finite (NaN or infinite) in {streak} "
+                        f"steps in a row, in epoch {own.epoch + 1}. Those updates were skipped. "
+                        f"{_ADVICE}"
+                    )
+
     def _snapshot(self) -> Snapshot:
         self._read_metrics()
         return take_snapshot(self.step, self.state, self.progress, self.best, self.train.source)
 
-    def _variables(self) -> Arrays:
-        return self.step._outward(to_host(self.step._shown(self.state)))
-
     def _cut_rate(self, member: int) -> None:
-        scale = np.array(self.state.rate_scale)
-        scale[member if self.progress.members else ...] *= self.plateau_factor
-        self.state = self.state._replace(rate_scale=self.train.devices.replicate(scale))
+        scales = np.array(self.state.rate_scale)
+        scales.flat[member] *= self.plateau_factor
+        self.state = self.state._replace(rate_scale=self.step.devices.replicate(scales))
+
+    def _warn_if_hosts_differ(self) -> None:
+        own = checksum((self.step.host_variables(self.state), self.step.tracker.others()))
+        if len(set(from_all_hosts(own))) > 1:
+            LOG.warning(
+                "A callback changed a model differently in different processes, which now train "
+                "different parameters. Make the same change in every process."
+            )

@@ -15,6 +15,7 @@ from jaxtrain._parallel import AXIS
 from jaxtrain._run import RESERVED
 
 PRECISIONS = {"float32": None, "bfloat16": jnp.bfloat16}
+_CONTEXT_STREAM = 2**29  # Folded into a key. The model's own random streams count from 0.
 
 
 class Sum(NamedTuple):
@@ -96,7 +97,7 @@ class Objective:
 
     def __init__(self, model: Model, function: Callable, dtype: Any = None) -> None:
         check_model(model)
-        self.pure, self.function, self._dtype = PureModel(model), function, dtype
+        self.pure, self.function, self.dtype = PureModel(model), function, dtype
         self.takes_context = _takes_context(function)
 
     def current_arrays(self) -> tuple[Arrays, dict[str, Arrays]]:
@@ -118,9 +119,11 @@ class Objective:
         function = self.function
         if self.takes_context:
             all_real = jax.lax.all_gather(real, AXIS, tiled=True)
-            context = Context(jax.random.fold_in(key, 2**29), step, training, real, all_real)
+            context = Context(
+                jax.random.fold_in(key, _CONTEXT_STREAM), step, training, real, all_real
+            )
             function = functools.partial(function, context=context)
-        forward = ForwardPass(training, key, real, self._dtype if training else None)
+        forward = ForwardPass(training, key, real, self.dtype if training else None)
         return self.pure.apply(lambda net: function(net, batch), arrays, others, forward)
 
     def loss_function(

@@ -2,7 +2,7 @@
 
 Each device adds up its rows' weighted losses, their gradients and their weights. Those sums are
 added over micro-batches and devices and divided once, so the result does not depend on how the
-batch was cut up. All of this runs inside `pmap`.
+batch was cut up. All of this runs inside the `pmap` of `_step.py`.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ class State(NamedTuple):
     """All that training carries from step to step. It is the same on every device."""
 
     params: Arrays  # The trainable parameters.
-    variables: Arrays  # Batch statistics and frozen parameters.
+    non_trainable: Arrays  # Batch statistics and frozen parameters.
     optimizer: optax.OptState
     step: jax.Array  # Batches so far.
     updates: jax.Array  # Those of them that were not skipped.
@@ -42,7 +42,7 @@ class Gradient(NamedTuple):
     """What was found on a whole batch."""
 
     grads: Arrays  # Of the weighted mean loss.
-    variables: Arrays  # With the new batch statistics.
+    non_trainable: Arrays  # With the new batch statistics.
     sums: Sums
     logs: dict[str, jax.Array]  # Such as `grad_norm`, for the history.
 
@@ -70,7 +70,14 @@ def plain_step(
     clip_norm: float | None = None,
     may_loop: bool = False,
 ) -> PureStep:
-    """`may_loop` allows a device loop over the micro-batches, which are otherwise unrolled."""
+    """Return the step without any extras.
+
+    Args:
+        loss_function: Calls the user's objective on one micro-batch, and sums its weighted losses.
+        optimizer: Turns gradients into updates.
+        clip_norm: The largest global norm of a gradient.
+        may_loop: Allows a device loop over the micro-batches, which are otherwise unrolled.
+    """
     # Forward and backward, on one micro-batch. With `jit`, the network is traced only once.
     backward = jax.jit(jax.grad(loss_function, has_aux=True))
 
@@ -85,7 +92,9 @@ def plain_step(
             rows = jnp.sum(weights != 0, dtype=float)
             return variables | _mean_over_devices(statistics, variables, rows), (grads, sums, rows)
 
-        variables, totals = _accumulate(micro_batch, state.variables, len(shard.weights), may_loop)
+        variables, totals = _accumulate(
+            micro_batch, state.non_trainable, len(shard.weights), may_loop
+        )
         grads, sums, rows = sum_over_devices(totals)
         grads = divided(grads, sums["loss"].weight)
         logs = {"rows": rows, "grad_norm": global_norm(grads)}
@@ -103,7 +112,7 @@ def plain_step(
         )
         return state._replace(
             params=optax.apply_updates(state.params, optax.tree.scale(state.rate_scale, updates)),
-            variables=found.variables,
+            non_trainable=found.non_trainable,
             optimizer=optimizer_state,
             updates=state.updates + 1,
         )
@@ -118,7 +127,7 @@ def plain_step(
     def edit(state: State, change: Callable[[Arrays], Arrays]) -> State:
         return state._replace(
             params=change(state.params),
-            variables=change(state.variables),
+            non_trainable=change(state.non_trainable),
             optimizer=edit_copies(state.optimizer, change),
         )
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxtrain._base import LOG, InputError, differences, some
 from jaxtrain._model import Arrays, assign, frozen_names, mismatches, set_frozen
-from jaxtrain._parallel import gather, on_leader, to_host
+from jaxtrain._parallel import from_all_hosts, on_leader, to_host
 from jaxtrain._run import (
     Checkpoints,
     Progress,
@@ -19,8 +19,9 @@ from jaxtrain._run import (
     named_arrays,
     with_arrays,
 )
+from jaxtrain._train._ensemble import EnsembleStep
 from jaxtrain._train._plain_step import State
-from jaxtrain._train._step import Step
+from jaxtrain._train._step import FitStep
 from jaxtrain._train._tracing import Trace, trace
 from jaxtrain.data import Loader, Source
 from jaxtrain.optim import has_evaluation_point, injected_settings
@@ -51,36 +52,37 @@ def opened(
             snapshot = Snapshot.of(checkpoints.latest(Stored({}, None)))
         if snapshot is not None:
             info = on_leader(lambda: _as_first_started(folder, info))
+        elif resume:
+            on_leader(lambda: _check_nothing_is_lost(folder))
         yield checkpoints, snapshot, info
 
 
 def take_snapshot(
-    step: Step, state: State, progress: Progress, best: Arrays, source: Source
+    step: FitStep, state: State, progress: Progress, best: Arrays, source: Source
 ) -> Snapshot:
-    latest = step._outward(to_host(step._shown(state)))
-    notes = {"frozen": frozen_names(step._live.model), "code": _code(step)}
+    latest = step.host_variables(state)
+    notes = {"frozen": frozen_names(step.model), "code": _code(step)}
     if isinstance(source, Loader):
         notes["loader"] = source.position()
     return Snapshot(progress, latest, best, named_arrays(_trainer(step, state)), notes)
 
 
-def prepare_to_resume(step: Step, source: Source, snapshot: Snapshot) -> None:
+def prepare_to_resume(step: FitStep, source: Source, snapshot: Snapshot) -> None:
     """Before any batch is drawn: put the loader back, and freeze what callbacks had frozen."""
     if isinstance(source, Loader):
         place = snapshot.progress.epoch + 1, snapshot.progress.position
         source.restore(snapshot.notes.get("loader", {}), *place)
     if "frozen" in snapshot.notes:
-        set_frozen(step._live.model, snapshot.notes["frozen"])
+        set_frozen(step.model, snapshot.notes["frozen"])
 
 
-def restored(step: Step, fresh: State, snapshot: Snapshot) -> State:
+def restored(step: FitStep, fresh: State, snapshot: Snapshot) -> State:
     """Return the saved state, and give the other models that the objective calls theirs."""
-    shown = step._inward(snapshot.latest)
-    params, variables = ({name: shown[name] for name in x} for x in fresh[:2])
-    expected = _trainer(step, fresh)
-    # Where the trained parameters were not saved apart, they are the model's.
-    own = named_arrays(expected._replace(params=params)) if expected.params else {}
-    saved = {name: x for name, x in own.items() if name.startswith(".params")} | snapshot.trainer
+    latest = step.from_host(snapshot.latest)
+    model_params = {name: latest[name] for name in fresh.params}
+    expected, saved = _trainer(step, fresh), snapshot.trainer
+    if expected.params:  # Unless they were saved apart, the trained parameters are the model's.
+        saved = named_arrays(_Trainer(params=model_params)) | saved
     if problems := mismatches(named_arrays(expected), saved):
         _refuse("its optimiser, or another model that the objective uses, differs", problems)
     trainer = with_arrays(expected, saved)
@@ -93,13 +95,15 @@ def restored(step: Step, fresh: State, snapshot: Snapshot) -> State:
     ]:
         _refuse("its optimiser differs", changes)
 
-    for label, other in step._objective.pure.others.items():
+    for label, other in step.objective.pure.others.items():
         arrays = to_host(trainer.companions[label])
-        assign(other, jax.tree.map(lambda x: x[0], arrays) if fresh.step.ndim else arrays)
-    extras = {"average": params, "anchor": trainer.anchor}
+        if isinstance(step, EnsembleStep):
+            arrays = jax.tree.map(lambda x: x[0], arrays)
+        assign(other, arrays)
+    extras = {"average": model_params, "anchor": trainer.anchor}
     state = State(
-        params=trainer.params or params,
-        variables=variables,
+        params=trainer.params or model_params,
+        non_trainable={name: latest[name] for name in fresh.non_trainable},
         optimizer=trainer.optimizer,
         step=np.full(fresh.step.shape, snapshot.progress.step, np.int32),  # type: ignore[arg-type]
         updates=trainer.updates,
@@ -107,10 +111,10 @@ def restored(step: Step, fresh: State, snapshot: Snapshot) -> State:
         seed=trainer.seed,
         extras={name: extras[name] for name in fresh.extras},
     )
-    return step._devices.replicate(state)
+    return step.devices.replicate(state)
 
 
-def warn_of_edited_code(step: Step, snapshot: Snapshot, folder: Any) -> None:
+def warn_of_edited_code(step: FitStep, snapshot: Snapshot, folder: Any) -> None:
     """Settings are compared by name. Code can only be compared as a whole."""
     if (saved := snapshot.notes.get("code")) is None:
         return
@@ -123,7 +127,7 @@ def warn_of_edited_code(step: Step, snapshot: Snapshot, folder: Any) -> None:
                 for x, y in zip(saved["shapes"], leaves, strict=True)
             ]
             again = trace(
-                step._objective, jax.tree.unflatten(tree, old), saved["devices"], training=True
+                step.objective, jax.tree.unflatten(tree, old), saved["devices"], training=True
             )
             now["objective"] = again.digest
     parts = {
@@ -142,7 +146,7 @@ def warn_of_edited_code(step: Step, snapshot: Snapshot, folder: Any) -> None:
 
 
 def check_hosts_agree(config: dict[str, Any]) -> None:
-    first, *others = gather(config)
+    first, *others = from_all_hosts(config)
     for number, other in enumerate(others, start=1):
         if changes := differences(first, other):
             listing = some(changes, 12, "\n  ").replace(", and is now ", " there, and is ")
@@ -153,39 +157,54 @@ def check_hosts_agree(config: dict[str, Any]) -> None:
 
 
 class _Trainer(NamedTuple):
-    """All but the model's own variables. Checkpoints name each array by its path in here."""
+    """The state, but for the model's own variables. Its field names are part of the format."""
 
-    params: Arrays  # Empty, unless the model is given others.
-    companions: dict[str, Arrays]  # The other models that the objective calls.
-    optimizer: Any
-    updates: Any
-    rate_scale: Any
-    seed: Any
-    anchor: Any
-
-
-def _trainer(step: Step, state: State) -> _Trainer:
-    differ = "average" in state.extras or has_evaluation_point(state.optimizer)
-    others = step._live.others()
-    for members in state.step.shape:  # An ensemble stores a copy for each member.
-        others = jax.tree.map(lambda x, count=members: np.stack([x] * count), others)
-    numbers = state.updates, state.rate_scale, state.seed
-    params = state.params if differ else {}
-    return _Trainer(params, others, state.optimizer, *numbers, state.extras.get("anchor"))
+    params: Arrays  # Empty, unless the model is given other ones, such as their average.
+    companions: Any = None  # The other models that the objective calls.
+    optimizer: Any = None
+    updates: Any = None
+    rate_scale: Any = None
+    seed: Any = None
+    anchor: Any = None
 
 
-def _code(step: Step) -> dict[str, Any]:
+def _trainer(step: FitStep, state: State) -> _Trainer:
+    model_has_others = "average" in state.extras or has_evaluation_point(state.optimizer)
+    companions = step.tracker.others()
+    if isinstance(step, EnsembleStep):  # The format has a copy for each member.
+        companions = jax.tree.map(lambda x: np.stack([x] * len(state.step)), companions)
+    return _Trainer(
+        params=state.params if model_has_others else {},
+        companions=companions,
+        optimizer=state.optimizer,
+        updates=state.updates,
+        rate_scale=state.rate_scale,
+        seed=state.seed,
+        anchor=state.extras.get("anchor"),
+    )
+
+
+def _code(step: FitStep) -> dict[str, Any]:
     found = _training_trace(step)
     return {
         "objective": found.digest,
-        "optimizer": step._live.optimizer_digest,
+        "optimizer": step.tracker.optimizer_digest,
         "shapes": [list(x.shape) for x in jax.tree.leaves(found.batch)],
-        "devices": step._devices.total,
+        "devices": step.devices.total,
     }
 
 
-def _training_trace(step: Step) -> Trace:
-    return next(found for (training, _), found in step._live.traces.items() if training)
+def _training_trace(step: FitStep) -> Trace:
+    return next(found for (training, _), found in step.tracker.traces.items() if training)
+
+
+def _check_nothing_is_lost(folder: RunFolder) -> None:
+    """A run without a checkpoint starts afresh, which is right only if it never had one."""
+    if folder.holds_run() and folder.has_had_a_checkpoint():
+        raise InputError(
+            f"{folder} can't be resumed, because its checkpoints are missing from "
+            f"{folder.snapshots}. Copy them back, or start afresh with overwrite."
+        )
 
 
 def _as_first_started(folder: RunFolder, info: Info) -> Info:

@@ -10,10 +10,12 @@ from jaxtrain._train._objective import divided
 from jaxtrain._train._plain_step import Gradient, PureStep, Shard, State
 
 
-def with_skipping(step: PureStep, *, on_cpu: bool) -> PureStep:
+def with_skipping(step: PureStep, *, branch: bool) -> PureStep:
     def gradient(state: State, shard: Shard) -> tuple[State, Gradient]:
         state, found = step.gradient(state, shard)
-        statistics = [x for name, x in found.variables.items() if x is not state.variables[name]]
+        statistics = [
+            x for name, x in found.non_trainable.items() if x is not state.non_trainable[name]
+        ]
         checked = divided(*found.sums["loss"]), found.logs["grad_norm"], *statistics
         finite = jnp.stack([jnp.isfinite(x).all() for x in checked]).all()
         return state, found._replace(logs=found.logs | {"finite": finite})
@@ -21,7 +23,7 @@ def with_skipping(step: PureStep, *, on_cpu: bool) -> PureStep:
     def update(state: State, found: Gradient, shard: Shard) -> State:
         # A batch without weight has nothing to teach, and momentum must not move on it.
         accept = found.logs["finite"] & (found.sums["loss"].weight != 0)
-        return only_if(accept, lambda x: step.update(x, found, shard), state, branch=on_cpu)
+        return only_if(accept, lambda x: step.update(x, found, shard), state, branch=branch)
 
     return step._replace(gradient=gradient, update=update)
 
@@ -29,7 +31,8 @@ def with_skipping(step: PureStep, *, on_cpu: bool) -> PureStep:
 def only_if(condition: jax.Array, change: Callable, tree: Any, *, branch: bool) -> Any:
     """Return `change(tree)`, in the dtypes of `tree`, or else `tree`.
 
-    A CPU does less with a `branch`. An accelerator would wait for it, so it computes and selects.
+    A `branch` is quicker on a CPU, if it may write over `tree`. An accelerator would wait for it.
+    Without one, the change is always computed, and then selected or not.
     """
 
     def select(new: Any, old: jax.Array) -> jax.Array:

@@ -10,11 +10,18 @@ import numpy as np
 import optax
 
 from jaxtrain._base import InputError, check_choice, check_count, check_number, check_seed
-from jaxtrain._model import Arrays, Model
-from jaxtrain._parallel import DeviceChoice, Devices, first_replica, host_count, sum_over_devices
+from jaxtrain._model import Arrays, Model, frozen_names
+from jaxtrain._parallel import (
+    DeviceChoice,
+    Devices,
+    first_replica,
+    host_count,
+    sum_over_devices,
+    to_host,
+)
 from jaxtrain._train._averaging import with_average
 from jaxtrain._train._calls import Call, PackedMetrics, call_of, for_each_batch
-from jaxtrain._train._live import LiveObjective
+from jaxtrain._train._changes import ChangeTracker, carried_over, with_edits
 from jaxtrain._train._objective import PRECISIONS, Objective
 from jaxtrain._train._plain_step import PureStep, Shard, State, device_key, plain_step, train_step
 from jaxtrain._train._skipping import with_skipping
@@ -24,8 +31,8 @@ from jaxtrain.data import Lazy, as_batch, can_go_as_it_is, check_rows, warn_of_r
 from jaxtrain.optim import NamedOptimizer, Optimizer, Rates, as_optimizer, learning_rate
 
 
-class Constants(NamedTuple):
-    """What a step reads and never changes. As arguments, new values need no new compilation."""
+class ReadOnly(NamedTuple):
+    """What a step reads but never changes. These are arguments, so new values compile nothing."""
 
     others: dict[str, Arrays]  # The variables of the other models that the objective calls.
     rates: Rates | None  # A named optimiser's schedule.
@@ -86,11 +93,11 @@ class Step:
         self._optimizer = as_optimizer(optimizer)
         self._clip_norm, self._accumulate, self._ema = clip_norm, accumulate, ema
         self._devices = Devices.of(devices, all_hosts=True)
-        self._objective = Objective(self._to_trace(model), objective, PRECISIONS[precision])
-        self._live = LiveObjective(model, self._objective, self._optimizer, self._devices)
+        self._objective = Objective(self._one_member(model), objective, PRECISIONS[precision])
+        self._tracker = ChangeTracker(model, self._objective, self._optimizer, self._devices)
         self._rates: Rates | None = None
         self._sample: AnchorSample | None = None
-        self._programs: dict[Any, Callable] = {}
+        self._compiled: dict[Any, Callable] = {}  # Until the user changes something.
 
     def init(self, seed: int = 0) -> State:
         """Return a first state, made of the model's variables as they are now.
@@ -98,8 +105,8 @@ class Step:
         With the number of the step, `seed` decides every dropout mask and `context.key`.
         """
         check_seed(seed)
-        self._live.start()
-        return self._first_state(self._inward(self._live.arrays), np.uint32(seed))
+        self._tracker.start()
+        return self._first_state(self._stacked(self._tracker.arrays), seed)
 
     def __call__(self, state: State, batch: Any) -> tuple[State, Any]:
         """Train on one batch. Each new shape of batch compiles once.
@@ -119,139 +126,134 @@ class Step:
 
     def write(self, state: State) -> None:
         """Give the model this state's variables, and evaluation mode unless it was told `train`."""
-        self._live.write(self._outward(first_replica(self._shown(state))))
+        variables = self._apply_to_state(_eval_variables, state)
+        self._tracker.write(self._unstacked(first_replica(variables)))
 
     def read(self, state: State) -> State:
         """Return `state` with whatever has been changed in the model since `init` or `write`."""
         state = self._follow_changes(state)
-        if (edits := self._live.take_edits()) is None:
+        if (edits := self._tracker.take_edits()) is None:
             return state
-        before, after = (self._devices.replicate(self._inward(x), copy=False) for x in edits)
-        return self._apply_to_state(_edited, state, before, after)
+        before, after = (self._devices.replicate(self._stacked(x), copy=False) for x in edits)
+        return self._apply_to_state(with_edits, state, before, after)
 
-    # The rest is for this package's own use. `fit` passes a `Call` in place of a batch: several
-    # batches, already dealt out. It gets `PackedMetrics` back, and its state is donated.
+    # What each device runs.
 
     def _pure_step(
-        self, constants: Constants, rows_of: Callable = lambda rows: rows, may_loop: bool = False
+        self, given: ReadOnly, call: Call, *, may_loop: bool = False, may_branch: bool = False
     ) -> PureStep:
         """Wrap the plain step in the extras that were asked for."""
-        loss = self._objective.loss_function(rows_of, constants.others, training=True)
-        optimizer = self._optax(constants.rates)
+        loss = self._objective.loss_function(call.rows_of, given.others, training=True)
+        optimizer = self._optax(given.rates)
         step = plain_step(loss, optimizer, clip_norm=self._clip_norm, may_loop=may_loop)
-        if constants.sample is not None:
-            step = with_anchors(step, loss, constants.sample)
+        if given.sample is not None:
+            step = with_anchors(step, loss, given.sample)
         if self._ema is not None:
             step = with_average(step, self._ema)
-        return with_skipping(step, on_cpu=self._devices.platform == "cpu")
+        return with_skipping(step, branch=may_branch)
 
-    def _pmap(self, example: Call, trace: Trace, *, training: bool, donate: bool) -> Callable:
-        """Return `run(state, constants, call) -> (state, metrics)`. Evaluation gives no state."""
-        may_loop = trace.may_loop(self._devices.platform)
+    def _train(self, state: State, given: ReadOnly, call: Call, **options: bool) -> Any:
+        def train_member(state: State, shard: Shard, rates: Any) -> tuple[State, PackedMetrics]:
+            step = self._pure_step(given._replace(rates=rates), call, **options)
+            after, found = train_step(step, state, shard)
+            logs = dict(found.logs)
+            rate = learning_rate(self._optax(rates), state.optimizer, after.optimizer)
+            if rate is not None:
+                logs["learning_rate"] = rate * state.rate_scale
+            return after, PackedMetrics.pack(found.sums, logs)
 
-        def on_each_device(state: State, constants: Constants, call: Call) -> Any:
-            rows_of = functools.partial(call.gather, call.data)
+        def train_batch(state: State, shard: Shard, _: jax.Array) -> tuple[State, PackedMetrics]:
+            return self._for_each_member(train_member)(state, shard, given.rates)
 
-            def train(state: State, shard: Any, rates: Any) -> tuple[State, PackedMetrics]:
-                step = self._pure_step(constants._replace(rates=rates), rows_of, may_loop)
-                after, found = train_step(step, state, Shard(*shard))
-                logs = dict(found.logs)
-                rate = learning_rate(self._optax(rates), state.optimizer, after.optimizer)
-                if rate is not None:
-                    logs["learning_rate"] = rate * state.rate_scale
-                return after, PackedMetrics.pack(found.sums, logs)
+        return for_each_batch(train_batch, state, call)
 
-            def evaluate(state: State, shard: Any, place: jax.Array) -> PackedMetrics:
-                params = self._pure_step(constants._replace(rates=None)).eval_params(state)
+    def _evaluate(self, state: State, given: ReadOnly, call: Call) -> Any:
+        step = self._pure_step(given._replace(rates=None), call)
+        loss = self._objective.loss_function(call.rows_of, given.others, training=False)
+
+        def evaluate_batch(_: None, shard: Shard, place: jax.Array) -> tuple[None, PackedMetrics]:
+            def evaluate_member(state: State) -> PackedMetrics:
+                params, key = step.eval_params(state), device_key(state.seed, place, training=False)
                 inputs, weights = jax.tree.map(lambda x: x[0], shard)
-                key = device_key(state.seed, place, training=False)
-                loss = self._objective.loss_function(rows_of, constants.others, training=False)
-                _, (sums, _) = loss(params, state.variables, inputs, weights, key, state.step)
+                _, (sums, _) = loss(params, state.non_trainable, inputs, weights, key, state.step)
                 return PackedMetrics.pack(sum_over_devices(sums), {})
 
-            if training:
-                one = self._for_each_member(train, (0, 0, 0))
-                return for_each_batch(lambda x, y, _: one(x, y, constants.rates), state, call)
-            one = self._for_each_member(evaluate, (0, None, None))
-            return for_each_batch(lambda _, *given: (None, one(state, *given)), None, call)
+            return None, self._for_each_member(evaluate_member)(state)
 
+        return for_each_batch(evaluate_batch, None, call)
+
+    def _pmap(self, example: Call, *, training: bool, donate: bool) -> Callable:
+        """Return `run(state, given, call) -> (state, metrics)`. Evaluation gives no state."""
+        platform, trace = self._devices.platform, self._tracker.trace(example, training=training)
+        on_each_device = functools.partial(self._evaluate)
+        if training:
+            may_loop, may_branch = trace.may_loop(platform), donate and platform == "cpu"
+            on_each_device = functools.partial(
+                self._train, may_loop=may_loop, may_branch=may_branch
+            )
         in_axes = None, None, example.in_axes()
         return self._devices.pmap(on_each_device, in_axes=in_axes, out_axes=None, donate=donate)
 
+    # What the host does around that.
+
     def _run(self, state: State, batch: Any, *, training: bool) -> tuple[State, Any]:
         state = self._follow_changes(state)
-        self._live.warn_of_unread_edits()
-        if isinstance(batch, Call):
-            program = self._program(batch, training=training)
-            self._live.warn_of_padding(batch)
-        else:
-            if not can_go_as_it_is(batch):
-                batch = as_batch(batch, "batch")
-            program = self._programs.get(training) or self._batch_program(batch, training=training)
-        return program(state, self._constants(), batch)
+        self._tracker.warn_of_unread_edits()
+        if not can_go_as_it_is(batch):
+            batch = as_batch(batch, "batch")
+        if training not in self._compiled:
+            self._compiled[training] = self._batch_program(batch, training=training)
+        return self._compiled[training](state, batch)
 
-    def _trace(self, call: Call, *, training: bool) -> Trace:
-        return self._live.trace(call, training=training)
-
-    def _program(self, call: Call, *, training: bool) -> Callable:
-        key = training, call.gather
-        if key not in self._programs:
-            trace = self._trace(call, training=training)
-            self._programs[key] = self._pmap(call, trace, training=training, donate=training)
-        return self._programs[key]
-
-    def _batch_program(self, batch: Any, *, training: bool) -> Callable:
-        """Return a program that deals one batch out, runs it, and takes its metrics' means."""
+    def _batch_program(self, example: Any, *, training: bool) -> Callable:
+        """Return `run(state, batch)`, which deals the batch out and takes its metrics' means."""
 
         def as_call(batch: Any) -> Call:
             check_rows(batch, "batch")
             rows = Lazy.of(batch)
-            return call_of(rows, rows.rows, self._devices, self._accumulate if training else 1)
+            call = call_of(rows, rows.rows, self._devices, self._accumulate if training else 1)
+            self._tracker.warn_of_padding(call)
+            return call
 
-        example = as_call(batch)
-        warn_of_rounding(batch, "batch")
-        if training and self._rates is None:
-            if getattr(self._optimizer, "schedule", None) == "reduce-on-plateau":
-                raise InputError(
-                    "reduce-on-plateau follows the evaluations of jt.fit. In a loop of your own, "
-                    "chain optax.contrib.reduce_on_plateau to an Optax optimiser."
-                )
-            self._set_schedule(None)
-        pmapped = self._pmap(
-            example, self._trace(example, training=training), training=training, donate=False
-        )
-
-        def run(state: State, constants: Constants, batch: Any) -> tuple[State, Any]:
-            state, packed = pmapped(state, constants, as_call(batch))
+        def compute(state: State, given: ReadOnly, batch: Any) -> Any:
+            after, packed = pmapped(state, given, as_call(batch))
             logs, sums = packed.split(packed.rows)
             metrics = {name: total[0] / weight[0] for name, (total, weight) in sums.items()}
-            return state, metrics | {name: logs[name][0] for name in logs.keys() & {"grad_norm"}}
+            if not training:
+                return None, metrics
+            # A program copies all that it returns, so leave out what no step changes.
+            statistics = {name: x for name, x in after.non_trainable.items() if name not in frozen}
+            after = after._replace(non_trainable=statistics, seed=None, rate_scale=None)
+            return after, metrics | {"grad_norm": logs["grad_norm"][0]}
 
-        # Under `jit` all of that is one quick dispatch, but it would sum within each process only.
-        self._programs[training] = jax.jit(run) if host_count() == 1 else run
-        return self._programs[training]
+        def run(state: State, batch: Any) -> tuple[State, Any]:
+            after, metrics = program(state, self._read_only(), batch)
+            if training:
+                kept = state.non_trainable | after.non_trainable
+                state = after._replace(
+                    non_trainable=kept, seed=state.seed, rate_scale=state.rate_scale
+                )
+            return state, metrics
+
+        if training and isinstance(self._optimizer, NamedOptimizer):
+            self._rates = self._devices.replicate(_rates_without_fit(self._optimizer))
+        pmapped = self._pmap(as_call(example), training=training, donate=False)
+        warn_of_rounding(example, "batch")
+        frozen = set(frozen_names(self._tracker.model))
+        # Under `jit` it is all one quick dispatch, but it would sum within each process only.
+        program = jax.jit(compute) if host_count() == 1 else compute
+        return run
 
     def _follow_changes(self, state: State) -> State:
         """Compile again after a change of code or attributes, and regroup after one of freezing."""
-        if self._live.refresh():
-            self._programs.clear()
-        if state.params.keys() == self._live.trainable:
+        if self._tracker.refresh():
+            self._compiled.clear()
+        trainable = self._tracker.trainable
+        if state.params.keys() == trainable:
             return state
-        old = dict(jax.tree.leaves_with_path(state))
-        arrays = self._shown(state) | {
-            x: state.params[x] for x in state.params.keys() & self._live.trainable
-        }
-
-        def keep(path: tuple, fresh: jax.Array) -> jax.Array:
-            return old[path] if path in old and old[path].shape == fresh.shape else fresh
-
-        state = jax.tree.map_with_path(keep, self._first_state(arrays, 0))
-        return self._apply_to_state(_edited, state, {}, {})
-
-    def _set_schedule(self, steps: Any) -> None:
-        """Tell a named optimiser the length of the run. Only `fit` knows one."""
-        if isinstance(self._optimizer, NamedOptimizer):
-            self._rates = self._devices.replicate(self._optimizer.rates(steps))
+        still_trained = {name: x for name, x in state.params.items() if name in trainable}
+        fresh = self._first_state(self._apply_to_state(_eval_variables, state) | still_trained, 0)
+        return self._apply_to_state(with_edits, carried_over(state, fresh), {}, {})
 
     def _optax(self, rates: Rates | None) -> optax.GradientTransformation:
         """Without `rates`, a named optimiser is good only for its `init`."""
@@ -259,63 +261,106 @@ class Step:
             return self._optimizer
         return self._optimizer.build(1) if rates is None else self._optimizer.at(rates)
 
-    def _constants(self) -> Constants:
-        return Constants(self._live.others(), self._rates, self._sample)
+    def _read_only(self) -> ReadOnly:
+        return ReadOnly(self._tracker.others(), self._rates, self._sample)
 
-    def _first_state(self, arrays: Arrays, seed: Any) -> State:
-        trainable = self._live.trainable
+    def _first_state(self, arrays: Arrays, seed: int) -> State:
+        trainable = self._tracker.trainable
         params = {name: x for name, x in arrays.items() if name in trainable}
-        variables = {name: x for name, x in arrays.items() if name not in trainable}
-        given = self._devices.replicate((params, variables, self._seeds(seed)), copy=False)
+        rest = {name: x for name, x in arrays.items() if name not in trainable}
+        given = self._devices.replicate((params, rest, self._seeds(seed)), copy=False)
         return self._apply_to_state(_init, *given)
 
-    def _shown(self, state: State) -> Arrays:
-        """Return a copy of the variables that are evaluated, saved and given to the model."""
-        return self._apply_to_state(_variables_of, state)
+    def _apply_to_state(self, function: Callable, *arguments: Any) -> Any:
+        """Run `function(pure_step, *arguments)`. Its result shares no memory, so may be donated."""
 
-    def _apply_to_state(self, function: Callable, *given: Any) -> Any:
-        """Run `function(pure_step, *given)`. Its result shares no memory, so may be donated."""
-        if function not in self._programs:
+        def run(sample: AnchorSample | None, *arguments: Any) -> Any:
+            step = self._pure_step(ReadOnly({}, None, sample), Call(inputs=None, weights=None))
+            result = self._for_each_member(functools.partial(function, step))(*arguments)
+            return jax.tree.map(lambda x: jnp.array(x, dtype=jnp.result_type(x)), result)
 
-            def run(sample: AnchorSample | None, *given: Any) -> Any:
-                step = self._pure_step(Constants({}, None, sample))
-                result = self._for_each_member(lambda *own: function(step, *own), 0)(*given)
-                return jax.tree.map(lambda x: jnp.array(x, dtype=jnp.result_type(x)), result)
+        if function not in self._compiled:
+            self._compiled[function] = jax.jit(run, out_shardings=self._devices.replicated)
+        return self._compiled[function](self._sample, *arguments)
 
-            self._programs[function] = jax.jit(run, out_shardings=self._devices.replicated)
-        return self._programs[function](self._sample, *given)
+    # An ensemble's state has its members on a first axis. `EnsembleStep` overrides these five.
 
-    # An ensemble overrides these five.
-
-    def _to_trace(self, model: Model) -> Model:
+    def _one_member(self, model: Model) -> Model:
         return model
 
-    def _for_each_member(self, function: Callable, in_axes: Any) -> Callable:
+    def _for_each_member(self, function: Callable) -> Callable:
         return function
 
-    def _seeds(self, seed: Any) -> Any:
+    def _seeds(self, seed: int) -> Any:
         return np.uint32(seed)
 
-    def _inward(self, arrays: Arrays) -> Arrays:
+    def _stacked(self, arrays: Arrays) -> Arrays:
         return arrays
 
-    def _outward(self, arrays: Arrays) -> Arrays:
+    def _unstacked(self, arrays: Arrays) -> Arrays:
         return arrays
 
 
-def _init(step: PureStep, *given: Any) -> State:
-    return step.init(*given)
+class FitStep(Step):
+    """A step as `fit` drives it: on a `Call` of several batches, and writing over the old state."""
+
+    def __init__(self, model: Model, *arguments: Any, **options: Any) -> None:
+        super().__init__(model, *arguments, **options)
+        self.model, self.objective, self.optimizer = model, self._objective, self._optimizer
+        self.devices, self.tracker, self.accumulate = self._devices, self._tracker, self._accumulate
+
+    def train_call(self, state: State, call: Call) -> tuple[State, PackedMetrics]:
+        """Run `train_step` on each of the call's batches. `state` can't be used again."""
+        state = self._follow_changes(state)
+        self.tracker.warn_of_unread_edits()
+        self.tracker.warn_of_padding(call)
+        return self.program(call, training=True)(state, self._read_only(), call)
+
+    def evaluate_call(self, state: State, call: Call) -> PackedMetrics:
+        self.tracker.warn_of_padding(call)
+        return self.program(call, training=False)(state, self._read_only(), call)[1]
+
+    def program(self, call: Call, *, training: bool) -> Callable:
+        key = training, call.gather
+        if key not in self._compiled:
+            self._compiled[key] = self._pmap(call, training=training, donate=training)
+        return self._compiled[key]
+
+    def trace(self, call: Call, *, training: bool) -> Trace:
+        return self.tracker.trace(call, training=training)
+
+    def set_schedule(self, steps: Any) -> None:
+        """Tell a named optimiser the length of the run."""
+        if isinstance(self.optimizer, NamedOptimizer):
+            self._rates = self.devices.replicate(self.optimizer.rates(steps))
+
+    def set_anchor_sample(self, sample: AnchorSample) -> None:
+        self._sample = sample
+
+    def eval_variables(self, state: State) -> Arrays:
+        """Return what `write` would give the model, but on the devices and stacked."""
+        return self._apply_to_state(_eval_variables, state)
+
+    def host_variables(self, state: State) -> Arrays:
+        """Return what `write` would give the model, as NumPy arrays."""
+        return self._unstacked(to_host(self.eval_variables(state)))
+
+    def from_host(self, variables: Arrays) -> Arrays:
+        return self._stacked(variables)
 
 
-def _variables_of(step: PureStep, state: State) -> Arrays:
-    return step.eval_params(state) | state.variables
+def _init(step: PureStep, params: Arrays, non_trainable: Arrays, seed: jax.Array) -> State:
+    return step.init(params, non_trainable, seed)
 
 
-def _edited(step: PureStep, state: State, before: Arrays, after: Arrays) -> State:
-    """The model may have shown an average. What was left alone goes on from its own value."""
+def _eval_variables(step: PureStep, state: State) -> Arrays:
+    return step.eval_params(state) | state.non_trainable
 
-    def change(arrays: Arrays) -> Arrays:
-        edited = arrays.keys() & after.keys()
-        return arrays | {x: jnp.where(before[x] != after[x], after[x], arrays[x]) for x in edited}
 
-    return step.edit(state, change)
+def _rates_without_fit(optimizer: NamedOptimizer) -> Rates:
+    if optimizer.schedule == "reduce-on-plateau":
+        raise InputError(
+            "reduce-on-plateau follows the evaluations of jt.fit. In a loop of your own, "
+            "chain optax.contrib.reduce_on_plateau to an Optax optimiser."
+        )
+    return optimizer.rates(None)

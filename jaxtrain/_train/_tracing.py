@@ -4,6 +4,7 @@ import dataclasses
 import math
 import zlib
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -19,6 +20,7 @@ _MOST_STEPS_PER_CALL = 1024
 # Forward operations in a call: enough to hide the dispatch, and little enough to stop promptly.
 _CPU_BUDGET, _ACCELERATOR_BUDGET = 2e9, 5e11
 _CHUNK_BUDGET, _MOST_ROWS_IN_A_CHUNK = 2**28, 2048
+_OUR_FOLDERS = Path(jax.__file__).parent, Path(__file__).parents[1]
 _COLLECTIVES = ("psum", "pmax", "pmin", "all_gather")
 _ALONG_AN_AXIS = ("sort", "rev", "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
 
@@ -62,20 +64,31 @@ def trace(objective: Objective, batch: Any, devices: int, *, training: bool) -> 
         loss, statistics = objective.apply(own, others, batch, weights != 0, key, step, training)
         return statistics, loss, weighted_sums(loss, weights)
 
+    def gradient(batch: Any, weights: jax.Array, arrays: Any, *key_and_step: Any) -> Any:
+        def total(own: Any) -> jax.Array:
+            _, _, sums = forward(batch, weights, (arrays[0] | own, arrays[1]), *key_and_step)
+            return sums["loss"].total
+
+        return jax.grad(total)({x: arrays[0][x] for x in objective.pure.model.get_parameters()})
+
     rows, called = count_rows(batch), len(objective.pure.called)
     given = jax.ShapeDtypeStruct((rows,), float), objective.current_arrays(), jax.random.key(0)
     make = jax.make_jaxpr(forward, axis_env=[(AXIS, devices)], return_shape=True)
     closed, (statistics, loss, sums) = make(batch, *given, jnp.int32(0))
     if len(objective.pure.called) > called:  # Their arrays were constants this time.
         return trace(objective, batch, devices, training=training)
-    jaxpr, first = closed.jaxpr, len(statistics)
+    jaxpr, first, digests = closed.jaxpr, len(statistics), [digest(closed)]
+    if training and any(map(_has_a_users_derivative, _equations(jaxpr))):
+        backward = jax.make_jaxpr(gradient, axis_env=[(AXIS, devices)])
+        digests.append(digest(backward(batch, *given, jnp.int32(0))))
     results = jaxpr.outvars[first : first + len(jax.tree.leaves(loss))]
     inputs = jaxpr.invars[: len(jax.tree.leaves(batch))]
-    mask = [x.outvars for x in jaxpr.eqns[:2] if x.primitive.name == "all_gather"]  # `context.real`
+    # The gathering of `context.real` comes first, and is not the objective's own doing.
+    mask = [x.outvars for x in jaxpr.eqns[:2] if x.primitive.name == "all_gather"]
     return Trace(
         batch=batch,
         metrics={name: total.shape for name, (total, _) in sums.items()},
-        digest=digest(closed),
+        digest=" ".join(digests),
         constants=closed.consts,
         primitives={x.primitive.name for x in _equations(jaxpr) if x.outvars not in mask},
         operations=_operations(jaxpr),
@@ -119,6 +132,14 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
         yield equation
         for inner in jaxprs_in_params(equation.params):
             yield from _equations(inner)
+
+
+def _has_a_users_derivative(equation: Any) -> bool:
+    """A `custom_vjp` may read values that the forward pass does not show."""
+    if not equation.primitive.name.startswith(("custom_vjp", "custom_jvp")):
+        return False
+    file = next(jaxprs_in_params(equation.params)).debug_info.func_filename or ""
+    return not any(Path(file).is_relative_to(folder) for folder in _OUR_FOLDERS)
 
 
 def _operations(jaxpr: Any) -> int:

@@ -38,6 +38,8 @@ from jaxtrain.optim import (
     refresh,
 )
 
+_SHARED_STREAM = 2**31 - 1  # Folded into a step's key. The devices' own streams count from 0.
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +90,8 @@ def _sample_gradient(
 ) -> Arrays:
     """Draw from the strata one micro-batch at a time, and return the mean gradient."""
     # All devices share this key, so that the rows don't depend on how many there are.
-    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(state.seed), state.step), 2**31 - 1)
+    key = jax.random.fold_in(jax.random.key(state.seed), state.step)
+    key = jax.random.fold_in(key, _SHARED_STREAM)
     size, device = sample.batch_size, jax.lax.axis_index(AXIS)
     dealt = deal(size, size, jax.lax.axis_size(AXIS), micro_batches)
     rows, real = (jnp.asarray(x)[device] for x in dealt)
@@ -99,7 +102,7 @@ def _sample_gradient(
         indices, weights = (x[rows[part]] for x in sample.strata.draw(batch_key, batch, size))
         own_key = jax.random.fold_in(batch_key, device * micro_batches + part)
         grads, (sums, _) = jax.grad(loss_function, has_aux=True)(
-            state.params, state.variables, indices, weights * real[part], own_key, state.step
+            state.params, state.non_trainable, indices, weights * real[part], own_key, state.step
         )
         return optax.tree.add(so_far, (grads, sums["loss"].weight))
 

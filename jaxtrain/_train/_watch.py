@@ -8,7 +8,7 @@ import functools
 import operator
 import sys
 import types
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,8 @@ from flax import nnx
 from jaxtrain._model import Model
 
 _LIBRARIES = {*sys.stdlib_module_names, "jax", "jaxlib", "flax", "optax", "numpy", "jaxtrain"}
-_MOST_ITEMS = 256  # Of a list, a dict or a NumPy array. A larger one is taken to be data.
+# A longer list or dict is taken to be data. Of a larger NumPy array, only a sample is compared.
+_MOST_ITEMS, _MOST_BYTES = 256, 2**18
 _MOST_DEPTH = 8
 
 Reader = Callable[[], Any]
@@ -31,7 +32,9 @@ class Watch:
         variables: The Flax variables that were reached, each with the first name that led to it.
     """
 
-    def __init__(self, roots: Mapping[str, Any], live: Collection[nnx.Variable] = ()) -> None:
+    def __init__(
+        self, roots: Sequence[tuple[str, Any]], live: Collection[nnx.Variable] = ()
+    ) -> None:
         self._live = set(map(id, live))
         self._names: set[str] = {"__call__"}  # Those that the code mentions.
         known = 0
@@ -39,9 +42,9 @@ class Watch:
             known = len(self._names)
             self._seen: dict[int, Any] = {}
             self._readers: dict[Reader, str] = {}
-            self._contents: dict[Reader, tuple[str, bytes]] = {}
+            self._contents: dict[Reader, tuple[str, Any]] = {}
             self.variables: list[tuple[str, nnx.Variable]] = []
-            for name, root in roots.items():
+            for name, root in roots:
                 self._visit(root, name, 0)
         self._values = [read() for read in self._readers]
 
@@ -50,7 +53,8 @@ class Watch:
         if not all(map(operator.is_, map(operator.call, self._readers), self._values)):
             for (read, name), old in zip(self._readers.items(), self._values, strict=True):
                 new = read()
-                if new is not old and not (type(new) is type(old) in (int, float) and new == old):
+                is_same_number = type(new) in (int, float) and type(new) is type(old) and new == old
+                if new is not old and not is_same_number:
                     return name
         for read, (name, content) in self._contents.items():
             if read() != content:
@@ -61,17 +65,21 @@ class Watch:
         if id(value) in self._seen or depth > _MOST_DEPTH or isinstance(value, Model):
             return
         self._seen[id(value)] = value
-        if isinstance(value, np.ndarray) and value.size <= _MOST_ITEMS:
-            self._contents[value.tobytes] = name, value.tobytes()
+        if isinstance(value, list | dict | set):
+            self._contents[value.__len__] = name, len(value)
+        if isinstance(value, np.ndarray):
+            stride = 1 if value.nbytes <= _MOST_BYTES else value.size // _MOST_ITEMS | 1
+            read = partial(_sample, value, stride)
+            self._contents[read] = name, read()
         elif isinstance(value, nnx.Variable):
             self.variables.append((name, value))
             self._readers[partial(value.has_metadata, "frozen")] = name
             if id(value) not in self._live:
                 self._readers[value.get_raw_value] = name
         else:
-            for part, read in self._parts(value, name):
-                self._readers[read] = part
-                self._visit(read(), part, depth + (not isinstance(value, nnx.Module)))
+            for part, reader in self._parts(value, name):
+                self._readers[reader] = part
+                self._visit(reader(), part, depth + (not isinstance(value, nnx.Module)))
 
     def _parts(self, value: Any, name: str) -> Iterator[tuple[str, Reader]]:
         if isinstance(value, types.FunctionType):
@@ -119,6 +127,10 @@ def _is_library(module: str | None) -> bool:
 def _names_in(code: types.CodeType) -> set[str]:
     inner = (_names_in(x) for x in code.co_consts if isinstance(x, types.CodeType))
     return set(code.co_names).union(*inner)
+
+
+def _sample(array: np.ndarray, stride: int) -> bytes:
+    return array.tobytes() if stride == 1 else array.flat[::stride].tobytes()
 
 
 def _item(items: Any, index: int) -> Any:

@@ -114,7 +114,19 @@ class Lazy:
 
     @classmethod
     def of(cls, batch: Any) -> "Lazy":
-        return cls(count_rows(batch), lambda places: jax.tree.map(lambda x: x[places], batch))
+        rows = count_rows(batch)
+
+        def take(places: np.ndarray) -> Any:
+            if np.array_equal(places.ravel(), np.arange(rows)) and _is_on_device(batch):
+                return jax.tree.map(lambda x: x.reshape(places.shape + x.shape[1:]), batch)
+            return jax.tree.map(lambda x: x[places], batch)
+
+        return cls(rows, take)
+
+
+def _is_on_device(batch: Any) -> bool:
+    """Arrays on the host must be copied, since a loader may fill the same ones again."""
+    return all(isinstance(x, jax.Array) for x in jax.tree.leaves(batch))
 
 
 def in_batches(order: np.ndarray, batch_size: int) -> tuple[np.ndarray, np.ndarray]:

@@ -20,9 +20,10 @@ from jaxtrain._model import (
     statistics_held,
     stored,
 )
-from jaxtrain._parallel import Devices, from_leader, gather, host_count, to_host
+from jaxtrain._parallel import Devices, from_all_hosts, from_leader, to_host
 from jaxtrain._train._calls import Call
 from jaxtrain._train._objective import Objective
+from jaxtrain._train._plain_step import PureStep, State
 from jaxtrain._train._tracing import Trace, digest, trace
 from jaxtrain._train._watch import Watch
 from jaxtrain.data import checksum
@@ -32,7 +33,7 @@ _CHANGES_BEFORE_A_WARNING = 10
 _USE_CONTEXT = "Compare with context.all_gather(x), and mask padding with context.real."
 
 
-class LiveObjective:
+class ChangeTracker:
     """Follows a model, the other models that its objective calls, and the code of both.
 
     Attributes:
@@ -53,15 +54,15 @@ class LiveObjective:
         self._others: dict[str, Arrays] = {}
         self._others_seen: list[Any] = []  # What `_others` was made from,
         self._others_at_write: list[Any] = []  # and what they held at the last `write`.
-        self._look()
-        self._note(model.get_parameters(grad_only=False))
+        self._watch_anew()
+        self._remember(model.get_parameters(grad_only=False))
         objective.pure.warn_of_overruled_modes()
 
     def start(self) -> None:
         """Take the model's variables as they are, and in every process those of process 0."""
         self.refresh()
-        _share(self.model)
-        self._note(self.model.get_parameters(grad_only=False))
+        self._share(self.model)
+        self._remember(self.model.get_parameters(grad_only=False))
         warn_if_sharded(self.model)
 
     def write(self, arrays: Arrays) -> None:
@@ -69,7 +70,7 @@ class LiveObjective:
             self._objective.pure.keep_frozen_modes()
             self.model.eval()
         assign(self.model, arrays)
-        self._note(arrays)
+        self._remember(arrays)
 
     @contextlib.contextmanager
     def evaluation_mode(self) -> Iterator[None]:
@@ -85,15 +86,12 @@ class LiveObjective:
                 stack.enter_context(statistics_held(model))
             yield
 
-    def has_changed(self) -> bool:
-        return self._watch.changed() is not None
-
     def take_edits(self) -> tuple[Arrays, Arrays] | None:
         """Return the variables before and after the user's edits, or None if no model has any."""
         if self._is_unedited() and _same(self._other_variables, self._others_at_write):
             return None
         before = self.arrays
-        self._note(self.model.get_parameters(grad_only=False))
+        self._remember(self.model.get_parameters(grad_only=False))
         self._check_layers(before)
         return before, self.arrays
 
@@ -116,17 +114,17 @@ class LiveObjective:
         self.traces[training, call.gather] = found
         for label, other in self._objective.pure.others.items():
             if label not in known:
-                _share(other)
+                self._share(other)
                 warn_if_sharded(other)
         self._warn_of_bare_modules(found)
         self._warn_of_split_batches(found, micro_batches=call.weights.shape[-2])
-        self._look()
+        self._watch_anew()
         self.warn_of_padding(call)
         return found
 
     def refresh(self) -> bool:
         """Look for changes of code, attributes and freezing. Say whether to compile again."""
-        if (name := self._watch.changed()) is None:
+        if (name := self.watch.changed()) is None:
             return False
         self._changes += 1
         if self._changes == _CHANGES_BEFORE_A_WARNING:
@@ -142,7 +140,7 @@ class LiveObjective:
             self.traces[key] = trace(
                 self._objective, old.batch, self._devices.total, training=training
             )
-        self._look()
+        self._watch_anew()
         return self.digests() != before
 
     def digests(self) -> list[Any]:
@@ -163,28 +161,34 @@ class LiveObjective:
                 f"device by repeating rows. {_USE_CONTEXT}"
             )
 
-    def _look(self) -> None:
+    def _watch_anew(self) -> None:
         """List anew all that the step depends on."""
         pure = self._objective.pure
         self.trainable = set(pure.model.get_parameters())
         self._variables = list(stored(self.model.module).values())
         self._other_variables = [x for m in pure.others.values() for x in stored(m.module).values()]
         self.optimizer_digest = _optimizer_digest(self._optimizer, pure.model.get_parameters())
-        roots = {"objective": self._objective.function, "optimizer": self._optimizer}
+        roots: list[Any] = [("objective", self._objective.function), ("optimizer", self._optimizer)]
         live: list[nnx.Variable] = []
-        for index, model in enumerate([self.model, *pure.called]):
-            roots[f"{model.scope_name}{' ' * index}"] = model.module
-            roots[f"The mode of model {index}"] = vars(model)
+        for model in (self.model, *pure.called):
+            roots += [(model.scope_name, model.module), (model.scope_name, vars(model))]
             live += [variable for _, variable in nnx.iter_graph(model.module)]
-        self._watch = Watch(roots, live)
+        self.watch = Watch(roots, live)
 
-    def _note(self, arrays: Arrays) -> None:
+    def _remember(self, arrays: Arrays) -> None:
         self.arrays = arrays
-        self._noted = _values(self._variables)
+        self._remembered = _values(self._variables)
         self._others_at_write = _values(self._other_variables)
 
     def _is_unedited(self) -> bool:
-        return _same(self._variables, self._noted)
+        return _same(self._variables, self._remembered)
+
+    def _share(self, model: Model) -> None:
+        """Give the model, in every process that shares the step, the variables of process 0's."""
+        if self._devices.total > len(self._devices):
+            arrays = to_host(model.get_parameters(grad_only=False))
+            if len(set(from_all_hosts(checksum(arrays)))) > 1:
+                assign(model, from_leader(None, arrays)[1])
 
     def _check_layers(self, before: Arrays) -> None:
         if problems := mismatches(before, self.model.get_parameters(grad_only=False), "the state"):
@@ -207,7 +211,7 @@ class LiveObjective:
 
     def _warn_of_bare_modules(self, found: Trace) -> None:
         constants = set(map(id, found.constants))
-        for name, variable in Watch({"objective": self._objective.function}).variables:
+        for name, variable in Watch([("objective", self._objective.function)]).variables:
             if id(variable.get_raw_value()) in constants:
                 self._warn(
                     f"The objective uses {name} outside a jt.Model. It is compiled in, so it is "
@@ -220,6 +224,37 @@ class LiveObjective:
         if message not in self._said:
             self._said.add(message)
             LOG.warning("%s", message)
+
+
+def with_edits(step: PureStep, state: State, before: Arrays, after: Arrays) -> State:
+    """Take over each value that the user changed in the model, from `before` to `after`.
+
+    The model may have held an average, so the other values go on from the state's own.
+    """
+
+    def change(arrays: Arrays) -> Arrays:
+        edited = arrays.keys() & after.keys()
+        return arrays | {x: jnp.where(before[x] != after[x], after[x], arrays[x]) for x in edited}
+
+    return step.edit(state, change)
+
+
+def carried_over(old: State, fresh: State) -> State:
+    """After freezing or unfreezing, fill a fresh state with all of the old one that still fits.
+
+    A part of the optimiser that gains a parameter starts again, apart from any schedule. Adam would
+    otherwise not correct that parameter's empty moments, and take steps several times too large.
+    """
+    known = dict(jax.tree.leaves_with_path(old))
+    added = [path for path, _ in jax.tree.leaves_with_path(fresh) if path not in known]
+    # Such a path is (optimizer, ..., part, "mu", parameter).
+    restarted = {path[:-2] for path in added if path[0].name == "optimizer"}
+
+    def choose(path: tuple, new: jax.Array) -> jax.Array:
+        fits = path in known and known[path].shape == new.shape
+        return known[path] if fits and not {path[:-1], path[:-2]} & restarted else new
+
+    return jax.tree.map_with_path(choose, fresh)
 
 
 def warn_if_sharded(model: Model) -> None:
@@ -239,14 +274,6 @@ def _values(variables: list[nnx.Variable]) -> list[Any]:
 
 def _same(variables: list[nnx.Variable], values: list[Any]) -> bool:
     return len(variables) == len(values) and all(map(operator.is_, _values(variables), values))
-
-
-def _share(model: Model) -> None:
-    """Give every process's model the variables of process 0's."""
-    if host_count() > 1:
-        arrays = to_host(model.get_parameters(grad_only=False))
-        if len(set(gather(checksum(arrays)))) > 1:
-            assign(model, from_leader(None, arrays)[1])
 
 
 def _optimizer_digest(optimizer: Optimizer, params: Arrays) -> str | None:
