@@ -13,7 +13,7 @@ from typing import Any
 class JaxtrainError(Exception):
     """Base of every error that a user can mend. Each also derives from the fitting built-in.
 
-    Example:
+    Examples:
         >>> try:
         ...     jt.load_run("runs/typo")
         ... except jt.JaxtrainError as error:

@@ -52,7 +52,7 @@ class Model:
         example_inputs: For a Linen module: its input, or a tuple of its inputs.
         seed: For a Linen module: seeds its parameters and its random state.
 
-    Example:
+    Examples:
         >>> model = jt.Model("q", nnx.Linear(3, 2, rngs=nnx.Rngs(0)))
         >>> model(jnp.ones((5, 3))).shape
         (5, 2)
@@ -143,7 +143,7 @@ class Model:
         Raises:
             ValueError: With `strict`, names, shapes or dtypes differ. The model is then unchanged.
 
-        Example:
+        Examples:
             >>> jt.Model("old", nnx.Linear(3, 2, rngs=nnx.Rngs(0))).save_parameters("old.weights")
             >>> wider = jt.Model("new", nnx.Linear(5, 2, rngs=nnx.Rngs(0)))
             >>> wider.load_parameters("old.weights", strict=False)

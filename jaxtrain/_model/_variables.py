@@ -24,7 +24,7 @@ class RecurrentState(nnx.Variable):
     Declare it with a batch axis of 1, which stands for any batch size. A step resets it to zeros
     for each batch, and it is never saved.
 
-    Example:
+    Examples:
         >>> class Total(nnx.Module):
         ...     def __init__(self):
         ...         self.total = jt.RecurrentState(jnp.zeros((1, 4)))
@@ -65,7 +65,7 @@ class RowMask(nnx.Variable):
 
     Inside a step it holds one boolean for each row on this device. Elsewhere every row is real.
 
-    Example:
+    Examples:
         >>> class Centre(nnx.Module):
         ...     def __init__(self):
         ...         self.rows = jt.RowMask()

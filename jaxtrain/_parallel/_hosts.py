@@ -50,7 +50,7 @@ def connect_hosts(
         process_id: Which this one is, from 0.
         detect: Let JAX find out what is not given, on a TPU pod or under Slurm or Open MPI.
 
-    Example:
+    Examples:
         Each of two processes calls `jt.connect_hosts("HOST:PORT", 2, process_id)`. All three
         arguments are needed:
 

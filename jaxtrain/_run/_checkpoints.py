@@ -34,7 +34,7 @@ class Checkpoints:
         folder: Local or `gs://`. It is made by the first save.
         keep: How many of the latest to keep, beside the best. None keeps all.
 
-    Example:
+    Examples:
         >>> tree = {"epoch": 0, "weights": jnp.zeros(3)}
         >>> with jt.Checkpoints("runs/mine") as saved:
         ...     tree = saved.latest(tree)

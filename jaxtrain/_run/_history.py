@@ -151,7 +151,7 @@ class Progress:
 
     def step_record(self, epoch: int, metrics: list[StepMetrics], members: list[int]) -> Record:
         """Describe the last step of a call, for `on_step`."""
-        records = []
+        records: list[Record] = []
         for logs, sums in (metrics[index] for index in members):
             scores = means(
                 {name: [total[-1], weight[-1]] for name, (total, weight) in sums.items()}

@@ -28,7 +28,7 @@ class Run:
         workdir: The run folder, if there is one.
         members: For an ensemble, each member's own run. One that diverged has `failed`.
 
-    Example:
+    Examples:
         >>> model = jt.Model("q", nnx.Linear(3, 1, rngs=nnx.Rngs(0)))
         >>> objective = lambda net, x: jt.Loss(net(x) ** 2)
         >>> stopper = jt.EarlyStopping("loss")
@@ -146,7 +146,7 @@ def load_run(workdir: PathLike, *, kind: str | None = None) -> Run:
         FileNotFoundError: There is no run at `workdir`.
         ValueError: `kind` is given, and the run is of another kind.
 
-    Example:
+    Examples:
         >>> model = jt.Model("q", nnx.Linear(3, 1, rngs=nnx.Rngs(0)))
         >>> objective = lambda net, x: jt.Loss(net(x) ** 2)
         >>> _ = jt.fit(model, objective, [np.ones((4, 3))], epochs=2, workdir="runs/q")

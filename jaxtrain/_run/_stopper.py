@@ -47,7 +47,7 @@ class EarlyStopping:
         start_after: Patience is not used up until some value has beaten this one.
         restore_best: Leave the model on its best epoch, however the run ends.
 
-    Example:
+    Examples:
         >>> stopper = jt.EarlyStopping("val_loss", patience=2)
         >>> state = stopper.init()
         >>> for value in [3.0, 2.0, 2.5, 2.0]:

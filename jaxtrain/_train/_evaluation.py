@@ -38,7 +38,7 @@ def evaluate(
         data: `jt.data.arrays(...)`, an iterable of batches, or a dict of arrays (rows, ...).
         devices: A number of this process's devices, or a list of them. By default all.
 
-    Example:
+    Examples:
         >>> model = jt.Model("q", nnx.Linear(3, 1, rngs=nnx.Rngs(0)))
         >>> def objective(net, batch):
         ...     error = net(batch["x"])[:, 0] - batch["y"]
@@ -64,7 +64,7 @@ def predict(model: Model, function: Callable, data: Any, *, devices: DeviceChoic
     Returns:
         NumPy arrays, with one row for each example, in order.
 
-    Example:
+    Examples:
         >>> model = jt.Model("q", nnx.Linear(3, 2, rngs=nnx.Rngs(0)))
         >>> jt.predict(model, lambda net, batch: net(batch["x"]), {"x": np.ones((10, 3))}).shape
         (10, 2)

@@ -142,7 +142,7 @@ def fit(
             resuming.
         kind: A label for the run folder, which `load_run` can check.
 
-    Example:
+    Examples:
         >>> x = np.random.default_rng(0).normal(size=(200, 3))
         >>> data = jt.data.arrays({"x": x, "y": x.sum(axis=1)}, batch_size=20)
         >>> def objective(net, batch):
@@ -274,7 +274,7 @@ class Ensemble:
         models: The trained members.
         run: The run as a whole. Its history has the means over the members still training.
 
-    Example:
+    Examples:
         >>> ensemble = jt.fit_ensemble(
         ...     lambda seed: jt.Model("q", nnx.Linear(3, 1, rngs=nnx.Rngs(seed))),
         ...     lambda net, x: jt.Loss(net(x) ** 2),
@@ -317,7 +317,7 @@ def fit_ensemble(
         learning_rates: One for each member, in place of the optimiser's.
         **options: As for `fit`. The data must be on the device. `evaluate` sees each member.
 
-    Example:
+    Examples:
         >>> ensemble = jt.fit_ensemble(
         ...     lambda seed: jt.Model("q", nnx.Linear(3, 1, rngs=nnx.Rngs(seed))),
         ...     lambda net, x: jt.Loss(net(x) ** 2),

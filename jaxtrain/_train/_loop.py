@@ -37,7 +37,7 @@ class Stop(Exception):
 
     The last steps are evaluated, the model is left on its best epoch, and `fit` returns.
 
-    Example:
+    Examples:
         >>> def on_epoch(record):
         ...     if record["epoch"] == 2:
         ...         raise jt.Stop

@@ -45,7 +45,7 @@ class Loss:
             axes that the loss does not have are kept. A `(values, weights)` pair brings its own
             weights.
 
-    Example:
+    Examples:
         >>> def objective(net, batch):
         ...     error = net(batch["x"]) - batch["y"]  # Shape (rows, horizon).
         ...     return jt.Loss(error**2, weights=batch["known"], metrics={"mae": abs(error)})

@@ -58,7 +58,7 @@ class Step:
             then what is evaluated and written.
         devices: A number of devices, or a list of them, in each process. By default all.
 
-    Example:
+    Examples:
         >>> model = jt.Model("line", nnx.Linear(1, 1, rngs=nnx.Rngs(0)))
         >>> def objective(net, batch):
         ...     return jt.Loss((net(batch["x"]) - batch["y"]) ** 2)

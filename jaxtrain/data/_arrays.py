@@ -30,7 +30,7 @@ def arrays(
         resident: Keep the data on the device, and run many steps in each call. By default that
             is done for up to 2 GiB. The batches are the same either way.
 
-    Example:
+    Examples:
         >>> jt.data.arrays({"x": np.zeros((100, 3)), "y": np.zeros(100)}, batch_size=32)
         <4 batches an epoch, gathered on the device>
     """

@@ -18,7 +18,7 @@ class Experiment:
         name: The experiment's folder.
         root: The folder of all experiments.
 
-    Example:
+    Examples:
         >>> pd.DataFrame({"y": range(40)}).to_csv("sales.csv", index=False)
         >>> task = {
         ...     "model": {"class": "forecaster", "kwargs": {"horizon": 4}},
@@ -78,7 +78,7 @@ def list_experiments(root: PathLike = DEFAULT_ROOT) -> list[Experiment]:
     Args:
         root: The folder of all experiments. A folder in it without a recorder is left out.
 
-    Example:
+    Examples:
         >>> pd.DataFrame({"y": range(40)}).to_csv("sales.csv", index=False)
         >>> task = {
         ...     "model": {"class": "forecaster", "kwargs": {"horizon": 4}},

@@ -16,7 +16,7 @@ def grid(tasks: Any, values: Mapping[str, Iterable[Any]]) -> list[Task]:
         tasks: One task or a list.
         values: Lists by dotted key, such as `{"model.kwargs.lr": [1e-3, 1e-2]}`.
 
-    Example:
+    Examples:
         >>> task = {"model": "forecaster", "dataset": "series"}
         >>> values = {"model.kwargs.horizon": [4, 8], "model.kwargs.lr": [0.1, 0.01]}
         >>> for each in jt.experiments.grid(task, values):
@@ -45,7 +45,7 @@ def seeds(tasks: Any, values: int | Iterable[int], key: str = "model.kwargs.seed
         values: The seeds, or how many to count from 0.
         key: The dotted key that takes the seed.
 
-    Example:
+    Examples:
         >>> task = {"model": "forecaster", "dataset": "series"}
         >>> [each["model"]["kwargs"] for each in jt.experiments.seeds(task, 3)]
         [{'seed': 0}, {'seed': 1}, {'seed': 2}]

@@ -24,7 +24,7 @@ class LocalTrainer(Trainer):
         end_train_func: The default of `end_train`.
         progress: Name each task on standard error.
 
-    Example:
+    Examples:
         >>> pd.DataFrame({"y": np.tile([10, 20, 30, 40], 17)}).to_csv("sales.csv", index=False)
         >>> options = {"horizon": 4, "season": 4, "model": "seasonal-naive", "epochs": 1}
         >>> task = {

@@ -36,7 +36,7 @@ def portfolio_backtest(
         scores. The metrics are `annual_excess_return`, `information_ratio`, `max_drawdown` (of the
         summed excess return, at most 0), `annual_return`, `annual_cost` and `turnover`.
 
-    Example:
+    Examples:
         >>> predictions = pd.DataFrame(
         ...     {
         ...         "date": pd.to_datetime(["2024-03-04"] * 2 + ["2024-03-05"] * 2),

@@ -42,7 +42,7 @@ class Recorder:
         name: The task's `name`, or else its model's class.
         created: The time, in ISO 8601.
 
-    Example:
+    Examples:
         >>> pd.DataFrame({"y": range(40)}).to_csv("sales.csv", index=False)
         >>> task = {
         ...     "model": {"class": "forecaster", "kwargs": {"horizon": 4}},

@@ -32,7 +32,7 @@ def rolling(
     Returns:
         A task for each window of each task, in order.
 
-    Example:
+    Examples:
         >>> segments = {"train": [0, 59], "test": [60, 79]}
         >>> task = {
         ...     "model": {"class": "forecaster", "kwargs": {"horizon": 5}},
@@ -98,7 +98,7 @@ def join_predictions(recorders: Iterable[Recorder]) -> Any:
         recorders: Each has the artifact `predictions.parquet`. Rows are matched by `date` and
             `instrument`, by `unique_id` and `ds`, or else by an index that is not a plain count.
 
-    Example:
+    Examples:
         >>> pd.DataFrame({"y": range(40)}).to_csv("sales.csv", index=False)
         >>> task = {
         ...     "model": {"class": "forecaster", "kwargs": {"horizon": 2}},

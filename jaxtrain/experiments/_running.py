@@ -29,7 +29,7 @@ def run_task(task: Task, recorder: Recorder, **keywords: Any) -> None:
         recorder: Gets the model, the metrics and the artifacts.
         **keywords: Go to the model's `fit`.
 
-    Example:
+    Examples:
         >>> pd.DataFrame({"y": np.tile([10, 20, 30, 40], 17)}).to_csv("sales.csv", index=False)
         >>> options = {"horizon": 4, "season": 4, "model": "seasonal-naive"}
         >>> task = {

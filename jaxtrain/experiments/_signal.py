@@ -30,7 +30,7 @@ def signal_analysis(
         `ic`, `rank_ic` and `long_short` by date. The metrics are their means, and `icir`,
         `rank_icir` (mean over standard deviation), `long_short_annual` and `long_short_sharpe`.
 
-    Example:
+    Examples:
         >>> predictions = pd.DataFrame(
         ...     {
         ...         "date": pd.to_datetime(["2024-03-04"] * 3 + ["2024-03-05"] * 3),

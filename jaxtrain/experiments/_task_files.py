@@ -30,7 +30,7 @@ def read_tasks(file: PathLike) -> list[Task]:
     Args:
         file: A list of tasks, or a `base` task with any of `grid`, `seeds` and `rolling`.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> Path("sales.csv").touch()
         >>> text = '''

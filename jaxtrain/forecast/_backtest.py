@@ -45,7 +45,7 @@ def backtest(
     Returns:
         The columns of `predict`, with `cutoff` (the last time seen) and the actual `y`.
 
-    Example:
+    Examples:
         >>> sales = np.tile([10.0, 20.0, 30.0, 40.0], 18)
         >>> options = dict(season=4, model="seasonal-naive", epochs=1, progress=False)
         >>> frame = jt.forecast.backtest(sales, horizon=4, windows=2, quantiles=[0.9], **options)

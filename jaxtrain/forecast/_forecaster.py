@@ -40,7 +40,7 @@ class Forecaster:
         run: The training run, with its history and best epoch.
         refit_run: The final fit on all the data, if there was one.
 
-    Example:
+    Examples:
         >>> sales = np.tile([10.0, 20.0, 30.0, 40.0], 16)
         >>> forecaster = jt.forecast.train(
         ...     sales, horizon=4, season=4, model="seasonal-naive", epochs=1, progress=False

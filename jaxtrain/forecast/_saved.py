@@ -32,7 +32,7 @@ def load(workdir: PathLike, *, devices: DeviceChoice = None) -> Forecaster:
         workdir: The run folder.
         devices: The devices to predict on, or how many. By default, all.
 
-    Example:
+    Examples:
         >>> sales = np.tile([10.0, 20.0, 30.0, 40.0], 16)
         >>> options = dict(season=4, model="seasonal-naive", epochs=1, progress=False)
         >>> trained = jt.forecast.train(sales, horizon=4, workdir="runs/sales", **options)

@@ -21,7 +21,7 @@ class Scores(dict[str, Any]):
     Attributes:
         per_series: One row a series, with the baseline's columns prefixed by `seasonal_naive_`.
 
-    Example:
+    Examples:
         >>> data = {"a": np.arange(6.0), "b": 2 * np.arange(6.0)}
         >>> forecasts = pd.DataFrame({"unique_id": ["a", "b"], "ds": 6, "forecast": [5.0, 9.0]})
         >>> scores = jt.forecast.score(forecasts, data)

@@ -28,7 +28,7 @@ def score(
     Returns:
         The metrics, overall and for each series, beside those of seasonal naive.
 
-    Example:
+    Examples:
         >>> days = pd.date_range("2024-03-01", periods=6)
         >>> data = pd.DataFrame({"unique_id": "shop", "ds": days, "y": [0, 2, 4, 6, 8, 10]})
         >>> forecasts = pd.DataFrame({"unique_id": "shop", "ds": days[4:], "forecast": [7, 11]})

@@ -61,7 +61,7 @@ def train(
             training ends as if the stopper had ended it.
         **options: The flags of `jaxtrain forecast train`, such as `model`, `season` and `known`.
 
-    Example:
+    Examples:
         >>> sales = np.tile([10.0, 20.0, 30.0, 40.0], 16)
         >>> options = dict(season=4, model="seasonal-naive", epochs=1, progress=False)
         >>> forecaster = jt.forecast.train(sales, horizon=4, **options)

@@ -19,7 +19,7 @@ class Dropout(nnx.Module):
         broadcast_dims: Axes along which all elements are kept or dropped together.
         rngs: Its `dropout` stream is forked for the keys.
 
-    Example:
+    Examples:
         >>> dropout = jt.layers.Dropout(0.5, rngs=nnx.Rngs(0))
         >>> np.unique(dropout(jnp.ones((8, 16)))).tolist()  # What is kept is scaled up.
         [0.0, 2.0]

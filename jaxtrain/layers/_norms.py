@@ -22,7 +22,7 @@ class BatchNorm(nnx.Module):
         epsilon: Added to the variance.
         rngs: Unused; accepted so that this can stand in for `nnx.BatchNorm`.
 
-    Example:
+    Examples:
         >>> norm = jt.layers.BatchNorm(1)
         >>> x = jnp.array([[1.0], [3.0], [99.0]])
         >>> y = norm(x, mask=jnp.array([True, True, False]))  # 99 is left out of the statistics.
@@ -82,7 +82,7 @@ class GroupNorm(nnx.Module):
         groups: Each group of neighbouring channels has its own mean and variance.
         epsilon: Added to the variance.
 
-    Example:
+    Examples:
         >>> norm = jt.layers.GroupNorm(1, groups=1)
         >>> image = jnp.array([1.0, 3.0, 99.0]).reshape(1, 1, 3, 1)
         >>> y = norm(image, widths=jnp.array([2]))  # The last column is padding.

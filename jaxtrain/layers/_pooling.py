@@ -26,7 +26,7 @@ def max_pool(
     Returns:
         Shape (rows, windows down, windows across, channels).
 
-    Example:
+    Examples:
         >>> image = jnp.array([[1, 2, 3, 4, 9], [5, 6, 7, 8, 9]], float).reshape(1, 2, 5, 1)
         >>> pooled = jt.layers.max_pool(image, (2, 2))  # The last column fills no window.
         >>> pooled.shape, pooled.ravel().tolist()

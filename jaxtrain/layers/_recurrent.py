@@ -110,7 +110,7 @@ class LSTM(_Recurrent):
             and `cell`. Only a forward layer can.
         rngs: Draws the first weights.
 
-    Example:
+    Examples:
         >>> lstm = jt.layers.LSTM(3, 4, direction="both", rngs=nnx.Rngs(0))
         >>> x, lengths = jnp.ones((2, 5, 3)), jnp.array([5, 2])
         >>> y = lstm(x, lengths)
@@ -156,7 +156,7 @@ class GRU(_Recurrent):
             Only a forward layer can.
         rngs: Draws the first weights.
 
-    Example:
+    Examples:
         >>> gru = jt.layers.GRU(3, 4, stateful=True, rngs=nnx.Rngs(0))
         >>> x = jnp.ones((2, 6, 3))
         >>> whole, (hidden,) = gru.run(x)

@@ -16,7 +16,7 @@ class Codec:
     Args:
         entries: `{"a": [1], "ch": [2], "é": [3, 4]}`, or just the entries, to be numbered from 1.
 
-    Example:
+    Examples:
         >>> codec = jt.ocr.Codec(["a", "c", "h", "ch"])
         >>> codec.split("chac")
         ['ch', 'a', 'c']

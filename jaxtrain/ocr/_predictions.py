@@ -23,7 +23,7 @@ class Prediction:
             or beside a letter, not its whole width.
         problem: Why the line could not be read. Its text is then empty.
 
-    Example:
+    Examples:
         >>> lines = jt.ocr.synth(["one line"], "lines", count=2)
         >>> spec = "[1,16,0,1 Mp2,2 S1(1x0)1,3]"
         >>> recognizer = jt.ocr.train(lines, valid=lines, spec=spec, epochs=1, progress=False)

@@ -43,7 +43,7 @@ class Recognizer:
         model: The network, as a `jt.Model`.
         run: The training run, with its history and best epoch. None for a kraken model.
 
-    Example:
+    Examples:
         >>> lines = jt.ocr.synth(["one line"], "lines", count=2)
         >>> spec = "[1,16,0,1 Mp2,2 S1(1x0)1,3]"  # Far too small to read well, but quick.
         >>> recognizer = jt.ocr.train(lines, valid=lines, spec=spec, epochs=1, progress=False)

@@ -27,7 +27,7 @@ class Report(dict[str, Any]):
     Attributes:
         readings: Each scored line's `name`, `truth`, `text` and `errors`.
 
-    Example:
+    Examples:
         >>> lines = jt.ocr.synth(["one line"], "lines", count=2)
         >>> spec = "[1,16,0,1 Mp2,2 S1(1x0)1,3]"
         >>> recognizer = jt.ocr.train(lines, valid=lines, spec=spec, epochs=1, progress=False)

@@ -16,7 +16,7 @@ def load(model: PathLike, *, devices: DeviceChoice = None) -> Recognizer:
         model: The folder or the file.
         devices: The devices to predict on, or how many. By default, all.
 
-    Example:
+    Examples:
         >>> lines = jt.ocr.synth(["one line"], "lines", count=2)
         >>> options = dict(spec="[1,16,0,1 Mp2,2 S1(1x0)1,3]", epochs=1, progress=False)
         >>> trained = jt.ocr.train(lines, valid=lines, workdir="runs/print", **options)

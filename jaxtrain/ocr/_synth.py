@@ -54,7 +54,7 @@ def synth(text: PathLike | Iterable[str], out: PathLike, **options: Any) -> list
     Returns:
         The paths of the images, which are grey PNG files.
 
-    Example:
+    Examples:
         >>> files = jt.ocr.synth(["one line", "and another"], "lines")
         >>> [file.name for file in files]
         ['line-000001.png', 'line-000002.png']

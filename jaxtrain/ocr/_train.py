@@ -51,7 +51,7 @@ def train(
             stopper had ended it.
         **options: The flags of `jaxtrain ocr train`, such as `epochs`, `spec` and `load`.
 
-    Example:
+    Examples:
         >>> lines = jt.ocr.synth(["one line"], "lines", count=2)
         >>> spec = "[1,16,0,1 Mp2,2 S1(1x0)1,3]"  # Far too small to read well, but quick.
         >>> recognizer = jt.ocr.train(lines, valid=lines, spec=spec, epochs=1, progress=False)

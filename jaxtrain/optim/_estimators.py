@@ -40,7 +40,7 @@ class Estimator:
         gamma: `scott` refreshes sooner, once the squared norm of a step's estimate is at most
             this share of the anchor gradient's.
 
-    Example:
+    Examples:
         >>> jt.optim.Estimator("scott", refresh_every=50)  # For fit(..., gradient=...).
         Estimator(name='scott', refresh_every=50, gamma=0.25)
     """

@@ -104,7 +104,7 @@ def named(
         hold: Paths of parameters, or of whole layers, that stay as they are at first.
         hold_steps: For how many steps they do.
 
-    Example:
+    Examples:
         >>> optimizer = jt.optim.named("adamw", lr=3e-3, schedule="cosine", warmup=100)
         >>> optimizer.weight_decay
         0.01

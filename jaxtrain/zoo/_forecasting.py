@@ -20,7 +20,7 @@ class ForecastSpec:
         lookback: Further steps of history before the context, which the network asked for.
         known, calendar, past, static: The last axes of those fields of a `Window`.
 
-    Example:
+    Examples:
         >>> spec = jt.zoo.ForecastSpec(context=24, horizon=6, lookback=12, outputs=2)
         >>> spec.history
         36
@@ -58,7 +58,7 @@ class Window(NamedTuple):
     | `past` | (rows, history, spec.past) | Covariates that are known only afterwards |
     | `static` | (rows, spec.static) | Covariates with one value a series |
 
-    Example:
+    Examples:
         One row to try a network on, with a history of 3, a horizon of 2 and no covariates:
 
         >>> window = jt.zoo.Window(
@@ -89,7 +89,7 @@ class Scaled(NamedTuple):
     `outputs` has shape (rows, horizon, spec.outputs). `loc` and `scale` have shape (rows, horizon),
     on the scale of the `Window`, and `scale` is positive.
 
-    Example:
+    Examples:
         A random walk's forecast stays at the last value, and widens with the horizon:
 
         >>> target = jnp.array([[0.5, 1.0, 2.0]])
@@ -118,7 +118,7 @@ class ForecastNet(nnx.Module):
         covariates: Which of "known", "calendar", "past" and "static" it reads.
         train_defaults: Training options that suit it, such as `lr` and `batch_size`.
 
-    Example:
+    Examples:
         >>> class Linear(jt.zoo.ForecastNet):
         ...     default_head = "mse"
         ...     train_defaults = {"epochs": 1, "refit": False}

@@ -15,7 +15,7 @@ class RecognizerSpec:
         channels: 1 for grey lines, or 3 for colour.
         classes: The codec's labels and CTC's blank, which is class 0.
 
-    Example:
+    Examples:
         >>> jt.zoo.RecognizerSpec(height=48, channels=1, classes=jt.ocr.Codec("abc").classes)
         RecognizerSpec(height=48, channels=1, classes=4)
     """
@@ -32,7 +32,7 @@ class RecognizerNet(nnx.Module):
         height: Lines are scaled to this many pixels.
         channels: 1 for grey lines, or 3 for colour.
 
-    Example:
+    Examples:
         A network that makes a frame of each column, for `jt.ocr.train(..., model=Columns)`:
 
         >>> class Columns(jt.zoo.RecognizerNet):

@@ -38,7 +38,7 @@ def register(name: str) -> Callable[[Network], Network]:
     Args:
         name: Any name without a colon, other than a built-in network's.
 
-    Example:
+    Examples:
         >>> @jt.zoo.register("my-linear")
         ... class Linear(jt.zoo.ForecastNet):
         ...     def __init__(self, spec, *, rngs):
@@ -65,7 +65,7 @@ def register(name: str) -> Callable[[Network], Network]:
 def names() -> list[str]:
     """Return the names of the built-in, registered and installed networks, sorted.
 
-    Example:
+    Examples:
         >>> [name for name in jt.zoo.names() if name.startswith("nbeats")]
         ['nbeats', 'nbeats-interpretable']
     """

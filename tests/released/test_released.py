@@ -5,9 +5,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-from released import interface, stored
+from released import interface, stored, unfinished
 
+import jaxtrain as jt
 from jaxtrain._base._configuration import plain
+from jaxtrain.experiments import _specs
 
 HERE = Path(__file__).parent
 CASES = [
@@ -37,6 +39,32 @@ def test_what_a_release_stored_gives_the_same_results(
 ):
     monkeypatch.chdir(shutil.copytree(folder, tmp_path / "moved"))
     assert_holds(plain(stored.READERS[name]()), expected, name)
+
+
+@pytest.mark.parametrize("name", unfinished.RUNS)
+def test_a_run_that_a_release_left_unfinished_ends_like_an_unbroken_one(name, tmp_path, caplog):
+    folder, steps = shutil.copytree(HERE / "format-1-unfinished", tmp_path / "moved"), []
+    run = unfinished.RUNS[name](
+        workdir=folder / name,
+        resume=True,
+        on_step=lambda record: steps.append(record["step"]),
+        **unfinished.OPTIONS,
+    )
+    assert steps == [7, 8, 9, 10, 11, 12]
+    assert_holds(run.history, json.loads((folder / "unbroken.json").read_text())[name], name)
+    assert not [record for record in caplog.records if record.name == "jaxtrain"]
+
+
+@pytest.mark.parametrize(
+    ("named", "path"),
+    [
+        (jt.EarlyStopping, "jaxtrain._core._stopper:EarlyStopping"),
+        (jt.fit, "jaxtrain._core._fit:fit"),
+    ],
+)
+def test_a_task_records_and_finds_a_moved_name_by_its_released_path(named, path):
+    assert _specs.path_of(named) == path
+    assert _specs.imported(path) is named
 
 
 def test_no_released_name_or_flag_is_gone_and_each_new_one_is_listed():

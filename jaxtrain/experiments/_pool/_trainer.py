@@ -42,7 +42,7 @@ class PoolTrainer(Trainer):
         end_train_func: The default of `end_train` and `worker`.
         progress: Show the tasks' states on standard error.
 
-    Example:
+    Examples:
         >>> pd.DataFrame({"y": range(40)}).to_csv("sales.csv", index=False)
         >>> task = {
         ...     "model": {"class": "forecaster", "kwargs": {"horizon": 4}},

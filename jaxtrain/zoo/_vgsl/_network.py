@@ -31,7 +31,7 @@ class VGSL(RecognizerNet):
     Raises:
         ValueError: Points at the block that is wrong.
 
-    Example:
+    Examples:
         >>> net = jt.zoo.VGSL(4, vgsl="[1,16,0,1 Mp2,2 S1(1x0)1,3]", rngs=nnx.Rngs(0))
         >>> logits, frames = net(jnp.zeros((2, 16, 40, 1)), jnp.array([40, 24]))
         >>> logits.shape, frames.tolist()  # The pooling halves each width.
