@@ -156,7 +156,9 @@ class Progress:
             scores = means(
                 {name: [total[-1], weight[-1]] for name, (total, weight) in sums.items()}
             )
-            shown = {x: float(logs[x][-1]) for x in ("learning_rate", "grad_norm") if x in logs}
+            shown: Record = {
+                x: float(logs[x][-1]) for x in ("learning_rate", "grad_norm") if x in logs
+            }
             records.append({"epoch": epoch, "step": self.step, **scores, **shown})
         return _mean_record(records) if self.members else records[0]
 
