@@ -1,0 +1,407 @@
+"""A change that a user makes, in a callback or before a resume, takes effect or is reported."""
+
+import dataclasses
+import functools
+import shutil
+import sys
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from regression import assert_same, fit, linear, mlp, snapshot, squared_error, table
+
+import jaxtrain as jt
+
+ONES = np.ones(4, np.float32)
+SLOPE = 1.0
+
+
+class Point(nnx.Module):
+    """Its loss falls by `slope` along `a` and by 1 along `b`, so SGD moves at known speeds."""
+
+    def __init__(self):
+        self.a, self.b = nnx.Param(jnp.zeros(())), nnx.Param(jnp.zeros(()))
+        self.slope = 1.0
+
+    def __call__(self, ones):
+        return -(self.slope * self.a[...] + self.b[...]) * ones
+
+
+def point():
+    return jt.Model("point", Point())
+
+
+def downhill(net, ones):
+    return jt.Loss(net(ones))
+
+
+def train(model, objective=downhill, **options):
+    options = {"optimizer": optax.sgd(1.0), "devices": 1} | options
+    return fit(model, objective, jt.data.arrays(ONES, 4), **options)
+
+
+def place(model):
+    return [round(float(x), 4) for x in snapshot(model).values()]
+
+
+def after_epochs(*changes):
+    """An `on_epoch` that makes one change after each of the first epochs."""
+    waiting = list(changes)
+    return lambda _: waiting.pop(0)() if waiting else None
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    slope: float = 1.0
+
+
+class Settings:
+    factor = 1.0
+
+    @property
+    def slope(self):
+        return self.factor
+
+
+def set_slope(value):
+    return lambda holder: setattr(holder, "slope", value)
+
+
+# What holds a slope of 1, how an objective reads it, and how a user changes it to 3.
+HOLDERS = {
+    "attribute": (lambda: types.SimpleNamespace(slope=1.0), lambda x: x.slope, set_slope(3.0)),
+    "slot": (Slotted, lambda x: x.slope, set_slope(3.0)),
+    "property": (Settings, lambda x: x.slope, lambda x: setattr(x, "factor", 3.0)),
+    "item": (lambda: {"slope": 1.0}, lambda x: x["slope"], lambda x: x.update(slope=3.0)),
+    "new-key": (dict, lambda x: x.get("slope", 1.0), lambda x: x.update(slope=3.0)),
+    "appended": (lambda: [1.0], lambda x: x[-1], lambda x: x.append(3.0)),
+    "set": (set, lambda x: 3.0 if "steep" in x else 1.0, lambda x: x.add("steep")),
+    "small-array": (lambda: np.ones(3), lambda x: x[0], lambda x: x.fill(3)),
+    "class-weights": (lambda: np.ones(1000), lambda x: jnp.asarray(x)[0], lambda x: x.fill(3)),
+}
+
+
+@pytest.mark.parametrize("kind", HOLDERS)
+def test_a_value_that_the_objective_reads_takes_effect_when_it_is_changed(kind):
+    make, read, change = HOLDERS[kind]
+    model, holder = point(), make()
+    on_epoch = after_epochs(lambda: change(holder))
+    train(model, lambda net, x: jt.Loss(read(holder) * net(x)), on_epoch=on_epoch)
+    assert place(model) == [1 + 3, 1 + 3]
+
+
+def global_slope():
+    return SLOPE
+
+
+def test_globals_closures_and_attributes_take_effect_in_training_and_validation(monkeypatch):
+    model, factor = point(), 1.0
+
+    def set_factor():
+        nonlocal factor
+        factor = 2.0
+
+    def objective(net, ones):
+        slope = factor * global_slope()
+        return jt.Loss(slope * net(ones), metrics={"slope": slope * net.slope * ones})
+
+    on_epoch = after_epochs(
+        set_factor,
+        lambda: monkeypatch.setattr(sys.modules[__name__], "SLOPE", 3.0),
+        lambda: setattr(model.module, "slope", 5.0),
+    )
+    run = train(model, objective, valid=[ONES], epochs=4, on_epoch=on_epoch)
+    assert [(x["slope"], x["val_slope"]) for x in run.history] == [(x, x) for x in (1, 2, 6, 30)]
+    assert place(model) == [1 + 2 + 6 + 30, 1 + 2 + 6 + 6]
+
+
+def test_a_flax_layers_attribute_takes_effect_from_the_next_step():
+    def objective(net, batch):
+        return jt.Loss(net(batch["x"]), metrics={"kept": net.dropout(batch["y"]) == batch["y"]})
+
+    model, kept = mlp(dropout=0.5), []
+
+    def on_step(record):
+        kept.append(record["kept"])
+        model.module.dropout.rate = 0.0
+
+    fit(model, objective, jt.data.arrays(table(12), 4), epochs=1, devices=1, on_step=on_step)
+    assert kept == [0, 1, 1]
+
+
+def test_a_change_between_two_calls_of_a_step_takes_effect():
+    model = point()
+    step = jt.Step(model, downhill, optax.sgd(1.0), devices=1)
+    state, _ = step(step.init(), ONES)
+    model.module.slope = 3.0
+    model.freeze("b")
+    step.write(step(state, ONES)[0])
+    assert place(model) == [1 + 3, 1]
+
+
+def test_a_bare_module_in_an_objective_is_followed_and_reported_once(caplog):
+    model, target = point(), Point()
+    on_epoch = after_epochs(lambda: target.a.set_value(jnp.float32(2)))
+    train(model, lambda net, x: jt.Loss((1 - target(x)) * net(x)), on_epoch=on_epoch)
+    assert place(model) == [1 + 3, 1 + 3]
+    assert len(caplog.messages) == 1 and "target.a outside a jt.Model" in caplog.text
+
+
+def test_freezing_and_unfreezing_take_effect_and_the_rest_keeps_its_momentum():
+    model, places = point(), []
+    changes = after_epochs(lambda: model.freeze("a"), model.unfreeze)
+    optimizer = optax.sgd(1.0, momentum=0.5)
+
+    def on_epoch(record):
+        places.append(place(model))
+        changes(record)
+
+    train(model, optimizer=optimizer, epochs=3, on_epoch=on_epoch)
+    assert places == [[1, 1], [1, 1 + 1.5], [1 + 1, 1 + 1.5 + 1.75]]
+
+
+def test_what_a_callback_froze_stays_frozen_after_a_resume(tmp_path, caplog):
+    first, second = point(), point()
+    train(first, workdir=tmp_path, on_epoch=after_epochs(lambda: first.freeze("a")))
+    train(second, workdir=tmp_path, resume=True, epochs=3)
+    assert place(second) == [1, 3] and caplog.messages == []
+
+
+@pytest.mark.parametrize("name", ["c", "a"], ids=["new-parameter", "new-shape"])
+def test_a_change_of_layers_is_refused_as_such(name):
+    model = point()
+    with pytest.raises(jt.JaxtrainError, match=r"layers .* were changed"):
+        train(model, on_epoch=lambda _: setattr(model.module, name, nnx.Param(ONES)))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"ema": 1e-9},
+        {"optimizer": optax.lookahead(optax.sgd(1.0), 1, 1.0)},
+        {"optimizer": optax.contrib.schedule_free(optax.sgd(1.0), 1.0, b1=0.5)},
+    ],
+    ids=["plain", "average", "lookahead", "schedule-free"],
+)
+def test_training_goes_on_from_an_edited_parameter(options):
+    unedited, model = point(), point()
+    train(unedited, **options)
+    replace = after_epochs(lambda: setattr(model.module, "a", nnx.Param(jnp.float32(10))))
+    train(model, on_epoch=replace, **options)
+    assert 10.5 <= place(model)[0] <= 11 and place(model)[1] == place(unedited)[1]
+
+
+def test_an_edit_in_the_last_callback_is_in_the_model_and_in_the_run(tmp_path):
+    model, restored = point(), point()
+    edit = after_epochs(lambda: model.module.a.set_value(jnp.float32(10)))
+    train(model, epochs=1, workdir=tmp_path, on_epoch=edit)
+    jt.load_run(tmp_path).restore(restored)
+    assert place(model) == place(restored) == [10, 1]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        optax.sgd,
+        lambda rate: optax.inject_hyperparams(optax.sgd)(rate),
+        lambda rate: optax.chain(optax.clip(9.0), optax.sgd(rate)),
+        lambda rate: optax.MultiSteps(optax.chain(optax.clip(9.0), optax.sgd(rate)), 1),
+    ],
+    ids=["plain", "injected", "chained", "nested"],
+)
+def test_a_rate_that_a_schedule_reads_takes_effect_when_it_is_changed(make):
+    model, settings = point(), {"rate": 1.0}
+    on_epoch = after_epochs(lambda: settings.update(rate=3.0))
+    run = train(model, optimizer=make(lambda _: settings["rate"]), on_epoch=on_epoch)
+    assert place(model) == [1 + 3, 1 + 3]
+    assert [x["learning_rate"] for x in run.history] == [1, 3]
+
+
+def test_a_value_that_keeps_changing_is_followed_and_reported_once(caplog):
+    model, settings = point(), {"slope": 1.0}
+    step = jt.Step(model, lambda net, x: jt.Loss(settings["slope"] * net(x)), devices=1)
+    state = step.init()
+    model.module.a[...] = -1.0
+    state = step.read(state)
+    for slope in range(12):
+        settings["slope"] = float(slope)
+        assert step.evaluate(state, ONES)["loss"] == slope
+    assert len(caplog.messages) == 1 and "settings['slope'] keeps changing" in caplog.text
+
+
+@pytest.fixture
+def compilations():
+    seen = []
+
+    def listener(event, _, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details.get("fun_name", event))
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listener)
+
+
+def test_an_objectives_own_side_effects_are_not_taken_for_changes(compilations, caplog):
+    shapes, last, count, marks = [], {}, 0, []
+
+    def objective(net, ones):
+        nonlocal count
+        count += 1
+        shapes.append(ones.shape)
+        last["output"] = net(ones)
+        return jt.Loss(last["output"])
+
+    def on_epoch(_):
+        marks.append((count, len(compilations)))
+
+    model = point()
+    train(model, objective, valid=[ONES], epochs=15, on_epoch=on_epoch)
+    assert place(model) == [15, 15] and caplog.messages == []
+    assert marks[2] == marks[-1]
+
+
+def test_bookkeeping_beside_the_objective_does_not_recompile_or_keep_warning(compilations, caplog):
+    class Experiment:
+        def __init__(self):
+            self.config, self.marks, self.epochs = {"slope": 1.0, "epoch": 0}, [], 0
+
+        def objective(self, net, ones):
+            return jt.Loss(self.config["slope"] * net(ones))
+
+        def on_epoch(self, record):
+            self.epochs += 1
+            self.config["epoch"] = record["epoch"]
+            self.marks.append(len(compilations))
+
+    experiment = Experiment()
+    train(point(), experiment.objective, epochs=15, on_epoch=experiment.on_epoch)
+    assert experiment.marks[1] == experiment.marks[-1]
+    assert len(caplog.messages) <= 1
+
+
+def objective_with(scale=1.0, weights=(1.0, 2.0), function=jnp.positive):
+    """Makes new function objects each time, as running a notebook's cell again does."""
+    weights = np.float32(weights)
+    return lambda net, x: jt.Loss(scale * jnp.asarray(weights)[0] * function(net(x)))
+
+
+def optimizer_with(start=1.0, until=10, clip=9.0):
+    return optax.chain(optax.clip(clip), optax.sgd(lambda step: start * (1 - step / until)))
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    train(point(), objective_with(), optimizer=optimizer_with(), workdir=folder, epochs=1)
+    return folder
+
+
+@pytest.fixture
+def resume(original, tmp_path):
+    """Goes on with a run that has taken one step, from [0, 0] to [1, 1]."""
+    options = {"workdir": shutil.copytree(original, tmp_path / "run"), "resume": True}
+    return functools.partial(train, optimizer=optimizer_with(), **options)
+
+
+@pytest.mark.parametrize(
+    ("edit", "moved"),
+    [({"scale": 2.0}, 1.8), ({"weights": (3.0, 2.0)}, 2.7), ({"function": jnp.negative}, -0.9)],
+    ids=["number", "array", "code"],
+)
+def test_a_resume_uses_an_edited_objective_and_says_so_once(edit, moved, resume, caplog):
+    model = point()
+    resume(model, objective_with(**edit))
+    assert place(model) == pytest.approx([1 + moved] * 2)
+    resume(point(), objective_with(**edit), epochs=3)
+    assert len(caplog.messages) == 1 and "The objective or the network is not" in caplog.text
+
+
+def test_a_resume_reports_an_edited_attribute_also_on_other_devices(resume, caplog):
+    model = point()
+    model.module.slope = 2.0
+    resume(model, objective_with(), devices=2)
+    assert place(model) == [2.8, 1.9]
+    assert len(caplog.messages) == 1 and "The objective or the network is not" in caplog.text
+
+
+@pytest.mark.parametrize(("edit", "moved"), [({"start": 2.0}, 1.8), ({"until": 2}, 0.5)], ids=str)
+def test_a_resume_uses_an_edited_schedule_and_says_so(edit, moved, resume, caplog):
+    model = point()
+    resume(model, objective_with(), optimizer=optimizer_with(**edit))
+    assert place(model) == pytest.approx([1 + moved] * 2)
+    assert len(caplog.messages) == 1 and "The optimiser or its schedule is not" in caplog.text
+
+
+def test_a_resume_with_another_setting_of_the_optimiser_is_refused_by_name(resume):
+    with pytest.raises(jt.JaxtrainError, match=r"max_delta was 9\.0, and is now 0\.5"):
+        resume(point(), objective_with(), optimizer=optimizer_with(clip=0.5))
+
+
+def test_a_resume_with_another_injected_setting_is_refused_by_name(tmp_path, caplog):
+    def resume(epochs, **edit):
+        settings = {"learning_rate": 1.0, "momentum": 0.5} | edit
+        inner = optax.inject_hyperparams(optax.sgd)(**settings)
+        optimizer, model = optax.chain(optax.clip(9.0), inner), point()
+        train(model, optimizer=optimizer, epochs=epochs, workdir=tmp_path, resume=True)
+        return place(model)
+
+    resume(1)
+    for name in ("learning_rate", "momentum"):
+        with pytest.raises(jt.JaxtrainError, match=rf"{name} was .*, and is now 0\.25"):
+            resume(2, **{name: 0.25})
+    assert resume(2) == [2.5, 2.5] and caplog.messages == []
+
+
+def test_an_unedited_resume_is_quiet_also_on_other_devices(tmp_path, caplog):
+    def resume(epochs, devices):
+        teacher = linear("teacher", seed=1)
+
+        def objective(net, batch, *, context):
+            noise = jax.random.normal(context.key, batch["y"].shape)
+            guess = jax.nn.relu(net(batch["x"]) + teacher(batch["x"]))[:, 0]
+            return jt.Loss(optax.huber_loss(guess, batch["y"] + noise))
+
+        optimizer = optax.adamw(optax.cosine_decay_schedule(0.1, 10))
+        options = {"workdir": tmp_path, "resume": True, "epochs": epochs, "devices": devices}
+        return fit(mlp(dropout=0.1), objective, [table(8)], optimizer=optimizer, **options)
+
+    assert [len(resume(*x).history) for x in ((1, 1), (2, 1), (3, 2))] == [1, 2, 3]
+    assert caplog.messages == []
+
+
+def test_a_finished_run_says_that_nothing_was_trained(resume, caplog):
+    model, steps = point(), []
+    run = resume(model, objective_with(), epochs=1, on_step=steps.append)
+    assert (place(model), steps, len(run.history)) == ([1, 1], [], 1)
+    assert len(caplog.messages) == 1 and "nothing was trained" in caplog.text
+
+
+def test_a_finished_run_also_reports_an_edit(resume, caplog):
+    model = point()
+    resume(model, objective_with(scale=2.0), epochs=1)
+    assert_same(model, {"a": 1, "b": 1})
+    assert "nothing was trained" in caplog.text and "The objective" in caplog.text
+
+
+def test_an_attribute_changed_in_one_member_of_an_ensemble_is_refused():
+    def evaluate(model):
+        model.module.dropout.rate = float(snapshot(model)["head/kernel"].std() / 10)
+        return {}
+
+    with pytest.raises(jt.JaxtrainError, match=r"Member 1 differs.*rate"):
+        jt.fit_ensemble(
+            lambda seed: mlp(dropout=0.5, seed=seed),
+            squared_error,
+            jt.data.arrays(table(8), 8),
+            members=2,
+            epochs=2,
+            devices=1,
+            evaluate=evaluate,
+            progress=False,
+        )
