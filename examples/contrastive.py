@@ -9,8 +9,6 @@ learns to match a view with its partner. An objective sees only its own device's
 It uses all of the machine's accelerators, or else splits the CPU into four devices.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -49,7 +47,7 @@ def unit(x: jax.Array) -> jax.Array:
     return x / jnp.linalg.norm(x, axis=-1, keepdims=True)
 
 
-def info_nce(net: nnx.Module, batch: Pairs, *, context: Any) -> jt.Loss:
+def info_nce(net: nnx.Module, batch: Pairs, *, context: jt.Context) -> jt.Loss:
     left, right = embed(net, batch)
     logits = left @ context.all_gather(right).T / TEMPERATURE  # (this device's rows, all rows)
     # A short batch is padded by repeating rows. Unmasked, a partner's copy would be a negative.

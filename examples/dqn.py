@@ -28,12 +28,6 @@ ROUNDS = 50
 Episodes = dict[str, np.ndarray]  # Each array has shape (episodes, time, ...).
 
 
-@nnx.jit
-def best_action(net: nnx.Module, observation: jax.Array) -> jax.Array:
-    """Take one time step, which also moves the network's recurrent state on."""
-    return net(observation[:, None])[:, 0].argmax(axis=-1)
-
-
 def play(actor: jt.Model, rng: np.random.Generator, *, mazes: int, epsilon: float) -> Episodes:
     """Play one episode in each of several mazes at once, acting at random with chance `epsilon`."""
     goal = rng.choice([LEFT, RIGHT], mazes)
@@ -45,7 +39,7 @@ def play(actor: jt.Model, rng: np.random.Generator, *, mazes: int, epsilon: floa
         cues = [at_start & (goal == LEFT), at_start & (goal == RIGHT)]
         observation = np.stack([*cues, at_junction], axis=-1).astype(np.float32)
 
-        greedy = best_action(actor.module, observation)
+        greedy = actor(observation[:, None])[:, 0].argmax(axis=-1)  # One time step on.
         action = np.where(rng.random(mazes) < epsilon, rng.choice(ACTIONS, mazes), greedy)
         done = at_junction & (action != FORWARD)
         reward = (alive & done) * np.where(action == goal, 1.0, -1.0)
@@ -85,7 +79,6 @@ def main(seed: int = 0) -> None:
     for round_ in range(1, ROUNDS + 1):
         epsilon = max(0.1, 1 - 2 * round_ / ROUNDS)
         replay.append(play(actor, rng, mazes=64, epsilon=epsilon))
-        state = step.read(state)  # `nnx.jit` reassigns parameters, which looks like an edit.
         for index in rng.integers(len(replay), size=20):
             state, metrics = step(state, replay[index])
         step.write(state)  # `online` now holds the new parameters, and so does `actor`.

@@ -10,7 +10,6 @@ just loads its best. Delete the folder to start afresh.
 """
 
 import functools
-from typing import Any
 
 import jax
 import numpy as np
@@ -58,11 +57,11 @@ def main(seed: int = 0) -> None:
     discriminator = jt.Model("discriminator", mlp(2, 1, rngs))
     untrained = quality(generator)
 
-    def discriminator_loss(net: nnx.Module, real: jax.Array, *, context: Any) -> jt.Loss:
+    def discriminator_loss(net: nnx.Module, real: jax.Array, *, context: jt.Context) -> jt.Loss:
         fake = generator(noise(context.key, len(real)))
         return jt.Loss(nnx.softplus(-net(real)) + nnx.softplus(net(fake)))
 
-    def generator_loss(net: nnx.Module, real: jax.Array, *, context: Any) -> jt.Loss:
+    def generator_loss(net: nnx.Module, real: jax.Array, *, context: jt.Context) -> jt.Loss:
         fake = net(noise(context.key, len(real)))
         return jt.Loss(nnx.softplus(-discriminator(fake)))
 

@@ -11,10 +11,21 @@ if TYPE_CHECKING:
     from jaxtrain._model import Model, RecurrentState, RowMask
     from jaxtrain._parallel import connect_hosts
     from jaxtrain._run import Checkpoints, EarlyStopping, Run, load_run
-    from jaxtrain._train import Ensemble, Loss, Step, Stop, evaluate, fit, fit_ensemble, predict
+    from jaxtrain._train import (
+        Context,
+        Ensemble,
+        Loss,
+        Step,
+        Stop,
+        evaluate,
+        fit,
+        fit_ensemble,
+        predict,
+    )
 
 __all__ = [
     "Checkpoints",
+    "Context",
     "EarlyStopping",
     "Ensemble",
     "JaxtrainError",
@@ -44,6 +55,7 @@ __all__ = [
 # Names load on first use, so that the command line can answer without importing JAX.
 _HOMES = {
     "Checkpoints": "_run",
+    "Context": "_train",
     "EarlyStopping": "_run",
     "Ensemble": "_train",
     "JaxtrainError": "_base",

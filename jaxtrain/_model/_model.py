@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import fnmatch
+import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
@@ -31,6 +32,7 @@ class Scope:
     name: str
     taken: set[str]  # The names of all scopes that descend from the same model.
     copies: int = 0
+    unwritten_steps: float = 0
     held: list[nnx.Variable] = dataclasses.field(default_factory=list)  # See `statistics_held`.
 
 
@@ -171,7 +173,7 @@ class Model:
         if not isinstance(source, Model):
             raise InputTypeError(f"source must be a jt.Model; got {type(source).__name__}.")
         mine, theirs = self.get_parameters(False), source.get_parameters(False)
-        _check_fit(self, theirs, f"Model {source.scope_name!r}")
+        _check_fit(self, mine, theirs, f"Model {source.scope_name!r}")
         if tau > 0:
             blend = jax.tree.map(jnp.copy, theirs) if tau == 1 else _blend(theirs, mine, tau)
             assign(self, blend)
@@ -314,16 +316,32 @@ def same_scope(first: Model, second: Model) -> bool:
     return first._scope is second._scope
 
 
-def assign(model: Model, arrays: Arrays, *, source: str = "The state") -> None:
-    """Set all of a model's stored variables in place, so that its shallow copies follow."""
-    _check_fit(model, arrays, source)
-    placed = {name: jnp.asarray(array) for name, array in arrays.items()}
-    for name, variable in _variables.stored(model.module).items():
+def count_unwritten_steps(model: Model, *, written: bool) -> None:
+    model._scope.unwritten_steps += -math.inf if written else 1
+
+
+def unwritten_steps(model: Model) -> float:
+    """Return how many steps have trained a state of this model, unless one was ever written."""
+    return model._scope.unwritten_steps
+
+
+def assign(
+    model: Model,
+    arrays: Arrays,
+    *,
+    source: str = "The state",
+    variables: dict[str, nnx.Variable] | None = None,
+) -> None:
+    """Set all of a model's stored `variables` in place, so that its shallow copies follow."""
+    variables = variables or _variables.stored(model.module)
+    _check_fit(model, _variables.values_of(variables), arrays, source)
+    placed = jax.tree.map(_variables.as_jax_array, arrays)
+    for name, variable in variables.items():
         variable.set_value(placed[name])
 
 
-def _check_fit(model: Model, arrays: Arrays, source: str) -> None:
-    if problems := _variables.mismatches(model.get_parameters(grad_only=False), arrays):
+def _check_fit(model: Model, own: Arrays, arrays: Arrays, source: str) -> None:
+    if problems := _variables.mismatches(own, arrays):
         listing = some(problems, 20, "\n  ")
         raise InputError(
             f"{source} does not fit model {model.scope_name!r}:\n  {listing}\n"

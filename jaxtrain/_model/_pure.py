@@ -109,7 +109,7 @@ class PureModel:
         """A whole model in evaluation mode is usual. Only a part in it was surely a choice."""
         layers = _layers_with_a_mode(self.model.module)
         modes = {"/".join(map(str, path)): x.in_eval for path, x in layers.items() if not x.frozen}
-        if len(set(modes.values())) > 1 and not has_chosen_mode(self.model):
+        if len(set(modes.values())) > 1:
             LOG.warning(
                 "Training steps put %s in training mode. To keep a part of a model in evaluation "
                 "mode, also freeze it.",

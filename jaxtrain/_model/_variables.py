@@ -137,7 +137,12 @@ def stored(module: nnx.Module) -> dict[str, nnx.Variable]:
 
 
 def values_of(variables: Mapping[str, nnx.Variable]) -> Arrays:
-    return {name: jnp.asarray(variable.get_value()) for name, variable in variables.items()}
+    return {name: as_jax_array(variable.get_value()) for name, variable in variables.items()}
+
+
+def as_jax_array(value: Any) -> jax.Array:
+    """`jnp.asarray`, which is slow to find that it has nothing to do."""
+    return value if isinstance(value, jax.Array) else jnp.asarray(value)
 
 
 def reseed(module: nnx.Module, salt: int) -> None:
@@ -160,7 +165,8 @@ def mismatches(expected: Arrays, given: Arrays, place: str = "the model") -> lis
         *(
             f"{name} is {signature(given[name])}, but {signature(array)} in {place}"
             for name, array in expected.items()
-            if name in given and signature(given[name]) != signature(array)
+            if name in given
+            and (given[name].dtype, given[name].shape) != (array.dtype, array.shape)
         ),
     ]
 

@@ -1,6 +1,7 @@
 """`jt.Checkpoints`: numbered pytrees in a folder. `_orbax.py` has the files of each."""
 
 import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -82,7 +83,7 @@ class Checkpoints:
                 f"{number}. Go on from saved.latest(tree), or use another folder."
             )
         self._best = int(number) if best else self._best
-        with _orbax.saving(self._series):
+        with self._saving():
             _orbax.write(self._manager, int(number), stored, self._best)
 
     def latest(self, tree: Any) -> Any:
@@ -137,8 +138,8 @@ class Checkpoints:
                 f"Another jt.Checkpoints is saving in {self._series.parent}. "
                 "Close it or stop its process, or choose another folder."
             )
-        self._best = _orbax.best_number(self._series, self._damaged)
-        with _orbax.saving(self._series):
+        with self._saving():
+            self._best = _orbax.best_number(self._series, self._damaged)
             opened = _orbax.open_manager(self._series, self._damaged, self._to_keep)
             self._manager, self._damaged = self._to_close.enter_context(opened), []
 
@@ -154,8 +155,20 @@ class Checkpoints:
 
     def _wait(self) -> None:
         if self._manager is not None:
-            with _orbax.saving(self._series):
+            with self._saving():
                 _orbax.wait(self._manager, self._series)
+
+    @contextlib.contextmanager
+    def _saving(self) -> Iterator[None]:
+        """After a failure, forget all but what is on disk. The next save opens the folder anew."""
+        try:
+            with _orbax.saving(self._series):
+                yield
+        except Exception:
+            self._manager = None
+            with contextlib.suppress(Exception):
+                self._to_close.close()
+            raise
 
 
 def named_arrays(tree: Any) -> Arrays:
@@ -179,7 +192,7 @@ def with_arrays(tree: Any, arrays: Arrays) -> Any:
             return jax.device_put(array, leaf.sharding if leaf.committed else None)
         if isinstance(leaf, np.ndarray | np.generic):
             return array[()]
-        return array.item()
+        return int(array.tobytes()) if array.ndim else array.item()
 
     return jax.tree.map_with_path(restore, tree)
 
@@ -199,7 +212,10 @@ def _unflatten(stored: Stored, tree: Any, folder: Any) -> Any:
     for path, leaf in jax.tree.leaves_with_path(tree):
         # Text may have any length, and a plain number may stand for a scalar of any dtype.
         saved = stored.arrays.get(name := jax.tree_util.keystr(path))
-        if saved is not None and not hasattr(leaf, "dtype") and saved.ndim == expected[name].ndim:
+        if saved is None or hasattr(leaf, "dtype"):
+            continue
+        is_long_integer = isinstance(leaf, int) and (saved.dtype, saved.ndim) == (np.uint8, 1)
+        if saved.ndim == np.ndim(leaf) + isinstance(leaf, str | bytes) or is_long_integer:
             expected[name] = saved
     if problems := mismatches(expected, stored.arrays, "the tree"):
         listing = some(problems, 8, "\n  ")
@@ -211,6 +227,8 @@ def _unflatten(stored: Stored, tree: Any, folder: Any) -> Any:
 
 
 def _on_host(leaf: Any) -> np.ndarray:
+    if isinstance(leaf, int) and abs(leaf) >= 2**63:  # As in a NumPy generator's state.
+        leaf = str(leaf)
     if isinstance(leaf, str):
         leaf = leaf.encode(errors="surrogatepass")
     if isinstance(leaf, bytes):

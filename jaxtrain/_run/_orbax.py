@@ -265,5 +265,6 @@ def _importing_orbax() -> Iterator[Any]:
         yield ocp
     finally:
         for handler in list(logging.root.handlers):
-            if was_bare and type(handler) is logging.StreamHandler:
+            is_default = getattr(handler.formatter, "_fmt", None) == logging.BASIC_FORMAT
+            if was_bare and is_default and logging.root.level == logging.WARNING:
                 logging.root.removeHandler(handler)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 
@@ -15,10 +16,14 @@ from jaxtrain._model import (
     Arrays,
     Model,
     assign,
+    count_unwritten_steps,
     has_chosen_mode,
     mismatches,
+    same_scope,
     statistics_held,
     stored,
+    unwritten_steps,
+    values_of,
 )
 from jaxtrain._parallel import Devices, from_all_hosts, from_leader, to_host
 from jaxtrain._train._calls import Call
@@ -30,6 +35,7 @@ from jaxtrain.data import checksum
 from jaxtrain.optim import NamedOptimizer, Optimizer, extra_arguments
 
 _CHANGES_BEFORE_A_WARNING = 10
+_STEPS_BEFORE_A_WARNING = 100
 _USE_CONTEXT = "Compare with context.all_gather(x), and mask padding with context.real."
 
 
@@ -52,6 +58,8 @@ class ChangeTracker:
         self._said: set[str] = set()
         self._changes = 0
         self._others: dict[str, Arrays] = {}
+        self._remembered: list[Any] = []  # What the model's variables held at the last `write`.
+        self._has_unread_edits = False
         self._others_seen: list[Any] = []  # What `_others` was made from,
         self._others_at_write: list[Any] = []  # and what they held at the last `write`.
         self._watch_anew()
@@ -69,8 +77,10 @@ class ChangeTracker:
         if not has_chosen_mode(self.model):
             self._objective.pure.keep_frozen_modes()
             self.model.eval()
-        assign(self.model, arrays)
+        # Finding a module's variables takes longer than a small step, so use the known ones.
+        assign(self.model, arrays, variables=None if self.watch.changed() else self._variables)
         self._remember(arrays)
+        count_unwritten_steps(self.model, written=True)
 
     @contextlib.contextmanager
     def evaluation_mode(self) -> Iterator[None]:
@@ -88,7 +98,8 @@ class ChangeTracker:
 
     def take_edits(self) -> tuple[Arrays, Arrays] | None:
         """Return the variables before and after the user's edits, or None if no model has any."""
-        if self._is_unedited() and _same(self._other_variables, self._others_at_write):
+        now = _values(self._variables, *self._other_variables.values())
+        if _same(now, self._remembered + self._others_at_write):
             return None
         before = self.arrays
         self._remember(self.model.get_parameters(grad_only=False))
@@ -97,9 +108,10 @@ class ChangeTracker:
 
     def others(self) -> dict[str, Arrays]:
         """Return the other models' variables as they are now, on the devices."""
-        if not _same(self._other_variables, self._others_seen):
-            self._others = self._devices.replicate(self._objective.current_arrays()[1], copy=False)
-            self._others_seen = _values(self._other_variables)
+        now = _values(*self._other_variables.values())
+        if not _same(now, self._others_seen):
+            arrays = {label: values_of(own) for label, own in self._other_variables.items()}
+            self._others, self._others_seen = self._devices.replicate(arrays, copy=False), now
         return self._others
 
     def trace(self, call: Call, *, training: bool) -> Trace:
@@ -134,6 +146,7 @@ class ChangeTracker:
                 name,
             )
         self._check_layers(self.arrays)
+        self._warn_of_edited_arrays()
         before = self.digests()
         for key, old in self.traces.items():
             training, _ = key
@@ -141,17 +154,35 @@ class ChangeTracker:
                 self._objective, old.batch, self._devices.total, training=training
             )
         self._watch_anew()
+        if not self.trainable:
+            self._warn(f"All of model {self.model.scope_name!r} is frozen, so nothing is trained.")
         return self.digests() != before
 
     def digests(self) -> list[Any]:
         return [self.optimizer_digest, self.trainable, *(x.digest for x in self.traces.values())]
 
-    def warn_of_unread_edits(self) -> None:
-        if not self._is_unedited():
-            self._warn(
-                f"Model {self.model.scope_name!r} was changed, but a step trains its state. "
-                "To take the change over, use state = step.read(state)."
-            )
+    def warn_if_out_of_step(self) -> None:
+        """In a user's own loop, a model and a state may part ways by mistake."""
+        now = _values(self._variables)
+        if not _same(now, self._remembered) and not self._has_unread_edits:
+            # `nnx.jit` gives a module new arrays with the same values.
+            pairs = zip(now, self._remembered, strict=True)
+            if all(new is old or np.array_equal(new, old) for new, old in pairs):
+                self._remembered = now
+            else:
+                self._has_unread_edits = True
+                self._warn(
+                    f"Model {self.model.scope_name!r} was changed, but a step trains its state. "
+                    "To take the change over, use state = step.read(state)."
+                )
+        for other in self._objective.pure.called:
+            if unwritten_steps(other) > _STEPS_BEFORE_A_WARNING and not same_scope(
+                other, self.model
+            ):
+                self._warn(
+                    f"The objective calls model {other.scope_name!r}, which another step trains "
+                    "but has never written. Call that step's write(state), or it stays untrained."
+                )
 
     def warn_of_padding(self, call: Call) -> None:
         compares = any(each.compares_rows for each in self.traces.values())
@@ -165,8 +196,8 @@ class ChangeTracker:
         """List anew all that the step depends on."""
         pure = self._objective.pure
         self.trainable = set(pure.model.get_parameters())
-        self._variables = list(stored(self.model.module).values())
-        self._other_variables = [x for m in pure.others.values() for x in stored(m.module).values()]
+        self._variables = stored(self.model.module)
+        self._other_variables = {label: stored(x.module) for label, x in pure.others.items()}
         self.optimizer_digest = _optimizer_digest(self._optimizer, pure.model.get_parameters())
         roots: list[Any] = [("objective", self._objective.function), ("optimizer", self._optimizer)]
         live: list[nnx.Variable] = []
@@ -178,10 +209,8 @@ class ChangeTracker:
     def _remember(self, arrays: Arrays) -> None:
         self.arrays = arrays
         self._remembered = _values(self._variables)
-        self._others_at_write = _values(self._other_variables)
-
-    def _is_unedited(self) -> bool:
-        return _same(self._variables, self._remembered)
+        self._others_at_write = _values(*self._other_variables.values())
+        self._has_unread_edits = False
 
     def _share(self, model: Model) -> None:
         """Give the model, in every process that shares the step, the variables of process 0's."""
@@ -201,13 +230,23 @@ class ChangeTracker:
         if found.compares_rows and self._devices.total > 1:
             self._warn(
                 "The objective compares the rows of a batch, but each device sees only its own, so "
-                f"the loss depends on the number of devices. {_USE_CONTEXT}"
+                f"the result depends on the number of devices. {_USE_CONTEXT}"
             )
         if micro_batches > 1 and (found.compares_rows or "all_gather" in found.primitives):
             self._warn(
                 "The objective compares the rows of a batch, but with accumulate it sees only one "
                 "part of them at a time. Use accumulate=1 for the loss of the whole batch."
             )
+
+    def _warn_of_edited_arrays(self) -> None:
+        compiled_in = {np.shape(x) for each in self.traces.values() for x in each.constants}
+        for name, array in self.watch.edited_arrays().items():
+            is_converted = jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype
+            if is_converted and array.shape in compiled_in:
+                self._warn(
+                    f"{name} was edited in place, but JAX keeps the 32-bit copy that it made. "
+                    "Assign a new array instead."
+                )
 
     def _warn_of_bare_modules(self, found: Trace) -> None:
         constants = set(map(id, found.constants))
@@ -242,13 +281,14 @@ def with_edits(step: PureStep, state: State, before: Arrays, after: Arrays) -> S
 def carried_over(old: State, fresh: State) -> State:
     """After freezing or unfreezing, fill a fresh state with all of the old one that still fits.
 
-    A part of the optimiser that gains a parameter starts again, apart from any schedule. Adam would
+    A part of the optimiser that counts steps and gains a parameter starts again. Adam would
     otherwise not correct that parameter's empty moments, and take steps several times too large.
     """
     known = dict(jax.tree.leaves_with_path(old))
     added = [path for path, _ in jax.tree.leaves_with_path(fresh) if path not in known]
     # Such a path is (optimizer, ..., part, "mu", parameter).
-    restarted = {path[:-2] for path in added if path[0].name == "optimizer"}
+    counted = {path[:-1] for path in known}  # The parts that count steps.
+    restarted = {path[:-2] for path in added if path[0].name == "optimizer"} & counted
 
     def choose(path: tuple, new: jax.Array) -> jax.Array:
         fits = path in known and known[path].shape == new.shape
@@ -268,12 +308,12 @@ def warn_if_sharded(model: Model) -> None:
         )
 
 
-def _values(variables: list[nnx.Variable]) -> list[Any]:
-    return [variable.get_raw_value() for variable in variables]
+def _values(*groups: dict[str, nnx.Variable]) -> list[Any]:
+    return [variable.get_raw_value() for group in groups for variable in group.values()]
 
 
-def _same(variables: list[nnx.Variable], values: list[Any]) -> bool:
-    return len(variables) == len(values) and all(map(operator.is_, _values(variables), values))
+def _same(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
 def _optimizer_digest(optimizer: Optimizer, params: Arrays) -> str | None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrain._base import LOG, Abandoned, DivergedError, InputError, Signals
-from jaxtrain._model import Arrays, assign
+from jaxtrain._model import Arrays, assign, mismatches
 from jaxtrain._parallel import HostSync, from_all_hosts, host_count, wait_for_all_hosts
 from jaxtrain._run import (
     EarlyStopping,
@@ -232,16 +232,14 @@ class Loop:
 
     def _finish(self, status: str, *, save: bool) -> Snapshot | None:
         self.bar.close()
-        model, snapshot = self.step.model, None
+        snapshot = None
         try:
             if not self.state.step.is_deleted():  # It is, if a call failed after taking it over.
                 self._read_metrics(may_raise=False)
                 snapshot = self._snapshot()
         finally:
             try:
-                latest = snapshot.latest if snapshot else model.get_parameters(grad_only=False)
-                restores = self.stopper is not None and self.stopper.restore_best
-                assign(model.eval(), latest | self.best if restores else latest)
+                self._leave_model(snapshot)
             finally:
                 if self.writer:
                     self.writer.close(status, snapshot if save else None)
@@ -288,6 +286,15 @@ class Loop:
     def _snapshot(self) -> Snapshot:
         self._read_metrics()
         return take_snapshot(self.step, self.state, self.progress, self.best, self.train.source)
+
+    def _leave_model(self, snapshot: Snapshot | None) -> None:
+        model = self.step.model.eval()
+        own = model.get_parameters(grad_only=False)
+        final = snapshot.latest if snapshot else own
+        if self.stopper and self.stopper.restore_best:
+            final = final | self.best
+        if not mismatches(own, final):  # Or the run has failed for a change of its layers.
+            assign(model, final)
 
     def _cut_rate(self, member: int) -> None:
         scales = np.array(self.state.rate_scale)

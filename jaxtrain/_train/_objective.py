@@ -68,6 +68,16 @@ class Context:
         key: A random key for this step, device and micro-batch.
         step: The training steps before this one, as a scalar array.
         training: False in evaluation.
+
+    Examples:
+        >>> def objective(net, x, *, context: jt.Context):
+        ...     noisy = x + 0.1 * context.training * jax.random.normal(context.key, x.shape)
+        ...     logits = net(noisy) @ context.all_gather(net(x)).T  # Shape (rows, all rows).
+        ...     logits = jnp.where(context.real, logits, -1e9)
+        ...     return jt.Loss(-jax.nn.log_softmax(logits)[jnp.arange(len(x)), context.rows])
+        >>> model = jt.Model("encoder", nnx.Linear(3, 2, rngs=nnx.Rngs(0)))
+        >>> round(jt.evaluate(model, objective, np.ones((5, 3)))["loss"], 2)  # The log of 5.
+        1.61
     """
 
     key: jax.Array
@@ -97,6 +107,10 @@ class Objective:
 
     def __init__(self, model: Model, function: Callable, dtype: Any = None) -> None:
         check_model(model)
+        if not callable(function):
+            raise InputTypeError(
+                f"The objective must be a function of (net, batch); got {function!r:.60}."
+            )
         self.pure, self.function, self.dtype = PureModel(model), function, dtype
         self.takes_context = _takes_context(function)
 

@@ -9,8 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxtrain._base import InputError, check_choice, check_count, check_number, check_seed
-from jaxtrain._model import Arrays, Model, frozen_names
+from jaxtrain._base import (
+    InputError,
+    InputTypeError,
+    check_choice,
+    check_count,
+    check_number,
+    check_seed,
+)
+from jaxtrain._model import Arrays, Model, count_unwritten_steps, frozen_names
 from jaxtrain._parallel import (
     DeviceChoice,
     Devices,
@@ -118,6 +125,7 @@ class Step:
         Returns:
             The new state, and a dict of `loss`, the objective's metrics and `grad_norm`.
         """
+        count_unwritten_steps(self._tracker.model, written=False)
         return self._run(state, batch, training=True)
 
     def evaluate(self, state: State, batch: Any) -> Any:
@@ -126,6 +134,7 @@ class Step:
 
     def write(self, state: State) -> None:
         """Give the model this state's variables, and evaluation mode unless it was told `train`."""
+        _check_state(state)
         variables = self._apply_to_state(_eval_variables, state)
         self._tracker.write(self._unstacked(first_replica(variables)))
 
@@ -198,7 +207,7 @@ class Step:
 
     def _run(self, state: State, batch: Any, *, training: bool) -> tuple[State, Any]:
         state = self._follow_changes(state)
-        self._tracker.warn_of_unread_edits()
+        self._tracker.warn_if_out_of_step()
         if not can_go_as_it_is(batch):
             batch = as_batch(batch, "batch")
         if training not in self._compiled:
@@ -246,11 +255,14 @@ class Step:
 
     def _follow_changes(self, state: State) -> State:
         """Compile again after a change of code or attributes, and regroup after one of freezing."""
+        _check_state(state)
         if self._tracker.refresh():
             self._compiled.clear()
         trainable = self._tracker.trainable
         if state.params.keys() == trainable:
             return state
+        if {*state.params, *state.non_trainable} != set(self._objective.current_arrays()[0]):
+            raise InputError("This state is another network's. Use one from this step's init().")
         still_trained = {name: x for name, x in state.params.items() if name in trainable}
         fresh = self._first_state(self._apply_to_state(_eval_variables, state) | still_trained, 0)
         return self._apply_to_state(with_edits, carried_over(state, fresh), {}, {})
@@ -312,7 +324,7 @@ class FitStep(Step):
     def train_call(self, state: State, call: Call) -> tuple[State, PackedMetrics]:
         """Run `train_step` on each of the call's batches. `state` can't be used again."""
         state = self._follow_changes(state)
-        self.tracker.warn_of_unread_edits()
+        self.tracker.warn_if_out_of_step()
         self.tracker.warn_of_padding(call)
         return self.program(call, training=True)(state, self._read_only(), call)
 
@@ -347,6 +359,14 @@ class FitStep(Step):
 
     def from_host(self, variables: Arrays) -> Arrays:
         return self._stacked(variables)
+
+
+def _check_state(state: Any) -> None:
+    if not isinstance(state, State):
+        raise InputTypeError(
+            f"state must come from step.init() or a call of the step; got {type(state).__name__}. "
+            "A call returns two things: state, metrics = step(state, batch)."
+        )
 
 
 def _init(step: PureStep, params: Arrays, non_trainable: Arrays, seed: jax.Array) -> State:

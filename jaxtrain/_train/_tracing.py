@@ -201,6 +201,10 @@ def _axes_after(equation: Any, given: list, shape: tuple, rows: int) -> set[int]
         return {order.index(x) for x in own} if set(own) <= set(order) else set()
     if name == "broadcast_in_dim":
         return {params["broadcast_dimensions"][axis]} if before[axis] == rows or rows > 1 else None
+    if name == "squeeze" and axis not in params["dimensions"]:
+        return {axis - sum(x < axis for x in params["dimensions"])}
+    if name == "gather" and params["dimension_numbers"].start_index_map == (given[0],):
+        return set()
     if name == "transpose":
         return {params["permutation"].index(axis)}
     if name.startswith(("reduce_", "arg")) and "axes" in params:

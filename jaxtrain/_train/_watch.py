@@ -20,7 +20,7 @@ from jaxtrain._model import Model
 _LIBRARIES = {*sys.stdlib_module_names, "jax", "jaxlib", "flax", "optax", "numpy", "jaxtrain"}
 # A longer list or dict is taken to be data. Of a larger NumPy array, only a sample is compared.
 _MOST_ITEMS, _MOST_BYTES = 256, 2**18
-_MOST_DEPTH = 8
+_MOST_DEPTH = 24
 
 Reader = Callable[[], Any]
 
@@ -42,7 +42,8 @@ class Watch:
             known = len(self._names)
             self._seen: dict[int, Any] = {}
             self._readers: dict[Reader, str] = {}
-            self._contents: dict[Reader, tuple[str, Any]] = {}
+            self._lengths: list[tuple[str, Any, int]] = []
+            self._arrays: list[tuple[str, np.ndarray, bytes]] = []
             self.variables: list[tuple[str, nnx.Variable]] = []
             for name, root in roots:
                 self._visit(root, name, 0)
@@ -56,21 +57,23 @@ class Watch:
                 is_same_number = type(new) in (int, float) and type(new) is type(old) and new == old
                 if new is not old and not is_same_number:
                     return name
-        for read, (name, content) in self._contents.items():
-            if read() != content:
+        for name, container, length in self._lengths:
+            if len(container) != length:
                 return name
-        return None
+        return next(iter(self.edited_arrays()), None)
+
+    def edited_arrays(self) -> dict[str, np.ndarray]:
+        """Return the NumPy arrays that have been written into."""
+        return {name: array for name, array, sample in self._arrays if _sample(array) != sample}
 
     def _visit(self, value: Any, name: str, depth: int) -> None:
         if id(value) in self._seen or depth > _MOST_DEPTH or isinstance(value, Model):
             return
         self._seen[id(value)] = value
         if isinstance(value, list | dict | set):
-            self._contents[value.__len__] = name, len(value)
+            self._lengths.append((name, value, len(value)))
         if isinstance(value, np.ndarray):
-            stride = 1 if value.nbytes <= _MOST_BYTES else value.size // _MOST_ITEMS | 1
-            read = partial(_sample, value, stride)
-            self._contents[read] = name, read()
+            self._arrays.append((name, value, _sample(value)))
         elif isinstance(value, nnx.Variable):
             self.variables.append((name, value))
             self._readers[partial(value.has_metadata, "frozen")] = name
@@ -92,8 +95,13 @@ class Watch:
             yield from ((f"{name}[{key!r}]", partial(value.get, key)) for key in list(value))
         elif isinstance(value, list | tuple) and len(value) <= _MOST_ITEMS:
             yield from ((f"{name}[{i}]", partial(_item, value, i)) for i in range(len(value)))
-        elif hasattr(type(value), "__dict__") and hasattr(value, "__dict__"):
+        elif isinstance(value, property):
+            yield name, partial(getattr, value, "fget")
+        elif hasattr(value, "__dict__"):
             yield from self._parts_of_object(value, name)
+        elif not _is_library(type(value).__module__):
+            slots = [x for x in getattr(value, "__slots__", ()) if x in self._names]
+            yield from ((f"{name}.{x}", partial(getattr, value, x, None)) for x in slots)
 
     def _parts_of_function(self, function: types.FunctionType) -> Iterator[tuple[str, Reader]]:
         code = function.__code__
@@ -129,8 +137,10 @@ def _names_in(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
-def _sample(array: np.ndarray, stride: int) -> bytes:
-    return array.tobytes() if stride == 1 else array.flat[::stride].tobytes()
+def _sample(array: np.ndarray) -> bytes:
+    if array.nbytes <= _MOST_BYTES:
+        return array.tobytes()
+    return array.flat[:: array.size // _MOST_ITEMS | 1].tobytes()
 
 
 def _item(items: Any, index: int) -> Any:

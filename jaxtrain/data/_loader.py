@@ -42,7 +42,8 @@ class Loader:
         self._before_peeking: dict[str, Any] = {}  # and the position before it.
         self._unverified = False  # Resumed at the start of an epoch, with no state to restore.
         self._rewound = False  # A state was set, and no batch has come since.
-        self._initial_state: Any = None
+        self._initial_state: Any = None  # The loader's before a resume,
+        self._restored_state: Any = None  # and the one that it was then given.
 
     def describe(self) -> dict[str, Any]:
         return {}
@@ -99,7 +100,7 @@ class Loader:
                 _set_epoch(self.iterable, epoch)
             methods[1](_decode(state))
             self._begin(None if skip else epoch)
-            self._rewound = True
+            self._rewound, self._restored_state = True, state
         elif not skip:
             self._begin(epoch)
             self._unverified = not _set_epoch_methods(self.iterable)
@@ -175,12 +176,11 @@ class Loader:
         """A restored loader may be at the very end of its pass."""
         methods = _state_methods(self.iterable) if self._rewound else None
         if methods:
-            now = copy.deepcopy(methods[0]())
             methods[1](self._initial_state)
         batch = next(iter(self.iterable), None) if methods or self._drawn else None
         if methods:
-            methods[1](now)
-            self._iterator = iter(())
+            methods[1](_decode(self._restored_state))
+            self._iterator = iter(self.iterable)
         if batch is None:
             raise InputError(f"{self._name} has no batches.")
         return batch

@@ -192,6 +192,8 @@ def project(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> list[jax.Array]
     return [(flat @ kernel[i] + bias[i]).reshape(shape) for i in range(len(kernel))]
 
 
+# With `jit`, a call outside any step does not compile its loop anew each time.
+@partial(jax.jit, static_argnames=("cell", "reverse"), inline=True)
 def recur(
     cell: Cell,
     projected: list[jax.Array],

@@ -14,13 +14,23 @@ import optax
 _CHAINS = ("chain", "with_extra_args_support")
 # These may follow the rate, since they scale as their input does.
 _LINEAR = {"trace", "ema", "identity", "reduce_on_plateau"}
+# These choose the size of a step themselves.
+_OWN_RATE = {
+    "scale_by_rprop",
+    "scale_by_polyak",
+    "scale_by_optimistic_gradient",
+    "scale_by_zoom_linesearch",
+    "scale_by_backtracking_linesearch",
+    "cocob",
+}
 
 
 def settings(optimizer: optax.GradientTransformation) -> dict[str, Any]:
     """Return numbers such as `{"scale_by_adam.b1": 0.9}`, and the list of `parts`."""
     found: dict[str, Any] = {}
     parts = []
-    for part, captured in _closures(optimizer.update):
+    # Runs record this, so it must not come to see more than it did.
+    for part, captured in _closures(optimizer.update, only_optax=True):
         if part not in _CHAINS:
             parts.append(part)
         label = f"{part}_{parts.count(part)}" if parts.count(part) > 1 else part
@@ -34,7 +44,7 @@ def settings(optimizer: optax.GradientTransformation) -> dict[str, Any]:
 
 def parts_of(optimizer: optax.GradientTransformation) -> list[str]:
     """Return the names of the transformations that it is made of, the outermost first."""
-    return settings(optimizer)["parts"].split()
+    return [part for part, _ in _closures(optimizer.update) if part not in _CHAINS]
 
 
 def states_in(state: optax.OptState, *kinds: type) -> list[Any]:
@@ -53,9 +63,11 @@ def learning_rate(
     rates = [value for _, value in injected]
     # A schedule counts for itself, since a wrapper may not pass every update on to it.
     counts = [own.count for own in states_in(before, optax.ScaleByScheduleState)]
+    set_elsewhere = injected or _OWN_RATE.intersection(parts_of(optimizer))
     for part, captured in _closures(optimizer.update):
         size = captured.get("step_size")
-        if part == "scale" and not (injected and isinstance(size, int | float) and abs(size) == 1):
+        is_a_sign = isinstance(size, int | float) and abs(size) == 1
+        if part == "scale" and not (is_a_sign and set_elsewhere):
             rates.append(None if size is None else abs(size))
         elif part == "scale_by_schedule":
             schedule = captured.get("step_size_fn")
@@ -72,7 +84,7 @@ def proportional_rate(optimizer: optax.GradientTransformation) -> float | None:
     links = [part for part, _ in _closures(optimizer.update, within=_CHAINS) if part not in _CHAINS]
     if parts.count("scale") != 1 or "scale" not in links or "scale_by_schedule" in parts:
         return None
-    if not set(links[links.index("scale") + 1 :]) <= _LINEAR:
+    if not set(links[links.index("scale") + 1 :]) <= _LINEAR or _OWN_RATE.intersection(parts):
         return None
     rate = settings(optimizer)["settings"].get("learning_rate", 0)
     return rate if rate > 0 else None
@@ -88,11 +100,14 @@ def injected_settings(state: optax.OptState) -> list[tuple[str, Any]]:
     ]
 
 
-def _closures(root: Callable, within: Any = None) -> Iterator[tuple[str, dict[str, Any]]]:
+def _closures(
+    root: Callable, within: Any = None, *, only_optax: bool = False
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield the maker's name and the captured values of each Optax function below `root`.
 
     With `within`, only functions of those makers are looked into.
     """
+    packages = ["optax."] if only_optax else ["optax.", "jaxtrain.optim._optax"]
     seen: set[int] = set()
     waiting: list[Any] = [root]
     while waiting:
@@ -102,12 +117,20 @@ def _closures(root: Callable, within: Any = None) -> Iterator[tuple[str, dict[st
         seen.add(id(node))
         if isinstance(node, optax.GradientTransformation):
             waiting.append(node.update)
+            if not only_optax and not _is_from(node.update, "optax.", "jaxtrain."):
+                yield "unknown", {}
+        elif isinstance(getattr(node, "__self__", None), optax.MultiSteps) and not only_optax:
+            waiting.append(node.__self__.inner_opt)
         elif isinstance(node, dict):
             waiting.extend(reversed(node.values()))
         elif isinstance(node, list | tuple):
             waiting.extend(reversed(node))
-        elif inspect.isfunction(node) and (node.__module__ or "").startswith("optax."):
+        elif inspect.isfunction(node) and _is_from(node, *packages):
             captured = dict(inspect.getclosurevars(node).nonlocals)
             yield (part := node.__qualname__.partition(".")[0]), captured
             if within is None or part in within:
                 waiting.extend(reversed(captured.values()))
+
+
+def _is_from(function: Any, *packages: str) -> bool:
+    return (getattr(function, "__module__", None) or "").startswith(packages)

@@ -63,10 +63,10 @@ def extra_arguments(
 
     arguments: dict[str, Any] = {"value": loss, "grad": grads, "value_fn": lambda x: value(x)}
     parts = parts_of(optimizer)
-    if "scale_by_sophia" in parts:
+    if "scale_by_sophia" in parts or "sophia" in parts:
         arguments["obj_fn"] = arguments["value_fn"]
-    if "sam" in parts:
-        arguments["grad_fn"] = lambda params, _: value_and_grad(params)[1]
+    if "sam" in parts:  # It refuses any other argument.
+        return {"grad_fn": lambda params, _: value_and_grad(params)[1]}
     return arguments
 
 

@@ -204,3 +204,12 @@ def test_joining_has_the_values_and_gradients_of_concatenation():
         value_and_grads(lambda *x: join(x, 1), *parts),
         value_and_grads(lambda *x: jnp.concatenate(x, 1), *parts),
     )
+
+
+def test_a_recurrent_layer_compiles_once_for_calls_outside_a_step(recurrent, caplog):
+    layer, x = recurrent(stateful=True, rngs=nnx.Rngs(0)), jnp.ones((2, 1, 3))
+    for _ in range(2):
+        layer(x)
+    with jax.log_compiles():
+        layer(x)
+    assert caplog.messages == []

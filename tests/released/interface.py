@@ -20,6 +20,7 @@ from jaxtrain.ocr._synth import SynthOptions
 FILE = Path(__file__).with_name("interface.txt")
 # Only jaxtrain makes these, so their constructors are its own business.
 MADE_BY_JAXTRAIN = {"Run", "Ensemble", "Forecaster", "Recognizer", "Scores", "Report", "Prediction"}
+MADE_BY_JAXTRAIN.add("Context")
 KEYWORDS = {
     "jt.forecast.train": ForecastOptions,
     "jt.ocr.train": OcrOptions,

@@ -81,7 +81,7 @@ HOLDERS = {
     "appended": (lambda: [1.0], lambda x: x[-1], lambda x: x.append(3.0)),
     "set": (set, lambda x: 3.0 if "steep" in x else 1.0, lambda x: x.add("steep")),
     "small-array": (lambda: np.ones(3), lambda x: x[0], lambda x: x.fill(3)),
-    "class-weights": (lambda: np.ones(1000), lambda x: jnp.asarray(x)[0], lambda x: x.fill(3)),
+    "class-weights": (lambda: np.ones(1000, "f"), lambda x: jnp.asarray(x)[0], lambda x: x.fill(3)),
 }
 
 
@@ -92,6 +92,99 @@ def test_a_value_that_the_objective_reads_takes_effect_when_it_is_changed(kind):
     on_epoch = after_epochs(lambda: change(holder))
     train(model, lambda net, x: jt.Loss(read(holder) * net(x)), on_epoch=on_epoch)
     assert place(model) == [1 + 3, 1 + 3]
+
+
+def test_an_edit_in_place_that_jax_may_not_see_is_reported(caplog):
+    weights = np.ones(1000, np.float64)
+    on_epoch = after_epochs(lambda: weights.fill(3))
+    train(point(), lambda net, x: jt.Loss(jnp.asarray(weights)[0] * net(x)), on_epoch=on_epoch)
+    assert len(caplog.messages) == 1 and "weights was edited in place" in caplog.text
+
+
+def test_a_value_that_only_a_custom_derivative_reads_takes_effect():
+    model, settings = point(), {"reversal": 0.0}
+
+    @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+    def reverse(factor, x):
+        return x
+
+    reverse.defvjp(lambda factor, x: (x, None), lambda factor, _, slope: (-factor * slope,))
+    on_epoch = after_epochs(lambda: settings.update(reversal=2.0))
+    train(model, lambda net, x: jt.Loss(reverse(settings["reversal"], net(x))), on_epoch=on_epoch)
+    assert place(model) == [0 - 2, 0 - 2]
+
+
+def test_adam_moves_an_unfrozen_parameter_at_its_rate_and_keeps_its_schedule():
+    model = point()
+    model.freeze("a")
+    optimizer = optax.adam(lambda step: jnp.where(step < 50, 1.0, 0.5))
+    on_epoch = after_epochs(*[lambda: None] * 49, model.unfreeze)
+    train(model, optimizer=optimizer, epochs=52, on_epoch=on_epoch)
+    assert place(model) == pytest.approx([2 * 0.5, 50 + 2 * 0.5], abs=1e-2)
+
+
+def test_freezing_everything_in_a_callback_is_reported(caplog):
+    model = point()
+    train(model, on_epoch=lambda _: model.freeze())
+    assert place(model) == [1, 1] and "nothing is trained" in caplog.text
+
+
+def test_a_call_under_nnx_jit_is_no_edit_but_an_edit_is_reported(caplog):
+    model = point()
+    step = jt.Step(model, downhill, optax.sgd(1.0), devices=1)
+    state = step.init()
+    nnx.jit(lambda net, x: net(x))(model.module, ONES)
+    step(state, ONES)
+    assert caplog.messages == []
+    model.module.a[...] = 5.0
+    step(state, ONES)
+    assert len(caplog.messages) == 1 and "step.read(state)" in caplog.text
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_model_that_is_trained_but_never_written_is_reported_to_its_reader(writes, caplog):
+    first, second = point(), point()
+    steps = [
+        jt.Step(first, downhill, devices=1),
+        jt.Step(second, lambda net, x: jt.Loss(net(x) * first(x)), devices=1),
+    ]
+    states = [step.init() for step in steps]
+    for _ in range(110):
+        states = [step(state, ONES)[0] for step, state in zip(steps, states, strict=True)]
+        if writes:
+            steps[0].write(states[0])
+    assert ["never written" in message for message in caplog.messages] == [True] * (not writes)
+
+
+def test_members_may_differ_in_an_attribute_only_if_they_compute_alike():
+    def ensemble(attribute):
+        def make(seed):
+            model = point()
+            setattr(model.module, attribute, 1.0 + seed)
+            return model
+
+        options = {"members": 2, "epochs": 1, "optimizer": optax.sgd(1.0), "devices": 1}
+        return jt.fit_ensemble(make, downhill, jt.data.arrays(ONES), progress=False, **options)
+
+    assert list(map(place, ensemble("unused").models)) == [[1, 1], [1, 1]]
+    with pytest.raises(jt.JaxtrainError, match=r"Member 1 differs.*compute otherwise"):
+        ensemble("slope")
+
+
+def test_a_run_whose_checkpoints_are_missing_is_not_cleared_by_a_resume(tmp_path):
+    train(point(), workdir=tmp_path, keep_every=1)
+    shutil.rmtree(tmp_path / "checkpoints/state")
+    with pytest.raises(jt.JaxtrainError, match="checkpoints are missing"):
+        train(point(), workdir=tmp_path, resume=True)
+    assert len((tmp_path / "history.jsonl").read_text().splitlines()) == 2
+    assert (tmp_path / "checkpoints/epochs/2").exists()
+
+
+def test_a_monitor_that_is_never_finite_or_never_made_is_reported(caplog):
+    train(point(), valid=[np.nan * ONES], stopper=jt.EarlyStopping())
+    assert "val_loss was never finite" in caplog.text
+    with pytest.raises(jt.JaxtrainError, match="pass full_batch=True"):
+        train(point(), stopper=jt.EarlyStopping("full_loss"))
 
 
 def global_slope():
