@@ -1,9 +1,10 @@
-"""What does `jt.fit` cost on a small MLP, beside loops written by hand?
+"""What do `jt.fit` and `jt.Step` cost on a small MLP, beside loops written by hand?
 
 Rates are in steps a second. Every side shuffles, takes Adam steps and reads each epoch's loss.
 """
 
 import argparse
+import functools
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ import jaxtrain as jt
 ROWS, FEATURES, WIDTH, BATCH = 64_000, 32, 128, 64
 STEPS = ROWS // BATCH
 ADAM = optax.adam(1e-3)
+OWN_LOOP = "A step a call, width"
 
 
 def errors(net: nnx.Module, batch: Any) -> jax.Array:
@@ -68,8 +70,8 @@ def with_nnx_jit(net: nnx.Module, data: Any, epochs: int, probe: Probe) -> None:
         probe.epoch_ends.append(time.time())
 
 
-def with_step(net: nnx.Module, data: Any, epochs: int, probe: Probe) -> None:
-    step = jt.Step(jt.Model("mlp", net), lambda *given: jt.Loss(errors(*given)), ADAM)
+def with_step(net: nnx.Module, data: Any, epochs: int, probe: Probe, **options: bool) -> None:
+    step = jt.Step(jt.Model("mlp", net), lambda *given: jt.Loss(errors(*given)), ADAM, **options)
     by_hand(step, step.init(), data, epochs, probe)
 
 
@@ -104,42 +106,56 @@ def plan_of(epoch: int) -> np.ndarray:
 
 
 LOOPS: dict[str, Callable] = {race.OURS: with_fit, "jit + scan": with_scan, "nnx.jit": with_nnx_jit}
-OWN_LOOPS: dict[str, Callable] = {"jt.Step": with_step, "jax.jit": with_jit}
+OWN_LOOPS: dict[str, Callable] = {
+    race.OURS: with_step,
+    f"{race.OURS}, no skipping": functools.partial(with_step, skip_nonfinite=False),
+    "jax.jit": with_jit,
+}
 
 
-def train(side: str, epochs: int) -> None:
+def train(loop: Callable, width: int, epochs: int) -> None:
     probe, rngs = Probe(), nnx.Rngs(0)
     x = np.random.default_rng(0).standard_normal((ROWS, FEATURES), np.float32)
     net = nnx.Sequential(
-        *(nnx.Linear(FEATURES, WIDTH, rngs=rngs), jax.nn.relu),
-        *(nnx.Linear(WIDTH, WIDTH, rngs=rngs), jax.nn.relu),
-        nnx.Linear(WIDTH, 1, rngs=rngs),
+        *(nnx.Linear(FEATURES, width, rngs=rngs), jax.nn.relu),
+        *(nnx.Linear(width, width, rngs=rngs), jax.nn.relu),
+        nnx.Linear(width, 1, rngs=rngs),
     )
-    (LOOPS | OWN_LOOPS)[side](net, {"x": x, "y": np.sin(x).sum(1)}, epochs, probe)
+    loop(net, {"x": x, "y": np.sin(x).sum(1)}, epochs, probe)
     probe.save()
 
 
-def mlp(flags: argparse.Namespace, job: str, sides: Sequence[str], *settings: str) -> race.Rows:
+def mlp(
+    flags: argparse.Namespace, job: str, sides: Sequence[str], *settings: str, width: int = WIDTH
+) -> race.Rows:
     for side in sides:
-        command = sys.executable, __file__, "--train", side, 2 if flags.quick else 12
-        flop = 6 * BATCH * WIDTH * (FEATURES + WIDTH + 1)
+        epochs = 2 if flags.quick else 12
+        command = sys.executable, __file__, "--train", job, side, width, epochs
+        flop = 6 * BATCH * width * (FEATURES + width + 1)
         yield race.row(job, side, race.measure("env", *settings, *command), STEPS) | {"flop": flop}
+
+
+def own_loops(flags: argparse.Namespace) -> race.Rows:
+    for width in (16,) if flags.quick else (16, 128, 512):
+        yield from mlp(flags, f"{OWN_LOOP} {width}", list(OWN_LOOPS), width=width)
 
 
 PARTS = {
     "default": lambda flags: mlp(flags, "MLP", list(LOOPS)),
-    "own-loop": lambda flags: mlp(flags, "MLP, a step a call", list(OWN_LOOPS)),
     # The two quick loops are both quicker so, since their kernels are too small to share out.
     "one-thread": lambda flags: mlp(flags, "MLP, one thread", list(LOOPS)[:2], "PJRT_NPROC=1"),
+    "own-loop": own_loops,
 }
 
 
 def main() -> None:
     parser = race.parser(__doc__, list(PARTS), data=False, peer=False)
-    parser.add_argument("--train", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--train", nargs=4, help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if flags.train:
-        return train(flags.train[0], int(flags.train[1]))
+        job, side, width, epochs = flags.train
+        loops = OWN_LOOPS if job.startswith(OWN_LOOP) else LOOPS
+        return train(loops[side], int(width), int(epochs))
     return race.run(flags, PARTS)
 
 

@@ -50,8 +50,7 @@ class Step:
     """One training step on all devices, for a loop of your own. `jt.fit` is a loop over it.
 
     A step trains a *state*, which is one pytree, and leaves the model alone until `write`. Any
-    other `jt.Model` that the objective calls is read afresh at each call. An update whose loss or
-    gradient is not finite is skipped: `state.step` counts batches, and `state.updates` updates.
+    other `jt.Model` that the objective calls is read afresh at each call.
 
     Args:
         model: The model to train.
@@ -64,6 +63,9 @@ class Step:
         ema: Keep a moving average of the parameters with this decay, such as 0.99. The average is
             then what is evaluated and written.
         devices: A number of devices, or a list of them, in each process. By default all.
+        skip_nonfinite: Skip an update whose loss or gradient is not finite. `state.step` counts the
+            batches, and `state.updates` those that were used. With False, a small network's step is
+            quicker, and gives no `grad_norm`.
 
     Examples:
         >>> model = jt.Model("line", nnx.Linear(1, 1, rngs=nnx.Rngs(0)))
@@ -90,6 +92,7 @@ class Step:
         precision: str = "float32",
         ema: float | None = None,
         devices: DeviceChoice = None,
+        skip_nonfinite: bool = True,
     ) -> None:
         check_count("accumulate", accumulate)
         check_choice("precision", precision, PRECISIONS)
@@ -99,6 +102,7 @@ class Step:
             check_number("ema", ema, 0, 1, strict=True)
         self._optimizer = as_optimizer(optimizer)
         self._clip_norm, self._accumulate, self._ema = clip_norm, accumulate, ema
+        self._skips = skip_nonfinite
         self._devices = Devices.of(devices, all_hosts=True)
         self._objective = Objective(self._one_member(model), objective, PRECISIONS[precision])
         self._tracker = ChangeTracker(model, self._objective, self._optimizer, self._devices)
@@ -159,13 +163,15 @@ class Step:
             step = with_anchors(step, loss, given.sample)
         if self._ema is not None:
             step = with_average(step, self._ema)
-        return with_skipping(step, branch=may_branch)
+        if self._skips:
+            step = with_skipping(step, branch=may_branch)
+        return step
 
     def _train(self, state: State, given: ReadOnly, call: Call, **options: bool) -> Any:
         def train_member(state: State, shard: Shard, rates: Any) -> tuple[State, PackedMetrics]:
             step = self._pure_step(given._replace(rates=rates), call, **options)
             after, found = train_step(step, state, shard)
-            logs = dict(found.logs)
+            logs = dict(found.logs) if self._skips else {}
             rate = learning_rate(self._optax(rates), state.optimizer, after.optimizer)
             if rate is not None:
                 logs["learning_rate"] = rate * state.rate_scale
@@ -233,7 +239,9 @@ class Step:
             # A program copies all that it returns, so leave out what no step changes.
             statistics = {name: x for name, x in after.non_trainable.items() if name not in frozen}
             after = after._replace(non_trainable=statistics, seed=None, rate_scale=None)
-            return after, metrics | {"grad_norm": logs["grad_norm"][0]}
+            if "grad_norm" in logs:
+                metrics["grad_norm"] = logs["grad_norm"][0]
+            return after, metrics
 
         def run(state: State, batch: Any) -> tuple[State, Any]:
             after, metrics = program(state, self._read_only(), batch)

@@ -364,3 +364,14 @@ class Task:
 def test_only_an_objective_with_the_keyword_and_no_default_is_given_a_context(objective, is_given):
     step = jt.Step(linear(), objective, optax.sgd(0.1), devices=1)
     assert step.evaluate(step.init(), BATCH)["loss"] == is_given
+
+
+def test_without_skipping_a_step_is_the_same_until_a_batch_is_not_finite():
+    bad, found = BATCH | {"y": np.nan * BATCH["y"]}, {}
+    for skips in (True, False):
+        step = jt.Step(linear(), squared_error, optax.sgd(0.1), devices=1, skip_nonfinite=skips)
+        state, metrics = step(step.init(), BATCH)
+        found[skips] = state.params, set(metrics), np.isnan(step(state, bad)[0].params["bias"][0])
+    assert_same(found[True][0], found[False][0], 1e-6)
+    assert found[True][1:] == ({"loss", "grad_norm"}, False)
+    assert found[False][1:] == ({"loss"}, True)
