@@ -1,7 +1,6 @@
 #!/usr/bin/env bash
 # Build .venv in the checkout from the tested versions. Quick when it is already up to date.
-# PYTHON names another interpreter, and VENV another folder. It installs with uv if that is on the
-# path, and otherwise with pip.
+# PYTHON names another interpreter, and VENV another folder.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 venv=${VENV:-.venv}
@@ -25,11 +24,5 @@ fi
 
 echo "Installing jaxtrain into $venv with $("$python" --version)" >&2
 "$python" -m venv "$venv"
-packages=(--quiet --constraint scripts/constraints.txt --editable '.[dev]')
-# Python compiles what it imports and keeps the result, unless it is told not to.
-compile=${PYTHONDONTWRITEBYTECODE:+--compile-bytecode}
-# uv does not read pip's settings, so pip may reach an index that uv cannot.
-if ! { command -v uv >/dev/null && uv pip install --python "$venv" $compile "${packages[@]}"; }; then
-  "$venv/bin/python" -m pip install "${packages[@]}"
-fi >&2
+"$venv/bin/python" -m pip install --quiet --constraint scripts/constraints.txt --editable '.[dev]' >&2
 echo "$wanted" >"$venv/installed"

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -10,7 +11,11 @@ settings.load_profile("seeded")
 
 jax.config.update("jax_num_cpu_devices", 4)
 # The tests' programs are tiny, so optimising their machine code takes longer than it saves.
-os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
+flags = ["--xla_backend_optimization_level=0"]
+if jax.__version__.startswith("0.10."):  # Its older code generator takes half the time.
+    flags.append("--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
+gc.set_threshold(50_000, 20, 20)  # Tracing makes millions of objects, and few are garbage.
 
 
 @pytest.fixture(scope="session", autouse=True)
