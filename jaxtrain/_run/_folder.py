@@ -81,10 +81,10 @@ class RunFolder:
         return info
 
     def has_had_a_checkpoint(self) -> bool:
-        """A run that is killed early may have logged and kept an epoch or two, but saved none."""
-        info = self.read_info()
-        has_history = self._history.exists() and bool(read_file(self._history))
-        return has_history and info["status"] in ("finished", "interrupted")
+        """A run that is killed early may have logged some epochs during its first save."""
+        records = read_file(self._history).count(b"\n") if self._history.exists() else 0
+        has_ended = self.read_info()["status"] in ("finished", "interrupted")
+        return (records > 0 and has_ended) or (records > 1 and not self.snapshots.exists())
 
     def recorded_devices(self) -> int | None:
         return self.read_info()["devices"] if self.holds_run() else None

@@ -77,6 +77,10 @@ class Progress:
         return self.members or [self]
 
     @property
+    def is_ensemble(self) -> bool:
+        return bool(self.members)
+
+    @property
     def all_rows(self) -> int:
         return sum(own.rows for own in self.each)
 
@@ -166,6 +170,13 @@ class Progress:
         self.epoch, self.position = epoch, 0
         for index in members:
             self.each[index].epoch = epoch
+
+    def forgive_divergence(self, max_nonfinite: int) -> None:
+        """A run that is resumed after it diverged has been mended, and gets a new chance."""
+        all_diverged = all(own.diverging for own in self.each)
+        for own in self.each:
+            if all_diverged or (own is self and own.streak >= max_nonfinite):
+                own.streak, own.diverging = 0, own.diverged
 
     def stop(self) -> None:
         """End the run as its stopper would, even if it has none."""

@@ -1,10 +1,14 @@
 """Training. To learn how it works, read these in order:
 
 1. `_plain_step.py`: what one step computes. `_objective.py` calls the user's function for it.
-2. `_step.py`: `Step`, which adds the extras, maps that over the devices, and ties it to a model.
-3. `_loop.py`: the loop over `Step` that `fit` runs, with the stopper of `_run/_stopper.py`.
+2. `_step.py`: `Step` adds the extras, maps that over the devices, and ties it to a model. Its
+   subclass `FitStep` takes several batches in one dispatch, which `_calls.py` prepares.
+3. `_loop.py`: the loop that `fit` runs over that step, with the stopper of `_run/_stopper.py` and
+   the counters of `_run/_history.py`. `_fit.py` sets it up, and `_resume.py` restores it.
 
-The extras are `_skipping.py`, `_averaging.py`, `_variance_reduction.py` and `_ensemble.py`.
+The extras are `_skipping.py`, which `fit` always uses, `_averaging.py`, `_variance_reduction.py`
+and `_ensemble.py`. At first, pass over `_changes.py`, `_watch.py` and `_tracing.py`: they notice a
+user's edits to the model or the code.
 """
 
 from jaxtrain._train._ensemble import (

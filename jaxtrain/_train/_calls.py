@@ -73,6 +73,14 @@ class PackedMetrics:
         rows = np.asarray(self.rows, np.float64)[:steps]
         return [self.split(x) for x in rows.reshape(steps, -1, rows.shape[-1]).swapaxes(0, 1)]
 
+    def means(self) -> dict[str, jax.Array]:
+        """For a call of one step, return its metrics, and any `grad_norm`, on the devices."""
+        logs, sums = self.split(self.rows)
+        metrics = {name: total[0] / weight[0] for name, (total, weight) in sums.items()}
+        if "grad_norm" in logs:
+            metrics["grad_norm"] = logs["grad_norm"][0]
+        return metrics
+
     def split(self, rows: Any) -> StepMetrics:
         sums, start = {}, len(self.logs)
         for name, shape in self.shapes:

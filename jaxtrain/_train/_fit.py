@@ -214,12 +214,14 @@ def fit(
         validation = _validation(
             step, members, sources.get("valid"), evaluate, training, full_batch
         )
+        _resume.warn_if_hosts_batches_differ(sources)
         if stopper and evaluate is None:
             _check_monitor(stopper, step, full_batch=full_batch)
         state = step.init(seed)
         so_far = Progress(members=[Progress() for _ in members] if ensemble else [])
         if resumed:
             state, so_far = _resume.restored(step, state, resumed), resumed.progress
+            so_far.forgive_divergence(max_nonfinite)
             _resume.warn_of_edited_code(step, resumed, folder)
 
         # 4. Train.
@@ -259,7 +261,8 @@ def fit(
         snapshot = loop.run()
 
     run = make_run(info | {"status": "finished"}, snapshot, folder)
-    if steps and so_far.step < steps and epochs is None and not run.stopped_early:
+    has_run_out = _is_one_pass(source) and not run.stopped_early
+    if steps and so_far.step < steps and has_run_out:
         LOG.warning("train ran out of batches after %d of the %d steps.", so_far.step, steps)
     if stopper is not None:
         _tell_the_best(run, stopper.monitor, "step" if steps else "epoch", progress)

@@ -1,11 +1,14 @@
-"""The loop of `jt.fit`: take steps, evaluate, let the stopper judge, and save."""
+"""The loop of `jt.fit`: take steps, evaluate, let the stopper judge, and save.
+
+A *call* is one dispatch to the devices. It takes one step, or many if the data is on the devices.
+"""
 
 import collections
 import dataclasses
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,7 +32,7 @@ from jaxtrain._train._resume import take_snapshot
 from jaxtrain._train._step import FitStep
 from jaxtrain.data import checksum, epoch_rng
 
-_ADVICE = "Look for NaN in the data, lower the learning rate, or clip the gradients."
+_ADVICE = "Look for NaN in the data, even at weight 0, lower the learning rate, or clip gradients."
 
 
 class Stop(Exception):
@@ -45,6 +48,12 @@ class Stop(Exception):
         >>> jt.fit(model, lambda net, x: jt.Loss(net(x) ** 2), [np.ones((4, 3))], on_epoch=on_epoch)
         Run(stopped early, 2 epochs)
     """
+
+
+class Evaluation(NamedTuple):
+    record: Record
+    examples_per_second: float
+    media: dict[str, Any]  # Text and images for TensorBoard.
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -79,8 +88,8 @@ class Loop:
 
     def __post_init__(self) -> None:
         # A call ends wherever the host has work. All processes must agree on those steps.
-        own = [self.eval_every, self.steps, self.on_step_every if self.on_step else None]
-        self._pause_every = tuple({x for each in from_all_hosts(own) for x in each if x})
+        intervals = [self.eval_every, self.steps, self.on_step_every if self.on_step else None]
+        self._pause_every = tuple({x for each in from_all_hosts(intervals) for x in each if x})
         self._signals, self._sync = Signals(), HostSync()
         self._stop_raised = self._edited = False  # By a callback, since the processes last met.
         self._all_interrupted = False
@@ -106,27 +115,30 @@ class Loop:
         return snapshot
 
     def _train_epoch(self, epoch: int) -> None:
-        progress, calls = self.progress, self._calls(epoch)
+        calls = self._calls(epoch)
         self._between_calls(epoch)
         while self._still_training() and (call := next(calls, None)) is not None:
             self._take_steps(call, epoch)
             self._between_calls(epoch)
+        # A run that has just ended may be in mid-epoch. A loader without a length can't tell.
+        was_last_batch = self.progress.position == self.train.source.steps
+        if self._still_training() or was_last_batch:
+            self._end_epoch(epoch)
 
-        members = self._still_training()
-        if not members and progress.position != self.train.source.steps:
-            return  # The run has ended within the epoch.
+    def _end_epoch(self, epoch: int) -> None:
+        progress, members = self.progress, self._still_training()
         if not progress.position:
             raise InputError(
                 f"train gave no batches in epoch {epoch}. Each iteration over it must start again."
             )
-        is_last = epoch in self.max_epochs
+        is_last = any(epoch == most for most in self.max_epochs)
         is_due = progress.unevaluated and (self.eval_every is None or is_last)
         evaluation = self._evaluate(epoch) if is_due else None
         progress.end_epoch(epoch, members)
         if self.writer and self.keep_every and epoch % self.keep_every == 0:
             self.writer.keep_epoch(epoch, self.step.host_variables(self.state))
         if evaluation is not None:  # Last, so that an error in `on_epoch` leaves a whole epoch.
-            self._report(*evaluation)
+            self._report(evaluation)
 
     def _take_steps(self, call: Call, epoch: int) -> None:
         progress, count = self.progress, int(call.count)
@@ -134,13 +146,12 @@ class Loop:
         self._unread.append((metrics, count))
         progress.position += count
         progress.step += count
+        # Reading only the call before this one keeps the devices busy and the queue short.
+        is_pause = any(progress.step % every == 0 for every in self._pause_every)
+        self._read_metrics(leave=0 if is_pause else 1)
         if self.on_step and progress.step % self.on_step_every == 0:
-            self._read_metrics()
             record = progress.step_record(epoch, metrics.unpack(count), self._still_training())
             self._call_back(self.on_step, record)
-        else:
-            # Reading only the call before this one keeps the devices busy and the queue short.
-            self._read_metrics(leave=1)
         self.bar.stepped(epoch, progress.step)
 
     def _between_calls(self, epoch: int) -> None:
@@ -148,7 +159,7 @@ class Loop:
         progress = self.progress
         is_due = self.eval_every is not None and progress.step % self.eval_every == 0
         if progress.unevaluated and (is_due or progress.step >= (self.steps or math.inf)):
-            self._report(*self._evaluate(epoch))
+            self._report(self._evaluate(epoch))
         if not self._sync.is_due():
             return
         if host_count() > 1:  # So that all processes raise any divergence at the same step.
@@ -157,46 +168,47 @@ class Loop:
         if self.writer:
             self.writer.save_if_due(self._snapshot)
 
-    def _evaluate(self, epoch: int) -> tuple[Record, float, dict[str, Any]]:
-        """Add a record to the history. Returns it, examples a second, and any text and images."""
+    def _evaluate(self, epoch: int) -> Evaluation:
+        """Score the model, judge the result, and add it to the history."""
         self._read_metrics()
         progress, members, (since, rows) = self.progress, self._still_training(), self._timed_from
         speed = (progress.all_rows - rows) / max(time.monotonic() - since, 1e-9)
-        if all(own.diverging for own in progress.each):
+        if all(member.diverging for member in progress.each):
             raise DivergedError(f"Every member's loss or gradient stayed non-finite. {_ADVICE}")
         scores, media = self.validation(self.state, members, self._call_back)
-        for member in members:
-            own = progress.each[member]
-            own.step = progress.step
-            self._judge(member, own.next_record(epoch, scores[member]))
-            if own.diverging:
-                own.diverged = True
-                LOG.warning("Member %d diverged in epoch %d, and stops. %s", member, epoch, _ADVICE)
+        for index in members:
+            member = progress.each[index]
+            member.step = progress.step
+            self._judge(index, member.next_record(epoch, scores[index]))
+            if member.diverging:
+                member.diverged = True
+                LOG.warning("Member %d diverged in epoch %d, and stops. %s", index, epoch, _ADVICE)
         progress.sum_up(members)
         self._sync.make_due()
-        return progress.history[-1], speed, media
+        return Evaluation(progress.history[-1], speed, media)
 
-    def _judge(self, member: int, record: Record) -> None:
+    def _judge(self, index: int, record: Record) -> None:
         """Show a record to the stopper. Keep the variables if it says that they are the best."""
-        own = self.progress.each[member]
-        if self._stop_raised and self.stopper and self.stopper.monitor not in record:
-            own.add_record(record)  # `evaluate` ended the run before it gave that metric.
-            return
+        member = self.progress.each[index]
         if self.stopper:
-            own.stopper = update_stopper(self.stopper, own.stopper, record)
-        own.add_record(record)
-        if own.best is record:
+            # `evaluate` may have raised `Stop` in some process, and so have given no metrics.
+            if self.stopper.monitor not in record and any(from_all_hosts(self._stop_raised)):
+                record[self.stopper.monitor] = math.nan
+            member.stopper = update_stopper(self.stopper, member.stopper, record)
+        member.add_record(record)
+        if member.best is record:
             variables = self.step.host_variables(self.state)
-            self.best = self.best | self.progress.part_of(member, variables)
+            self.best = self.best | self.progress.part_of(index, variables)
         if self.plateau:
-            own.plateau = update_stopper(self.plateau, own.plateau, record)
-            if own.plateau["should_stop"]:
-                own.plateau["wait"] = 0
-                self._cut_rate(member)
+            member.plateau = update_stopper(self.plateau, member.plateau, record)
+            if member.plateau["should_stop"]:
+                member.plateau["wait"] = 0
+                self._cut_rate(index)
 
-    def _report(self, record: Record, speed: float, media: dict[str, Any]) -> None:
+    def _report(self, evaluation: Evaluation) -> None:
+        record = evaluation.record
         if self.writer:
-            self.writer.log(record, speed, media)
+            self.writer.log(record, evaluation.examples_per_second, evaluation.media)
         self.bar.evaluated(record, is_best=record is self.progress.best)
         if self.on_epoch:
             self._call_back(self.on_epoch, dict(record))
@@ -216,14 +228,14 @@ class Loop:
             self._edited |= self.state is not before
 
     def _stop_if_asked(self) -> None:
-        """A signal or a `Stop` in any process ends the run in all, at the same step."""
-        own = self._signals.received, self._stop_raised, self._edited
-        signals, stops, edits = zip(*self._sync.exchange(own), strict=True)
+        """Wait for all processes. A signal or a `Stop` in any ends the run in all of them."""
+        flags = self._signals.received, self._stop_raised, self._edited
+        signals, stops, edits = zip(*self._sync.exchange(flags), strict=True)
         if any(edits) and host_count() > 1:
             self._warn_if_hosts_differ()
         if any(stops):
             if self.progress.unevaluated:
-                self._report(*self._evaluate(self.progress.epoch + 1))
+                self._report(self._evaluate(self.progress.epoch + 1))
             self.progress.stop()
         self._stop_raised = self._edited = False
         if any(signals):
@@ -243,11 +255,12 @@ class Loop:
             finally:
                 if self.writer:
                     self.writer.close(status, snapshot if save else None)
-        if skipped := sum(own.skipped for own in self.progress.each):
+        if skipped := sum(member.skipped for member in self.progress.each):
             LOG.warning(
-                "%d of %d steps were skipped, because their loss or gradient was not finite.",
+                "%d of %d steps were skipped, because their loss or gradient was not finite. %s",
                 skipped,
-                sum(own.step for own in self.progress.each),
+                sum(member.step for member in self.progress.each),
+                _ADVICE,
             )
         return snapshot
 
@@ -263,23 +276,23 @@ class Loop:
             self.train.calls(epoch_rng(seed, epoch), position, done, self._pause_every)
             for seed in self.seeds
         ]
-        return side_by_side(each, self._still_training) if self.progress.members else each[0]
+        return side_by_side(each, self._still_training) if self.progress.is_ensemble else each[0]
 
     def _read_metrics(self, leave: int = 0, *, may_raise: bool = True) -> None:
         """Wait for all but the last `leave` calls, and count their steps."""
         while len(self._unread) > leave:
             packed, count = self._unread.popleft()
             metrics = packed.unpack(count)
-            for member in self._still_training():
-                own = self.progress.each[member]
-                if (streak := own.add_steps(metrics[member])) < self.max_nonfinite:
+            for index in self._still_training():
+                member = self.progress.each[index]
+                if (streak := member.add_steps(metrics[index])) < self.max_nonfinite:
                     continue
-                if self.progress.members:
-                    own.diverging = True  # It stops at the next evaluation, wherever calls end.
+                if self.progress.is_ensemble:
+                    member.diverging = True  # It stops at the next evaluation, wherever calls end.
                 elif may_raise:
                     raise DivergedError(
                         f"The loss or its gradient was non-finite (NaN or infinite) in {streak} "
-                        f"steps in a row, in epoch {own.epoch + 1}. Those updates were skipped. "
+                        f"steps in a row, in epoch {member.epoch + 1}. Those updates were skipped. "
                         f"{_ADVICE}"
                     )
 
@@ -289,21 +302,21 @@ class Loop:
 
     def _leave_model(self, snapshot: Snapshot | None) -> None:
         model = self.step.model.eval()
-        own = model.get_parameters(grad_only=False)
-        final = snapshot.latest if snapshot else own
+        current = model.get_parameters(grad_only=False)
+        final = snapshot.latest if snapshot else current
         if self.stopper and self.stopper.restore_best:
             final = final | self.best
-        if not mismatches(own, final):  # Or the run has failed for a change of its layers.
+        if not mismatches(current, final):  # Or the run has failed for a change of its layers.
             assign(model, final)
 
-    def _cut_rate(self, member: int) -> None:
+    def _cut_rate(self, index: int) -> None:
         scales = np.array(self.state.rate_scale)
-        scales.flat[member] *= self.plateau_factor
+        scales.flat[index] *= self.plateau_factor
         self.state = self.state._replace(rate_scale=self.step.devices.replicate(scales))
 
     def _warn_if_hosts_differ(self) -> None:
-        own = checksum((self.step.host_variables(self.state), self.step.tracker.others()))
-        if len(set(from_all_hosts(own))) > 1:
+        digest = checksum((self.step.host_variables(self.state), self.step.tracker.others()))
+        if len(set(from_all_hosts(digest))) > 1:
             LOG.warning(
                 "A callback changed a model differently in different processes, which now train "
                 "different parameters. Make the same change in every process."

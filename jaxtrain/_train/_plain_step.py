@@ -1,7 +1,7 @@
 """What one training step computes: forward, gradient, sum over devices, update.
 
 Each device adds up its rows' weighted losses, their gradients and their weights. Those sums are
-added over micro-batches and devices and divided once, so the result does not depend on how the
+added over micro-batches and devices and divided once, so each row counts the same however the
 batch was cut up. All of this runs inside the `pmap` of `_step.py`.
 """
 
@@ -84,21 +84,30 @@ def plain_step(
     def gradient(state: State, shard: Shard) -> tuple[State, Gradient]:
         key = device_key(state.seed, state.step, training=True)
 
-        def micro_batch(variables: Arrays, index: Any) -> tuple[Arrays, Any]:
+        def micro_batch(non_trainable: Arrays, index: Any) -> tuple[Arrays, Any]:
             inputs, weights = jax.tree.map(lambda x: x[index], shard)
             grads, (sums, statistics) = backward(
-                state.params, variables, inputs, weights, jax.random.fold_in(key, index), state.step
+                state.params,
+                non_trainable,
+                inputs,
+                weights,
+                jax.random.fold_in(key, index),
+                state.step,
             )
             rows = jnp.sum(weights != 0, dtype=float)
-            return variables | _mean_over_devices(statistics, variables, rows), (grads, sums, rows)
+            return non_trainable | _mean_over_devices(statistics, non_trainable, rows), (
+                grads,
+                sums,
+                rows,
+            )
 
-        variables, totals = _accumulate(
+        non_trainable, totals = _accumulate(
             micro_batch, state.non_trainable, len(shard.weights), may_loop
         )
         grads, sums, rows = sum_over_devices(totals)
         grads = divided(grads, sums["loss"].weight)
         logs = {"rows": rows, "grad_norm": global_norm(grads)}
-        return state, Gradient(grads, variables, sums, logs)
+        return state, Gradient(grads, non_trainable, sums, logs)
 
     def update(state: State, found: Gradient, shard: Shard) -> State:
         def value_and_grad(params: Arrays) -> tuple[jax.Array, Arrays]:  # For line searches.
@@ -117,9 +126,11 @@ def plain_step(
             updates=state.updates + 1,
         )
 
-    def init(params: Arrays, variables: Arrays, seed: jax.Array) -> State:
+    def init(params: Arrays, non_trainable: Arrays, seed: jax.Array) -> State:
         zero, one = jnp.int32(0), jnp.float32(1)
-        return State(params, variables, optimizer.init(params), zero, zero, one, seed, extras={})
+        return State(
+            params, non_trainable, optimizer.init(params), zero, zero, one, seed, extras={}
+        )
 
     def eval_params(state: State) -> Arrays:
         return evaluation_point(state.optimizer, state.params)
@@ -140,16 +151,16 @@ def device_key(seed: jax.Array, step: jax.Array, *, training: bool) -> jax.Array
     return jax.random.fold_in(key, 2 * jax.lax.axis_index(AXIS) + int(training))
 
 
-def _accumulate(micro_batch: Callable, variables: Arrays, count: int, may_loop: bool) -> Any:
-    """Add up what `micro_batch(variables, index)` gives, passing the variables along."""
+def _accumulate(micro_batch: Callable, non_trainable: Arrays, count: int, may_loop: bool) -> Any:
+    """Add up what `micro_batch(non_trainable, index)` gives, passing its first along."""
 
     def add(index: Any, carry: tuple[Arrays, Any]) -> tuple[Arrays, Any]:
         # Without the barrier, XLA may hold the activations of all unrolled micro-batches at once.
-        (variables, so_far), index = jax.lax.optimization_barrier((carry, index))
-        variables, more = micro_batch(variables, index)
-        return variables, optax.tree.add(so_far, more)
+        (non_trainable, so_far), index = jax.lax.optimization_barrier((carry, index))
+        non_trainable, more = micro_batch(non_trainable, index)
+        return non_trainable, optax.tree.add(so_far, more)
 
-    carry = micro_batch(variables, 0)
+    carry = micro_batch(non_trainable, 0)
     if may_loop and count > 2:
         return jax.lax.fori_loop(1, count, add, carry)
     for index in range(1, count):

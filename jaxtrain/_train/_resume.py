@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxtrain._base import LOG, InputError, differences, some
 from jaxtrain._model import Arrays, assign, frozen_names, mismatches, set_frozen
-from jaxtrain._parallel import from_all_hosts, on_leader, to_host
+from jaxtrain._parallel import from_all_hosts, host_count, on_leader, to_host
 from jaxtrain._run import (
     Checkpoints,
     Progress,
@@ -23,7 +23,7 @@ from jaxtrain._train._ensemble import EnsembleStep
 from jaxtrain._train._plain_step import State
 from jaxtrain._train._step import FitStep
 from jaxtrain._train._tracing import Trace, trace
-from jaxtrain.data import Loader, Source
+from jaxtrain.data import Loader, Source, checksum
 from jaxtrain.optim import has_evaluation_point, injected_settings
 
 Info = dict[str, Any]
@@ -154,6 +154,19 @@ def check_hosts_agree(config: dict[str, Any]) -> None:
                 f"Process {number} differs from process 0:\n  {listing}\n"
                 "Give every process the same settings and all of the data."
             )
+
+
+def warn_if_hosts_batches_differ(sources: dict[str, Source]) -> None:
+    """Only a warning, since random augmentation may differ between processes without harm."""
+    for name, source in sources.items():
+        if isinstance(source, Loader) and host_count() > 1:
+            batch = source.example()
+            if len(set(from_all_hosts(checksum(batch.take(np.arange(batch.rows)))))) > 1:
+                LOG.warning(
+                    "The processes' first batches of %s differ. Each process trains on its own "
+                    "share of a batch and drops the rest, so give all the same, unsharded batches.",
+                    name,
+                )
 
 
 class _Trainer(NamedTuple):

@@ -171,6 +171,7 @@ class Step:
         def train_member(state: State, shard: Shard, rates: Any) -> tuple[State, PackedMetrics]:
             step = self._pure_step(given._replace(rates=rates), call, **options)
             after, found = train_step(step, state, shard)
+            # Only skipping needs the gradient's norm. If it is not logged, XLA leaves it out.
             logs = dict(found.logs) if self._skips else {}
             rate = learning_rate(self._optax(rates), state.optimizer, after.optimizer)
             if rate is not None:
@@ -230,35 +231,23 @@ class Step:
             self._tracker.warn_of_padding(call)
             return call
 
-        def compute(state: State, given: ReadOnly, batch: Any) -> Any:
-            after, packed = pmapped(state, given, as_call(batch))
-            logs, sums = packed.split(packed.rows)
-            metrics = {name: total[0] / weight[0] for name, (total, weight) in sums.items()}
-            if not training:
-                return None, metrics
-            # A program copies all that it returns, so leave out what no step changes.
-            statistics = {name: x for name, x in after.non_trainable.items() if name not in frozen}
-            after = after._replace(non_trainable=statistics, seed=None, rate_scale=None)
-            if "grad_norm" in logs:
-                metrics["grad_norm"] = logs["grad_norm"][0]
-            return after, metrics
-
-        def run(state: State, batch: Any) -> tuple[State, Any]:
-            after, metrics = program(state, self._read_only(), batch)
-            if training:
-                kept = state.non_trainable | after.non_trainable
-                state = after._replace(
-                    non_trainable=kept, seed=state.seed, rate_scale=state.rate_scale
-                )
-            return state, metrics
-
         if training and isinstance(self._optimizer, NamedOptimizer):
             self._rates = self._devices.replicate(_rates_without_fit(self._optimizer))
         pmapped = self._pmap(as_call(example), training=training, donate=False)
         warn_of_rounding(example, "batch")
-        frozen = set(frozen_names(self._tracker.model))
+        frozen = frozen_names(self._tracker.model)
+
+        def compute(state: State, given: ReadOnly, batch: Any) -> Any:
+            after, packed = pmapped(state, given, as_call(batch))
+            return _without_constants(after, frozen) if training else None, packed.means()
+
         # Under `jit` it is all one quick dispatch, but it would sum within each process only.
         program = jax.jit(compute) if host_count() == 1 else compute
+
+        def run(state: State, batch: Any) -> tuple[State, Any]:
+            after, metrics = program(state, self._read_only(), batch)
+            return _with_constants(after, state) if training else state, metrics
+
         return run
 
     def _follow_changes(self, state: State) -> State:
@@ -367,6 +356,19 @@ class FitStep(Step):
 
     def from_host(self, variables: Arrays) -> Arrays:
         return self._stacked(variables)
+
+
+def _without_constants(state: State, frozen: list[str]) -> State:
+    """A program copies all that it returns, so leave out what no step changes."""
+    statistics = {name: x for name, x in state.non_trainable.items() if name not in frozen}
+    return state._replace(non_trainable=statistics, seed=None, rate_scale=None)  # type: ignore[arg-type]
+
+
+def _with_constants(state: State, before: State) -> State:
+    non_trainable = before.non_trainable | state.non_trainable
+    return state._replace(
+        non_trainable=non_trainable, seed=before.seed, rate_scale=before.rate_scale
+    )
 
 
 def _check_state(state: Any) -> None:

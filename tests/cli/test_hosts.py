@@ -27,7 +27,7 @@ SCRIPT = """
 import sys, numpy as np, jaxtrain as jt
 *_, address, _, count, _, me = sys.argv
 jt.connect_hosts(address, int(count), int(me))
-from regression import fit, mlp, snapshot, table
+from regression import fit, mlp, snapshot, squared_error, table
 model = mlp(seed=int(me))
 log = None if int(me) else lambda _: None
 run = fit(model, on_step=log, evaluate=lambda _: {"rate": (int(me), 1 + 2 * int(me))})
@@ -37,6 +37,17 @@ try:
     fit(model, train=jt.data.arrays(table(seed=int(me))))
 except ValueError as error:
     print(error)
+
+leads = not int(me)
+if leads:
+    jt.evaluate(model, squared_error, table())  # It needs no other process.
+def evaluate(_):
+    if leads:
+        model.module.head.bias[...] += 1
+        raise jt.Stop
+    return {}
+run = fit(model, train=[table(8, int(me))], evaluate=evaluate, stopper=jt.EarlyStopping("val_cer"))
+assert run.stopped_early and len(run.history) == 1
 """
 
 
@@ -132,6 +143,8 @@ def test_a_script_starts_from_the_first_hosts_parameters_and_weighs_its_metrics(
     assert_same(dict(np.load("0.npz")), dict(np.load("1.npz")))
     assert_same(dict(np.load("1.npz")), expected, 1e-5)
     assert all("train.checksum" in out for out, _ in outputs)
+    warnings = outputs[0][1]
+    assert "first batches of train differ" in warnings and "differently in different" in warnings
 
 
 @pytest.mark.parametrize(

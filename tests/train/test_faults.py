@@ -123,3 +123,18 @@ def test_a_refit_is_safe_from_a_second_trainer_and_from_a_refused_call(tmp_path,
     with pytest.raises(ValueError, match="no label"):
         jt.forecast.train(sales, overwrite=True, gradient="scott", strata={"a": 1}, **options)
     assert jt.forecast.load(tmp_path).refit_run.status == "finished"
+
+
+def test_a_run_that_diverged_resumes_once_its_data_is_mended(tmp_path):
+    batches = [table(8), *(table(8, seed) for seed in range(3))]
+    broken = [batches[0], *(x | {"y": x["y"] * jax.numpy.nan} for x in batches[1:3]), batches[3]]
+    options = {"workdir": tmp_path, "resume": True, "max_nonfinite": 2, "on_step": bool}
+    with pytest.raises(jt.JaxtrainError, match="2 steps in a row"):
+        fit(linear(), train=broken, **options)
+    run = fit(linear(), train=batches, **options)
+    assert (run.status, run.skipped_steps, run.history[-1]["step"]) == ("finished", 2, 8)
+
+
+def test_an_iterator_that_runs_out_is_reported_whatever_the_epochs(caplog):
+    fit(linear(), train=iter([table(8)] * 3), epochs=5, steps=10)
+    assert "ran out of batches after 3 of the 10 steps" in caplog.text
