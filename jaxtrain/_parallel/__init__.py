@@ -9,6 +9,7 @@ from jaxtrain._parallel._devices import (
     sum_over_devices,
     to_host,
 )
+from jaxtrain._parallel._hardware import announce_devices
 from jaxtrain._parallel._hosts import (
     HostSync,
     connect_hosts,

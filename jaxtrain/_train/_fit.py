@@ -23,6 +23,7 @@ from jaxtrain._base import (
 from jaxtrain._model import Model, describe_model
 from jaxtrain._parallel import (
     DeviceChoice,
+    announce_devices,
     explaining_device_errors,
     host_count,
     on_leader,
@@ -206,6 +207,8 @@ def fit(
 
     opening = _resume.opened(folder, info, resume=resume, overwrite=overwrite)
     with opening as (checkpoints, resumed, info), explaining_device_errors(accumulate):
+        announce_devices(step.devices, progress)
+
         # 3. Trace the objective on the data, and make or restore the state.
         if resumed:
             _resume.prepare_to_resume(step, source, resumed)
