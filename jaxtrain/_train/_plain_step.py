@@ -68,7 +68,7 @@ def plain_step(
     optimizer: optax.GradientTransformation,
     *,
     clip_norm: float | None = None,
-    may_loop: bool = False,
+    cpu_may_loop: bool = False,
 ) -> PureStep:
     """Return the step without any extras.
 
@@ -76,7 +76,7 @@ def plain_step(
         loss_function: Calls the user's objective on one micro-batch, and sums its weighted losses.
         optimizer: Turns gradients into updates.
         clip_norm: The largest global norm of a gradient.
-        may_loop: Allows a device loop over the micro-batches, which are otherwise unrolled.
+        cpu_may_loop: Lets a CPU loop over the micro-batches, as an accelerator always does.
     """
     # Forward and backward, on one micro-batch. With `jit`, the network is traced only once.
     backward = jax.jit(jax.grad(loss_function, has_aux=True))
@@ -102,7 +102,7 @@ def plain_step(
             )
 
         non_trainable, totals = _accumulate(
-            micro_batch, state.non_trainable, len(shard.weights), may_loop
+            micro_batch, state.non_trainable, len(shard.weights), cpu_may_loop
         )
         grads, sums, rows = sum_over_devices(totals)
         grads = divided(grads, sums["loss"].weight)
@@ -151,7 +151,9 @@ def device_key(seed: jax.Array, step: jax.Array, *, training: bool) -> jax.Array
     return jax.random.fold_in(key, 2 * jax.lax.axis_index(AXIS) + int(training))
 
 
-def _accumulate(micro_batch: Callable, non_trainable: Arrays, count: int, may_loop: bool) -> Any:
+def _accumulate(
+    micro_batch: Callable, non_trainable: Arrays, count: int, cpu_may_loop: bool
+) -> Any:
     """Add up what `micro_batch(non_trainable, index)` gives, passing its first along."""
 
     def add(index: Any, carry: tuple[Arrays, Any]) -> tuple[Arrays, Any]:
@@ -160,12 +162,20 @@ def _accumulate(micro_batch: Callable, non_trainable: Arrays, count: int, may_lo
         non_trainable, more = micro_batch(non_trainable, index)
         return non_trainable, optax.tree.add(so_far, more)
 
-    carry = micro_batch(non_trainable, 0)
-    if may_loop and count > 2:
+    def looped(carry: tuple[Arrays, Any]) -> tuple[Arrays, Any]:
         return jax.lax.fori_loop(1, count, add, carry)
-    for index in range(1, count):
-        carry = add(index, carry)
-    return carry
+
+    def unrolled(carry: tuple[Arrays, Any]) -> tuple[Arrays, Any]:
+        for index in range(1, count):
+            carry = add(index, carry)
+        return carry
+
+    first = micro_batch(non_trainable, 0)
+    if count <= 2:
+        return unrolled(first)
+    if cpu_may_loop:
+        return looped(first)
+    return jax.lax.platform_dependent(first, cpu=unrolled, default=looped)
 
 
 def _mean_over_devices(statistics: Arrays, before: Arrays, rows: jax.Array) -> Arrays:

@@ -153,18 +153,18 @@ class Step:
     # What each device runs.
 
     def _pure_step(
-        self, given: ReadOnly, call: Call, *, may_loop: bool = False, may_branch: bool = False
+        self, given: ReadOnly, call: Call, *, cpu_may_loop: bool = False, donated: bool = False
     ) -> PureStep:
         """Wrap the plain step in the extras that were asked for."""
         loss = self._objective.loss_function(call.rows_of, given.others, training=True)
         optimizer = self._optax(given.rates)
-        step = plain_step(loss, optimizer, clip_norm=self._clip_norm, may_loop=may_loop)
+        step = plain_step(loss, optimizer, clip_norm=self._clip_norm, cpu_may_loop=cpu_may_loop)
         if given.sample is not None:
             step = with_anchors(step, loss, given.sample)
         if self._ema is not None:
             step = with_average(step, self._ema)
         if self._skips:
-            step = with_skipping(step, branch=may_branch)
+            step = with_skipping(step, donated=donated)
         return step
 
     def _train(self, state: State, given: ReadOnly, call: Call, **options: bool) -> Any:
@@ -200,13 +200,11 @@ class Step:
 
     def _pmap(self, example: Call, *, training: bool, donate: bool) -> Callable:
         """Return `run(state, given, call) -> (state, metrics)`. Evaluation gives no state."""
-        platform, trace = self._devices.platform, self._tracker.trace(example, training=training)
+        trace = self._tracker.trace(example, training=training)
         on_each_device = functools.partial(self._evaluate)
         if training:
-            may_loop, may_branch = trace.may_loop(platform), donate and platform == "cpu"
-            on_each_device = functools.partial(
-                self._train, may_loop=may_loop, may_branch=may_branch
-            )
+            options = {"cpu_may_loop": trace.may_loop("cpu"), "donated": donate}
+            on_each_device = functools.partial(self._train, **options)
         in_axes = None, None, example.in_axes()
         return self._devices.pmap(on_each_device, in_axes=in_axes, out_axes=None, donate=donate)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,10 @@ _ALONG_AN_AXIS = ("sort", "rev", "cumsum", "cumprod", "cummax", "cummin", "cumlo
 
 @dataclasses.dataclass(frozen=True)
 class Trace:
-    """The forward pass of one micro-batch on one device."""
+    """The forward pass of one micro-batch on one device.
+
+    Where the code depends on the back end, the digest covers all of it. The rest is the CPU's.
+    """
 
     batch: Any  # Shapes and dtypes.
     metrics: dict[str, tuple[int, ...]]  # The shape of the loss's mean and of each metric's.
@@ -90,7 +93,7 @@ def trace(objective: Objective, batch: Any, devices: int, *, training: bool) -> 
         metrics={name: total.shape for name, (total, _) in sums.items()},
         digest=" ".join(digests),
         constants=closed.consts,
-        primitives={x.primitive.name for x in _equations(jaxpr) if x.outvars not in mask},
+        primitives={x.primitive.name for x in _equations(jaxpr, _on_cpu) if x.outvars not in mask},
         operations=_operations(jaxpr),
         compares_rows=_follow_rows(jaxpr, dict.fromkeys(inputs, 0), rows, results, first),
     )
@@ -108,8 +111,11 @@ def digest(closed: Any) -> str:
     lines: list[Any] = [checksum(list(named_arrays(closed.consts).values()))]
     for equation in _equations(closed.jaxpr):
         plain = int, float, tuple, str, jnp.dtype
+        left_out = "name", "branches"  # The branches' own equations follow.
         settings = [
-            repr(x) for k, x in equation.params.items() if k != "name" and isinstance(x, plain)
+            repr(x)
+            for k, x in equation.params.items()
+            if k not in left_out and isinstance(x, plain)
         ]
         settings = [text for text in settings if " at 0x" not in text]
         wiring = list(map(shown, [*equation.invars, *equation.outvars]))
@@ -127,11 +133,30 @@ def sources_of(jaxpr: Any, results: Iterable[Any]) -> set[Any]:
     return needed
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
+def _inside(equation: Any) -> list[Any]:
+    """Return the programs that an equation holds, such as a loop's body."""
+    return list(jaxprs_in_params(equation.params))
+
+
+def _on_cpu(equation: Any) -> list[Any]:
+    """Return the same, but of a `platform_dependent` only the branch that a CPU takes."""
+    for index, platforms in enumerate(equation.params.get("branches_platforms") or ()):
+        if platforms is None or "cpu" in platforms:
+            return [_inside(equation)[index]]
+    return _inside(equation)
+
+
+def _chooses_platform(equation: Any) -> bool:
+    return equation.primitive.name == "platform_index" or bool(
+        equation.params.get("branches_platforms")
+    )
+
+
+def _equations(jaxpr: Any, inside: Callable = _inside) -> Iterator[Any]:
     for equation in jaxpr.eqns:
         yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from _equations(inner)
+        for inner in inside(equation):
+            yield from _equations(inner, inside)
 
 
 def _has_a_users_derivative(equation: Any) -> bool:
@@ -153,8 +178,10 @@ def _operations(jaxpr: Any) -> int:
         elif name == "conv_general_dilated":
             kernel = _shape(equation.invars[1])
             size *= math.prod(kernel) // kernel[equation.params["dimension_numbers"].rhs_spec[0]]
+        elif _chooses_platform(equation):
+            size = 0
         repeats = equation.params["length"] if name == "scan" else 1
-        total += size + repeats * sum(map(_operations, jaxprs_in_params(equation.params)))
+        total += size + repeats * sum(map(_operations, _on_cpu(equation)))
     return total
 
 
@@ -171,9 +198,11 @@ def _follow_rows(jaxpr: Any, axes: dict, rows: int, results: list, statistics: i
         given = [None if isinstance(x, Literal) else axes.get(x) for x in equation.invars]
         if all(axis is None for axis in given) or equation.primitive.name in _COLLECTIVES:
             continue
-        inner = next(jaxprs_in_params(equation.params), None)
-        if inner is not None and equation.primitive.name.endswith(("jit", "_call", "remat2")):
-            within = dict(zip(inner.invars, given, strict=False))
+        inner, chooses = next(iter(_on_cpu(equation)), None), _chooses_platform(equation)
+        is_call = chooses or equation.primitive.name.endswith(("jit", "_call", "remat2"))
+        if inner is not None and is_call:
+            # A choice's first input is the number of its branch.
+            within = dict(zip(inner.invars, given[1:] if chooses else given, strict=False))
             mixed = _follow_rows(inner, within, rows, inner.outvars)
             found = [None if isinstance(x, Literal) else within.get(x) for x in inner.outvars]
         else:

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,8 +10,9 @@ from regression import assert_same, fit, linear, lowered, mlp, snapshot, squared
 
 import jaxtrain as jt
 from jaxtrain._train import _loop, _skipping
-from jaxtrain._train._calls import deal
+from jaxtrain._train._calls import Batches, deal
 from jaxtrain._train._skipping import only_if
+from jaxtrain._train._step import FitStep
 
 
 def least_squares_step(params, x, y, weights, lr, clip=np.inf):
@@ -251,6 +254,48 @@ def test_the_step_lowers_for_accelerators(loops, platform):
     assert "all_reduce" in lowered(loops[0], platform)
 
 
+def test_an_exported_step_is_the_accelerators_own(loops):
+    model = jt.Model("c", nnx.Conv(1, 1, 3, rngs=nnx.Rngs(0)))
+    fit(model, lambda net, batch: jt.Loss(net(batch["x"][..., None]) ** 2), accumulate=4)
+
+    def control_flow(platform):
+        """Count loops, and branches on the data, which turn a condition into an index."""
+        text = lowered(loops[0], platform)
+        indices = set(re.findall(r"(%\d+) = stablehlo.convert .*<i1>\) -> tensor<i32>", text))
+        cases = re.findall(r'"stablehlo.case"\((%\d+)\)', text)
+        return text.count("stablehlo.while"), sum(x in indices for x in cases)
+
+    assert control_flow("cpu") == (0, 1)
+    assert control_flow("cuda") == control_flow("tpu") == (1, 0)
+
+
+def test_only_the_cpus_branch_of_a_choice_of_platform_is_counted():
+    def convolving(x):
+        return jax.lax.conv(x[:, None], jnp.ones((1, 1, 1)), (1,), "SAME")[:, 0]
+
+    def centred(x):
+        return x - x.mean(0)
+
+    def traced(change):
+        def objective(net, batch):
+            return squared_error(net, batch | {"x": change(batch["x"])})
+
+        step = FitStep(linear(), objective, devices=1)
+        source = Batches.of(jt.data.arrays(table(), 16), step.devices)
+        return step.trace(source.example(), training=True)
+
+    def choice(**ways):
+        return traced(lambda x: jax.lax.platform_dependent(x, **ways))
+
+    for own, other in [(convolving, centred), (centred, convolving)]:
+        alone = traced(own)
+        for found in choice(cpu=own, default=other), choice(cuda=other, default=own):
+            assert found.operations == alone.operations
+            assert found.compares_rows == alone.compares_rows == (own is centred)
+            assert found.may_loop("cpu") == (own is centred) and found.may_loop("tpu")
+    assert choice(cpu=centred, default=abs).digest != choice(cpu=centred, default=jnp.sin).digest
+
+
 @pytest.mark.parametrize(("rows", "size"), [(1, 1), (3, 10), (10, 10), (13, 13)])
 @pytest.mark.parametrize("micro_batches", [1, 3])
 def test_dealing_places_each_row_once_in_the_same_micro_batch(rows, size, micro_batches):
@@ -269,6 +314,6 @@ def test_an_accelerators_way_to_skip_a_step_gives_a_cpus_result(monkeypatch):
     train, models = jt.data.arrays(data, 8, shuffle=False), [mlp(), mlp()]
     options = {"train": train, "optimizer": optax.adam(0.01), "ema": 0.9, "clip_norm": 0.5}
     fit(models[0], **options)
-    monkeypatch.setattr(_skipping, "only_if", lambda *given, branch: only_if(*given, branch=False))
+    monkeypatch.setattr(_skipping, "only_if", lambda *x, donated: only_if(*x, donated=False))
     assert fit(models[1], **options).history[-1]["skipped_steps"] == 2
     assert_same(*models, 1e-5)
