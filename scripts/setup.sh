@@ -24,5 +24,7 @@ fi
 
 echo "Installing jaxtrain into $venv with $("$python" --version)" >&2
 "$python" -m venv "$venv"
-"$venv/bin/python" -m pip install --quiet --constraint scripts/constraints.txt --editable '.[dev]' >&2
+# Compiling every module would double the time, and most of them are never imported.
+"$venv/bin/python" -m pip install --quiet --no-compile --constraint scripts/constraints.txt \
+  --editable '.[dev]' >&2
 echo "$wanted" >"$venv/installed"
