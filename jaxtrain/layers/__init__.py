@@ -2,10 +2,11 @@
 
 from jaxtrain.layers._bits import uniform, zeros
 from jaxtrain.layers._convolution import convolve
+from jaxtrain.layers._ctc import ctc_decode, ctc_loss, frames_needed
 from jaxtrain.layers._dropout import Dropout
 from jaxtrain.layers._joining import join
 from jaxtrain.layers._norms import BatchNorm, GroupNorm
 from jaxtrain.layers._pooling import max_pool
 from jaxtrain.layers._recurrent import GRU, LSTM
 
-__all__ = ["GRU", "LSTM", "BatchNorm", "Dropout", "GroupNorm", "max_pool"]
+__all__ = ["GRU", "LSTM", "BatchNorm", "Dropout", "GroupNorm", "ctc_decode", "ctc_loss", "max_pool"]

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxtrain.layers._back_ends import by_back_end
 from jaxtrain.layers._joining import join
 
 # Winograd's F(4, 3), at the points 0, ±1, ±2 and infinity.
@@ -37,11 +38,11 @@ def convolve(
     """
     height, width, inputs, outputs = kernel.shape
     ordinary = strides == dilation == (1, 1) and height % 2 and width % 2
-    if jax.default_backend() == "cpu" and ordinary and kernel.dtype == jnp.float32:
+    if ordinary and kernel.dtype == jnp.float32:
         if inputs == 1 and outputs < _NARROW and height * width <= _MOST_PLACES:
-            return _as_product(x, kernel)
+            return by_back_end(x, kernel, cpu=_as_product, accelerator=_direct)
         if height == 3 and width * inputs * outputs >= _LEAST_FOR_WINOGRAD and x.shape[1] > 4:
-            return _winograd(x, kernel)
+            return by_back_end(x, kernel, cpu=_winograd, accelerator=_direct)
     return _direct(x, kernel, strides, dilation)
 
 

@@ -15,6 +15,7 @@ from flax import nnx
 
 from jaxtrain._base import InputError, check_choice
 from jaxtrain._model import RecurrentState
+from jaxtrain.layers._back_ends import scan
 from jaxtrain.layers._bits import uniform
 
 State = tuple[jax.Array, ...]
@@ -218,58 +219,52 @@ def recur(
     return jnp.concatenate(in_order(jnp.unstack(hidden, axis=1)), axis=-1).swapaxes(0, 1), state
 
 
-def _scan(
-    cell: Cell, xs: jax.Array, kernel: jax.Array, state: State, real: Any, nudges: Any = None
-) -> tuple[jax.Array, State]:
-    # Working the gates out again for the gradient is quicker than storing each of them.
-    cell, transposed = jax.checkpoint(cell, prevent_cse=False), kernel.mT
-
-    def step(state: State, inputs: Any) -> tuple[State, jax.Array]:
-        x, is_real, nudge = inputs
-        from_hidden = _hidden_product(state[0], kernel, transposed)
-        new = cell(state, x, from_hidden if nudge is None else from_hidden + nudge)
-        if is_real is not None:
-            new = jax.tree.map(partial(jnp.where, is_real), new, state)
-        return new, new[0]
-
-    state, hidden = jax.lax.scan(step, state, (xs, real, nudges))
-    return hidden, state
-
-
-@jax.custom_vjp
-def _hidden_product(hidden: jax.Array, kernel: jax.Array, transposed: jax.Array) -> jax.Array:
-    """`hidden @ kernel`. Its gradient is four times quicker on a CPU if the transpose is ready."""
-    return hidden @ kernel
-
-
-_hidden_product.defvjp(
-    lambda hidden, kernel, transposed: (hidden @ kernel, transposed),
-    lambda transposed, d_product: (d_product @ transposed, None, None),
-)
+def _masked(cell: Cell, state: State, x: jax.Array, from_hidden: jax.Array, is_real: Any) -> State:
+    new = cell(state, x, from_hidden)
+    return new if is_real is None else jax.tree.map(partial(jnp.where, is_real), new, state)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _loop(cell: Cell, xs: jax.Array, kernel: jax.Array, state: State, real: Any) -> Any:
-    return _scan(cell, xs, kernel, state, real)
+    """Return the hidden state after each step, and the last state."""
+
+    def step(state: State, inputs: Any) -> tuple[State, jax.Array]:
+        x, is_real = inputs
+        state = _masked(cell, state, x, state[0] @ kernel, is_real)
+        return state, state[0]
+
+    last, hidden = scan(step, state, (xs, real))
+    return hidden, last
 
 
 def _loop_forward(cell: Cell, xs: jax.Array, kernel: jax.Array, state: State, real: Any) -> Any:
-    # The gradient of a zero added to each hidden product is all that the kernel's gradient needs.
-    # An LSTM just adds that product to its input, which then serves as that zero.
-    (hidden, last), pullback = jax.vjp(
-        lambda xs, state, nudges: _scan(cell, xs, kernel, state, real, nudges),
-        xs,
-        state,
-        None if cell is _lstm_cell else jnp.zeros_like(xs),
-    )
-    return (hidden, last), (pullback, jnp.concatenate([state[0][None], hidden[:-1]]))
+    def step(state: State, inputs: Any) -> tuple[State, Any]:
+        x, is_real = inputs
+        from_hidden = state[0] @ kernel
+        return _masked(cell, state, x, from_hidden, is_real), (state, from_hidden)
+
+    last, (before, from_hidden) = scan(step, state, (xs, real))
+    hidden = jnp.concatenate([before[0], last[0][None]])[1:]
+    return (hidden, last), (xs, kernel, real, before, from_hidden)
 
 
 def _loop_backward(cell: Cell, saved: Any, cotangents: Any) -> Any:
-    pullback, previous = saved
-    d_xs, d_state, d_products = pullback(cotangents)
-    d_products = d_xs if d_products is None else d_products
-    return d_xs, jnp.einsum("tdrh,tdrg->dhg", previous, d_products), d_state, None
+    (xs, kernel, real, before, from_hidden), (d_hidden, d_last) = saved, cotangents
+    transposed = kernel.mT  # A CPU is four times quicker if this is ready before the loop.
+
+    def step(d_state: State, inputs: Any) -> tuple[State, Any]:
+        d_output, is_real, *arguments = inputs
+        # Working the gates out again is quicker than storing each of them.
+        _, pullback = jax.vjp(partial(_masked, cell, is_real=is_real), *arguments)
+        d_state, d_x, d_product = pullback((d_state[0] + d_output, *d_state[1:]))
+        d_state = d_state[0] + d_product @ transposed, *d_state[1:]
+        # An LSTM just adds its two products, so they have one gradient.
+        return d_state, (d_x,) if cell is _lstm_cell else (d_x, d_product)
+
+    inputs = d_hidden, real, before, xs, from_hidden
+    d_state, d_products = scan(step, d_last, inputs, reverse=True)
+    d_kernel = jnp.einsum("tdrh,tdrg->dhg", before[0], d_products[-1])
+    return d_products[0], d_kernel, d_state, None
 
 
 _loop.defvjp(_loop_forward, _loop_backward)

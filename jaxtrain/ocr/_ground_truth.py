@@ -7,6 +7,7 @@ from itertools import compress
 import numpy as np
 
 from jaxtrain._base import InputError, note, some
+from jaxtrain.layers import frames_needed
 from jaxtrain.ocr import _ctc
 from jaxtrain.ocr._input._line import Line, widths_of
 from jaxtrain.ocr._recipe import Recipe
@@ -53,7 +54,7 @@ def with_room(texts: Mapping[Line, str], recipe: Recipe) -> list[Line]:
     frames = _ctc.frames_given(network, widths_of(list(texts)), shape, recipe.classes)
 
     def check(line: Line, frames: int) -> Line:
-        needed = _ctc.frames_needed(labels_of(texts[line], recipe))
+        needed = frames_needed(labels_of(texts[line], recipe))
         if not needed:
             return line.failing("has an empty transcription")
         problem = f"has a text too long for its image ({needed} frames needed, {frames} made)"

@@ -22,6 +22,10 @@ def value_and_grads(function, *arguments):
     return jax.jit(jax.grad(score, range(len(arguments)), has_aux=True))(*arguments)
 
 
+def exported(function, platform, *arguments):
+    return jax.export.export(jax.jit(function), platforms=[platform])(*arguments).mlir_module()
+
+
 def assert_close(first, second):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5), first, second)
 
@@ -54,6 +58,23 @@ def test_lstm_has_the_values_and_gradients_of_a_plain_one(direction):
         value_and_grads(lambda layer, x: layer(x, jnp.array(lengths)), layer, x),
         value_and_grads(lambda layer, x: plain_lstm(layer, x, lengths), layer, x),
     )
+
+
+def test_an_accelerators_recurrent_loop_is_unrolled_and_gives_the_same(recurrent, monkeypatch):
+    layer, x = recurrent(direction="both", rngs=nnx.Rngs(0)), RNG.normal(size=(2, 35, 3))
+
+    def run(layer, x):
+        return layer(x, jnp.array([35, 20]))
+
+    sizes = [len(exported(lambda x: run(layer, x), each, x)) for each in ("cpu", "cuda")]
+    assert sizes[1] > 1.5 * sizes[0]
+    on_cpu = value_and_grads(run, layer, x)
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, cpu, default: default(*x))
+    # Another batch size, so that no trace is reused.
+    on_accelerator = value_and_grads(
+        lambda layer, x: layer(x[np.array([0, 1, 0])], np.array([35, 20, 1]))[:2], layer, x
+    )
+    assert_close(on_accelerator, on_cpu)
 
 
 def test_lstm_state_stops_at_each_rows_length():
@@ -182,9 +203,8 @@ def test_each_way_to_convolve_has_xlas_values_and_gradients(image, kernel, way, 
     found = value_and_grads(_convolution.convolve, x, kernel)
     assert_close(found, value_and_grads(plain, x, kernel))
     assert taken.call_count == 1
-    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
-    _convolution.convolve(x, kernel)
-    assert taken.call_count == 1
+    on_cpu, on_tpu = (exported(_convolution.convolve, each, x, kernel) for each in ("cpu", "tpu"))
+    assert on_tpu.count("stablehlo.convolution") == 1 != on_cpu.count("stablehlo.convolution")
 
 
 def test_a_nearly_shut_lstm_gate_still_opens_in_bfloat16():

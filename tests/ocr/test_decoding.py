@@ -4,7 +4,7 @@ import itertools
 import numpy as np
 import pytest
 
-from jaxtrain.ocr._ctc import frames_needed
+from jaxtrain.layers import frames_needed
 from jaxtrain.ocr._decoding import beam_search, greedy
 from jaxtrain.ocr._ngrams import NGrams
 

@@ -1,0 +1,31 @@
+"""Code that differs by back end.
+
+The choice is made when a program is lowered, not when it is traced. So a program that is exported
+for a GPU or TPU is the one that they would get, on whatever machine it was traced.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+# More would save few launches, and take longer to compile.
+_STEPS_IN_A_TURN = 16
+
+
+def by_back_end(*arguments: Any, cpu: Callable, accelerator: Callable) -> Any:
+    """Call one of two functions that give the same result."""
+    return jax.lax.platform_dependent(*arguments, cpu=cpu, default=accelerator)
+
+
+def scan(step: Callable, carry: Any, xs: Any, *, reverse: bool = False) -> Any:
+    """Like `jax.lax.scan`, but unrolled on an accelerator.
+
+    There each turn of a loop launches kernels of its own, to count, to slice and to store. A CPU
+    gains nothing from unrolling.
+    """
+
+    def loop(unroll: int) -> Callable:
+        return lambda carry, xs: jax.lax.scan(step, carry, xs, reverse=reverse, unroll=unroll)
+
+    return by_back_end(carry, xs, cpu=loop(1), accelerator=loop(_STEPS_IN_A_TURN))
