@@ -69,7 +69,7 @@ class Quantiles(Head):
         gaps = _positive(output.outputs[..., 1:]) * np.diff(normal_scores(LEVELS))
         gap, level = np.indices((len(LEVELS) - 1, len(LEVELS)))
         outwards = ((gap < level) * 1.0 - (gap < _MIDDLE)).astype(np.float32)
-        standard = output.outputs[..., :1] + gaps @ outwards
+        standard = output.outputs[..., :1] + jnp.matmul(gaps, outwards, precision="highest")
         return output.loc[..., None] + output.scale[..., None] * standard
 
     def loss(self, output: Output, y: jax.Array, std: jax.Array) -> jax.Array:

@@ -14,7 +14,7 @@ from jaxtrain.forecast._heads import Output
 from jaxtrain.forecast._recipe import Recipe, embedding_size
 from jaxtrain.forecast._windows import Batch
 from jaxtrain.layers import uniform
-from jaxtrain.zoo import Scaled, Window
+from jaxtrain.zoo import Scaled, Window, trait
 
 # A flat window of a series that has moved before is scaled by this share of those moves.
 _SMALLEST_SCALE = 0.3
@@ -106,7 +106,10 @@ class Forecasting(nnx.Module):
             past=self.past(features.past),
             static=self.static(features.static),
         )
-        return jax.tree.map(lambda x: x.astype(self.dtype or jnp.float32), window), scaling
+        cast = jax.tree.map(lambda x: x.astype(self.dtype or jnp.float32), window)
+        if trait(type(self.net), "exact_target"):
+            cast = cast._replace(target=window.target.astype(jnp.float32))
+        return cast, scaling
 
     def _output(self, result: Any, scaling: _Scaling, batch: Batch) -> Output:
         outputs, loc, scale = result if isinstance(result, Scaled) else (result, 0.0, 1.0)

@@ -36,6 +36,7 @@ class Blend(ForecastNet):
         "epochs": 25,
         "patience": 5,
     }
+    exact_target = True
 
     def __init__(
         self, spec: ForecastSpec, *, width: int = 256, dropout: float = 0.2, rngs: nnx.Rngs
@@ -69,7 +70,7 @@ class Blend(ForecastNet):
 
     def __call__(self, window: Window) -> Scaled:
         spec, rows = self.spec, len(window.target)
-        x, observed = (part.astype(jnp.float32) for part in (window.target, window.observed))
+        x, observed = window.target, window.observed.astype(jnp.float32)
         effect: Any = 0.0
         if self.effect:
             behind, effect = jnp.split(self.effect(window), [spec.context], axis=1)
@@ -78,16 +79,16 @@ class Blend(ForecastNet):
         hidden = self._encode(window, jax.lax.stop_gradient(x), jax.lax.stop_gradient(bank))
 
         leads = np.arange(1, spec.horizon + 1)
-        shares = nearness(leads, spec.horizon).astype(np.float32)
+        shares = nearness(leads, spec.horizon)
         weights = self._weights(bank, hidden)
-        by_base = jnp.einsum("rab,ah->rbh", weights.sum(-1), shares)
-        levels = jnp.einsum("rab,ah->rbh", (weights * bank.levels[:, None]).sum(-1), shares)
+        by_base = _by_step(weights.sum(-1).mT, shares)
+        levels = _by_step((weights * bank.levels[:, None]).sum(-1).mT, shares)
         loc = (by_base * bank.bases + levels * bank.growth).sum(1)
 
         log_errors = (jax.lax.stop_gradient(weights) * bank.log_errors).sum((2, 3))
         tried = nearness(np.minimum(leads, self.smoothers.reach), self.smoothers.reach)
         beyond = 0.4 * np.log(np.maximum(leads / self.smoothers.reach, 1))
-        scale = 1.25 * jnp.exp(log_errors @ tried.astype(np.float32) + beyond.astype(np.float32))
+        scale = 1.25 * jnp.exp(_by_step(log_errors, tried) + beyond.astype(np.float32))
 
         fixed = jax.lax.stop_gradient(loc)
         rivals = jax.lax.stop_gradient(bank.bases + bank.levels[..., 3:4] * bank.growth)
@@ -104,7 +105,8 @@ class Blend(ForecastNet):
         decoded = self.decode(hidden).reshape(rows, spec.horizon, _DECODED)
         steps = self.step(jnp.concatenate([decoded, *per_step], -1)) + self.shared(hidden)[:, None]
         outputs = self.output(jnp.concatenate([jax.nn.relu(steps), decoded], axis=-1))
-        wider = 4 * jnp.tanh((outputs[..., -1] + _QUICK * self.log_width[...] @ shares) / 4)
+        log_width = _by_step(_QUICK * self.log_width[...], shares)
+        wider = 4 * jnp.tanh((outputs[..., -1] + log_width) / 4)
         loc += effect + scale * outputs[..., 0]
         return Scaled(outputs[..., :-1].at[..., 0].set(0), loc, scale * jnp.exp(wider))
 
@@ -155,6 +157,11 @@ class _Effect(nnx.Module):
         observed = window.observed
         total = (effect[:, : observed.shape[1]] * observed).sum(1, keepdims=True)
         return _QUICK * (effect - total / jnp.maximum(observed.sum(1, keepdims=True), 1))
+
+
+def _by_step(x: jax.Array, shares: np.ndarray) -> jax.Array:
+    """Interpolate from (..., ANCHORS) to (..., horizon). Rounded weights would not sum to 1."""
+    return jnp.matmul(x, shares.astype(np.float32), precision="highest")
 
 
 def _soft_clip(x: jax.Array) -> jax.Array:

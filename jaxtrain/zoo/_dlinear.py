@@ -19,8 +19,9 @@ class DLinear(ForecastNet):
 
     def __init__(self, spec: ForecastSpec, *, kernel: int = 25, rngs: nnx.Rngs) -> None:
         self.horizon, self.kernel = spec.horizon, kernel
-        self.trend = dense(spec.context, spec.horizon * spec.outputs, rngs, gain=0)
-        self.remainder = dense(spec.context, spec.horizon * spec.outputs, rngs, gain=0)
+        sizes = spec.context, spec.horizon * spec.outputs
+        self.trend = dense(*sizes, rngs, gain=0, precision="highest")
+        self.remainder = dense(*sizes, rngs, gain=0, precision="highest")
 
     def __call__(self, window: Window) -> jax.Array:
         counts = jnp.maximum(self._sums(window.observed), 1)

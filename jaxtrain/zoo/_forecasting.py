@@ -117,6 +117,8 @@ class ForecastNet(nnx.Module):
         default_head: The head, unless the user names one.
         covariates: Which of "known", "calendar", "past" and "static" it reads.
         train_defaults: Training options that suit it, such as `lr` and `batch_size`.
+        exact_target: Get `window.target` in float32 also in mixed-precision training, as a
+            network must that sums or differences it.
 
     Examples:
         >>> class Linear(jt.zoo.ForecastNet):
@@ -137,6 +139,7 @@ class ForecastNet(nnx.Module):
     default_head: ClassVar[str] = "quantiles"
     covariates: ClassVar[tuple[str, ...]] = ()
     train_defaults: ClassVar[Mapping[str, Any]] = {}
+    exact_target: ClassVar[bool] = False
 
     @staticmethod
     def default_context(horizon: int, season: int) -> int:

@@ -31,8 +31,8 @@ class Block(nnx.Module):
         backcast, forecast = jnp.split(self.body(x), [self.back], axis=-1)
         forecast = forecast.reshape(len(x), self.spec.outputs, -1)
         if self.basis:
-            backcast = backcast @ self.basis(self.spec.context).astype(x.dtype)
-            forecast = forecast @ self.basis(self.spec.horizon).astype(x.dtype)
+            backcast = expand(backcast, self.basis(self.spec.context))
+            forecast = expand(forecast, self.basis(self.spec.horizon))
         return backcast, forecast.swapaxes(1, 2)
 
 
@@ -81,6 +81,11 @@ class InterpretableNBeats(ForecastNet):
         """Return the trend and the seasonal part of the forecast."""
         parts = forecasts([self.trend] * self.blocks + [self.seasonality] * self.blocks, window)
         return parts[: self.blocks].sum(0), parts[self.blocks :].sum(0)
+
+
+def expand(coefficients: jax.Array, basis: np.ndarray) -> jax.Array:
+    """Map (..., functions) to (..., steps). A rounded basis would put kinks into smooth curves."""
+    return jnp.matmul(coefficients, basis.astype(coefficients.dtype), precision="highest")
 
 
 def forecasts(blocks: Iterable[Callable], window: Window) -> jax.Array:

@@ -12,7 +12,7 @@ from flax import nnx
 from jaxtrain._base import InputError
 from jaxtrain.zoo._forecasting import ForecastNet, ForecastSpec, Window, flat
 from jaxtrain.zoo._mlp import MLP
-from jaxtrain.zoo._nbeats import doubly_residual
+from jaxtrain.zoo._nbeats import doubly_residual, expand
 
 
 class NHiTS(ForecastNet):
@@ -73,4 +73,4 @@ def _stretch(knots: jax.Array, steps: int) -> jax.Array:
     if count == steps:
         return knots
     distances = np.abs(np.linspace(0, count - 1, steps) - np.arange(count)[:, None])
-    return knots @ np.maximum(1 - distances, 0).astype(knots.dtype)
+    return expand(knots, np.maximum(1 - distances, 0))

@@ -18,6 +18,7 @@ class SeasonalNaive(ForecastNet):
     """
 
     train_defaults: ClassVar[Mapping[str, Any]] = {"lr": 2e-2, "epochs": 5, "refit": False}
+    exact_target = True
 
     def __init__(self, spec: ForecastSpec, *, rngs: nnx.Rngs) -> None:
         self.spec = spec

@@ -4,7 +4,8 @@ A forecast is a *base* (nothing, a drift, or an average of earlier cycles) plus 
 of what the base leaves. That spans the naive, drift, Theta, simple-smoothing and airline methods.
 
 Inside this file time is the first axis and rows are the last, which makes each filter one product
-of matrices.
+of matrices. Those products ask for the highest precision: an accelerator would round a counter's
+values by more than the counter's steps differ.
 """
 
 import dataclasses
@@ -101,8 +102,9 @@ class Smoothers:
         lag = self.spec.season if 2 * self.spec.season <= context else 1
         pairs = observed[lag:] * observed[:-lag]
         memories = np.array([[context], [max(horizon, 4)]])
-        weights = np.exp(-np.arange(context - lag)[::-1] / memories).astype(np.float32)
-        slopes = weights @ (pairs * (x[lag:] - x[:-lag])) / (lag * (weights @ pairs + 0.5))
+        weights = np.exp(-np.arange(context - lag)[::-1] / memories)
+        changes = _filter(weights, pairs * (x[lag:] - x[:-lag]))
+        slopes = changes / (lag * (_filter(weights, pairs) + 0.5))
         times = np.arange(1 - context, horizon + 1, dtype=np.float32)[:, None, None]
         lines = jnp.pad(slopes, ((1, 0), (0, 0))) * times
         return _Family(lines, jnp.ones_like(lines[:, :1]), np.ones((3, horizon)))
@@ -121,7 +123,7 @@ class Smoothers:
 
         def totals(values: jax.Array) -> jax.Array:
             folded = jnp.pad(values, ((pad, 0), (0, 0))).reshape(count, period, -1)
-            summed = jnp.tensordot(weights.astype(np.float32), folded, 1)
+            summed = _filter(weights, folded)
             return summed.reshape(len(memories), -1, x.shape[1])[:, pad : pad + context + horizon]
 
         means, known = _ratio(totals(x * observed), totals(observed))
@@ -137,7 +139,7 @@ class Smoothers:
         # The steep power law picks the last value, however long ago that was.
         last = np.maximum(ages, 1.0) ** -10
         weights = np.stack([last, *(last + np.exp(-np.abs(ages) / m) for m in memories)], axis=1)
-        totals = jnp.tensordot((weights * (ages[:, None] > 0)).astype(np.float32), columns, 1)
+        totals = _filter(weights * (ages[:, None] > 0), columns)
         levels, known = _ratio(totals[:, :, : self.bases], totals[:, :, mask_of])
         # The last level is 0, which leaves the base as it is.
         return jnp.pad(levels, ((0, 0), (0, 1), (0, 0), (0, 0))), known[:, :1]
@@ -152,7 +154,7 @@ class Smoothers:
         origins = np.unique(np.maximum(context - np.round(ages).astype(int), 1))
         leads = np.unique(np.round(np.geomspace(1, self.reach, _LEADS)).astype(int))
         places = origins + leads[:, None] - 1
-        shares = (nearness(leads, self.reach)[..., None] * (places < context)).astype(np.float32)
+        shares = nearness(leads, self.reach)[..., None] * (places < context)
 
         levels, known = self._levels(columns, mask_of, origins)
         later = columns[np.minimum(places, context - 1), None]
@@ -160,7 +162,7 @@ class Smoothers:
         errors = jnp.abs(later[..., : self.bases, :] - levels)
         # Bases are tried at different points, so each is compared with the last value on its own.
         counts, naive, own = (
-            jnp.tensordot(shares, counted * term, 2) for term in (1, errors[:, :, :1, :1], errors)
+            _filter(shares, counted * term, 2) for term in (1, errors[:, :, :1, :1], errors)
         )
         naive = _SMALLEST_ERROR + (naive + 0.5) / (counts + 0.5)
         own = _SMALLEST_ERROR + own / jnp.maximum(counts, 1e-6)
@@ -174,6 +176,11 @@ def nearness(leads: np.ndarray, longest: int) -> np.ndarray:
         return np.full((ANCHORS, len(leads)), 1 / ANCHORS)
     places = (ANCHORS - 1) * np.log(leads) / np.log(longest)
     return np.maximum(1 - np.abs(places - np.arange(ANCHORS)[:, None]), 0)
+
+
+def _filter(weights: np.ndarray, values: jax.Array, axes: int = 1) -> jax.Array:
+    """Sum over the last axes of `weights` and the first of `values`."""
+    return jnp.tensordot(weights.astype(np.float32), values, axes, precision="highest")
 
 
 def _ratio(totals: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:

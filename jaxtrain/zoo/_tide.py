@@ -51,7 +51,7 @@ class TiDE(ForecastNet):
             block(width, width, spec.horizon * decoded, norm=True),
         )
         self.temporal = block(decoded + ahead, temporal_width, spec.outputs)
-        self.skip = dense(spec.context, spec.horizon, rngs)
+        self.skip = dense(spec.context, spec.horizon, rngs, precision="highest")
 
     def __call__(self, window: Window) -> jax.Array:
         known = jnp.concatenate([window.known, window.calendar], axis=-1)
