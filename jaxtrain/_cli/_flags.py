@@ -11,11 +11,19 @@ from typing import Any
 import click
 
 from jaxtrain._cli._config import read_config
-from jaxtrain._cli._output import json_flag
+from jaxtrain._cli._output import as_indices, json_flag
+from jaxtrain._cli._programs import keep_no_programs
 from jaxtrain._parallel import connect_hosts
 from jaxtrain._train import declaration
 
 _ONE_WAY = ("resume", "overwrite", "verbose", "full_batch", "profile")
+_PLACE = (
+    "coordinator",
+    "num_processes",
+    "process_id",
+    "local_device_ids",
+    "coordinator_bind_address",
+)
 
 
 def option_flags(
@@ -56,13 +64,26 @@ def training_flags(command: Callable) -> Callable:
         click.option("--num-processes", type=int, metavar="N", help="How many processes join."),
         click.option("--process-id", type=int, metavar="I", help="Which this one is, from 0."),
         click.option("--distributed", is_flag=True, help="Let JAX find those three by itself."),
+        click.option(
+            "--local-device-ids",
+            metavar="I,...",
+            callback=as_indices,
+            help="This process's GPUs.  [default: all, or one under Slurm or Open MPI]",
+        ),
+        click.option(
+            "--coordinator-bind-address",
+            metavar="HOST:PORT",
+            help="Where process 0 listens.  [default: --coordinator, if that is its address]",
+        ),
     ]
 
     @functools.wraps(command)
     def connected(**given: Any) -> Any:
-        place = [given.pop(name) for name in ("coordinator", "num_processes", "process_id")]
-        if (detect := given.pop("distributed")) or place != [None] * 3:
-            connect_hosts(*place, detect=detect)
+        place = {name: given.pop(name) for name in _PLACE}
+        detect = given.pop("distributed")
+        if detect or any(value is not None for value in place.values()):
+            keep_no_programs()
+            connect_hosts(**place, detect=detect)
         return command(**given)
 
     flags = [threads, *hosts, config, json_flag]

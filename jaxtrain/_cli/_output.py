@@ -1,4 +1,4 @@
-"""What commands print, and the flags that name further outputs."""
+"""What commands print, and the flags that several of them share."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -27,6 +27,12 @@ def file_flag(name: str, check: Callable[[str], Any], help: str) -> Callable:
 
 def plot_flag(what: str) -> Callable:
     return file_flag("--plot", format_of, f"Also draw {what}, as PNG, SVG or PDF.")
+
+
+def as_indices(_: click.Context, __: click.Parameter, text: str | None) -> list[int] | None:
+    if text is not None and not all(part.strip().isdecimal() for part in text.split(",")):
+        raise click.BadParameter("give whole numbers, such as 0,1,2,3.")
+    return None if text is None else [int(part) for part in text.split(",")]
 
 
 def print_json(summary: Mapping[str, Any]) -> None:

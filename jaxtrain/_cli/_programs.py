@@ -29,10 +29,25 @@ def keep_programs() -> None:
 
 def follow_threads() -> None:
     """A program is compiled for a number of threads, which JAX leaves out of its key."""
-    with contextlib.suppress(RuntimeError):
-        if (folder := Path(os.environ.get(_VARIABLE, ""))).parent == cache_folder() / "xla":
-            os.environ[_VARIABLE] = str(folder.with_name(_threads()))
-            sys.modules["jax"].config.update(_VARIABLE.lower(), os.environ[_VARIABLE])
+    if folder := _own_folder():
+        os.environ[_VARIABLE] = str(folder.with_name(_threads()))
+        sys.modules["jax"].config.update(_VARIABLE.lower(), os.environ[_VARIABLE])
+
+
+def keep_no_programs() -> None:
+    """Undo `keep_programs`. Hosts that don't all find the same programs can wait for ever."""
+    if _own_folder():
+        del os.environ[_VARIABLE]
+        sys.modules["jax"].config.update(_VARIABLE.lower(), None)
+
+
+def _own_folder() -> Path | None:
+    """Return the cache's folder, unless the user chose it."""
+    folder = Path(os.environ.get(_VARIABLE, ""))
+    with contextlib.suppress(RuntimeError):  # There may be no home.
+        if folder.parent == cache_folder() / "xla":
+            return folder
+    return None
 
 
 def _threads() -> str:

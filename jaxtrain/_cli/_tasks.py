@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from jaxtrain._base import MissingFileError, note
-from jaxtrain._cli._output import json_flag, print_json, print_summary
+from jaxtrain._cli._output import as_indices, json_flag, print_json, print_summary
 from jaxtrain.experiments import (
     ATTEMPTS,
     DEFAULT_EXPERIMENT,
@@ -51,12 +51,6 @@ def _place(command: Callable) -> Callable:
     return functools.reduce(lambda inner, flag: flag(inner), reversed(flags), command)
 
 
-def _indices(_: click.Context, __: click.Parameter, text: str | None) -> list[int] | None:
-    if text is not None and not all(part.strip().isdecimal() for part in text.split(",")):
-        raise click.BadParameter("give whole numbers, such as 0,1,2,3.")
-    return None if text is None else [int(part) for part in text.split(",")]
-
-
 @click.group()
 def tasks() -> None:
     """Run lists of training tasks, on one machine or many.
@@ -69,7 +63,9 @@ def tasks() -> None:
 @click.argument("file")
 @_place
 @_option("--workers", type=int, help="Train in this many processes.  [default: in this one]")
-@_option("--accelerators", callback=_indices, metavar="I,...", help="Train in one process on each.")
+@_option(
+    "--accelerators", callback=as_indices, metavar="I,...", help="Train in one process on each."
+)
 @_option("--skip-run", is_flag=True, help="Train nothing here, but wait for workers.")
 @_attempts
 @_lease

@@ -1,5 +1,6 @@
 """Devices, with the only `pmap`, and the hosts that share a run."""
 
+from jaxtrain._parallel._connect import connect_hosts
 from jaxtrain._parallel._devices import (
     AXIS,
     DeviceChoice,
@@ -12,7 +13,6 @@ from jaxtrain._parallel._devices import (
 from jaxtrain._parallel._hardware import announce_devices
 from jaxtrain._parallel._hosts import (
     HostSync,
-    connect_hosts,
     from_all_hosts,
     from_leader,
     host_count,

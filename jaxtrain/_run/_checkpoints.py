@@ -55,6 +55,7 @@ class Checkpoints:
         self._damaged: list[int] = []
         self._best: int | None = None
         self._manager: Any = None
+        self._is_waited_for = True
         self._to_close = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -83,6 +84,7 @@ class Checkpoints:
                 f"{number}. Go on from saved.latest(tree), or use another folder."
             )
         self._best = int(number) if best else self._best
+        self._is_waited_for = False
         with self._saving():
             _orbax.write(self._manager, int(number), stored, self._best)
 
@@ -154,9 +156,11 @@ class Checkpoints:
         return False
 
     def _wait(self) -> None:
-        if self._manager is not None:
+        """`fit` comes here at every call, so with no save to end it must touch no file."""
+        if self._manager is not None and not self._is_waited_for:
             with self._saving():
                 _orbax.wait(self._manager, self._series)
+            self._is_waited_for = True
 
     @contextlib.contextmanager
     def _saving(self) -> Iterator[None]:

@@ -14,11 +14,18 @@ from jaxtrain._base import (
     locked,
     plain,
     versions,
-    writing,
 )
 from jaxtrain._run import _orbax, _storage
 from jaxtrain._run._history import Record
-from jaxtrain._run._storage import GrowingFile, children, read_file, run_path, write_file
+from jaxtrain._run._storage import (
+    GrowingFile,
+    changing,
+    children,
+    exists,
+    read_file,
+    run_path,
+    write_file,
+)
 from jaxtrain._version import __version__
 
 FORMAT = 1
@@ -56,12 +63,12 @@ class RunFolder:
         return self.path if _storage.is_bucket(self.path) else Path(self.path)
 
     def holds_run(self) -> bool:
-        return _storage.exists(self._info) and self._info.is_file()
+        return exists(self._info) and self._info.is_file()
 
     def read_info(self) -> dict[str, Any]:
         """Return the content of run.json."""
         if not self.holds_run():
-            problem = "has no run.json" if self.path.exists() else "does not exist"
+            problem = "has no run.json" if exists(self.path) else "does not exist"
             raise MissingFileError(f"{self.name} {problem}. Give a folder that training wrote.")
         try:
             info = json.loads(read_file(self._info))
@@ -82,9 +89,9 @@ class RunFolder:
 
     def has_had_a_checkpoint(self) -> bool:
         """A run that is killed early may have logged some epochs during its first save."""
-        records = read_file(self._history).count(b"\n") if self._history.exists() else 0
+        records = read_file(self._history).count(b"\n") if exists(self._history) else 0
         has_ended = self.read_info()["status"] in ("finished", "interrupted")
-        return (records > 0 and has_ended) or (records > 1 and not self.snapshots.exists())
+        return (records > 0 and has_ended) or (records > 1 and not exists(self.snapshots))
 
     def recorded_devices(self) -> int | None:
         return self.read_info()["devices"] if self.holds_run() else None
@@ -100,7 +107,7 @@ class RunFolder:
         """Raise unless training may go ahead here."""
         if resume and overwrite:
             raise InputError("Give either resume or overwrite, not both.")
-        if not _storage.exists(self.path):
+        if not exists(self.path):
             return
         if not self.path.is_dir():
             raise OccupiedError(f"{self.name} is a file. A run needs a folder.")
@@ -113,7 +120,7 @@ class RunFolder:
             self.read_info()
             return
         for part in (self._history, self.snapshots, self.kept_epochs):
-            if part.exists():
+            if exists(part):
                 raise OccupiedError(
                     f"{self.name} has no run.json, so {part.relative_to(self.path)} may not be "
                     "jaxtrain's to replace. Move it away, or choose another folder."
@@ -129,7 +136,7 @@ class RunFolder:
         if self.holds_run():
             if self.refit.holds_run() and self.refit.read_info()["kind"] == REFIT:
                 self.refit.remove()
-            with writing(self.name):
+            with changing(self.name):
                 _orbax.remove(self.snapshots)
                 _orbax.remove(self.kept_epochs)
                 for file in children(self.tensorboard):
@@ -139,11 +146,11 @@ class RunFolder:
     def remove(self) -> None:
         """Remove the run, and its folder too unless something else is in it."""
         self.clear()
-        with writing(self.name):
+        with changing(self.name):
             self._history.unlink(missing_ok=True)
             self._info.unlink(missing_ok=True)
         for folder in (self.checkpoints, self.tensorboard, self.path):
-            with contextlib.suppress(OSError, ValueError):
+            with contextlib.suppress(OSError, ValueError), _storage.as_os_errors(folder):
                 folder.rmdir()
 
     @contextlib.contextmanager
@@ -154,7 +161,7 @@ class RunFolder:
             yield
             return
         is_new = not self.path.exists()
-        with writing(self.name):
+        with changing(self.name):
             self.path.mkdir(parents=True, exist_ok=True)
         with locked(Path(self.path)) as free:
             if not free:

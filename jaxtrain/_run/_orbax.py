@@ -18,7 +18,7 @@ from jaxtrain._base import LOG, JaxtrainError, StorageError
 from jaxtrain._model import Arrays
 from jaxtrain._parallel import host_count
 from jaxtrain._run import _storage
-from jaxtrain._run._storage import children
+from jaxtrain._run._storage import children, exists
 from jaxtrain.data import checksum
 
 _TRASH = "deleted"
@@ -57,7 +57,7 @@ def read_latest(series: Path) -> tuple[Stored, list[int]]:
         except DamagedError as error:
             failures[untried[-1]] = error
             continue
-        damaged = [number for number in failures if (series / str(number)).exists()]
+        damaged = [number for number in failures if exists(series / str(number))]
         for number in damaged:
             LOG.warning("%s is damaged, so an earlier checkpoint is used.", series / str(number))
         return stored, damaged
@@ -90,7 +90,7 @@ def best_number(series: Path, damaged: Collection[int]) -> int | None:
     """Each checkpoint names the best so far, so one commit covers both."""
     for number in reversed(numbers_in(series)):
         notes = series / str(number) / "notes" / "metadata"
-        if number not in damaged and notes.exists():
+        if number not in damaged and exists(notes):
             with contextlib.suppress(ValueError):
                 return json.loads(_storage.read_file(notes)).get("best")
     return None
@@ -150,8 +150,9 @@ def write(manager: Any, number: int, stored: Stored, best: int | None) -> None:
 
 def wait(manager: Any, series: Path) -> None:
     manager.wait_until_finished()
-    with contextlib.suppress(OSError):
-        (series / _TRASH).rmtree()
+    if not _storage.is_bucket(series):
+        with contextlib.suppress(OSError):
+            (series / _TRASH).rmtree()
 
 
 @contextlib.contextmanager
@@ -208,8 +209,9 @@ def _is_damage(error: BaseException, step: Path) -> bool:
     if _NO_ACCESS.search(str(error)) or not isinstance(error, _DAMAGE):
         return False
     try:  # Orbax passes over some files that it can't open, and then misses what they hold.
-        for file in _files_in(step):
-            file.read_bytes()
+        with _storage.as_os_errors(step):
+            for file in _files_in(step):
+                file.read_bytes()
     except OSError as fault:
         return isinstance(fault, FileNotFoundError)
     return True
@@ -233,7 +235,7 @@ def _files_in(folder: Path) -> Iterator[Path]:
 
 
 def _is_committed(step: Path) -> bool:
-    return (step / _COMMIT).exists() if _storage.is_bucket(step) else bool(children(step))
+    return exists(step / _COMMIT) if _storage.is_bucket(step) else bool(children(step))
 
 
 def _alone(ocp: Any) -> Any:

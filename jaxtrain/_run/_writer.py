@@ -1,19 +1,20 @@
 """Keeping a run on disk while it trains: what a snapshot holds, when to save it, and the logs."""
 
 import contextlib
+import copy
 import dataclasses
 import math
 import time
 from collections.abc import Callable
 from typing import Any
 
-from jaxtrain._base import writing
 from jaxtrain._model import Arrays, under
-from jaxtrain._run import _orbax
+from jaxtrain._run import _orbax, _storage
 from jaxtrain._run._checkpoints import Checkpoints
 from jaxtrain._run._folder import RunFolder, history_line
 from jaxtrain._run._history import Progress, Record
 from jaxtrain._run._orbax import Stored
+from jaxtrain._run._storage import Uploads, changing
 from jaxtrain._run._tensorboard import Board
 
 # A save costs as much as ten epochs of a small model, so quick epochs share one.
@@ -56,6 +57,7 @@ class RunWriter:
     ) -> None:
         self._folder, self._checkpoints = folder, checkpoints
         self._info, self._progress = info, progress
+        self._uploads = Uploads()
         self._saved = self._mark()
         self._opened, self._saved_at = time.monotonic(), -math.inf
         if not progress.step:
@@ -63,7 +65,7 @@ class RunWriter:
         self._write_info(info["status"])
         # A killed run may have logged and kept epochs that its last snapshot does not have.
         self._history = folder.start_history(progress.history)
-        with writing(folder.checkpoints):
+        with changing(folder.checkpoints):
             for epoch in _orbax.numbers_in(folder.kept_epochs):
                 if epoch > progress.epoch:
                     _orbax.remove(folder.kept_epochs / str(epoch))
@@ -79,13 +81,12 @@ class RunWriter:
             self._board.show(name, item, record["step"])
 
     def keep_epoch(self, epoch: int, variables: Arrays) -> None:
-        self._checkpoints._wait()  # Orbax's writers share their state within a process.
         arrays = {f"latest/{name}": array for name, array in variables.items()}
-        self._kept_epochs.save(epoch, Stored(arrays, {}))
+        self._start_saving(self._kept_epochs, epoch, Stored(arrays, {}))
 
     def save_if_due(self, snapshot: Callable[[], Snapshot]) -> None:
         """Start a save if it is time for one. Raises if an earlier one failed."""
-        if self._checkpoints._is_busy() or self._kept_epochs._is_busy():
+        if self._uploads.is_busy() or self._checkpoints._is_busy() or self._kept_epochs._is_busy():
             return
         now = time.monotonic()
         records_saved, *_ = self._saved
@@ -102,6 +103,7 @@ class RunWriter:
             with contextlib.ExitStack() as stack:
                 for each in (self._history, self._board, self._kept_epochs, self._checkpoints):
                     stack.callback(each.close)
+                stack.callback(self._uploads.wait)
                 if snapshot is not None:
                     self._save(snapshot)
         except BaseException:
@@ -112,10 +114,27 @@ class RunWriter:
 
     def _save(self, snapshot: Snapshot) -> None:
         if self._mark() != self._saved:
-            self._kept_epochs._wait()  # So that no snapshot comes before an epoch that it follows.
             self._number += 1
-            self._checkpoints.save(self._number, snapshot.stored())
+            self._start_saving(self._checkpoints, self._number, snapshot.stored())
             self._saved, self._saved_at = self._mark(), time.monotonic()
+
+    def _start_saving(self, series: Checkpoints, number: int, stored: Stored) -> None:
+        # Orbax's writers share their state within a process, and no snapshot may come before an
+        # epoch that it follows.
+        self._uploads.wait()
+        self._checkpoints._wait()
+        self._kept_epochs._wait()
+        if not _storage.is_bucket(self._folder.path):
+            series.save(number, stored)
+            return
+        # Orbax waits for requests before it goes into the background, so here that has a thread too.
+        frozen = Stored(stored.arrays, copy.deepcopy(stored.notes))
+
+        def upload() -> None:
+            series.save(number, frozen)
+            series._wait()
+
+        self._uploads.start(upload)
 
     def _mark(self) -> tuple[int, ...]:
         progress = self._progress

@@ -17,12 +17,14 @@ from regression import assert_same, fit, mlp
 from series import weekly_sales
 
 import jaxtrain as jt
-from jaxtrain._parallel._hosts import SECONDS_TO_NOTICE_A_DEATH
+from jaxtrain._parallel._connect import SECONDS_TO_NOTICE_A_DEATH
 
+PACKAGES = Path(jt.__file__).parents[1]
 FORECAST = (
     "forecast train sales.csv --horizon 7 --model series:Linear --batch-size 10 "
     "--steps-per-epoch 5 --gradient scott --json"
 )
+FIRST_OF_TWO = "--coordinator 127.0.0.1:1 --num-processes 2 --process-id 0"
 SCRIPT = """
 import sys, numpy as np, jaxtrain as jt
 *_, address, _, count, _, me = sys.argv
@@ -49,24 +51,35 @@ def evaluate(_):
 run = fit(model, train=[table(8, int(me))], evaluate=evaluate, stopper=jt.EarlyStopping("val_cer"))
 assert run.stopped_early and len(run.history) == 1
 """
+CACHED = """
+import sys, jax, jaxtrain as jt
+*_, address, _, count, _, me = sys.argv
+jax.config.update("jax_compilation_cache_dir", "cache")
+jt.connect_hosts(address, int(count), int(me), coordinator_bind_address=address)
+jax.jit(jax.numpy.sin)(1.0)
+"""
 
 
 @contextlib.contextmanager
-def hosts(line, program=("-m", "jaxtrain")):
+def hosts(line, program=("-m", "jaxtrain"), folders=(".", "."), without=()):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         place = f"--coordinator 127.0.0.1:{free.getsockname()[1]} --num-processes 2 --process-id"
     environment = os.environ | {
         "JAX_NUM_CPU_DEVICES": "2",
-        "PYTHONPATH": str(Path(__file__).parents[1]),
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), str(PACKAGES)]),
     }
+    environment = {name: value for name, value in environment.items() if name not in without}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     words = line.split() if isinstance(line, str) else line
     processes = [
         subprocess.Popen(
-            [sys.executable, *program, *words, *place.split(), me], env=environment, **pipes
+            [sys.executable, *program, *words, *place.split(), me],
+            env=environment,
+            cwd=folder,
+            **pipes,
         )
-        for me in "01"
+        for me, folder in zip("01", folders, strict=True)
     ]
     try:
         yield processes
@@ -87,11 +100,14 @@ def assert_same_history(first, second):
         assert one == pytest.approx(two, rel=1e-3)
 
 
-def test_two_hosts_forecast_like_one_and_only_the_first_speaks(jaxtrain):
+def test_two_hosts_forecast_like_one_and_only_the_first_speaks(jaxtrain, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("home").absolute()))
     weekly_sales().to_csv("sales.csv", index=False)
     line = f"{FORECAST} --epochs 4 --monitor mase --strata series --no-refit"
-    with hosts(f"{line} --out two") as processes:
-        (summary, _), silent = finish(processes)
+    with hosts(f"{line} --out two", without=["JAX_COMPILATION_CACHE_DIR"]) as processes:
+        (summary, told), silent = finish(processes)
+    assert "Training on 4 CPU devices, in 2 processes." in told and "Warning" not in told
+    assert not list(Path("home").rglob("*-cache"))  # Each host would have its own.
     assert json.loads(summary)["best_epoch"] == jaxtrain(f"{line} --out one").json["best_epoch"]
     assert silent == ("", "")
     assert_same_history("one", "two")
@@ -147,12 +163,29 @@ def test_a_script_starts_from_the_first_hosts_parameters_and_weighs_its_metrics(
     assert "first batches of train differ" in warnings and "differently in different" in warnings
 
 
+@pytest.mark.one_python
+@pytest.mark.parametrize("folders", [("a", "a"), ("a", "b")])
+def test_a_compilation_cache_is_used_only_if_the_hosts_share_it(jaxtrain, folders):
+    for folder in folders:
+        Path(folder).mkdir(exist_ok=True)
+    with hosts("", ("-c", CACHED), folders) as processes:
+        (_, first), (_, second) = finish(processes)
+    is_shared = folders[0] == folders[1]
+    assert any(Path("a/cache").glob("*-cache")) == is_shared
+    assert ("cache is off" in first) != is_shared and "cache is off" not in second
+    assert not list(Path().rglob(".jaxtrain-*"))
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("--coordinator 127.0.0.1:1", "Give all of"),
         ("--coordinator 127.0.0.1 --num-processes 2 --process-id 0", "HOST:PORT"),
         ("--coordinator 127.0.0.1:1 --num-processes 2 --process-id 2", "counts from 0"),
+        ("--local-device-ids 0,1", "Give all of"),
+        (f"{FIRST_OF_TWO} --local-device-ids 1,1", "each once"),
+        (f"{FIRST_OF_TWO} --local-device-ids all", "such as 0,1,2,3"),
+        (f"{FIRST_OF_TWO} --coordinator-bind-address 127.0.0.1", "bind address must be"),
     ],
 )
 def test_a_wrong_place_is_refused_before_anything_is_contacted(jaxtrain, flags, message):

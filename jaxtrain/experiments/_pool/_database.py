@@ -1,5 +1,6 @@
 """Reaching the pool's database, without ever showing its password."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable
@@ -9,7 +10,8 @@ from urllib.parse import quote
 
 import sqlalchemy as sql
 
-from jaxtrain._base import InputError, StorageError, missing_extra, writing
+from jaxtrain._base import LOG, InputError, StorageError, missing_extra, writing
+from jaxtrain.experiments._pool._disks import network_file_system
 
 FILE = "pool.sqlite"
 _SECONDS_TO_RETRY = 60.0
@@ -29,6 +31,14 @@ class Database:
         self.kind = self._url.get_backend_name()
         self._engine: tuple[int, sql.Engine] | None = None
         self._has_answered = False
+        self._network = network_file_system(self.file) if self.file else None
+        if self._network:
+            LOG.warning(
+                "The SQLite pool %s is on a network disk (%s), where workers on two machines can "
+                "corrupt it. Keep them on one machine, or use PostgreSQL (--url, url=).",
+                self.file,
+                self._network,
+            )
 
     @property
     def file(self) -> Path | None:
@@ -76,6 +86,16 @@ class Database:
                 advice = "the file and its folder" if self.file else "the URL and the server"
                 raise StorageError(f"The pool at {self} can't be used ({reason}). Check {advice}.")
             time.sleep(0.05 if self.file else 0.5)
+
+    def choose_journal(self, connection: sql.Connection) -> None:
+        """With SQLite's write-ahead log, readers never wait. But it needs shared memory."""
+        if self.file is None:
+            return
+        # The mode is stored in the file, and can't be changed while others have that open.
+        with contextlib.suppress(sql.exc.OperationalError):
+            connection.exec_driver_sql(
+                f"PRAGMA journal_mode={'DELETE' if self._network else 'WAL'}"
+            )
 
     def close(self) -> None:
         if self._engine is not None:

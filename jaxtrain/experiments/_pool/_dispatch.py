@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from jaxtrain._base import WaitingError, note
+from jaxtrain.experiments._pool._slurm import is_job_ending
 from jaxtrain.experiments._pool._states import STATES, UNFINISHED
 from jaxtrain.experiments._pool._worker import Worker
 from jaxtrain.experiments._processes import ProcessDiedError, Processes
@@ -91,6 +92,10 @@ class Sender:
                         raise
                     self._worker.reap(dead=name)
 
+    @property
+    def is_waiting_for_own_processes(self) -> bool:
+        return isinstance(self._executor, Processes) and bool(self._out)
+
     def close(self, *, finished: bool) -> None:
         if not finished:
             for future, _ in self._out.values():
@@ -116,7 +121,9 @@ def see_through(
                 return
             warned = warned or worker.warn_of_foreign(left)
             due = [row for row in left if row.state != "running"]
-            if sender is not None:
+            if run and is_job_ending():
+                _leave_for_another_job(sender, len(left))
+            elif sender is not None:
                 sender.collect()
                 sender.send([row.id for row in due])
             elif run and _run_here(worker, due, counts, watch):
@@ -125,6 +132,18 @@ def see_through(
     finally:
         if sender is not None:
             sender.close(finished=finished)
+
+
+def _leave_for_another_job(sender: Sender | None, count: int) -> None:
+    """Raise, once this job's other processes have saved their tasks and handed them back."""
+    if sender is not None:
+        sender.collect()
+        if sender.is_waiting_for_own_processes:
+            return
+    raise WaitingError(
+        f"This Slurm job is about to end, with {count} tasks unfinished. They stay in the pool, "
+        "and the same call in a new job resumes them."
+    )
 
 
 def _run_here(worker: Worker, due: Sequence[Any], counts: Any, watch: Watch) -> bool:

@@ -82,5 +82,9 @@ def _raise_in(thread: Any, by_signal: bool) -> None:
     if by_signal:  # Which also ends a sleep, or a wait for a child process.
         signal.pthread_kill(thread.ident, _SIGNAL)
     else:
-        ident, error = ctypes.c_ulong(thread.ident), ctypes.py_object(LeaseLost)
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, error)
+        raise_in_thread(thread, LeaseLost)
+
+
+def raise_in_thread(thread: Any, kind: type[BaseException]) -> None:
+    """The exception comes as soon as that thread runs Python code."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(kind))

@@ -161,7 +161,10 @@ class Pool:
         return self.database.run(lambda connection: list(connection.execute(query)))
 
     def _set_up(self) -> None:
-        if not self._is_ready and (found := self.database.run(_create_tables)) > FORMAT:
+        if self._is_ready:
+            return
+        self.database.run(self.database.choose_journal)
+        if (found := self.database.run(_create_tables)) > FORMAT:
             raise InputError(
                 f"{self.database} has pool format {found}, but this jaxtrain ({__version__}) "
                 f"reads up to format {FORMAT}. Upgrade jaxtrain."
@@ -187,7 +190,6 @@ def _create_tables(connection: sql.Connection) -> int:
 @contextlib.contextmanager
 def _alone(connection: sql.Connection) -> Iterator[None]:
     if connection.dialect.name == "sqlite":
-        connection.exec_driver_sql("PRAGMA journal_mode=WAL")  # Readers then never wait.
         yield
         return
     # PostgreSQL's IF NOT EXISTS can still collide with another session's.

@@ -7,9 +7,18 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from jaxtrain._base import InputError, InputTypeError, PathLike, check_count, check_number, some
+from jaxtrain._base import (
+    InputError,
+    InputTypeError,
+    PathLike,
+    check_count,
+    check_number,
+    note,
+    some,
+)
 from jaxtrain.experiments._experiment import DEFAULT_EXPERIMENT, DEFAULT_ROOT
 from jaxtrain.experiments._pool._dispatch import Watch, see_through
+from jaxtrain.experiments._pool._slurm import is_job_ending, take_share_of_gpus
 from jaxtrain.experiments._pool._states import LOCAL, PHASES, UNFINISHED, call_of, stored_call
 from jaxtrain.experiments._pool._worker import Worker
 from jaxtrain.experiments._processes import Processes
@@ -116,12 +125,16 @@ class PoolTrainer(Trainer):
     ) -> int:
         """Run any tasks of the pool, in either phase, and return how many attempts that took.
 
+        In a Slurm job it takes its share of the node's GPUs, if JAX has not started yet, and hands
+        its task back and returns a minute before the time limit.
+
         Args:
             train_func: Replaces the one that the tasks were added with.
             end_train_func: Likewise.
             wait: Stay until every task is done or has failed, rather than until none is free.
             **keywords: Replace those that the tasks were added with.
         """
+        take_share_of_gpus()
         functions = train_func or self._train_func, end_train_func or self._end_train_func
         own = {
             phase: Work(function, keywords)
@@ -141,6 +154,9 @@ class PoolTrainer(Trainer):
             if worker.run_one():
                 count += 1
                 continue
+            if is_job_ending():
+                note("This Slurm job is about to end, so its worker stops.", self._progress)
+                return count
             if worker.unfit:
                 reason = next(iter(worker.unfit.values()))
                 raise InputError(f"{len(worker.unfit)} tasks were left for other workers. {reason}")

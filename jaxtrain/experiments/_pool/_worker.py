@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from jaxtrain._base import InputError, MissingFileError, beside, link_tree, locked, note
 from jaxtrain.experiments._experiment import Experiment
 from jaxtrain.experiments._pool._lease import Lease, LeaseLost
+from jaxtrain.experiments._pool._slurm import OutOfTime, is_job_ending, stopping_in_time
 from jaxtrain.experiments._pool._states import LOCAL, PHASES, call_of, work_from
 from jaxtrain.experiments._recorder import Recorder
 from jaxtrain.experiments._running import Work, attempt
@@ -61,7 +62,9 @@ class Worker:
         return [phase for phase, work in self.own.items() if work.function or self.is_the_caller]
 
     def run_one(self, id: str | None = None) -> bool:
-        """Claim a task and run one phase of it. Returns False if there was none to claim."""
+        """Claim a task and run one phase of it. Returns False if none was claimed."""
+        if is_job_ending():
+            return False
         token, asked = self.name + uuid.uuid4().hex, time.time()
         who = f"{socket.gethostname()}:{os.getpid()}"
         row = self.pool.claim(
@@ -71,7 +74,7 @@ class Worker:
             return False
         lease = Lease(partial(self.pool.renew, token, self.lease), self.lease, asked)
         try:
-            with lease.kept():
+            with lease.kept(), stopping_in_time():
                 state, failure = self._run(row, lease)
             counters = (
                 {"attempts": 0, "phase": state} if state == "part_done" and not failure else {}
@@ -80,6 +83,9 @@ class Worker:
                 raise LeaseLost
         except LeaseLost:
             _LOG.warning("Task %s was given up, because its lease was lost.", row.id)
+        except OutOfTime:
+            self.pool.release(token, row.phase, attempts=row.attempts - 1)
+            note(f"Task {row.id} goes back to the pool, to be resumed.", self.progress)
         except BaseException as error:
             # The task is not to blame, so this attempt does not count.
             self.pool.release(token, row.phase, attempts=row.attempts - 1)
