@@ -48,3 +48,22 @@ def test_a_recogniser_compiles_in_its_first_epoch_only(compilations):
     compilations.clear()
     recognizer.predict([image for image, _ in lines[:3]])
     assert compilations == []
+
+
+def test_a_further_forecaster_of_the_same_shapes_compiles_nothing(compilations):
+    def forecast(seed):
+        series = 50 * seed + np.random.default_rng(seed).normal(size=40)
+        forecaster = jt.forecast.train(series, horizon=2, epochs=2, seed=seed, progress=False)
+        return forecaster.predict(series)["forecast"].mean()
+
+    forecast(1)
+    compilations.clear()
+    assert forecast(2) == pytest.approx(100, abs=3)
+    assert not any(compilations)
+
+
+def test_a_further_recogniser_of_the_same_shapes_compiles_nothing(compilations):
+    jt.ocr.train(glyph_lines(8), valid=glyph_lines(2), epochs=1, **QUICK)
+    compilations.clear()
+    jt.ocr.train(glyph_lines(8), valid=glyph_lines(2), epochs=2, seed=1, **QUICK | {"lr": 0.1})
+    assert not any(compilations)

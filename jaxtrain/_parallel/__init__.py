@@ -20,3 +20,4 @@ from jaxtrain._parallel._hosts import (
     on_leader,
     wait_for_all_hosts,
 )
+from jaxtrain._parallel._programs import jit, short_run

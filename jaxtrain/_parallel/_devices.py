@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxtrain._base import InputError, OutOfMemoryError, check_count
 from jaxtrain._parallel._hosts import from_all_hosts, host_count, host_lost
+from jaxtrain._parallel._programs import Program
 
 AXIS = "devices"
 
@@ -40,16 +41,22 @@ class Devices:
     def __len__(self) -> int:
         return len(self.local)
 
-    def pmap(self, function: Callable, *, in_axes: Any, out_axes: Any, donate: bool) -> Callable:
+    def pmap(
+        self, function: Callable, *, in_axes: Any, out_axes: int | None, donate: bool
+    ) -> Callable:
         """Map `function` over the devices, donating its first argument if asked."""
-        return jax.pmap(
-            function,
-            AXIS,
-            in_axes=in_axes,
-            out_axes=out_axes,
-            devices=self._everyone,
-            donate_argnums=(0,) if donate else (),
-        )
+
+        def transform(of_leaves: Callable, arguments: tuple, donated: range) -> Callable:
+            return jax.pmap(
+                of_leaves,
+                AXIS,
+                in_axes=_for_each_leaf(in_axes, arguments),
+                out_axes=out_axes,
+                devices=self._everyone,
+                donate_argnums=donated,
+            )
+
+        return Program(function, transform, donate=donate)
 
     def replicate(self, tree: Any, *, copy: bool = True) -> Any:
         """Put a pytree on every device. With `copy`, each leaf is safe to donate."""
@@ -80,6 +87,17 @@ def explaining_device_errors(accumulate: int) -> Iterator[None]:
         if host_count() > 1 and any(word in text for word in ("Gloo", "NCCL", "UNAVAILABLE")):
             raise host_lost(error) from error
         raise
+
+
+def _for_each_leaf(axes: Any, arguments: tuple) -> tuple[int | None, ...]:
+    """In `axes`, one 0 or None may stand for a whole part of the arguments."""
+    found: list[int | None] = []
+
+    def add(axis: int | None, part: Any) -> None:
+        found.extend(axis for _ in jax.tree.leaves(part))
+
+    jax.tree.map(add, axes, arguments, is_leaf=lambda axis: axis is None)
+    return tuple(found)
 
 
 def _choose(choice: DeviceChoice) -> list[Any]:

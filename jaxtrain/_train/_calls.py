@@ -48,7 +48,9 @@ class Call:
 
     def batch_shapes(self) -> Any:
         """Return the shapes of the batch that the objective gets."""
-        inputs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[3:], x.dtype), self.inputs)
+        inputs = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape[3:], jax.typeof(x).dtype), self.inputs
+        )
         return jax.eval_shape(self.gather, self.data, inputs)
 
 

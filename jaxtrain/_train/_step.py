@@ -23,6 +23,7 @@ from jaxtrain._parallel import (
     Devices,
     first_replica,
     host_count,
+    jit,
     sum_over_devices,
     to_host,
 )
@@ -203,7 +204,7 @@ class Step:
         trace = self._tracker.trace(example, training=training)
         on_each_device = functools.partial(self._evaluate)
         if training:
-            options = {"cpu_may_loop": trace.may_loop("cpu"), "donated": donate}
+            options: dict[str, Any] = {"cpu_may_loop": trace.may_loop("cpu"), "donated": donate}
             on_each_device = functools.partial(self._train, **options)
         in_axes = None, None, example.in_axes()
         return self._devices.pmap(on_each_device, in_axes=in_axes, out_axes=None, donate=donate)
@@ -287,7 +288,7 @@ class Step:
             return jax.tree.map(lambda x: jnp.array(x, dtype=jnp.result_type(x)), result)
 
         if function not in self._compiled:
-            self._compiled[function] = jax.jit(run, out_shardings=self._devices.replicated)
+            self._compiled[function] = jit(run, out_shardings=self._devices.replicated)
         return self._compiled[function](self._sample, *arguments)
 
     # An ensemble's state has its members on a first axis. `EnsembleStep` overrides these five.

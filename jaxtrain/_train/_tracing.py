@@ -75,7 +75,8 @@ def trace(objective: Objective, batch: Any, devices: int, *, training: bool) -> 
         return jax.grad(total)({x: arrays[0][x] for x in objective.pure.model.get_parameters()})
 
     rows, called = count_rows(batch), len(objective.pure.called)
-    given = jax.ShapeDtypeStruct((rows,), float), objective.current_arrays(), jax.random.key(0)
+    weights = jax.ShapeDtypeStruct((rows,), jnp.result_type(float))
+    given = weights, objective.current_arrays(), jax.random.key(0)
     make = jax.make_jaxpr(forward, axis_env=[(AXIS, devices)], return_shape=True)
     closed, (statistics, loss, sums) = make(batch, *given, jnp.int32(0))
     if len(objective.pure.called) > called:  # Their arrays were constants this time.

@@ -12,7 +12,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from jaxtrain._base import LOG, InputError
 from jaxtrain._model import Arrays
-from jaxtrain._parallel import AXIS, first_replica, sum_over_devices
+from jaxtrain._parallel import AXIS, first_replica, jit, sum_over_devices
 from jaxtrain._train._calls import Batches, deal
 from jaxtrain._train._objective import LossFunction, Objective, divided, weight_by_row
 from jaxtrain._train._plain_step import Gradient, PureStep, Shard, State
@@ -169,6 +169,6 @@ def _loss_weights(
     if any(needed[: len(jax.tree.leaves(changing))]) or not any(needed):
         return None
     # The compiler drops the network, which the weights don't need.
-    run, given = jax.jit(jaxpr_as_fun(traced)), jax.tree.leaves((changing, data))
+    run, given = jit(jaxpr_as_fun(traced)), jax.tree.leaves((changing, data))
     weights = [np.asarray(run(*given, each[None])[0][0]) for each in chunks]
     return np.stack(weights)[real != 0].astype(float)

@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 
 from jaxtrain._base import InputError
+from jaxtrain._parallel import jit
 from jaxtrain._train import Loss
 from jaxtrain.layers import ctc_loss
 
@@ -27,7 +28,7 @@ def frames_given(
     distinct, places = np.unique(widths, return_inverse=True)
     size = (_WIDTHS_AT_ONCE, shape[0], -(-int(distinct[-1]) // 16) * 16, shape[1])
 
-    @jax.jit  # The compiler drops all but the arithmetic on the widths.
+    @jit  # The compiler drops all but the arithmetic on the widths.
     def count(widths: jax.Array) -> jax.Array:
         result = nnx.clone(net)(jnp.zeros(size), widths)
         found = jax.tree.map(jnp.shape, result)

@@ -1,0 +1,138 @@
+"""Compiling a program quickly, and only once in a process.
+
+JAX knows a compiled program by the Python function that it came from, and every run makes new
+functions. Here a program is known by what it computes, so a further run of the same shapes traces
+its step again but compiles nothing.
+"""
+
+import contextlib
+import contextvars
+import hashlib
+import numbers
+import os
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+_MOST_PROGRAMS = 64  # A recogniser takes about 20.
+_RECENT: dict[Hashable, Callable] = {}  # The one that was used longest ago is first.
+_LOCK = threading.Lock()
+# A kept program reaches its function through this, so that it holds on to no model and no data.
+_FUNCTION: contextvars.ContextVar[Callable] = contextvars.ContextVar("function")
+_IS_SHORT = contextvars.ContextVar("is_short", default=False)
+
+Transform = Callable[[Callable, tuple, range], Callable]
+"""`transform(function, arguments, donated)` applies `jit` or `pmap` to a function of leaves."""
+
+
+class Program:
+    """A function under `jit` or `pmap`, which shares its compiled code with any that is equal.
+
+    With `donate`, it may write over its first argument.
+    """
+
+    def __init__(self, function: Callable, transform: Transform, *, donate: bool = False) -> None:
+        self._function, self._transform, self._donate = function, transform, donate
+        self._by_shapes: dict[Hashable, Callable] = {}
+        self._result_trees: dict[Hashable, Any] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        leaves, tree = jax.tree.flatten(arguments)
+        is_traced = any(isinstance(x, jax.core.Tracer) for x in leaves)
+        shapes = is_traced, _IS_SHORT.get(), tree, *map(jax.typeof, leaves)
+
+        def of_leaves(*leaves: Any) -> list[Any]:
+            result = self._function(*jax.tree.unflatten(tree, leaves))
+            results, self._result_trees[shapes] = jax.tree.flatten(result)
+            return results
+
+        token = _FUNCTION.set(of_leaves)
+        try:
+            if shapes not in self._by_shapes:
+                donated = range(len(jax.tree.leaves(arguments[0])) if self._donate else 0)
+                run = self._transform(lambda *x: _FUNCTION.get()(*x), arguments, donated)
+                # A `pmap` across processes must be called directly, or it sums within each one.
+                if jax.process_count() == 1 and not is_traced:
+                    run = _earliest_like(run, leaves, donated)
+                self._by_shapes[shapes] = run
+            results = self._by_shapes[shapes](*leaves)
+        finally:
+            _FUNCTION.reset(token)
+        return self._result_trees[shapes].unflatten(results)
+
+
+def jit(function: Callable, **options: Any) -> Program:
+    return Program(function, lambda of_leaves, *_: jax.jit(of_leaves, **options))
+
+
+@contextlib.contextmanager
+def short_run() -> Iterator[None]:
+    """Here a CPU's code is not optimised. It compiles four times as fast, and runs half as fast."""
+    token = _IS_SHORT.set(True)
+    try:
+        yield
+    finally:
+        _IS_SHORT.reset(token)
+
+
+def _earliest_like(fresh: Callable, leaves: list[Any], donated: range) -> Callable:
+    traced, options = jax.make_jaxpr(fresh)(*leaves), _cpu_options()
+    if options:  # `pmap` takes none itself.
+        fresh = jax.jit(fresh, donate_argnums=donated, compiler_options=options)
+    key = _key(traced), *options.items()
+    with _LOCK:
+        found = _RECENT[key] = _RECENT.pop(key, fresh)
+        if len(_RECENT) > _MOST_PROGRAMS:
+            del _RECENT[next(iter(_RECENT))]
+    return found
+
+
+def _cpu_options() -> dict[str, Any]:
+    """Whatever XLA_FLAGS has set is left alone."""
+    if jax.default_backend() != "cpu":
+        return {}
+    options: dict[str, Any] = {}
+    if jax.__version__.startswith("0.10."):  # Later releases have no such option.
+        # The older code generator is as good, in half the time and with far less memory.
+        options["xla_cpu_use_fusion_emitters"] = False
+    if _IS_SHORT.get():
+        options |= {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+    return {name: x for name, x in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
+
+
+def _key(part: Any) -> Hashable:
+    """Return a value that is equal only for equal parts of a traced program."""
+    if isinstance(part, Jaxpr | ClosedJaxpr):
+        return _program_key(getattr(part, "jaxpr", part)), _key(getattr(part, "consts", ()))
+    if isinstance(part, tuple | list):
+        return tuple(map(_key, part))
+    if isinstance(part, jax.Array) and jax.dtypes.issubdtype(part.dtype, jax.dtypes.prng_key):
+        return part.dtype, _key(jax.random.key_data(part))
+    if isinstance(part, np.ndarray | jax.Array):
+        return part.dtype, part.shape, hashlib.sha256(np.asarray(part).tobytes()).digest()
+    if isinstance(part, numbers.Number):  # In Python, 0.0 is equal to -0.0 and to False.
+        return type(part), repr(part)
+    return part if isinstance(part, Hashable) else object()
+
+
+def _program_key(jaxpr: Any) -> Hashable:
+    places: dict[Any, int] = {}
+
+    def wires(variables: Any) -> Hashable:
+        return tuple(
+            (x.aval, _key(x.val) if isinstance(x, Literal) else places.setdefault(x, len(places)))
+            for x in variables
+        )
+
+    parts = [wires(jaxpr.constvars), wires(jaxpr.invars)]
+    for equation in jaxpr.eqns:
+        settings = equation.params
+        if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+            settings = {"call_jaxpr": settings["call_jaxpr"]}  # Any gradient is already taken.
+        ends = wires(equation.invars), wires(equation.outvars)
+        parts.append((equation.primitive, _key(list(settings.items())), ends))
+    return *parts, wires(jaxpr.outvars)

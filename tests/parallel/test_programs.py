@@ -1,0 +1,62 @@
+"""Equal programs share their compiled code, and programs that differ in anything don't."""
+
+import gc
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxtrain._parallel import _programs, jit
+
+A, B = np.float32([1, 2]), np.float32([3, 5])
+
+
+def last_differs(value):
+    table = np.zeros(10_000, np.float32)
+    table[-1] = value
+    return lambda a, b: jax.jit(lambda a: a + jnp.sum(table))(a)
+
+
+def from_the_host(value):
+    return lambda a, b: jax.pure_callback(lambda x: x + np.float32(value), a, a)
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        (lambda a, b: a + 1, lambda a, b: b + 1),
+        (lambda a, b: a - b, lambda a, b: b - a),
+        [lambda a, b, zero=zero: jnp.copysign(a, zero) for zero in (0.0, -0.0)],
+        (lambda a, b: a**2, lambda a, b: a**3),
+        (lambda a, b: {"x": a + 1}, lambda a, b: {"y": a + 1}),
+        (last_differs(1), last_differs(2)),
+        (from_the_host(1), from_the_host(2)),
+        [lambda a, b, key=jax.random.key(x): jax.random.normal(key, a.shape) for x in (0, 1)],  # noqa: B008
+    ],
+)
+def test_programs_that_are_nearly_equal_give_their_own_results(pair):
+    for function in pair:
+        jax.tree.map(np.testing.assert_allclose, jit(function)(A, B), function(A, B))
+
+
+def test_a_kept_program_holds_on_to_nothing_that_its_function_did():
+    class Data:
+        factor = 7
+
+    def use(data):
+        jit(lambda a: a * data.factor)(A)
+        return weakref.ref(data)
+
+    data = use(Data())
+    gc.collect()
+    assert data() is None
+
+
+def test_only_the_latest_programs_are_kept(monkeypatch):
+    monkeypatch.setattr(_programs, "_RECENT", {})
+    monkeypatch.setattr(_programs, "_MOST_PROGRAMS", 2)
+    programs = [jit(lambda a, k=k: a + k) for k in range(3)]
+    assert [program(A)[0] for program in programs * 2] == [1, 2, 3] * 2
+    assert len(_programs._RECENT) == 2
