@@ -50,7 +50,7 @@ def run(name, folder, *python_options):
         finally:
             process.kill()
     assert process.returncode == 0, errors
-    assert [line for line in errors.splitlines() if not line.startswith("epoch ")] == []
+    assert [x for x in errors.splitlines() if not x.startswith(("Training on ", "epoch "))] == []
     return output
 
 
@@ -148,3 +148,8 @@ def test_the_search_prunes_some_trials_early_and_finds_a_good_one(tmp_path):
     assert pruned
     assert min(pruned) < 20
     assert number("Accuracy: #%", output) > 90  # Chance is 50%.
+
+
+def test_the_listener_reads_morse_code(tmp_path):
+    output = run("morse", tmp_path)
+    assert number("Letter error rate: #%", output) < 10 < 50 < number("untrained #%", output)

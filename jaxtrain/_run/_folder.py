@@ -96,6 +96,10 @@ class RunFolder:
     def recorded_devices(self) -> int | None:
         return self.read_info()["devices"] if self.holds_run() else None
 
+    def recorded_batch_size(self) -> int | None:
+        config = self.read_info()["config"] if self.holds_run() else {}
+        return config.get("train", {}).get("batch_size")
+
     def write_info(self, info: dict[str, Any]) -> None:
         text = json.dumps(plain({"format": FORMAT, **info, "versions": versions()}), indent=2)
         write_file(self._info, f"{text}\n".encode())

@@ -56,7 +56,8 @@ class ProgressBar:
 
 
 def _open_bar(total: int | None, step: int) -> Any:
-    in_notebook = "ipykernel" in sys.modules
+    ipython = sys.modules.get("IPython")
+    in_notebook = ipython is not None and hasattr(ipython.get_ipython(), "kernel")
     if not (in_notebook or (sys.stderr and sys.stderr.isatty())):
         return None
     # A text bar redraws in place in notebooks too, and needs no widget extension.

@@ -127,7 +127,7 @@ class RunWriter:
         if not _storage.is_bucket(self._folder.path):
             series.save(number, stored)
             return
-        # Orbax waits for requests before it goes into the background, so here that has a thread too.
+        # Orbax waits for requests before it goes into the background, so that needs a thread too.
         frozen = Stored(stored.arrays, copy.deepcopy(stored.notes))
 
         def upload() -> None:

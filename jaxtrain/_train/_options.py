@@ -1,6 +1,7 @@
 """The training options that every job shares. The command line builds its flags from them."""
 
 import dataclasses
+import math
 from collections.abc import Collection, Mapping
 from typing import Any, Self
 
@@ -13,10 +14,13 @@ from jaxtrain._base import (
     check_seed,
     suggest,
 )
-from jaxtrain._parallel import on_leader
+from jaxtrain._parallel import Devices, host_count, on_leader
 from jaxtrain._run import EarlyStopping, RunFolder
 from jaxtrain._train._objective import PRECISIONS
 from jaxtrain.optim import OPTIMIZERS, SCHEDULES, NamedOptimizer, named
+
+_ROWS_FOR_AN_ACCELERATOR = 32
+_MOST_RATE_GAIN = 2.0
 
 
 def option(
@@ -70,7 +74,9 @@ class TrainOptions(Options):
 
     seed: int = option(0, "Seeds the network, the batches and dropout.")
     epochs: int | None = option(None, "The most epochs.  [default: from the data]")
-    batch_size: int | None = option(None, "Examples in a step, over all devices.")
+    batch_size: int | None = option(
+        None, "Examples in a step, over all devices.  [default: from the data and devices]"
+    )
     optimizer: str = option("adamw", "The optimiser.", choices=OPTIMIZERS)
     lr: float | None = option(None, "The peak learning rate.")
     schedule: str = option("cosine", "The learning-rate schedule.", choices=SCHEDULES)
@@ -114,6 +120,24 @@ class TrainOptions(Options):
         unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         return dataclasses.replace(self, **unset)
 
+    def with_defaults_for_devices(
+        self, usual: Mapping[str, Any], folder: RunFolder | None, *, affordable: int = 0
+    ) -> Self:
+        """Fill in the `usual` options, but with a batch that leaves no device idle.
+
+        On accelerators it also grows towards `affordable` rows. The rate follows the square root of
+        the growth. A resumed run keeps the batch that it recorded.
+        """
+        if self.batch_size is not None:
+            return self.with_defaults(**usual)
+        size = None
+        if self.resume and folder is not None:
+            size = on_leader(folder.recorded_batch_size)
+        if size is None:
+            size = _batch_for(Devices(self.devices), usual["batch_size"], affordable)
+        gain = min(math.sqrt(size / usual["batch_size"]), _MOST_RATE_GAIN)
+        return self.with_defaults(**{**usual, "batch_size": size, "lr": gain * usual["lr"]})
+
     def named_optimizer(self) -> NamedOptimizer:
         names = ("lr", "schedule", "warmup", "momentum", "weight_decay")
         given = {name: value for name in names if (value := getattr(self, name)) is not None}
@@ -139,3 +163,11 @@ class TrainOptions(Options):
             "clip_norm": self.clip_norm or None,
             "ema": self.ema or None,
         }
+
+
+def _batch_for(devices: Devices, usual: int, affordable: int) -> int:
+    count = len(devices.local) * host_count()
+    rows = math.ceil(usual / count)
+    if devices.platform != "cpu":
+        rows = max(rows, min(affordable // count, _ROWS_FOR_AN_ACCELERATOR))
+    return count * rows

@@ -4,7 +4,6 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxtrain._model import Model
@@ -17,8 +16,8 @@ from jaxtrain.forecast._recipe import Recipe
 from jaxtrain.forecast._windows import Batch, Cutter, features_of, movement_of
 
 PATHS = 100
-_ROWS = 256
-_PATHS_PER_BATCH = 6400
+_ROWS = 256  # For each accelerator, or for all CPU devices together.
+_PATHS_PER_ACCELERATOR = 25_600
 _PATHS_PER_CPU = 1200  # So that a step's gates stay in a core's cache.
 
 
@@ -89,13 +88,15 @@ class Predictor:
     def __init__(self, model: Model, recipe: Recipe, devices: DeviceChoice = None) -> None:
         self.models, self._head, self._devices = members_of(model), recipe.output_head, devices
         self._parameters = Forward(self.models[0], lambda net, x: net.parameters(x), devices)
+        chosen = self._parameters.devices
+        self._rows = _ROWS if chosen.platform == "cpu" else _ROWS * len(chosen)
         self._samplers: dict[int, Forward] = {}
         self.calibrations: list[Calibration | None] = [None] * len(self.models)
         self.trusted = list(range(len(self.models)))
 
     def parameters(self, cases: Cases, model: Model) -> np.ndarray:
         """Return the head's parameters, shape (rows, horizon, parameters), in window units."""
-        parts = self._parameters(cases.batches(_ROWS), _ROWS, model)
+        parts = self._parameters(cases.batches(self._rows), self._rows, model)
         return np.concatenate(list(parts), dtype=float)
 
     def quantiles(
@@ -136,8 +137,8 @@ class Predictor:
             self._samplers[paths] = Forward(
                 self.models[0], lambda net, batch: net.sample(*batch, paths), self._devices
             )
-        on_cpus = _PATHS_PER_CPU * len(self._samplers[paths].devices)
-        at_once = on_cpus if jax.default_backend() == "cpu" else _PATHS_PER_BATCH
-        size = min(max(at_once // paths, 1), _ROWS)
+        devices = self._samplers[paths].devices
+        at_once = _PATHS_PER_CPU if devices.platform == "cpu" else _PATHS_PER_ACCELERATOR
+        size = min(max(at_once * len(devices) // paths, 1), self._rows)
         seeds = np.split(cases.seeds(seed), range(size, len(cases), size))
         return self._samplers[paths](zip(cases.batches(size), seeds, strict=True), size, model)

@@ -12,7 +12,14 @@ from jaxtrain.forecast._heads import HEADS, Head
 from jaxtrain.forecast._input._options import COVARIATE_ROLES
 from jaxtrain.forecast._options import ForecastOptions
 from jaxtrain.forecast._panel import Panel
-from jaxtrain.zoo import ForecastSpec, check_network_options, find_network, identify_network, trait
+from jaxtrain.zoo import (
+    ForecastSpec,
+    RecognizerNet,
+    check_network_options,
+    find_network,
+    identify_network,
+    trait,
+)
 
 _SHORTEST_CONTEXT = 4
 _LONGEST_CYCLE = 10_080  # A window can't hold more, such as a day of seconds, in ordinary memory.
@@ -73,6 +80,8 @@ def choose_head(options: ForecastOptions) -> str:
     """Return the head's name. Raises for what the network can't do, before any data is read."""
     network = find_network(options.model)
     name = identify_network(options.model)["model"]
+    if issubclass(network, RecognizerNet):
+        raise InputError(f"{name} reads text lines. Train it with jaxtrain ocr train.")
     check_network_options(network, options.model_options)
     for role in COVARIATE_ROLES:
         if getattr(options, role) and role not in trait(network, "covariates"):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrain._base import InputError, PathLike, note, suggest
-from jaxtrain._parallel import on_leader
+from jaxtrain._parallel import on_leader, short_run
 from jaxtrain._run import REFIT, Run, RunFolder
 from jaxtrain._train import EnsembleModel, Loss, fit
 from jaxtrain.forecast import _saved
@@ -37,6 +37,7 @@ _DEFAULTS = {
 _MOST_STEPS_PER_EPOCH = 100
 _REFIT_SHARE = 0.5  # Of the steps that led to the best epoch.
 _REFIT_RATE = 0.5
+_SHORT_RUN = 6e6  # The values in all of its windows, at most.
 _LOG = logging.getLogger("jaxtrain")
 
 
@@ -75,8 +76,8 @@ def train(
 def check_options(keywords: dict[str, Any], workdir: PathLike | None) -> ForecastOptions:
     """Return the options with the network's defaults. Raises for what would stop training later."""
     options = ForecastOptions.from_keywords(keywords)
-    network = find_network(options.model)
-    options = options.with_defaults(**_DEFAULTS | dict(trait(network, "train_defaults")))
+    # These two wait for the devices, which a process that only hands out tasks must not start.
+    options = options.with_defaults(**_usual(options) | {"batch_size": None, "lr": None})
     monitor = options.monitor if options.monitor == "loss" else options.monitor.removeprefix("val_")
     if monitor != "loss" and monitor not in METRICS:
         raise InputError(
@@ -89,6 +90,10 @@ def check_options(keywords: dict[str, Any], workdir: PathLike | None) -> Forecas
     options = dataclasses.replace(options, head=choose_head(options))
     options.check(workdir)
     return options
+
+
+def _usual(options: ForecastOptions) -> dict[str, Any]:
+    return _DEFAULTS | dict(trait(find_network(options.model), "train_defaults"))
 
 
 def read_for_training(data: Any, options: ForecastOptions) -> Panel:
@@ -109,7 +114,20 @@ def train_on(
     with contextlib.ExitStack() as stack:
         if folder is not None:  # Until the refit is done.
             on_leader(lambda: stack.enter_context(folder.claim()))
+        options = options.with_defaults_for_devices(_usual(options), folder)
+        if _is_short(panel, options):
+            stack.enter_context(short_run())
         return _train(panel, options, folder, weights, on_epoch)
+
+
+def _is_short(panel: Panel, options: ForecastOptions) -> bool:
+    """Say whether optimising the code would take longer than it saves. Known only for `blend`."""
+    assert options.epochs is not None and options.batch_size is not None
+    in_an_epoch = options.batch_size * (options.steps_per_epoch or 2)
+    windows = options.epochs * options.ensemble * max(len(panel.values), in_an_epoch)
+    is_usual = options.model == "blend" and not options.model_options
+    longest = int(panel.lengths.max()) + options.horizon
+    return is_usual and windows * longest < _SHORT_RUN
 
 
 def _train(

@@ -1,12 +1,29 @@
 """Building blocks whose results do not depend on padding or on the number of devices."""
 
+from jaxtrain.layers._attention import SelfAttention
 from jaxtrain.layers._bits import uniform, zeros
+from jaxtrain.layers._conformer import ConformerBlock, GatedConvolution
 from jaxtrain.layers._convolution import convolve
 from jaxtrain.layers._ctc import ctc_decode, ctc_loss, frames_needed
+from jaxtrain.layers._dense import dense
 from jaxtrain.layers._dropout import Dropout
 from jaxtrain.layers._joining import join
 from jaxtrain.layers._norms import BatchNorm, GroupNorm
 from jaxtrain.layers._pooling import max_pool
 from jaxtrain.layers._recurrent import GRU, LSTM
+from jaxtrain.layers._stacked import stacked_lstms
 
-__all__ = ["GRU", "LSTM", "BatchNorm", "Dropout", "GroupNorm", "ctc_decode", "ctc_loss", "max_pool"]
+__all__ = [
+    "GRU",
+    "LSTM",
+    "BatchNorm",
+    "ConformerBlock",
+    "Dropout",
+    "GatedConvolution",
+    "GroupNorm",
+    "SelfAttention",
+    "ctc_decode",
+    "ctc_loss",
+    "max_pool",
+    "stacked_lstms",
+]

@@ -15,7 +15,7 @@ from flax import nnx
 
 from jaxtrain._base import InputError, check_choice
 from jaxtrain._model import RecurrentState
-from jaxtrain.layers._back_ends import scan
+from jaxtrain.layers._back_ends import by_back_end, scan
 from jaxtrain.layers._bits import uniform
 
 State = tuple[jax.Array, ...]
@@ -129,17 +129,27 @@ class LSTM(_Recurrent):
     _STATE_NAMES = ("hidden", "cell")
 
     def _cell(self) -> Cell:
-        return _lstm_cell
+        return lstm_cell
 
 
-def _lstm_cell(state: State, from_input: jax.Array, from_hidden: jax.Array) -> State:
-    # A sigmoid is (1 + tanh(x / 2)) / 2, so one pass over the whole array serves all four gates.
-    # In 16 bits, that sum would shut a gate for good.
-    wide = jnp.promote_types(from_input.dtype, jnp.float32)
-    slopes = np.repeat([0.5, 0.5, 1, 0.5], state[1].shape[-1]).astype(wide)
-    enter, keep, candidate, show = jnp.split(jnp.tanh((from_input + from_hidden) * slopes), 4, -1)
-    cell = ((1 + keep) * state[1] + (1 + enter) * candidate) / 2
-    return ((1 + show) / 2 * jnp.tanh(cell)).astype(state[0].dtype), cell.astype(state[1].dtype)
+def lstm_cell(state: State, from_input: jax.Array, from_hidden: jax.Array) -> State:
+    # In 16 bits, a nearly shut gate would be shut for good.
+    inputs = (from_input + from_hidden).astype(jnp.promote_types(from_input.dtype, jnp.float32))
+    enter, keep, candidate, show = by_back_end(inputs, cpu=_gates_at_once, accelerator=_gates)
+    cell = keep * state[1] + enter * candidate
+    return (show * jnp.tanh(cell)).astype(state[0].dtype), cell.astype(state[1].dtype)
+
+
+def _gates(inputs: jax.Array) -> State:
+    enter, keep, candidate, show = jnp.split(inputs, 4, axis=-1)
+    return jax.nn.sigmoid(enter), jax.nn.sigmoid(keep), jnp.tanh(candidate), jax.nn.sigmoid(show)
+
+
+def _gates_at_once(inputs: jax.Array) -> State:
+    """The same, since a sigmoid is (1 + tanh(x / 2)) / 2. On a GPU it would take a kernel more."""
+    slopes = np.repeat([0.5, 0.5, 1, 0.5], inputs.shape[-1] // 4).astype(inputs.dtype)
+    enter, keep, candidate, show = jnp.split(jnp.tanh(inputs * slopes), 4, axis=-1)
+    return (1 + enter) / 2, (1 + keep) / 2, candidate, (1 + show) / 2
 
 
 class GRU(_Recurrent):
@@ -213,7 +223,7 @@ def recur(
         steps = jnp.arange(len(projected[0]))[:, None, None] < jnp.asarray(lengths)[:, None]
         real = jnp.stack(in_order([steps] * len(reverse)), axis=1)
     state = tuple(part.astype(kernel.dtype) for part in state)
-    hidden, state = _loop(cell, jnp.stack(in_order(projected), axis=1), kernel, state, real)
+    hidden, state = loop(cell, jnp.stack(in_order(projected), axis=1), kernel, state, real)
     if real is not None:
         hidden = jnp.where(real, hidden, 0)
     return jnp.concatenate(in_order(jnp.unstack(hidden, axis=1)), axis=-1).swapaxes(0, 1), state
@@ -225,7 +235,7 @@ def _masked(cell: Cell, state: State, x: jax.Array, from_hidden: jax.Array, is_r
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _loop(cell: Cell, xs: jax.Array, kernel: jax.Array, state: State, real: Any) -> Any:
+def loop(cell: Cell, xs: Any, kernel: jax.Array, state: State, real: Any) -> Any:
     """Return the hidden state after each step, and the last state."""
 
     def step(state: State, inputs: Any) -> tuple[State, jax.Array]:
@@ -259,7 +269,7 @@ def _loop_backward(cell: Cell, saved: Any, cotangents: Any) -> Any:
         d_state, d_x, d_product = pullback((d_state[0] + d_output, *d_state[1:]))
         d_state = d_state[0] + d_product @ transposed, *d_state[1:]
         # An LSTM just adds its two products, so they have one gradient.
-        return d_state, (d_x,) if cell is _lstm_cell else (d_x, d_product)
+        return d_state, (d_x,) if cell is lstm_cell else (d_x, d_product)
 
     inputs = d_hidden, real, before, xs, from_hidden
     d_state, d_products = scan(step, d_last, inputs, reverse=True)
@@ -267,4 +277,4 @@ def _loop_backward(cell: Cell, saved: Any, cotangents: Any) -> Any:
     return d_products[0], d_kernel, d_state, None
 
 
-_loop.defvjp(_loop_forward, _loop_backward)
+loop.defvjp(_loop_forward, _loop_backward)

@@ -1,11 +1,13 @@
 """Batching lines by width, in a few fixed shapes."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from jaxtrain._base import usable_cores
 from jaxtrain.data import Lazy, Rng, Stream, checksum, epoch_of
 from jaxtrain.ocr._augment import augment, share_in
 
@@ -13,6 +15,7 @@ _ABOUT_MOST_SHAPES = 8
 # Compiling the step for one more shape takes as long as training on this many columns of pixels.
 _COLUMNS_PER_COMPILATION = 150_000
 _EPOCHS_TO_PAY_OFF = 6
+_MOST_THREADS = 8  # Most of an augmentation runs without the interpreter's lock, but not all.
 
 
 def bucket_widths(widths: np.ndarray) -> np.ndarray:
@@ -63,6 +66,7 @@ def training_batches(
     bucket_of = np.searchsorted(padded, widths)
     buckets: Any = [np.flatnonzero(bucket_of == index) for index in range(len(padded))]
     longest = [max(len(labels[line]) for line in bucket) for bucket in buckets]
+    threads = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS), "jaxtrain-augment")
 
     def load(line: int, seeds: np.ndarray | None, share: float) -> np.ndarray:
         image = np.asarray(images[line])
@@ -78,7 +82,8 @@ def training_batches(
         rows = np.zeros((len(lines), longest[bucket]), np.int32)
         for row, line in zip(rows, lines, strict=True):
             row[: len(labels[line])] = labels[line]
-        batch = stack_images([loader(line) for line in lines], padded[bucket]) | {"labels": rows}
+        loaded = list(threads.map(loader, lines) if augmented else map(loader, lines))
+        batch = stack_images(loaded, padded[bucket]) | {"labels": rows}
         if weights is not None:
             batch["weights"] = weights[lines].astype(np.float32)
         return {name: x[order.reshape(places.shape)] for name, x in batch.items()}

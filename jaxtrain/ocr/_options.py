@@ -93,13 +93,13 @@ class TestOptions(TruthOptions, ReadOptions):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OcrOptions(TruthOptions, TrainOptions):
-    lr: float = 3e-3
-    warmup: int = 100
     clip_norm: float = 10.0
     monitor: str = "val_cer"
 
     spec: str | None = option(None, "The network, or the preset `kraken`.", metavar="VGSL")
-    model: Any = option(None, "Your own network: a name, or package.module:Class.", metavar="NAME")
+    model: Any = option(
+        None, "conformer, or your own network: a name, or package.module:Class.", metavar="NAME"
+    )
     model_options: Mapping[str, Any] | None = option(None, "An argument of that network.")
     codec: Any = option(None, "A JSON file that maps text to labels.", metavar="FILE")
     load: Any = option(None, "Start from a run folder or a kraken model.", metavar="MODEL")

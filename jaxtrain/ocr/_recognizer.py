@@ -13,7 +13,7 @@ from rapidfuzz.distance import Levenshtein
 
 from jaxtrain._base import InputError, PathLike, local_path
 from jaxtrain._model import Model
-from jaxtrain._parallel import DeviceChoice
+from jaxtrain._parallel import DeviceChoice, Devices
 from jaxtrain._run import Run, read_file, run_path
 from jaxtrain._text import read_text, unpack
 from jaxtrain._train import Forward
@@ -31,7 +31,8 @@ from jaxtrain.ocr._recipe import Recipe
 from jaxtrain.ocr._report import Report, make_report
 
 TRAINING_TEXT = "training-text.txt.gz"
-_LINES_PER_DEVICE = 2
+_LINES_PER_CPU = 2  # So that a layer's values stay in a core's cache.
+_COLUMNS_PER_ACCELERATOR = 32 * 1024
 _LINES_AT_ONCE = 2048
 _BEAM_WITH_NGRAMS = 10
 
@@ -159,13 +160,13 @@ class Recognizer:
         def rung(line: Line) -> int:
             return ladder_width(line.pixels.shape[1])
 
-        size = _LINES_PER_DEVICE * len(self._forward.devices)
-        rungs = [list(same) for _, same in itertools.groupby(sorted(lines, key=rung), rung)]
-        groups = [same[at : at + size] for same in rungs for at in range(0, len(same), size)]
-        batches = (stack_images([x.pixels for x in group], rung(group[0])) for group in groups)
-        for group, results in zip(groups, self._forward(batches, size), strict=True):
-            for line, classes, chances, frames in zip(group, *results, strict=True):
-                yield line, (classes[:frames], chances[:frames])
+        for width, members in itertools.groupby(sorted(lines, key=rung), rung):
+            same, size = list(members), _lines_in_a_batch(self._forward.devices, width)
+            groups = [same[at : at + size] for at in range(0, len(same), size)]
+            batches = (stack_images([x.pixels for x in group], width) for group in groups)
+            for group, results in zip(groups, self._forward(batches, size), strict=True):
+                for line, classes, chances, frames in zip(group, *results, strict=True):
+                    yield line, (classes[:frames], chances[:frames])
 
     def _decoder(self, options: ReadOptions) -> Callable[..., list[_decoding.Mark]]:
         if not options.ngram and (options.beam or 1) == 1:
@@ -194,6 +195,12 @@ class Recognizer:
         if not any(lines):
             raise InputError(f"{file} has no text in the model's alphabet.")
         return NGrams(lines, options.ngram, self._recipe.classes)
+
+
+def _lines_in_a_batch(devices: Devices, width: int) -> int:
+    if devices.platform == "cpu":
+        return _LINES_PER_CPU * len(devices)
+    return max(_COLUMNS_PER_ACCELERATOR // width, 1) * len(devices)
 
 
 def _likeliest(net: Any, batch: dict[str, jax.Array]) -> tuple[jax.Array, jax.Array, jax.Array]:

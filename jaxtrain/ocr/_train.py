@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jaxtrain._base import PathLike, is_leader
-from jaxtrain._run import run_path, write_file
+from jaxtrain._run import RunFolder, run_path, write_file
 from jaxtrain._train import fit
 from jaxtrain.data import as_weights, checksum
 from jaxtrain.ocr import _ctc
@@ -27,6 +27,7 @@ from jaxtrain.ocr._recognizer import TRAINING_TEXT, Recognizer
 
 # The default number of epochs shows the network about this many lines, within these limits.
 _LINES_TO_SEE, _LEAST_EPOCHS, _MOST_EPOCHS = 40_000, 10, 60
+_STEPS_TO_KEEP = 10_000  # A batch grows to fill an accelerator only while a run has this many.
 
 
 def train(
@@ -65,10 +66,9 @@ def train(
     lines = list(displayed)
     if chosen.progress or chosen.verbose:
         announce(displayed, held_out, recipe, verbose=chosen.verbose)
-    chosen = chosen.with_defaults(**_defaults_for(len(lines)))
-    keywords = chosen.fit_keywords()
-
     recognizer = design.recognizer(recipe)
+    chosen = _with_defaults(chosen, recognizer.model.module, len(lines), workdir)
+    keywords = chosen.fit_keywords()
     recognizer._training_text = texts = [recipe.text.clean(line.text or "") for line in lines]
     config = recipe.to_config() | {"validation": _fingerprint(held_out, recipe)}
     if design.loaded is not None:
@@ -122,10 +122,20 @@ def _weigh(lines: Sequence[Line], texts: Sequence[str], weights: Callable[[Any],
     return as_weights(weights(frame), len(frame), "training lines")
 
 
-def _defaults_for(lines: int) -> dict[str, int]:
+def _with_defaults(
+    options: OcrOptions, network: Any, lines: int, workdir: PathLike | None
+) -> OcrOptions:
     """A small set is short of steps above all, so it gets small batches."""
-    epochs = min(max(round(_LINES_TO_SEE / lines), _LEAST_EPOCHS), _MOST_EPOCHS)
-    return {"epochs": epochs, "batch_size": 2 if lines < 2000 else 4 if lines < 20_000 else 8}
+    usual: dict[str, Any] = {
+        "epochs": min(max(round(_LINES_TO_SEE / lines), _LEAST_EPOCHS), _MOST_EPOCHS),
+        "batch_size": 2 if lines < 2000 else 4 if lines < 20_000 else 8,
+        "lr": 3e-3,
+        "warmup": 100,
+    }
+    usual |= getattr(network, "train_defaults", {})
+    affordable = lines * (options.epochs or usual["epochs"]) // _STEPS_TO_KEEP
+    folder = None if workdir is None else RunFolder(workdir)
+    return options.with_defaults_for_devices(usual, folder, affordable=affordable)
 
 
 def _gather(

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxtrain.layers import Dropout
+from jaxtrain.layers import Dropout, dense
 from jaxtrain.zoo._forecasting import ForecastNet, ForecastSpec, Scaled, Window, flat
-from jaxtrain.zoo._mlp import dense
 from jaxtrain.zoo._smoothers import ANCHORS, LEVELS, Bank, Smoothers, cycles_of, nearness
 
 _RECENT = 4  # Steps that the dense layers see one by one.

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxtrain.layers import LSTM, Dropout
+from jaxtrain.layers import LSTM, Dropout, dense, stacked_lstms
 from jaxtrain.zoo._feedforward import FeedForward
 from jaxtrain.zoo._forecasting import ForecastNet, ForecastSpec, Window
-from jaxtrain.zoo._mlp import dense
 
 Draw = Callable[[jax.Array, jax.Array], jax.Array]
 """`draw(outputs, step)` maps (rows, paths, spec.outputs) to one value for each, (rows, paths)."""
@@ -25,7 +24,10 @@ def lags(season: int) -> np.ndarray:
 
 class DeepAR(ForecastNet):
     """Salinas, Flunkert, Gasthaus and Januschowski, "DeepAR: Probabilistic forecasting with
-    autoregressive recurrent networks" (2020), with the sizes and lagged inputs of GluonTS."""
+    autoregressive recurrent networks" (2020), with the sizes of GluonTS.
+
+    Its lags reach back seven seasons. On hourly data GluonTS has those, and twelve more up to 721.
+    """
 
     default_head = "student-t"
     covariates = ("known", "calendar", "static")
@@ -59,7 +61,7 @@ class DeepAR(ForecastNet):
     def __call__(self, window: Window, future: jax.Array) -> jax.Array:
         """Describe each step of the context and the horizon, given the true values before it."""
         values = jnp.concatenate([window.target, future], axis=1)
-        return self._run(self._inputs(window, values))[0]
+        return self.output(stacked_lstms(self.lstms, self._inputs(window, values), self.dropout))
 
     def sample(self, window: Window, draw: Draw, paths: int) -> jax.Array:
         """Draw paths, each step from the draws before it. Returns (rows, paths, horizon)."""

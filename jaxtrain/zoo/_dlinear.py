@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxtrain.layers import dense
 from jaxtrain.zoo._forecasting import ForecastNet, ForecastSpec, Window
-from jaxtrain.zoo._mlp import dense
 
 
 class DLinear(ForecastNet):

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxtrain.layers import uniform, zeros
+from jaxtrain.layers import dense, uniform, zeros
 from jaxtrain.zoo._forecasting import ForecastNet, ForecastSpec, Window
-from jaxtrain.zoo._mlp import dense
 
 
 class FeedForward(ForecastNet):

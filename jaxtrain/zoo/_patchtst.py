@@ -9,9 +9,8 @@ import numpy as np
 from flax import nnx
 
 from jaxtrain._base import InputError
-from jaxtrain.layers import BatchNorm, Dropout, uniform
+from jaxtrain.layers import BatchNorm, Dropout, dense, uniform
 from jaxtrain.zoo._forecasting import ForecastNet, ForecastSpec, Window, flat
-from jaxtrain.zoo._mlp import dense
 
 
 class PatchTST(ForecastNet):

@@ -1,6 +1,8 @@
 """What a network that reads text lines is given, and what it returns."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import jax
 from flax import nnx
@@ -31,6 +33,8 @@ class RecognizerNet(nnx.Module):
     Attributes:
         height: Lines are scaled to this many pixels.
         channels: 1 for grey lines, or 3 for colour.
+        train_defaults: The `lr`, `warmup`, `epochs` or `batch_size` that suit it, if the usual
+            ones don't.
 
     Examples:
         A network that makes a frame of each column, for `jt.ocr.train(..., model=Columns)`:
@@ -51,6 +55,7 @@ class RecognizerNet(nnx.Module):
 
     height: int = 48
     channels: int = 1
+    train_defaults: ClassVar[Mapping[str, Any]] = {}
 
     def __call__(self, images: jax.Array, widths: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Return logits of shape (rows, frames, classes), and each line's number of frames.

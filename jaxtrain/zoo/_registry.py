@@ -25,6 +25,8 @@ _BUILT_IN = {
     "seasonal-naive": "jaxtrain.zoo._seasonal_naive:SeasonalNaive",
     "tide": "jaxtrain.zoo._tide:TiDE",
 }
+# Programs and runs that already use one of these names for a network of their own keep it.
+_YIELDING = {"conformer": "jaxtrain.zoo._conformer:Conformer"}
 _REGISTERED: dict[str, type] = {}
 
 Network = TypeVar("Network", bound=type)
@@ -36,7 +38,7 @@ def register(name: str) -> Callable[[Network], Network]:
     Registering a name again replaces the earlier class, so a notebook cell can be re-run.
 
     Args:
-        name: Any name without a colon, other than a built-in network's.
+        name: Any name without a colon, other than a built-in forecaster's.
 
     Examples:
         >>> @jt.zoo.register("my-linear")
@@ -70,7 +72,7 @@ def names() -> list[str]:
         ['nbeats', 'nbeats-interpretable']
     """
     installed = importlib.metadata.entry_points(group=ENTRY_POINTS).names
-    return sorted({*_BUILT_IN, *_REGISTERED, *installed})
+    return sorted({*_BUILT_IN, *_YIELDING, *_REGISTERED, *installed})
 
 
 def find_network(model: str | type, path: str | None = None) -> Any:
@@ -83,7 +85,7 @@ def find_network(model: str | type, path: str | None = None) -> Any:
         return _imported(_BUILT_IN.get(model, model))
     for entry in importlib.metadata.entry_points(group=ENTRY_POINTS, name=model):
         return _imported(entry.value)
-    if path is not None:
+    if path := path or _YIELDING.get(model):
         return _imported(path)
     raise InputError(
         f"There is no network {model!r}.{suggest(model, names())} "
@@ -96,7 +98,8 @@ def identify_network(model: str | type) -> dict[str, str]:
     network = find_network(model)
     path = f"{network.__module__}:{network.__qualname__}"
     if isinstance(model, str):
-        return {"model": model} if model in _BUILT_IN else {"model": model, "path": path}
+        is_ours = model in _BUILT_IN or path == _YIELDING.get(model)
+        return {"model": model} if is_ours else {"model": model, "path": path}
     registered = [name for name, other in _REGISTERED.items() if other is network]
     return {"model": registered[0] if registered else path, "path": path}
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxtrain.layers import Dropout
+from jaxtrain.layers import Dropout, dense
 from jaxtrain.zoo._forecasting import ForecastNet, ForecastSpec, Window, flat
-from jaxtrain.zoo._mlp import MLP, dense
+from jaxtrain.zoo._mlp import MLP
 
 
 class TiDE(ForecastNet):

@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import jaxtrain as jt
-from jaxtrain.layers import _convolution
+from jaxtrain.layers import _convolution, _stacked
 from jaxtrain.layers._joining import join
 
 RNG = np.random.default_rng(0)
@@ -75,6 +75,23 @@ def test_an_accelerators_recurrent_loop_is_unrolled_and_gives_the_same(recurrent
         lambda layer, x: layer(x[np.array([0, 1, 0])], np.array([35, 20, 1]))[:2], layer, x
     )
     assert_close(on_accelerator, on_cpu)
+
+
+@pytest.mark.parametrize(("count", "back_end"), [(1, "cpu"), (2, "cpu"), (3, "accelerator")])
+def test_stacked_lstms_are_the_layers_in_turn(count, back_end, monkeypatch):
+    monkeypatch.setattr(_stacked, "by_back_end", lambda *x, **ways: ways[back_end](*x))
+    lstms = [jt.layers.LSTM(2 if k else 3, 2, rngs=nnx.Rngs(k)) for k in range(count)]
+    x, kept = RNG.normal(size=(2, 5, 3)), 2.0 * RNG.integers(2, size=(2, 5, 2))
+
+    def in_turn(lstms, x):
+        for index, lstm in enumerate(lstms):
+            x = lstm(x * kept if index else x)
+        return x
+
+    stacked = functools.partial(jt.layers.stacked_lstms, dropout=lambda y: y * kept)
+    assert_close(value_and_grads(stacked, lstms, x), value_and_grads(in_turn, lstms, x))
+    with pytest.raises(ValueError, match="forward LSTMs of one width"):
+        stacked([*lstms, jt.layers.LSTM(2, 3, rngs=nnx.Rngs(0))], x)
 
 
 def test_lstm_state_stops_at_each_rows_length():

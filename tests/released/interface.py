@@ -16,6 +16,7 @@ from jaxtrain.experiments._builtin._ranker import RankerOptions
 from jaxtrain.forecast._options import ForecastOptions
 from jaxtrain.ocr._options import OcrOptions, TestOptions
 from jaxtrain.ocr._synth import SynthOptions
+from jaxtrain.zoo._registry import _BUILT_IN, _YIELDING
 
 FILE = Path(__file__).with_name("interface.txt")
 # Only jaxtrain makes these, so their constructors are its own business.
@@ -73,7 +74,7 @@ def flags(command=root, name="jaxtrain"):
 
 
 def interface():
-    found = {*flags(), *(f"--model {name}" for name in jt.zoo._registry._BUILT_IN)}
+    found = {*flags(), *(f"--model {name}" for name in _BUILT_IN | _YIELDING)}
     for name, options in KEYWORDS.items():
         found.update(f"{name}({field.name}=)" for field in dataclasses.fields(options))
     for name, value in public_names():

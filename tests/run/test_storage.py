@@ -130,11 +130,13 @@ def bucket(tmp_path, monkeypatch):
     monkeypatch.setattr(_storage, "is_bucket", lambda path: str(path).startswith(str(folder)))
     # A bucket has no folders, so a file can be written at any path.
     write = _storage.epath.Path.write_bytes
-    monkeypatch.setattr(
-        _storage.epath.Path,
-        "write_bytes",
-        lambda path, x: (path.parent.mkdir(parents=True, exist_ok=True), write(path, x)),
-    )
+
+    def write_anywhere(path, content):
+        if not path.parent.exists():
+            path.parent.mkdir(parents=True)
+        return write(path, content)
+
+    monkeypatch.setattr(_storage.epath.Path, "write_bytes", write_anywhere)
     _WATCHED.append(str(folder))
     yield folder
     _WATCHED.clear()

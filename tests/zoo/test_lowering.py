@@ -18,7 +18,7 @@ class Lowered(Exception):
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-@pytest.mark.parametrize("network", [*_BUILT_IN, "recognizer", "kraken"])
+@pytest.mark.parametrize("network", [*_BUILT_IN, "recognizer", "kraken", "conformer"])
 def test_the_step_lowers_for_tpu_and_cuda(network, precision, monkeypatch):
     def lower(loop):
         raise Lowered(lowered(loop, "tpu", "cuda"))
@@ -30,7 +30,7 @@ def test_the_step_lowers_for_tpu_and_cuda(network, precision, monkeypatch):
                 weekly_sales(), horizon=7, model=network, precision=precision, **OPTIONS
             )
         else:
-            spec = network if network == "kraken" else None
-            jt.ocr.train(glyph_lines(10), spec=spec, precision=precision, **OPTIONS)
+            chosen = {"kraken": {"spec": network}, "conformer": {"model": network}}.get(network, {})
+            jt.ocr.train(glyph_lines(10), **chosen, precision=precision, **OPTIONS)
     assert "all_reduce" in caught.value.args[0]
     assert ("bf16" in caught.value.args[0]) == (precision == "bfloat16")

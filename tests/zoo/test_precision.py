@@ -158,4 +158,4 @@ def test_a_recogniser_learns_and_reads(chip):
     images, texts = zip(*glyph_lines(8, seed=1), strict=True)
     with rounding_of(chip):
         recognizer = jt.ocr.train(glyph_lines(60), **QUICK_LINES | {"spec": spec, "epochs": 12})
-        assert recognizer.predict(images) == list(texts)
+        assert [x.text for x in recognizer.predict(images)] == list(texts)
