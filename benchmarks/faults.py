@@ -67,13 +67,13 @@ def run(words: list[str], folder: Path, out: str, seconds: float | None = None) 
 
 
 def fingerprint(path: Path) -> list[Any]:
-    """Every array, the ledger and the history file, and the same of any refit."""
-    snapshot = read_snapshot(RunFolder(path).checkpoints)
+    """Every array, the counters and the history file, and the same of any refit."""
+    snapshot = read_snapshot(RunFolder(path))
     assert snapshot is not None
     arrays = checksum([snapshot.latest, snapshot.best, snapshot.trainer])
     files = [x.read_bytes() for x in (path / "history.jsonl", *path.glob("calibration.json"))]
     refit = [fingerprint(x) for x in path.glob("refit")]
-    return [arrays, json.dumps(snapshot.ledger.as_data()), files, refit]
+    return [arrays, json.dumps(snapshot.progress.as_data()), files, refit]
 
 
 def progress(path: Path) -> list[Any]:

@@ -34,6 +34,7 @@ def trained(flags: argparse.Namespace, model: str, epochs: int, folder: Path) ->
 
 def gluonts(flags: argparse.Namespace, data: Path, model: str, epochs: int) -> dict:
     python = harness.peer_environment(flags, "gluonts") / "python"
+    model = model.replace("deepar", "deepar-alike")
     return race.measure(python, harness.HERE / "peers/gluonts_m4.py", data, model, epochs, 0)
 
 

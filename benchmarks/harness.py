@@ -15,6 +15,7 @@ from typing import Any
 import pandas as pd
 
 HERE = Path(__file__).resolve().parent
+PEERS_FOLDER = HERE / ".peers"
 PEERS = {"gluonts": ["gluonts[torch]==0.17.*", "torch==2.13.0"], "kraken": ["kraken==7.1.1"]}
 
 
@@ -31,7 +32,7 @@ def parser(
     if peer:
         flags.add_argument("--no-peer", action="store_true", help="leave out the other library")
         flags.add_argument(
-            "--peers", type=Path, default=HERE / ".peers", help="the folder for peers' environments"
+            "--peers", type=Path, default=PEERS_FOLDER, help="the folder for peers' environments"
         )
     return flags
 
@@ -57,10 +58,12 @@ def peer_environment(flags: argparse.Namespace, peer: str) -> Path:
 def machine() -> dict[str, Any]:
     import jax
 
-    from jaxtrain._base._process import usable_cores
+    from jaxtrain import __version__
+    from jaxtrain._base import usable_cores
 
     cores = usable_cores()
-    versions = {name: importlib.metadata.version(name) for name in ("jaxtrain", "jax", "flax")}
+    versions = {"jaxtrain": __version__}  # It may be a checkout that is not installed.
+    versions |= {name: importlib.metadata.version(name) for name in ("jax", "flax")}
     device = jax.devices()[0].device_kind
     if device == "cpu" and (info := Path("/proc/cpuinfo")).exists():
         device = (

@@ -111,10 +111,11 @@ def main() -> None:
         default=["ctc_loss", *SPECS, *jt.zoo.names()],
         help="names in the zoo, VGSL specs or your own package.module:Class; by default all",
     )
+    parser.add_argument("--budgeted", action="store_true", help="only what has a budget")
     parser.add_argument("--precision", choices=("float32", "bfloat16"), default="float32")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     parser.add_argument(
-        "--peers", type=Path, default=harness.HERE / ".peers", help="the folder for the compiler"
+        "--peers", type=Path, default=harness.PEERS_FOLDER, help="the folder for the compiler"
     )
     flags = parser.parse_args()
     h100.use_compiler(flags.peers)
@@ -122,11 +123,13 @@ def main() -> None:
 
     rows = []
     print(f"{'network':22} {'call':8} {'launches':>8} {'budget':>8} {'MB':>8}")
-    for name in flags.networks:
+    for name in BUDGETS if flags.budgeted else flags.networks:
         for call, cost in costs(name, flags.precision):
             budget = BUDGETS.get(name) if call == "train" else None
             rows.append({"network": name, "call": call, "budget": budget, **vars(cost)})
             print(f"{name:22} {call:8} {cost.launches:8} {budget or '':>8} {cost.megabytes:8.1f}")
+            if flags.budgeted:  # Training comes first.
+                break
     if flags.json is not None:
         flags.json.write_text(json.dumps({"jax": jax.__version__, "programs": rows}, indent=1))
     if over := [row["network"] for row in rows if row["launches"] > (row["budget"] or np.inf)]:

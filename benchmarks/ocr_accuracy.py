@@ -53,6 +53,12 @@ def french(flags: argparse.Namespace, work: Path, seed: int) -> Rows:
     yield score("default, --ngram 6", run, data / "test.txt", "--ngram", 6)
 
 
+def conformer(flags: argparse.Namespace, work: Path, seed: int) -> Rows:
+    data, run = harness.data(flags, "ocr/french"), work / "conformer"
+    seconds = train(data, run, 14, seed, "--model", "conformer")  # Its default for these lines.
+    yield score("conformer", run, data / "test.txt") | {"seconds": seconds}
+
+
 def greek(flags: argparse.Namespace, work: Path, seed: int) -> Rows:
     """Both models learn NFD, as the French one has, so that their rates count the same things."""
     data = harness.data(flags, "ocr/greek")
@@ -84,7 +90,7 @@ def pages(flags: argparse.Namespace, work: Path, seed: int) -> Rows:
         yield score(kind.upper(), work / "french", harness.data(flags, "ocr/pages") / kind)
 
 
-PARTS = {part.__name__: part for part in (french, greek, interchange, pages)}
+PARTS = {part.__name__: part for part in (french, conformer, greek, interchange, pages)}
 
 
 def main() -> None:

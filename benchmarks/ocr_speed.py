@@ -7,6 +7,7 @@ import argparse
 import math
 import sys
 import tempfile
+import timeit
 from functools import partial
 from pathlib import Path
 
@@ -116,6 +117,27 @@ def fit(spec: str, batch_size: int, epochs: int) -> None:
     probe.save(flop=6 * products(net, WIDTH))
 
 
+def ctc(flags: argparse.Namespace) -> race.Rows:
+    """The loss and its gradient, for lines of 208 frames and 50 labels."""
+    import jax
+    import optax
+
+    import jaxtrain as jt
+
+    rng, rows = np.random.default_rng(0), flags.batch_size or 4
+    logits, labels = rng.normal(size=(rows, 208, CLASSES)), rng.integers(1, CLASSES, (rows, 50))
+    frames, lengths = np.full(rows, 208), np.full(rows, 50)
+    sides = {
+        race.OURS: lambda x, y: jt.layers.ctc_loss(x, frames, y, lengths).values.sum(),
+        "Optax": lambda x, y: optax.ctc_loss(x, 0 * x[..., 0], y, 0.0 * y).sum(),
+    }
+    given = jax.device_put((logits, labels))
+    for side, loss in sides.items():
+        step = jax.jit(jax.value_and_grad(loss))
+        times = timeit.repeat(lambda f=step: jax.block_until_ready(f(*given)), repeat=200, number=1)
+        yield {"job": "CTC", "side": side, "rate": rows / np.median(times)}
+
+
 def ketos(flags: argparse.Namespace, *arguments: object) -> dict:
     python = harness.peer_environment(flags, "kraken") / "python"
     return race.measure(python, harness.HERE / "peers/timed_ketos.py", *arguments)
@@ -148,6 +170,7 @@ PARTS = {
     "train": partial(training, job="train", preset=SMALL, count=1000, batch=4),
     "memory": in_memory,
     "read": reading,
+    "ctc": ctc,
     "large": partial(training, job="train, large", preset="kraken", count=48, batch=2),
 }
 

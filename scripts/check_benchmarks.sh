@@ -1,7 +1,10 @@
 #!/usr/bin/env bash
-# Run each speed benchmark once on tiny made-up data, to show that it still works.
+# Hold the networks to their budgets of kernel launches. Then run each speed benchmark once on tiny
+# made-up data, to show that it still works.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh
-printf 'benchmarks/%s.py\n' ocr_speed forecast_speed fit_speed scaling |
-  xargs -P 2 -I {} "${VENV:-.venv}/bin/python" {} --quick
+{
+  echo benchmarks/launches.py --budgeted
+  printf 'benchmarks/%s.py --quick\n' ocr_speed forecast_speed fit_speed scaling supply
+} | xargs -P 2 -L 1 "${VENV:-.venv}/bin/python"

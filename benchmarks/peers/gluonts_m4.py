@@ -1,8 +1,9 @@
 """Train a GluonTS estimator with its defaults on M4 Hourly. Runs in GluonTS's own environment.
 
-Usage: gluonts_m4.py TRAIN.csv deepar|feedforward EPOCHS SEED [FORECASTS.csv]
+Usage: gluonts_m4.py TRAIN.csv deepar|deepar-alike|feedforward EPOCHS SEED [FORECASTS.csv]
 
-Its timings go to `probe.json`.
+`deepar-alike` has jaxtrain's lags and no calendar, as jaxtrain has on these undated series.
+The timings go to `probe.json`.
 """
 
 import json
@@ -21,6 +22,7 @@ from gluonts.torch import DeepAREstimator, SimpleFeedForwardEstimator
 from usage import gigabytes
 
 HORIZON = 48
+LAGS = [*range(1, 8), *(24 * day + near for day in range(1, 8) for near in (-1, 0, 1))]
 LEVELS = (0.025, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.975)
 
 
@@ -39,10 +41,14 @@ def main(data: str, model: str, epochs: str, seed: str, out: str | None = None) 
     }
     dataset = ListDataset([{"start": "2000-01-01", "target": x} for x in series.values()], "h")
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
-    kind = DeepAREstimator if model == "deepar" else SimpleFeedForwardEstimator
-    clock, frequency = Clock(), ["h"] * (model == "deepar")
-    trainer = quiet | {"callbacks": [clock], "max_epochs": int(epochs)}
-    estimator = kind(*frequency, HORIZON, trainer_kwargs=trainer)
+    clock = Clock()
+    options = {"trainer_kwargs": quiet | {"callbacks": [clock], "max_epochs": int(epochs)}}
+    if model == "deepar-alike":
+        options |= {"lags_seq": LAGS, "time_features": []}
+    if model == "feedforward":
+        estimator = SimpleFeedForwardEstimator(HORIZON, **options)
+    else:
+        estimator = DeepAREstimator("h", HORIZON, **options)
     start = time.time()
     predictor = estimator.train(dataset, cache_data=True)
     trained, peak = time.time(), gigabytes()
