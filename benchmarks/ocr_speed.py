@@ -83,7 +83,7 @@ def reading(flags: argparse.Namespace) -> race.Rows:
 
 def in_memory(flags: argparse.Namespace) -> race.Rows:
     spec, epochs = (TINY, 2) if flags.quick else (SMALL, 6)
-    seen = race.measure(sys.executable, __file__, "--fit", spec, flags.batch_size or 16, epochs)
+    seen = race.measure(sys.executable, __file__, "--fit", spec, flags.batch_size or 4, epochs)
     yield race.row("in memory", race.OURS, seen, LINES_PER_EPOCH) | {"flop": seen["flop"]}
     if not flags.no_peer:
         python = harness.peer_environment(flags, "gluonts") / "python"

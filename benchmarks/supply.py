@@ -10,14 +10,16 @@ import time
 import numpy as np
 
 from jaxtrain.data import epoch_rng
+from jaxtrain.ocr._augmenters import Augmenters
 from jaxtrain.ocr._batches import training_batches
 
 BATCH, LATE_EPOCH = 32, 10  # By then, the most lines are augmented.
 
 
-def lines_a_second(count: int) -> float:
+def lines_a_second(count: int, augmenters: Augmenters) -> float:
     images = np.random.default_rng(0).integers(256, size=(count, 48, 800, 1), dtype=np.uint8)
-    source = training_batches(list(images), [np.ones(50, int)] * count, BATCH, augmented=True)
+    labels = [np.ones(50, int)] * count
+    source = training_batches(list(images), labels, BATCH, augmenters=augmenters)
     start = time.perf_counter()
     for batch in source.batches(epoch_rng(0, LATE_EPOCH)):
         batch.take(np.arange(batch.rows))
@@ -31,7 +33,9 @@ def main() -> None:
     cores = sorted(os.sched_getaffinity(0))
     for used in (2**power for power in range(len(cores).bit_length())):
         os.sched_setaffinity(0, cores[:used])
-        low, median, high = sorted(lines_a_second(count) for _ in range(3))
+        with Augmenters(used) as augmenters:
+            lines_a_second(BATCH, augmenters)  # To start them.
+            low, median, high = sorted(lines_a_second(count, augmenters) for _ in range(3))
         print(f"{used:3} cores: {median:,.0f} lines a second ({low:,.0f} to {high:,.0f})")
 
 

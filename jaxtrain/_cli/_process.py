@@ -38,7 +38,7 @@ def _reuse_memory() -> None:
 
 
 def _compile_quickly() -> None:
-    """XLA's older CPU code generator is as good, in half the time and with far less memory."""
+    """XLA's older CPU code generator takes half the time, and far less memory."""
     flags = os.environ.get("XLA_FLAGS", "")
     # Later releases have no such flag, and would abort.
     if importlib.metadata.version("jaxlib").startswith("0.10.") and "fusion_emitters" not in flags:

@@ -80,7 +80,7 @@ def short_run() -> Iterator[None]:
 
 
 def _earliest_like(fresh: Callable, leaves: list[Any], donated: range) -> Callable:
-    traced, options = jax.make_jaxpr(fresh)(*leaves), _cpu_options()
+    traced, options = jax.make_jaxpr(fresh)(*leaves), _options()
     if options:  # `pmap` takes none itself.
         fresh = jax.jit(fresh, donate_argnums=donated, compiler_options=options)
     key = _key(traced), *options.items()
@@ -91,16 +91,13 @@ def _earliest_like(fresh: Callable, leaves: list[Any], donated: range) -> Callab
     return found
 
 
-def _cpu_options() -> dict[str, Any]:
+def _options() -> dict[str, Any]:
     """Whatever XLA_FLAGS has set is left alone."""
-    if jax.default_backend() != "cpu":
+    if not _IS_SHORT.get() or jax.default_backend() != "cpu":
         return {}
-    options: dict[str, Any] = {}
-    if jax.__version__.startswith("0.10."):  # Later releases have no such option.
-        # The older code generator is as good, in half the time and with far less memory.
+    options = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+    if jax.__version__.startswith("0.10."):  # It still has an older and quicker code generator.
         options["xla_cpu_use_fusion_emitters"] = False
-    if _IS_SHORT.get():
-        options |= {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
     return {name: x for name, x in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
 

@@ -1,6 +1,12 @@
-"""Random changes to a prepared line that leave its text as it is."""
+"""Random changes to a prepared line that leave its text as it is.
 
+`_augmenters.py` also runs this file as a script, so it imports nothing of jaxtrain.
+"""
+
+import contextlib
 import itertools
+import pickle
+import sys
 
 import numpy as np
 from PIL import Image, ImageFilter
@@ -51,3 +57,10 @@ def _warped(pixels: np.ndarray, most_width: int, rng: np.random.Generator) -> Im
         list(zip(boxes, quads, strict=True)),
         Image.Resampling.BICUBIC,
     )
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        while jobs := pickle.load(sys.stdin.buffer):
+            pickle.dump([augment(*job) for job in jobs], sys.stdout.buffer)
+            sys.stdout.buffer.flush()

@@ -1,21 +1,19 @@
 """Batching lines by width, in a few fixed shapes."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from jaxtrain._base import usable_cores
 from jaxtrain.data import Lazy, Rng, Stream, checksum, epoch_of
-from jaxtrain.ocr._augment import augment, share_in
+from jaxtrain.ocr._augment import share_in
+from jaxtrain.ocr._augmenters import Augmenters
 
 _ABOUT_MOST_SHAPES = 8
 # Compiling the step for one more shape takes as long as training on this many columns of pixels.
 _COLUMNS_PER_COMPILATION = 150_000
 _EPOCHS_TO_PAY_OFF = 6
-_MOST_THREADS = 8  # Most of an augmentation runs without the interpreter's lock, but not all.
 
 
 def bucket_widths(widths: np.ndarray) -> np.ndarray:
@@ -57,7 +55,7 @@ def training_batches(
     labels: Sequence[np.ndarray],
     batch_size: int,
     *,
-    augmented: bool,
+    augmenters: Augmenters | None,
     weights: np.ndarray | None = None,
 ) -> Stream:
     """Use every line once an epoch, in batches of similar width and in random order."""
@@ -66,15 +64,16 @@ def training_batches(
     bucket_of = np.searchsorted(padded, widths)
     buckets: Any = [np.flatnonzero(bucket_of == index) for index in range(len(padded))]
     longest = [max(len(labels[line]) for line in bucket) for bucket in buckets]
-    threads = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS), "jaxtrain-augment")
 
-    def load(line: int, seeds: np.ndarray | None, share: float) -> np.ndarray:
-        image = np.asarray(images[line])
-        if seeds is None:
-            return image
-        # A generator for each line, so that a process can make its own lines and no others.
-        rng = np.random.default_rng(seeds[line])
-        return augment(image, padded[bucket_of[line]], rng) if rng.random() < share else image
+    def load(lines: np.ndarray, seeds: np.ndarray | None, share: float) -> list[np.ndarray]:
+        loaded = {line: np.asarray(images[line]) for line in lines}
+        if augmenters is not None and seeds is not None:
+            # A generator for each line, so that a process can make its own lines and no others.
+            rngs = {line: np.random.default_rng(seeds[line]) for line in lines}
+            chosen = [line for line in lines if rngs[line].random() < share]
+            jobs = [(loaded[line], padded[bucket_of[line]], rngs[line]) for line in chosen]
+            loaded.update(zip(chosen, augmenters(jobs), strict=True))
+        return list(loaded.values())
 
     def make(group: np.ndarray, loader: Callable, places: np.ndarray) -> dict[str, np.ndarray]:
         lines, order = np.unique(group[places], return_inverse=True)
@@ -82,8 +81,7 @@ def training_batches(
         rows = np.zeros((len(lines), longest[bucket]), np.int32)
         for row, line in zip(rows, lines, strict=True):
             row[: len(labels[line])] = labels[line]
-        loaded = list(threads.map(loader, lines) if augmented else map(loader, lines))
-        batch = stack_images(loaded, padded[bucket]) | {"labels": rows}
+        batch = stack_images(loader(lines), padded[bucket]) | {"labels": rows}
         if weights is not None:
             batch["weights"] = weights[lines].astype(np.float32)
         return {name: x[order.reshape(places.shape)] for name, x in batch.items()}
@@ -97,7 +95,7 @@ def training_batches(
         ]
         groups = [groups[index] for index in shuffle(np.arange(len(groups)))]
         loader = partial(load, seeds=None, share=0)
-        if augmented and rng is not None:
+        if augmenters is not None and rng is not None:
             seeds = rng.integers(2**63, size=len(images))
             loader = partial(load, seeds=seeds, share=share_in(epoch_of(rng)))
         return (Lazy(len(group), partial(make, group, loader)) for group in groups)
@@ -110,7 +108,7 @@ def training_batches(
         describe=lambda: {
             "batch_size": batch_size,
             "lines": len(images),
-            "augment": augmented,
+            "augment": augmenters is not None,
             "checksum": checksum([list(images), list(labels), weights]),
         },
     )

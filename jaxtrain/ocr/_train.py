@@ -8,11 +8,13 @@ from typing import Any
 
 import jax
 
-from jaxtrain._base import PathLike, is_leader
+from jaxtrain._base import PathLike, is_leader, usable_cores
+from jaxtrain._parallel import Devices
 from jaxtrain._run import RunFolder, run_path, write_file
 from jaxtrain._train import fit
 from jaxtrain.data import as_weights, checksum
 from jaxtrain.ocr import _ctc
+from jaxtrain.ocr._augmenters import Augmenters
 from jaxtrain.ocr._batches import training_batches
 from jaxtrain.ocr._design import Design
 from jaxtrain.ocr._ground_truth import announce, as_displayed, labels_of, split, with_room
@@ -27,6 +29,7 @@ from jaxtrain.ocr._recognizer import TRAINING_TEXT, Recognizer
 
 # The default number of epochs shows the network about this many lines, within these limits.
 _LINES_TO_SEE, _LEAST_EPOCHS, _MOST_EPOCHS = 40_000, 10, 60
+_MOST_AUGMENTERS = 32
 _STEPS_TO_KEEP = 10_000  # A batch grows to fill an accelerator only while a run has this many.
 
 
@@ -94,24 +97,28 @@ def train(
         return rates | samples(own, report.readings)
 
     assert chosen.batch_size is not None
+    # On a CPU, the cores are busy training.
+    is_cpu = Devices(chosen.devices).platform == "cpu"
+    augmenters = Augmenters(0 if is_cpu else min(usable_cores(), _MOST_AUGMENTERS))
     batches = training_batches(
         [line.pixels for line in lines],
         [labels_of(text, recipe) for text in displayed.values()],
         chosen.batch_size,
-        augmented=chosen.augment,
+        augmenters=augmenters if chosen.augment else None,
         weights=None if weights is None else _weigh(lines, texts, weights),
     )
-    recognizer.run = fit(
-        recognizer.model,
-        _ctc.objective,
-        batches,
-        evaluate=evaluate,
-        on_epoch=on_epoch,
-        workdir=workdir,
-        config=config,
-        kind="ocr",
-        **keywords,
-    )
+    with augmenters:
+        recognizer.run = fit(
+            recognizer.model,
+            _ctc.objective,
+            batches,
+            evaluate=evaluate,
+            on_epoch=on_epoch,
+            workdir=workdir,
+            config=config,
+            kind="ocr",
+            **keywords,
+        )
     return recognizer
 
 

@@ -267,7 +267,7 @@ def test_a_split_is_seeded_and_keeps_pages_whole():
 def test_an_epoch_has_every_line_once_in_a_few_shapes():
     widths = np.random.default_rng(0).integers(32, 2000, 3001)
     images = [np.zeros((1, width, 1), np.uint8) for width in widths]
-    stream = training_batches(images, np.arange(1, 3002)[:, None], 4, augmented=False)
+    stream = training_batches(images, np.arange(1, 3002)[:, None], 4, augmenters=None)
     batches = [x.take(np.arange(x.rows)) for x in stream.batches(np.random.default_rng(0))]
     assert sorted(np.concatenate([x["labels"][:, 0] for x in batches])) == list(range(1, 3002))
     assert len(batches) == stream.steps and len({x["images"].shape[2] for x in batches}) <= 8
