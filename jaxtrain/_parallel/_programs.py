@@ -7,6 +7,7 @@ its step again but compiles nothing.
 
 import contextlib
 import contextvars
+import functools
 import hashlib
 import numbers
 import os
@@ -25,7 +26,7 @@ _LOCK = threading.Lock()
 _FUNCTION: contextvars.ContextVar[Callable] = contextvars.ContextVar("function")
 _IS_SHORT = contextvars.ContextVar("is_short", default=False)
 
-Transform = Callable[[Callable, tuple, range], Callable]
+Transform = Callable[..., Callable]
 """`transform(function, arguments, donated)` applies `jit` or `pmap` to a function of leaves."""
 
 
@@ -38,52 +39,75 @@ class Program:
     def __init__(self, function: Callable, transform: Transform, *, donate: bool = False) -> None:
         self._function, self._transform, self._donate = function, transform, donate
         self._by_shapes: dict[Hashable, Callable] = {}
-        self._result_trees: dict[Hashable, Any] = {}
 
     def __call__(self, *arguments: Any) -> Any:
         leaves, tree = jax.tree.flatten(arguments)
         is_traced = any(isinstance(x, jax.core.Tracer) for x in leaves)
         shapes = is_traced, _IS_SHORT.get(), tree, *map(jax.typeof, leaves)
+        if shapes not in self._by_shapes:
+            # A `pmap` across processes must be called directly, or it sums within each one.
+            may_share = jax.process_count() == 1 and not is_traced
+            self._by_shapes[shapes] = self._for_shapes_of(arguments, may_share=may_share)
+        return self._by_shapes[shapes](leaves)
 
+    def _for_shapes_of(self, arguments: tuple, *, may_share: bool) -> Callable:
+        leaves, tree = jax.tree.flatten(arguments)
+        function, result_tree = self._function, None
+
+        @functools.partial(jax.jit, inline=True)  # So that it is traced only once.
         def of_leaves(*leaves: Any) -> list[Any]:
-            result = self._function(*jax.tree.unflatten(tree, leaves))
-            results, self._result_trees[shapes] = jax.tree.flatten(result)
+            nonlocal result_tree
+            results, result_tree = jax.tree.flatten(function(*jax.tree.unflatten(tree, leaves)))
             return results
 
-        token = _FUNCTION.set(of_leaves)
-        try:
-            if shapes not in self._by_shapes:
-                donated = range(len(jax.tree.leaves(arguments[0])) if self._donate else 0)
-                run = self._transform(lambda *x: _FUNCTION.get()(*x), arguments, donated)
-                # A `pmap` across processes must be called directly, or it sums within each one.
-                if jax.process_count() == 1 and not is_traced:
-                    run = _earliest_like(run, leaves, donated)
-                self._by_shapes[shapes] = run
-            results = self._by_shapes[shapes](*leaves)
-        finally:
-            _FUNCTION.reset(token)
-        return self._result_trees[shapes].unflatten(results)
+        donated = range(len(jax.tree.leaves(arguments[0])) if self._donate else 0)
+        transform = functools.partial(self._transform, arguments=arguments, donated=donated)
+        if may_share:
+            with _setting(_FUNCTION, of_leaves):
+                compiled = _earliest_like(transform, leaves, donated)
+        else:
+            compiled = transform(lambda *leaves: _FUNCTION.get()(*leaves))
+
+        def run(leaves: list[Any]) -> Any:
+            with _setting(_FUNCTION, of_leaves):
+                results = compiled(*leaves)
+            return jax.tree.unflatten(result_tree, results)
+
+        return run
 
 
 def jit(function: Callable, **options: Any) -> Program:
-    return Program(function, lambda of_leaves, *_: jax.jit(of_leaves, **options))
+    return Program(function, lambda of_leaves, **_: jax.jit(of_leaves, **options))
+
+
+def short_run() -> contextlib.AbstractContextManager:
+    """Here a CPU's code is not optimised. It compiles four times as fast, and runs half as fast."""
+    return _setting(_IS_SHORT, True)
 
 
 @contextlib.contextmanager
-def short_run() -> Iterator[None]:
-    """Here a CPU's code is not optimised. It compiles four times as fast, and runs half as fast."""
-    token = _IS_SHORT.set(True)
+def _setting(variable: contextvars.ContextVar, value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _IS_SHORT.reset(token)
+        variable.reset(token)
 
 
-def _earliest_like(fresh: Callable, leaves: list[Any], donated: range) -> Callable:
-    traced, options = jax.make_jaxpr(fresh)(*leaves), _options()
+def _earliest_like(transform: Callable, leaves: list[Any], donated: range) -> Callable:
+    """Return the current function, transformed, or else a kept one that computes the same."""
+    traces = []
+
+    def probe(*leaves: Any) -> list[Any]:
+        traces.append(jax.make_jaxpr(_FUNCTION.get())(*leaves))
+        return [np.zeros(1, np.float32)]
+
+    # JAX never frees what a `pmap` has traced. So this one gets only the mapping, not the function.
+    mapping, options = jax.make_jaxpr(transform(probe))(*leaves), _options()
+    key = _key(mapping), _key(traces.pop()), *options.items()
+    fresh = transform(lambda *leaves: _FUNCTION.get()(*leaves))
     if options:  # `pmap` takes none itself.
         fresh = jax.jit(fresh, donate_argnums=donated, compiler_options=options)
-    key = _key(traced), *options.items()
     with _LOCK:
         found = _RECENT[key] = _RECENT.pop(key, fresh)
         if len(_RECENT) > _MOST_PROGRAMS:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxtrain._parallel import _programs, jit
+from jaxtrain._parallel import AXIS, Devices, _programs, jit
 
 A, B = np.float32([1, 2]), np.float32([3, 5])
 
@@ -60,3 +60,16 @@ def test_only_the_latest_programs_are_kept(monkeypatch):
     programs = [jit(lambda a, k=k: a + k) for k in range(3)]
     assert [program(A)[0] for program in programs * 2] == [1, 2, 3] * 2
     assert len(_programs._RECENT) == 2
+
+
+def test_the_same_function_is_another_program_on_other_devices_or_axes():
+    def run(count, out_axes):
+        count_devices = Devices(count).pmap(
+            lambda x, _: x * jax.lax.axis_size(AXIS),
+            in_axes=(None, 0),
+            out_axes=out_axes,
+            donate=False,
+        )
+        return count_devices(A, np.zeros(count)).tolist()
+
+    assert [run(1, 0), run(1, None), run(2, None)] == [[[1, 2]], [1, 2], [2, 4]]
