@@ -100,6 +100,7 @@ def assert_same_history(first, second):
         assert one == pytest.approx(two, rel=1e-3)
 
 
+@pytest.mark.one_python
 def test_two_hosts_forecast_like_one_and_only_the_first_speaks(jaxtrain, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(Path("home").absolute()))
     weekly_sales().to_csv("sales.csv", index=False)

@@ -15,6 +15,8 @@ import jaxtrain as jt
 from jaxtrain.forecast._heads import HEADS, LEVELS, Output, normal_scores
 from jaxtrain.zoo._registry import _BUILT_IN, find_network
 
+pytestmark = pytest.mark.one_python
+
 each_chip = pytest.mark.parametrize("chip", FORMATS)
 CONTEXT, HORIZON = 240, 12
 
@@ -68,7 +70,6 @@ def test_the_emulator_rounds_products_convolutions_and_gradients_until_it_is_lef
     np.testing.assert_array_equal(results(x)[0], [x.item()] * 4)
 
 
-@pytest.mark.one_python
 @pytest.mark.parametrize("name", _BUILT_IN)
 def test_rounding_moves_no_networks_forecast_by_more_than_it_moves_the_inputs(name):
     net, window, _ = on_counters(name)
@@ -132,7 +133,6 @@ def test_the_quantile_head_adds_its_gaps_exactly(chip):
     np.testing.assert_allclose(found[0], normal_scores(LEVELS), atol=1e-6)
 
 
-@pytest.mark.one_python
 def test_the_default_learns_counters_as_well_in_mixed_precision_on_a_tpu():
     hours = pd.date_range("2024-01-01", periods=300, freq="h")
     frames = [
@@ -151,7 +151,6 @@ def test_the_default_learns_counters_as_well_in_mixed_precision_on_a_tpu():
         np.testing.assert_allclose(loss_and_error(precision="bfloat16"), expected, rtol=0.05)
 
 
-@pytest.mark.one_python
 @each_chip
 def test_a_recogniser_learns_and_reads(chip):
     spec = "[1,24,0,1 Cr3,3,8 Gn2 Mp2,2 S1(1x0)1,3 Lbx8]"
