@@ -156,6 +156,8 @@ def main() -> None:
         job, side, width, epochs = flags.train
         loops = OWN_LOOPS if job.startswith(OWN_LOOP) else LOOPS
         return train(loops[side], int(width), int(epochs))
+    if flags.quick:  # Its code is that of `default`.
+        flags.only = [part for part in flags.only if part != "one-thread"]
     return race.run(flags, PARTS)
 
 

@@ -4,7 +4,9 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh
-{
-  echo benchmarks/launches.py --budgeted
-  printf 'benchmarks/%s.py --quick\n' ocr_speed forecast_speed fit_speed scaling supply
-} | xargs -P 2 -L 1 "${VENV:-.venv}/bin/python"
+python=${VENV:-.venv}/bin/python
+"$python" benchmarks/launches.py --budgeted &
+launches=$!
+printf 'benchmarks/%s.py\n' ocr_speed forecast_speed fit_speed scaling supply |
+  XLA_FLAGS=--xla_backend_optimization_level=0 xargs -P 2 -I {} "$python" {} --quick
+wait "$launches"

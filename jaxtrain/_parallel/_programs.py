@@ -137,7 +137,11 @@ def _key(part: Any) -> Hashable:
         return part.dtype, part.shape, hashlib.sha256(np.asarray(part).tobytes()).digest()
     if isinstance(part, numbers.Number):  # In Python, 0.0 is equal to -0.0 and to False.
         return type(part), repr(part)
-    return part if isinstance(part, Hashable) else object()
+    try:
+        hash(part)
+    except TypeError:
+        return object()  # It can't be compared, so its program is shared with none.
+    return part
 
 
 def _program_key(jaxpr: Any) -> Hashable:
