@@ -121,7 +121,7 @@ class Predictor:
         """Return one member's, in window units. `paths` is for autoregressive networks."""
         if model.module.is_autoregressive:
             drawn = self._draws(model, cases, paths, seed)
-            return np.concatenate([_quantiles_of_paths(x, levels) for x in drawn])
+            return np.concatenate([np.moveaxis(np.quantile(x, levels, 1), 0, -1) for x in drawn])
         source: Any = calibration or self._head
         return source.quantiles(self.parameters(cases, model), levels)
 
@@ -142,11 +142,3 @@ class Predictor:
         size = min(max(at_once * len(devices) // paths, 1), self._rows)
         seeds = np.split(cases.seeds(seed), range(size, len(cases), size))
         return self._samplers[paths](zip(cases.batches(size), seeds, strict=True), size, model)
-
-
-def _quantiles_of_paths(drawn: np.ndarray, levels: Sequence[float]) -> np.ndarray:
-    """Like `np.quantile` over (rows, paths, horizon), which is five times slower than a sort."""
-    rising = np.sort(drawn.swapaxes(1, 2)).astype(float)
-    places = np.asarray(levels) * (drawn.shape[1] - 1)
-    below, above = (rising[..., way(places).astype(int)] for way in (np.floor, np.ceil))
-    return below + (above - below) * (places % 1)

@@ -6,7 +6,6 @@ from scipy import stats
 
 from jaxtrain.forecast._calibration import calibrate
 from jaxtrain.forecast._heads import HEADS, LEVELS, Output
-from jaxtrain.forecast._predictor import _quantiles_of_paths
 
 DISTRIBUTIONS = {
     "normal": lambda p: stats.norm(p[0], p[1]),
@@ -83,10 +82,3 @@ def test_the_student_t_loss_and_its_gradient_hold_from_few_to_many_degrees_of_fr
     np.testing.assert_allclose(losses, truth(outputs), rtol=1e-5)
     slopes = [(truth(outputs + step) - truth(outputs - step)) / 2e-5 for step in 1e-5 * np.eye(3)]
     np.testing.assert_allclose(pullback(jnp.ones(12))[0].T, slopes, rtol=1e-3, atol=1e-5)
-
-
-@pytest.mark.parametrize("paths", [1, 2, 37])
-def test_the_quantiles_of_sample_paths_are_numpys(paths):
-    drawn, levels = np.random.default_rng(0).normal(size=(2, paths, 3)), [0.01, 0.5, 0.9]
-    expected = np.moveaxis(np.quantile(drawn, levels, axis=1), 0, -1)
-    np.testing.assert_allclose(_quantiles_of_paths(drawn, levels), expected)
