@@ -48,7 +48,7 @@ class Devices:
 
         def transform(of_leaves: Callable, arguments: tuple, donated: range) -> Callable:
             return jax.pmap(
-                of_leaves,
+                lambda *leaves: of_leaves(*map(_anew_if_empty, leaves)),
                 AXIS,
                 in_axes=_for_each_leaf(in_axes, arguments),
                 out_axes=out_axes,
@@ -87,6 +87,11 @@ def explaining_device_errors(accumulate: int) -> Iterator[None]:
         if host_count() > 1 and any(word in text for word in ("Gloo", "NCCL", "UNAVAILABLE")):
             raise host_lost(error) from error
         raise
+
+
+def _anew_if_empty(x: jax.Array) -> jax.Array:
+    """On several devices, JAX 0.11.2's compiler can crash on an input that has no elements."""
+    return x if x.size else jnp.zeros_like(x)
 
 
 def _for_each_leaf(axes: Any, arguments: tuple) -> tuple[int | None, ...]:

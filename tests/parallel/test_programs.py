@@ -73,3 +73,15 @@ def test_the_same_function_is_another_program_on_other_devices_or_axes():
         return count_devices(A, np.zeros(count)).tolist()
 
     assert [run(1, 0), run(1, None), run(2, None)] == [[[1, 2]], [1, 2], [2, 4]]
+
+
+def test_an_input_without_elements_never_reaches_the_compiler():
+    """JAX 0.11.2 crashes on this, as it would on a forecaster's window without covariates."""
+    join = Devices(2).pmap(
+        lambda *parts: jnp.concatenate(parts, -1, dtype=float), in_axes=0, out_axes=0, donate=False
+    )
+    parts = np.ones((2, 3, 2), np.float32), np.ones((2, 3, 0), np.int8), np.ones((2, 3, 0), "f")
+    program = jax.jit(join).lower(*parts).as_text()
+    (inputs,) = [line for line in program.splitlines() if "@main" in line]
+    assert "2x3x2xf32" in inputs and "2x3x0x" not in inputs
+    np.testing.assert_array_equal(join(*parts), parts[0])
