@@ -34,7 +34,10 @@ class VGSL(nn.Module):
                 raise ValueError(f"The twin has no layer {kind}{letters}{arguments}. Add it.")
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        x = self.on_images(images).permute(3, 0, 2, 1).flatten(2)
+        return self.read(self.on_images(images).permute(3, 0, 2, 1).flatten(2))
+
+    def read(self, x: torch.Tensor) -> torch.Tensor:
+        """Apart from `forward`, or `torch.compile` would give up on all of it at the first LSTM."""
         for layer in self.on_columns:
             x = layer(x)[0] if isinstance(layer, nn.LSTM) else layer(x)
         return x
