@@ -6,16 +6,43 @@ import jax
 import pytest
 from hypothesis import settings
 
+from jaxtrain._base import InputError
+from jaxtrain._cli._process import has_accelerator
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 jax.config.update("jax_num_cpu_devices", 4)
-# The tests' programs are tiny, so optimising their machine code takes longer than it saves.
-flags = ["--xla_backend_optimization_level=0"]
-if jax.__version__.startswith("0.10."):  # Its older code generator takes half the time.
-    flags.append("--xla_cpu_use_fusion_emitters=false")
+# XLA reads its flags as it starts, so JAX can't yet be asked what it will run on.
+if has_accelerator() and os.environ.get("JAX_PLATFORMS") != "cpu":
+    # Tests compare with NumPy to float32's last digits, and two runs with each other bit for bit.
+    flags = ["--xla_gpu_deterministic_ops=true"]
+    jax.config.update("jax_default_matmul_precision", "highest")
+    os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Processes share the card.
+else:
+    # The tests' programs are tiny, so optimising their machine code takes longer than it saves.
+    flags = ["--xla_backend_optimization_level=0"]
+    if jax.__version__.startswith("0.10."):  # Its older code generator takes half the time.
+        flags.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
 gc.set_threshold(50_000, 20, 20)  # Tracing makes millions of objects, and few are garbage.
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cpu_only") and jax.default_backend() != "cpu":
+        pytest.skip("It needs the CPU's devices. Run it with JAX_PLATFORMS=cpu.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """On an accelerator, skip a test that asks for more devices than there are."""
+    try:
+        return (yield)
+    except InputError as error:
+        if jax.default_backend() != "cpu" and "devices were asked for" in str(error):
+            pytest.skip("It needs more devices. Run it with JAX_PLATFORMS=cpu.")
+        raise
 
 
 @pytest.fixture(scope="session", autouse=True)

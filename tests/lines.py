@@ -1,6 +1,7 @@
 """Text lines in an alphabet of three shapes, which a network learns in seconds."""
 
 import numpy as np
+from machine import UP_TO_TWO
 from PIL import Image
 
 import jaxtrain as jt
@@ -16,7 +17,7 @@ QUICK = {
     "batch_size": 4,
     "warmup": 5,
     "augment": False,
-    "devices": 2,
+    "devices": UP_TO_TWO,
     "progress": False,
 }
 

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 from lines import QUICK, glyph_lines
+from machine import UP_TO_TWO
 from series import weekly_sales
 
 import jaxtrain as jt
@@ -33,7 +34,9 @@ def after_the_first_epoch(seen):
 @pytest.mark.parametrize("model", ["feedforward", "deepar"])
 def test_a_forecaster_compiles_in_its_first_epoch_and_first_forecast_only(model, compilations):
     options = {"epochs": 4, "steps_per_epoch": 3, "quit": "fixed", "progress": False}
-    forecaster = jt.forecast.train(weekly_sales(), horizon=7, model=model, devices=2, **options)
+    forecaster = jt.forecast.train(
+        weekly_sales(), horizon=7, model=model, devices=UP_TO_TWO, **options
+    )
     assert after_the_first_epoch(compilations) == []
     forecaster.predict(weekly_sales())
     compilations.clear()

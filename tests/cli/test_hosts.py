@@ -19,6 +19,8 @@ from series import weekly_sales
 import jaxtrain as jt
 from jaxtrain._parallel._connect import SECONDS_TO_NOTICE_A_DEATH
 
+pytestmark = pytest.mark.cpu_only
+
 PACKAGES = Path(jt.__file__).parents[1]
 FORECAST = (
     "forecast train sales.csv --horizon 7 --model series:Linear --batch-size 10 "

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 from lines import TINY, glyph_lines, write_lines
+from machine import UP_TO_TWO
 
 
 def test_a_ketos_command_line_trains_a_model_that_reads_scores_and_exports(jaxtrain):
@@ -10,7 +11,7 @@ def test_a_ketos_command_line_trains_a_model_that_reads_scores_and_exports(jaxtr
     Path("c.yaml").write_text(f"spec: '{TINY}'\nlrate: 0.02\naugment: no\nwarmup: 0\n")
     outcome = jaxtrain(
         "ocr train -t all.lst -e all.lst -f path -o run -N 3 -B 4 --lag 1 --quit dumb -u nfd "
-        "--schedule 1cycle --optimizer Adam --config c.yaml --devices 2 --verbose --json"
+        f"--schedule 1cycle --optimizer Adam --config c.yaml --devices {UP_TO_TWO} --verbose --json"
     )
     assert outcome.json["epochs"] == 3
     assert "16 lines with 3 different characters (NFD)" in outcome.err

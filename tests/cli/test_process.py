@@ -30,6 +30,7 @@ def test_help_and_version_do_not_import_jax(flag):
     assert not {"jax", "numpy"} & {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
 
 
+@pytest.mark.cpu_only
 def test_signals_stop_a_run_cleanly_and_it_resumes_on_the_same_devices(tmp_path):
     weekly_sales().to_csv(tmp_path / "sales.csv", index=False)
     for number, flags in [(signal.SIGTERM, "--devices 3"), (signal.SIGINT, "--resume")]:
@@ -47,7 +48,9 @@ def test_signals_stop_a_run_cleanly_and_it_resumes_on_the_same_devices(tmp_path)
 def test_compiled_programs_are_kept_and_a_damaged_or_unwritable_cache_does_no_harm(tmp_path):
     weekly_sales().to_csv(tmp_path / "sales.csv", index=False)
     line = "forecast train sales.csv --out run --horizon 7 --model feedforward --epochs 1 --json"
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("JAX_")}
+    environment = {
+        k: v for k, v in os.environ.items() if k == "JAX_PLATFORMS" or not k.startswith("JAX_")
+    }
 
     def train(cache):
         command = [sys.executable, "-m", "jaxtrain", *line.split(), "--overwrite", "--no-refit"]

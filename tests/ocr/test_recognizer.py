@@ -7,6 +7,7 @@ import pytest
 import safetensors
 from flax import nnx
 from lines import QUICK, TINY, glyph_lines, write_lines
+from machine import UP_TO_TWO
 from regression import assert_same, snapshot
 
 import jaxtrain as jt
@@ -38,7 +39,9 @@ def test_a_recogniser_reads_each_letter_where_it_stands(trained):
 
 
 def test_a_moved_run_scores_as_validation_did_and_keeps_its_text(trained, tmp_path):
-    loaded = jt.ocr.load(shutil.copytree(trained.run.workdir, tmp_path / "moved"), devices=2)
+    loaded = jt.ocr.load(
+        shutil.copytree(trained.run.workdir, tmp_path / "moved"), devices=UP_TO_TWO
+    )
     report = loaded.test(write_lines(tmp_path / "lines", HELD_OUT))
     assert report["cer"] == pytest.approx(trained.run.best_value)
     assert (report["lines"], report["chars"]) == (12, len("".join(TEXTS)))

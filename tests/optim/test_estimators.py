@@ -3,6 +3,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from machine import UP_TO_TWO
 from regression import assert_same, fit, mlp, squared_error, table
 
 import jaxtrain as jt
@@ -144,7 +145,7 @@ def test_a_run_matches_numpy_step_for_step(name):
 
 def test_both_passes_share_their_dropout_and_only_one_moves_the_statistics():
     models, norms = [mlp(dropout=0.5) for _ in range(2)], []
-    options = {"optimizer": optax.sgd(0.0), "epochs": 1, "devices": 2}
+    options = {"optimizer": optax.sgd(0.0), "epochs": 1, "devices": UP_TO_TWO}
     fit(models[0], **options)
     fit(models[1], gradient="scott", on_step=lambda x: norms.append(x["grad_norm"]), **options)
     assert_same(*models, 1e-6)

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from machine import UP_TO_TWO
 from optax import contrib
 from regression import assert_same, fit, linear, snapshot, squared_error, table
 
@@ -118,7 +119,7 @@ CASES = {
 def test_an_optimiser_trains_validates_and_logs_as_in_a_plain_loop(name, caplog):
     optimizer, needs, rates = CASES[name]
     losses, params = plain_loop(optimizer, **needs)
-    model, run = train(optimizer, devices=2)
+    model, run = train(optimizer, devices=UP_TO_TWO)
     np.testing.assert_allclose(losses_in(run), losses, rtol=1e-4)
     assert_same(model, params, 1e-4)
     logged = [record.get("learning_rate") for record in run.history]
@@ -129,9 +130,9 @@ def test_an_optimiser_trains_validates_and_logs_as_in_a_plain_loop(name, caplog)
 @pytest.mark.parametrize("name", ["lookahead", "schedule-free", "multi-steps", "plateau"])
 def test_an_optimiser_with_more_in_its_state_resumes_exactly_and_quietly(name, tmp_path, caplog):
     optimizer, saved = CASES[name][0], linear(seed=9)
-    expected_model, expected = train(optimizer, devices=2)
+    expected_model, expected = train(optimizer, devices=UP_TO_TWO)
     for epochs in (3, STEPS):
-        _, run = train(optimizer, devices=2, epochs=epochs, workdir=tmp_path, resume=True)
+        _, run = train(optimizer, devices=UP_TO_TWO, epochs=epochs, workdir=tmp_path, resume=True)
     assert run.history == expected.history and caplog.messages == []
     run.restore(saved)
     assert_same(saved, expected_model)

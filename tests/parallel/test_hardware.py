@@ -39,6 +39,7 @@ def machine(tmp_path, monkeypatch, caplog):
     jax.config.update("jax_platforms", before)
 
 
+@pytest.mark.cpu_only
 def test_a_training_first_says_which_devices_it_uses_unless_progress_is_off(capsys):
     for devices, line in [(1, "Training on the CPU."), (2, "Training on 2 CPU devices.")]:
         fit(linear(), epochs=1, devices=devices, progress=True)
@@ -65,6 +66,7 @@ def test_accelerators_are_named_and_idle_ones_counted(
     assert _hardware._describe(devices) == expected
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("files", "packages", "expected"),
     [

@@ -14,6 +14,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from machine import UP_TO_TWO
 from regression import assert_same, fit, linear, mlp, squared_error, table
 
 import jaxtrain as jt
@@ -194,7 +195,7 @@ def own_loop(folder, epochs, *, devices, dropout, seed=0):
 
 
 def test_a_resumed_loop_of_ones_own_is_bit_identical(tmp_path):
-    options = {"devices": 2, "dropout": 0.3}
+    options = {"devices": UP_TO_TWO, "dropout": 0.3}
     expected_model, expected = own_loop(tmp_path / "whole", 4, **options)
     own_loop(tmp_path / "broken", 2, **options)
     model, tree = own_loop(tmp_path / "broken", 4, seed=9, **options)

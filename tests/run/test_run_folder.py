@@ -1,6 +1,7 @@
 import json
 import struct
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -31,7 +32,8 @@ def test_the_folder_has_the_documented_layout(tmp_path, monkeypatch):
     names = {"run.json", "history.jsonl", "checkpoints", "tensorboard"}
     assert {path.name for path in folder.iterdir()} == names
     info = json.loads((folder / "run.json").read_text())
-    expected = {"format": 1, "kind": "custom", "status": "finished", "devices": 4, "processes": 1}
+    expected = {"format": 1, "kind": "custom", "status": "finished", "processes": 1}
+    assert info["devices"] == jax.local_device_count()
     assert expected.items() <= info.items()
     assert {"jax", "jaxtrain"} <= set(info["versions"])
     first = (folder / "history.jsonl").read_text().splitlines()[0]

@@ -16,6 +16,7 @@ from types import SimpleNamespace
 import pytest
 from etils.epath import backend, gpath
 from lines import QUICK, glyph_lines
+from machine import UP_TO_TWO
 from regression import assert_same, fit, linear
 from series import LINEAR, weekly_sales
 
@@ -171,7 +172,7 @@ def test_both_jobs_keep_their_own_files_there(bucket, tensorflow):
     assert jt.forecast.load(bucket / "f").predict(sales).equals(trained.predict(sales))
     pairs = glyph_lines(20)
     trained = jt.ocr.train(pairs, workdir=bucket / "o", epochs=1, **QUICK)
-    loaded = jt.ocr.load(bucket / "o", devices=2)
+    loaded = jt.ocr.load(bucket / "o", devices=UP_TO_TWO)
     assert loaded.predict(pairs[0][0], ngram=2) == trained.predict(pairs[0][0], ngram=2)
 
 

@@ -3,13 +3,19 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from machine import UP_TO_TWO
 from regression import assert_same, fit, linear, mlp, squared_error, table
 
 import jaxtrain as jt
 
 pytestmark = pytest.mark.one_python
 
-OPTIONS = {"valid": jt.data.arrays(table(9, 1), 4), "epochs": 6, "progress": False, "devices": 2}
+OPTIONS = {
+    "valid": jt.data.arrays(table(9, 1), 4),
+    "epochs": 6,
+    "progress": False,
+    "devices": UP_TO_TWO,
+}
 
 
 def together(make=lambda seed: linear(seed=seed), **options):

@@ -43,7 +43,7 @@ def test_an_iterable_is_walked_once_an_epoch():
         ({"train": [table(), {"x": np.ones((2, 3)), "y": np.ones(3)}]}, "batch 2 of train"),
         ({"epochs": 0}, "epochs"),
         ({"seed": -1}, "seed"),
-        ({"devices": 5}, "JAX_NUM_CPU_DEVICES=5"),
+        pytest.param({"devices": 5}, "JAX_NUM_CPU_DEVICES=5", marks=pytest.mark.cpu_only),
         ({"optimizer": "adamx"}, "Did you mean"),
         ({"optimizer": optax.adam}, "optimizer must be"),
         ({"precision": "half"}, "bfloat16"),

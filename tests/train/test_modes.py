@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 from flax import linen, nnx
+from machine import UP_TO_TWO
 from regression import MLP, assert_same, fit, linear, mlp, snapshot, squared_error, table
 
 import jaxtrain as jt
@@ -252,7 +253,7 @@ def test_what_a_linen_module_sows_can_join_the_loss_and_does_not_pile_up(how):
         y = X @ kernel + bias
         expected.append(np.mean(y**2))
         kernel, bias = kernel - 0.1 * X.T @ y / len(X), bias - 0.1 * y.mean()
-    run = train(model, objective, epochs=3, devices=2, on_step=lambda _: model(X[:3]))
+    run = train(model, objective, epochs=3, devices=UP_TO_TWO, on_step=lambda _: model(X[:3]))
     np.testing.assert_allclose([x["loss"] for x in run.history], expected, rtol=1e-4)
 
 
@@ -285,6 +286,7 @@ def placed(spec, name="q"):
     return model
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     "use",
     [

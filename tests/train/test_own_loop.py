@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from machine import UP_TO_TWO
 from regression import assert_same, fit, linear, mlp, snapshot, squared_error, table
 
 import jaxtrain as jt
@@ -79,7 +80,7 @@ def test_batches_may_change_in_size_and_have_fewer_rows_than_there_are_devices()
 
 def test_clipping_is_that_of_optax_and_the_norm_is_reported_unclipped():
     model = linear()
-    found = trained(model, clip_norm=0.5, devices=2)
+    found = trained(model, clip_norm=0.5, devices=UP_TO_TWO)
     expected = plain_loop(optax.chain(optax.clip_by_global_norm(0.5), optax.sgd(0.1)))
     assert found[-1]["grad_norm"] == pytest.approx(expected[-1][1], rel=1e-5)
     assert_same(model, expected[-1][2], 1e-5)
@@ -103,7 +104,7 @@ def test_the_moving_average_is_what_is_evaluated_and_written():
 def test_an_old_state_stays_usable_and_the_model_is_left_alone_until_it_is_written():
     model = mlp(dropout=0.5)
     before = snapshot(model)
-    step = jt.Step(model, squared_error, optax.adam(0.1), devices=2)
+    step = jt.Step(model, squared_error, optax.adam(0.1), devices=UP_TO_TWO)
     first = step.init(seed=3)
     second, metrics = step(first, BATCH)
     again, same = step(first, BATCH)
@@ -128,7 +129,7 @@ def test_evaluation_gives_weighted_metrics_without_dropout_or_batch_statistics()
     hidden = np.tanh(batch["x"] @ p["hidden/kernel"] / np.sqrt(1 + 1e-5))
     error = (hidden @ p["head/kernel"])[:, 0] - batch["y"]
     expected = {"loss": error**2, "mae": abs(error)}
-    step = jt.Step(model, objective, devices=2)
+    step = jt.Step(model, objective, devices=UP_TO_TWO)
     assert jax.tree.map(float, step.evaluate(step.init(), batch)) == pytest.approx(
         {name: np.average(x, weights=batch["w"]) for name, x in expected.items()}, rel=1e-4
     )
@@ -168,7 +169,9 @@ def test_two_steps_on_two_models_each_see_what_the_other_last_wrote(compilations
     def beside(other):
         return lambda net, b: jt.Loss(((net(b["x"]) + other(b["x"]))[:, 0] - b["y"]) ** 2)
 
-    steps = [jt.Step(models[i], beside(models[1 - i]), optax.sgd(0.1), devices=2) for i in (0, 1)]
+    steps = [
+        jt.Step(models[i], beside(models[1 - i]), optax.sgd(0.1), devices=UP_TO_TWO) for i in (0, 1)
+    ]
     states = [step.init() for step in steps]
     for turn in range(8):
         if turn == 4:
@@ -188,7 +191,9 @@ def test_two_steps_on_two_models_each_see_what_the_other_last_wrote(compilations
 def test_another_model_is_read_afresh_however_it_was_changed(tmp_path):
     target, source = linear("target", seed=1), linear(seed=2)
     linear(seed=3).save_parameters(tmp_path / "weights")
-    step = jt.Step(linear(), lambda net, b: jt.Loss(target(b["x"]) + 0 * net(b["x"])), devices=2)
+    step = jt.Step(
+        linear(), lambda net, b: jt.Loss(target(b["x"]) + 0 * net(b["x"])), devices=UP_TO_TWO
+    )
     state = step.init()
     for change in (
         lambda: None,

@@ -7,6 +7,7 @@ import optax
 import pytest
 from flax import nnx
 from lines import QUICK, glyph_lines
+from machine import UP_TO_TWO
 from regression import assert_same, fit, linear, mlp, scripted, snapshot, squared_error, table
 from series import LINEAR, weekly_sales
 
@@ -143,7 +144,7 @@ def test_evaluate_counts_each_row_once_by_its_weight(source):
 
     model = linear()
     model.freeze()
-    found = jt.evaluate(model, objective, SOURCES[source](), devices=2)
+    found = jt.evaluate(model, objective, SOURCES[source](), devices=UP_TO_TWO)
     expected = {"loss": (outputs(model)[:, 0] - DATA["y"]) ** 2, "x": DATA["x"]}
     assert found.keys() == expected.keys() and type(found["loss"]) is float
     for name, values in expected.items():
@@ -167,7 +168,7 @@ def test_predict_gives_a_pytree_with_each_row_once_and_in_order(source):
 
 def test_predict_takes_a_bare_array_of_many_batches():
     model, x = linear(), table(601)["x"]
-    found = jt.predict(model, lambda net, x: net(x), x, devices=2)
+    found = jt.predict(model, lambda net, x: net(x), x, devices=UP_TO_TWO)
     np.testing.assert_allclose(found, outputs(model, x), atol=1e-5)
 
 
@@ -179,8 +180,10 @@ def test_evaluate_and_predict_use_other_models_as_they_are_now():
 
     for _ in range(2):
         expected = (outputs(model) - outputs(other))[:, 0]
-        np.testing.assert_allclose(jt.predict(model, gap, TRAIN, devices=2), expected, atol=1e-5)
-        found = jt.evaluate(model, lambda *given: jt.Loss(gap(*given)), TRAIN, devices=2)
+        np.testing.assert_allclose(
+            jt.predict(model, gap, TRAIN, devices=UP_TO_TWO), expected, atol=1e-5
+        )
+        found = jt.evaluate(model, lambda *given: jt.Loss(gap(*given)), TRAIN, devices=UP_TO_TWO)
         assert found["loss"] == pytest.approx(expected.mean(), abs=1e-5)
         other.sync_from(model, tau=0.5)
 
@@ -189,7 +192,7 @@ def test_predict_draws_other_noise_for_each_batch_and_device():
     def draw(net, batch, *, context):
         return jax.random.uniform(context.key, batch["y"].shape)
 
-    assert len(set(jt.predict(linear(), draw, TRAIN, devices=2))) == 11
+    assert len(set(jt.predict(linear(), draw, TRAIN, devices=UP_TO_TWO))) == 11
 
 
 def test_evaluate_and_predict_work_inside_a_callback_and_change_nothing():
