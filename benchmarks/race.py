@@ -52,13 +52,16 @@ def measure(*command: object, folder: Path | None = None) -> dict[str, Any]:
         environment = os.environ | _ALLOCATOR | {"XDG_CACHE_HOME": str(folder)}
         environment.pop("JAX_COMPILATION_CACHE_DIR", None)
         start, words = time.time(), list(map(str, command))
+        before = os.times()
         done = subprocess.run(words, cwd=folder, env=environment, stdout=log, stderr=log)
-        seconds = time.time() - start
+        seconds, after = time.time() - start, os.times()
         if done.returncode:
             log.seek(0)
             sys.exit(f"{' '.join(words)} failed:\n{log.read()[-3000:]}")
         seen = json.loads((folder / "probe.json").read_text())
-    return {"started": start, "total s": seconds} | seen
+    used = after.children_user + after.children_system
+    used -= before.children_user + before.children_system
+    return {"started": start, "total s": seconds, "CPU s": used} | seen
 
 
 def row(job: str, side: str, seen: Mapping[str, Any], per_epoch: float = 0) -> dict[str, Any]:

@@ -35,6 +35,23 @@ def series(flags: argparse.Namespace) -> race.Rows:
         yield figures("series", count, seen, 500)
 
 
+def short_series(flags: argparse.Namespace) -> race.Rows:
+    """The network is small and trains briefly, so that reading and scaling show."""
+    for count in [40] if flags.quick else [flags.short_series, 10 * flags.short_series]:
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            data = synthetic.write_short_series(folder / "sales.csv", count)
+            settings = ("--horizon", 7, "--model", "dlinear", "--epochs", 3)
+            commands = {
+                "train": (data, "--out", "run", *settings),
+                "predict": ("run", data, "--out", "forecast.csv"),
+            }
+            for job, arguments in commands.items():
+                seen = race.measure(*race.JAXTRAIN, "forecast", job, *arguments, folder=folder)
+                row = race.row(f"short series, {job}", f"{race.OURS}, {count:,}", seen)
+                yield row | {"CPU s": seen["CPU s"]}
+
+
 def lines(flags: argparse.Namespace) -> race.Rows:
     """Each size sees as many lines in all, and validates on a hundredth of an epoch's."""
     sizes = {8: 2} if flags.quick else {flags.lines: 30, 10 * flags.lines: 3}
@@ -50,9 +67,10 @@ def lines(flags: argparse.Namespace) -> race.Rows:
 
 
 def main() -> None:
-    parts = {"series": series, "lines": lines}
+    parts = {"series": series, "short-series": short_series, "lines": lines}
     parser = race.parser(__doc__, list(parts), data=False, peer=False)
     parser.add_argument("--series", type=int, default=1000, help="of 1,000 points, at first")
+    parser.add_argument("--short-series", type=int, default=100_000, help="of 30 points, at first")
     parser.add_argument("--lines", type=int, default=1500, help="at first")
     race.run(parser.parse_args(), parts)
 

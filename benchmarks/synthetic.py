@@ -22,6 +22,20 @@ def write_series(file: Path, count: int, length: int) -> Path:
     return file
 
 
+def write_short_series(file: Path, count: int) -> Path:
+    """Write a month of daily sales for each of many items, a row a point."""
+    import pyarrow as pa
+    import pyarrow.csv
+
+    rng, days = np.random.default_rng(0), np.arange("2024-01-01", "2024-01-31", dtype="M8[D]")
+    week = 1 + 0.2 * np.sin(2 * np.pi * np.arange(len(days)) / 7)
+    values = rng.uniform(20, 200, (count, 1)) * week + rng.normal(0, 3, (count, len(days)))
+    ids = pa.array([f"item{n}" for n in range(count)]).take(np.arange(count).repeat(len(days)))
+    table = pa.table({"unique_id": ids, "ds": np.tile(days, count), "y": values.round(2).ravel()})
+    pyarrow.csv.write_csv(table, file)
+    return file
+
+
 def write_lines(folder: Path, count: int) -> list[Path]:
     """Write line images beside their transcriptions, and return the images."""
     import jaxtrain as jt

@@ -1,4 +1,4 @@
-"""Errors, safe file writes, notes and figures. Nothing here imports JAX."""
+"""Errors, limits, safe file writes, notes and figures. Nothing here imports JAX."""
 
 from jaxtrain._base._configuration import differences, flatten, plain
 from jaxtrain._base._errors import (
@@ -26,12 +26,14 @@ from jaxtrain._base._files import (
     PathLike,
     beside,
     cache_folder,
+    check_not_an_input,
     link_tree,
     local_path,
     locked,
     write_whole,
     writing,
 )
+from jaxtrain._base._limits import check_limit, check_memory
 from jaxtrain._base._process import (
     LOG,
     Abandoned,

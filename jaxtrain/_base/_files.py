@@ -1,13 +1,13 @@
 """Writing a file so that a failure leaves the old one whole."""
 
 import contextlib
-import errno
 import os
 import shutil
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from jaxtrain._base._errors import InputError, InputTypeError, StorageError
 
@@ -37,18 +37,43 @@ def writing(path: PathLike) -> Iterator[None]:
         ) from error
 
 
-def write_whole(path: Path, content: bytes, *, shared: bool = False) -> None:
+def write_whole(path: Path, content: bytes | Iterable[bytes], *, shared: bool = False) -> None:
     """Replace the file at `path` in one step. `shared` says that others may be writing it too."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give the name of a file.")
-    partial = beside(path) if shared else path.with_name(f".{path.name}.partial")
+    parts = [content] if isinstance(content, bytes) else content
     with writing(path):
+        if path.exists() and not path.is_file():  # Such as /dev/null, or a pipe.
+            with path.open("wb") as file:
+                file.writelines(parts)
+            return
+        path = path.resolve()  # A link stays a link.
         path.parent.mkdir(parents=True, exist_ok=True)
+        partial = beside(path) if shared else path.with_name(f".{path.name}.partial")
         try:
-            partial.write_bytes(content)
+            with partial.open("wb") as file:
+                file.writelines(parts)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def check_not_an_input(output: PathLike | None, inputs: Iterable[object]) -> None:
+    """Raise if `output` is one of the paths among `inputs`, by any spelling or through a link."""
+    target = None if output is None else _identity(output)
+    for given in inputs if target else ():
+        if isinstance(given, str | os.PathLike) and _identity(given) == target:
+            raise InputError(
+                f"Writing {output} would replace the input {given}. Choose another name."
+            )
+
+
+def _identity(path: PathLike) -> tuple[int, int] | None:
+    try:
+        status = Path(path).expanduser().resolve().stat()
+    except (OSError, ValueError, RuntimeError):
+        return None
+    return status.st_dev, status.st_ino
 
 
 def beside(path: Path) -> Path:
@@ -75,21 +100,22 @@ def locked(path: Path) -> Iterator[bool]:
     if sys.platform == "win32":
         yield True
         return
-    import fcntl
+    import portalocker
 
     mode = os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT
-    descriptor, free = os.open(path, mode, 0o666), True
+    descriptor: Any = os.open(path, mode, 0o666)
     try:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
+            portalocker.lock(descriptor, portalocker.LOCK_EX | portalocker.LOCK_NB)
+            free = True
+        except portalocker.LockException as error:
             # Any other error is a file system without locks, which is no reason not to train.
-            free = error.errno != errno.EWOULDBLOCK
+            free = not isinstance(error, portalocker.AlreadyLocked)
         yield free
     finally:
         # Closing is not enough while a forked data loader holds a copy of the descriptor.
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        with contextlib.suppress(OSError, portalocker.LockException):
+            portalocker.unlock(descriptor)
         os.close(descriptor)
 
 

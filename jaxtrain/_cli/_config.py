@@ -16,7 +16,7 @@ def read_config(context: click.Context, _: click.Parameter, file: str | None) ->
         if isinstance(parameter, click.Option) and parameter.expose_value
         for spelling in (*parameter.opts, parameter.name or "")
     }
-    context.default_map = {}
+    context.default_map, context.meta["config"] = {}, file
     for key, value in _settings_in(file).items():
         parameter = known.get(key.strip().lower().lstrip("-").replace("-", "_"))
         if parameter is None:

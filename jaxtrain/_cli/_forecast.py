@@ -1,19 +1,20 @@
 """`jaxtrain forecast`."""
 
 import dataclasses
-import sys
 from typing import Any
 
 import click
 
 import jaxtrain.forecast as library
-from jaxtrain._base import is_leader
+from jaxtrain._base import check_limit, is_leader
 from jaxtrain._cli._flags import option_flags, training_flags
 from jaxtrain._cli._output import (
+    check_outputs,
     file_flag,
     json_flag,
     plot_flag,
     print_json,
+    print_pieces,
     print_summary,
     run_summary,
 )
@@ -23,11 +24,13 @@ from jaxtrain.forecast import (
     COVARIATE_ROLES,
     CUTOFFS,
     DECILES,
+    MOST_PATHS,
     PATHS,
     SCORED_LEVELS,
     DataOptions,
     ForecastOptions,
     column_of,
+    files_of,
 )
 from jaxtrain.zoo import FeedForward
 
@@ -115,13 +118,15 @@ def predict(
     **inputs: Any,
 ) -> None:
     """Forecast the steps after each series in DATA, and print them as CSV."""
+    check_limit("samples", 1 if samples is None else samples, MOST_PATHS)
+    check_outputs([out, plot], files_of(data, inputs["future"]), run)
     set_up_cpu_to_predict()
     forecaster = library.load(run)
     if samples is None:
         frame = forecaster.predict(data, quantiles=quantiles, paths=paths, seed=seed, **inputs)
     else:
         frame = forecaster.sample(data, samples, seed=seed, **inputs)
-    write_table(frame, out) if out else sys.stdout.write(as_csv(frame))
+    write_table(frame, out) if out else print_pieces(as_csv(frame))
     if plot:
         forecaster.plot(data, series=series or None, file=plot, paths=paths, seed=seed, **inputs)
 
@@ -147,6 +152,7 @@ def test(
     **inputs: Any,
 ) -> None:
     """Forecast from DATA, and score that against ACTUALS, beside seasonal naive."""
+    check_outputs([per_series, plot], files_of(data, actuals, inputs["future"]), run)
     set_up_cpu_to_predict()
     forecaster = library.load(run)
     scores = forecaster.test(data, actuals, **inputs)
@@ -184,6 +190,7 @@ def backtest(
 
     Prints the forecasts as CSV and the scores on standard error, or with --json only the scores.
     """
+    check_outputs([per_series], files_of(data), None)
     resuming = options["resume"] and options["workdir"]
     first = f"{options['workdir']}/window-1" if resuming else None
     _set_up_cpu(options, threads, first)
@@ -196,7 +203,7 @@ def backtest(
         print_json(scores)
     else:
         unasked = [column_of(level) for level in SCORED_LEVELS if level not in quantiles]
-        sys.stdout.write(as_csv(frame.drop(columns=unasked)))
+        print_pieces(as_csv(frame.drop(columns=unasked)))
         click.echo(scores, err=True)
     if per_series:  # Last, so that a file that can't be written costs nothing else.
         write_table(scores.per_series, per_series)

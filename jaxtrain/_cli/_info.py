@@ -2,7 +2,7 @@
 
 import click
 
-from jaxtrain._cli._output import json_flag, plot_flag, print_summary, run_summary
+from jaxtrain._cli._output import check_outputs, json_flag, plot_flag, print_summary, run_summary
 from jaxtrain._run import RunFolder, load_run
 
 
@@ -12,7 +12,9 @@ from jaxtrain._run import RunFolder, load_run
 @json_flag
 def info(run: str, plot: str | None, as_json: bool) -> None:
     """Describe the run folder RUN. With --json, that includes its whole configuration."""
-    recorded, loaded = RunFolder(run).read_info(), load_run(run)
+    check_outputs([plot], [], run)
+    loaded = load_run(run)
+    recorded = RunFolder(loaded.workdir or run).read_info()
     summary = run_summary(loaded) | {"best": loaded.best}
     shown = ("devices", "processes", "format", "versions", *["config"] * as_json)
     print_summary(summary | {name: recorded.get(name) for name in shown}, as_json)

@@ -11,8 +11,10 @@ from typing import Any, NoReturn
 
 import click
 
-from jaxtrain._base import DivergedError, JaxtrainError, exit_on_sigterm
+from jaxtrain._base import DivergedError, JaxtrainError
+from jaxtrain._cli._output import guard_standard_output
 from jaxtrain._cli._process import tune_process
+from jaxtrain._cli._signals import end_on_signals
 from jaxtrain._version import __version__
 
 _COMMANDS = {
@@ -23,6 +25,7 @@ _COMMANDS = {
     "info": "Describe a run folder.",
 }
 _NOT_THE_INPUT = (DivergedError, TimeoutError, ConnectionError, MemoryError)
+_OUT_OF_MEMORY = "There is not enough memory. Use less data, or a smaller batch or network."
 
 
 class _Root(click.Group):
@@ -66,6 +69,11 @@ def run(arguments: Sequence[str] | None = None) -> int:
     except JaxtrainError as error:
         click.echo(f"Error: {error}", err=True)
         return 1 if isinstance(error, _NOT_THE_INPUT) else 2
+    except Exception as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        click.echo(f"Error: {_OUT_OF_MEMORY}", err=True)
+        return 1
     finally:
         log.removeHandler(handler)
         log.propagate = propagated
@@ -73,13 +81,9 @@ def run(arguments: Sequence[str] | None = None) -> int:
 
 def main() -> NoReturn:
     """The entry point, which also settles what only a whole process may."""
-    # A shell starts background jobs with SIGINT ignored, but `kill -INT` should still stop a run.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    exit_on_sigterm()
+    end_on_signals()
     tune_process()
-    # Results are data, so they are UTF-8 whatever the locale. Odd bytes in paths pass through.
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    guard_standard_output(1 if sys.stdout else os.open(os.devnull, os.O_RDONLY))  # It is closed.
     # So that `--model module:Class` finds a file in the current folder. It comes last, so that a
     # file there can't stand in for an installed package.
     sys.path.append(os.curdir)

@@ -7,7 +7,7 @@ import click
 
 import jaxtrain.ocr as library
 from jaxtrain._cli._flags import option_flags, training_flags
-from jaxtrain._cli._output import json_flag, print_json, print_summary, run_summary
+from jaxtrain._cli._output import check_outputs, json_flag, print_json, print_summary, run_summary
 from jaxtrain._cli._runtime import set_up_cpu, set_up_cpu_to_predict
 from jaxtrain.ocr import OcrOptions, ReadOptions, SynthOptions, TestOptions
 
@@ -113,6 +113,7 @@ def test(
     model: str, inputs: tuple[str, ...], html: str | None, as_json: bool, **options: Any
 ) -> None:
     """Score a recogniser on transcribed lines."""
+    check_outputs([html], [*inputs, options["ngram_text"]], model)
     set_up_cpu_to_predict()
     report = library.load(model).test(inputs, **options)
     if as_json:
@@ -130,6 +131,7 @@ def test(
 @json_flag
 def export(run: str, file: str, overwrite: bool, as_json: bool) -> None:
     """Write the best epoch of RUN as a model for kraken 7."""
+    check_outputs([file], [], run)
     library.load(run).export(file, overwrite=overwrite)
     print_summary({"file": file}, as_json)
 

@@ -1,17 +1,62 @@
 """What commands print, and the flags that several of them share."""
 
+import io
 import json
-from collections.abc import Callable, Mapping
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from jaxtrain._base import format_of, plain
+from jaxtrain._base import StorageError, check_not_an_input, format_of, plain
 
 if TYPE_CHECKING:
     from jaxtrain._run import Run
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+class _StandardOutput(io.FileIO):
+    def write(self, content: Any) -> int:
+        try:
+            return super().write(content)
+        except OSError as error:
+            # Or Python would try again as it exits, and print a second error.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.fileno())
+            if isinstance(error, BrokenPipeError):  # The reader has had enough, as `head` has.
+                raise
+            raise StorageError(
+                f"The output could not be written ({error.strerror}), so it is not complete. "
+                "Check the free disk space."
+            ) from error
+
+
+def guard_standard_output(descriptor: int) -> None:
+    """Make a failed write an error. The buffer, unlike a bare file, goes on after a short one."""
+    buffer = io.BufferedWriter(_StandardOutput(descriptor, "w", closefd=False))
+    # Results are data, so they are UTF-8 whatever the locale. Odd bytes in paths pass through.
+    sys.stdout = io.TextIOWrapper(buffer, "utf-8", "surrogateescape", line_buffering=True)
+
+
+def print_pieces(pieces: Iterable[str]) -> None:
+    sys.stdout.writelines(pieces)
+    sys.stdout.flush()
+
+
+def check_outputs(outputs: Iterable[str | None], inputs: Iterable[Any], run: str | None) -> None:
+    """Raise, before any work is done, if a file to write is an input, or is part of the run."""
+    from jaxtrain._run import RunFolder
+
+    if files := list(filter(None, outputs)):
+        folders = [RunFolder(run), RunFolder(run).replaced] if run and Path(run).is_dir() else []
+        config = click.get_current_context().meta.get("config")
+        inputs = [*inputs, run, config, *(file for x in folders for file in x.own_files())]
+        for file in files:
+            check_not_an_input(file, inputs)
+        if len(set(map(os.path.realpath, files))) < len(files):
+            raise click.UsageError(f"{files[0]} is named for two outputs. Give each its own file.")
 
 
 def file_flag(name: str, check: Callable[[str], Any], help: str) -> Callable:

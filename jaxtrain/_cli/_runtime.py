@@ -6,13 +6,15 @@ import sys
 
 import jax
 
-from jaxtrain._base import check_count, is_leader, usable_cores
+from jaxtrain._base import check_limit, is_leader, usable_cores
+from jaxtrain._cli._output import guard_standard_output
 from jaxtrain._cli._process import has_accelerator
 from jaxtrain._cli._programs import follow_threads
 from jaxtrain._parallel import from_all_hosts, host_count, is_coordinator
 from jaxtrain._run import RunFolder
 
 _MOST_DEVICES_TO_PREDICT_ON = 8
+_MOST_DEVICES_OR_THREADS = 1024
 
 
 def set_up_cpu(
@@ -34,9 +36,10 @@ def set_up_cpu(
     """
     set_by_user = "PJRT_NPROC" in os.environ
     if threads is not None:
+        check_limit("threads", threads, _MOST_DEVICES_OR_THREADS)
         os.environ["PJRT_NPROC"] = os.environ["NPROC"] = str(threads)
     if devices is not None:
-        check_count("devices", devices)
+        check_limit("devices", devices, _MOST_DEVICES_OR_THREADS)
     elif resuming is not None:
         own = RunFolder(resuming).recorded_devices() if is_coordinator() else None
         recorded = from_all_hosts(own)[0] or 0
@@ -67,4 +70,4 @@ def _keep_output_for_results() -> None:
     results = os.dup(1)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     if is_leader():
-        sys.stdout = os.fdopen(results, "w", encoding="utf-8", errors="surrogateescape")
+        guard_standard_output(results)

@@ -1,14 +1,15 @@
 """`jaxtrain tasks`."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import click
 
 from jaxtrain._base import MissingFileError, note
-from jaxtrain._cli._output import as_indices, json_flag, print_json, print_summary
+from jaxtrain._cli._output import as_indices, json_flag, print_json, print_pieces, print_summary
+from jaxtrain._tables import as_csv as csv_pieces
+from jaxtrain._text import ENCODING_HELP
 from jaxtrain.experiments import (
     ATTEMPTS,
     DEFAULT_EXPERIMENT,
@@ -32,6 +33,7 @@ _lease = _option(
     "--lease", default=LEASE, metavar="SECONDS", help="When a silent worker counts as dead."
 )
 _attempts = _option("--attempts", default=ATTEMPTS, help="Tries before a task has failed.")
+_encoding = _option("--encoding", metavar="NAME", help=ENCODING_HELP)
 _timeout = _option("--timeout", type=float, metavar="SECONDS", help="Give up waiting after this.")
 
 
@@ -61,6 +63,7 @@ def tasks() -> None:
 
 @tasks.command()
 @click.argument("file")
+@_encoding
 @_place
 @_option("--workers", type=int, help="Train in this many processes.  [default: in this one]")
 @_option(
@@ -71,10 +74,12 @@ def tasks() -> None:
 @_lease
 @_timeout
 @json_flag
-def run(file: str, accelerators: Any, workers: Any, as_json: bool, **settings: Any) -> int:
+def run(
+    file: str, encoding: str | None, accelerators: Any, workers: Any, as_json: bool, **settings: Any
+) -> int:
     """Train the tasks in FILE that are not done yet, and print their results."""
     trainer = PoolTrainer(workers=accelerators or workers, **settings)
-    studies = read_studies(file)
+    studies = read_studies(file, encoding)
     recorders = trainer(tasks_of(studies))
     if joining := joining_tasks(studies, recorders):
         recorders += trainer(joining)
@@ -84,13 +89,15 @@ def run(file: str, accelerators: Any, workers: Any, as_json: bool, **settings: A
 
 @tasks.command()
 @click.argument("file")
+@_encoding
 @_place
 @_option("--priority", default=0, help="Tasks with a higher one go first.")
 @_attempts
 @json_flag
-def add(file: str, priority: int, as_json: bool, **settings: Any) -> None:
+def add(file: str, encoding: str | None, priority: int, as_json: bool, **settings: Any) -> None:
     """Put the tasks in FILE in the pool, for workers to take."""
-    recorders, new = PoolTrainer(**settings)._add(read_tasks(file), Work(), Work(), priority)
+    given = read_tasks(file, encoding=encoding)
+    recorders, new = PoolTrainer(**settings)._add(given, Work(), Work(), priority)
     print_summary({"added": new, "already_there": len(recorders) - new}, as_json)
 
 
@@ -158,7 +165,7 @@ def _print_table(recorders: list[Any], *, as_json: bool, as_csv: bool = False) -
     if as_json:
         print_json({"recorders": frame.to_dict("records")})
     elif as_csv:
-        sys.stdout.write(frame.to_csv(index=False, lineterminator="\n"))
+        print_pieces(csv_pieces(frame))
     else:
         shown = frame.rename(columns=lambda key: key.replace(".kwargs.", "."))
         text = shown.to_string(

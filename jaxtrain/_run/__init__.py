@@ -1,7 +1,7 @@
 """What a run keeps: the stopper, its history, checkpoints, its folder and its logs."""
 
 from jaxtrain._run._checkpoints import Checkpoints, named_arrays, with_arrays
-from jaxtrain._run._folder import REFIT, RunFolder
+from jaxtrain._run._folder import CALIBRATION, REFIT, TRAINING_TEXT, RunFolder
 from jaxtrain._run._history import (
     RESERVED,
     Progress,
@@ -11,6 +11,9 @@ from jaxtrain._run._history import (
     add_totals,
     as_metric,
     check_monitor,
+    has_blown_up,
+    is_sound,
+    loss_of,
     means,
     update_stopper,
 )

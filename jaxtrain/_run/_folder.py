@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from etils import epath
+
 from jaxtrain._base import (
     InputError,
     MissingFileError,
@@ -30,6 +32,7 @@ from jaxtrain._version import __version__
 
 FORMAT = 1
 REFIT = "refit"  # The folder and the kind of a run that goes on from this one, and belongs to it.
+CALIBRATION, TRAINING_TEXT = "calibration.json", "training-text.txt.gz"  # Of the two jobs.
 # A file manager's or a notebook's litter does not make a folder occupied.
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", ".run.json.partial"}
 
@@ -56,6 +59,11 @@ class RunFolder:
     @property
     def refit(self) -> "RunFolder":
         return RunFolder(self.path / REFIT)
+
+    @property
+    def replaced(self) -> "RunFolder":
+        """Holds the run that is being overwritten, until the new one has a model."""
+        return RunFolder(self.checkpoints / "replaced")
 
     @property
     def shown(self) -> Any:
@@ -87,9 +95,12 @@ class RunFolder:
             )
         return info
 
+    def logged_records(self) -> int:
+        return read_file(self._history).count(b"\n") if exists(self._history) else 0
+
     def has_had_a_checkpoint(self) -> bool:
         """A run that is killed early may have logged some epochs during its first save."""
-        records = read_file(self._history).count(b"\n") if exists(self._history) else 0
+        records = self.logged_records()
         has_ended = self.read_info()["status"] in ("finished", "interrupted")
         return (records > 0 and has_ended) or (records > 1 and not exists(self.snapshots))
 
@@ -103,6 +114,9 @@ class RunFolder:
     def write_info(self, info: dict[str, Any]) -> None:
         text = json.dumps(plain({"format": FORMAT, **info, "versions": versions()}), indent=2)
         write_file(self._info, f"{text}\n".encode())
+
+    def mark_failed(self) -> None:
+        self.write_info(self.read_info() | {"status": "failed"})
 
     def start_history(self, history: list[Record]) -> GrowingFile:
         return GrowingFile(self._history, b"".join(map(history_line, history)))
@@ -124,7 +138,7 @@ class RunFolder:
             self.read_info()
             return
         for part in (self._history, self.snapshots, self.kept_epochs):
-            if exists(part):
+            if exists(part) and (not part.is_dir() or _orbax.own_folders(part)):
                 raise OccupiedError(
                     f"{self.name} has no run.json, so {part.relative_to(self.path)} may not be "
                     "jaxtrain's to replace. Move it away, or choose another folder."
@@ -135,35 +149,60 @@ class RunFolder:
                 "(overwrite=True) to train there; files that jaxtrain did not write are kept."
             )
 
-    def clear(self) -> None:
-        """Remove what an earlier run wrote, and nothing else."""
-        if self.holds_run():
-            if self.refit.holds_run() and self.refit.read_info()["kind"] == REFIT:
-                self.refit.remove()
+    def own_files(self) -> list[epath.Path]:
+        """Return the files that the run consists of. run.json is the last."""
+        if not self.holds_run():
+            return []
+        files = [self._history, self.path / CALIBRATION, self.path / TRAINING_TEXT]
+        files += [*_orbax.own_files(self.snapshots), *_orbax.own_files(self.kept_epochs)]
+        files += self.refit.own_files() if self._has_refit() else []
+        return [*filter(exists, files), *self._event_files(), self._info]
+
+    def make_room(self) -> None:
+        """Remove what an earlier run wrote, and nothing else. If it has a model, keep a copy."""
+        if not self.holds_run():
+            return
+        if _orbax.numbers_in(self.snapshots) and not self.replaced.holds_run():
+            self.drop_replaced()
+            for file in self.own_files():
+                _storage.copy_file(file, self.replaced.path / file.relative_to(self.path))
+        self._clear()
+
+    def drop_replaced(self) -> None:
+        if exists(self.replaced.path):
             with changing(self.name):
-                _orbax.remove(self.snapshots)
-                _orbax.remove(self.kept_epochs)
-                for file in children(self.tensorboard):
-                    if file.match("events.out.tfevents.*.jaxtrain"):
-                        file.unlink()
+                for name in (self._info.name, CALIBRATION, TRAINING_TEXT):  # The first commits.
+                    (self.replaced.path / name).unlink(missing_ok=True)
+            self.replaced.refit.remove()
+            self.replaced.remove()
 
     def remove(self) -> None:
         """Remove the run, and its folder too unless something else is in it."""
-        self.clear()
+        self._clear()
         with changing(self.name):
             self._history.unlink(missing_ok=True)
             self._info.unlink(missing_ok=True)
         for folder in (self.checkpoints, self.tensorboard, self.path):
-            with contextlib.suppress(OSError, ValueError), _storage.as_os_errors(folder):
-                folder.rmdir()
+            _storage.remove_if_empty(folder)
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
-        """Make the folder and keep other trainers out. The lock dies with its process."""
-        # A bucket has neither folders nor locks.
-        if self._is_claimed or _storage.is_bucket(self.path):
+        """Keep other trainers out. If all goes well until the end, any replaced run is dropped."""
+        if self._is_claimed:
             yield
             return
+        # A bucket has neither folders nor locks.
+        with contextlib.nullcontext() if _storage.is_bucket(self.path) else self._locked():
+            self._is_claimed = True
+            try:
+                yield
+            finally:
+                self._is_claimed = False
+            self.drop_replaced()
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Make the folder and lock it. The lock dies with its process."""
         is_new = not self.path.exists()
         with changing(self.name):
             self.path.mkdir(parents=True, exist_ok=True)
@@ -173,13 +212,30 @@ class RunFolder:
                     f"Another process is training in {self.name}. "
                     "Wait for it or stop it, or choose another folder."
                 )
-            self._is_claimed = True
             try:
                 yield
             finally:
-                self._is_claimed = False
-                if is_new and self.path.exists() and not children(self.path):  # A refused call.
-                    self.path.rmdir()
+                if is_new:  # The call may have been refused.
+                    _storage.remove_if_empty(self.path)
+
+    def _clear(self) -> None:
+        if self._has_refit():
+            self.refit.remove()
+        with changing(self.name):
+            _orbax.clear(self.snapshots)
+            _orbax.clear(self.kept_epochs)
+            for file in self._event_files():
+                file.unlink()
+
+    def _has_refit(self) -> bool:
+        """A user's own run may have that name. One that is damaged is taken for a refit."""
+        try:
+            return self.refit.holds_run() and self.refit.read_info()["kind"] == REFIT
+        except InputError:
+            return exists(self.refit.snapshots)
+
+    def _event_files(self) -> list[epath.Path]:
+        return [x for x in children(self.tensorboard) if x.match("events.out.tfevents.*.jaxtrain")]
 
 
 def history_line(record: Record) -> bytes:

@@ -222,6 +222,28 @@ def _mean_record(records: list[Record]) -> Record:
     return mean
 
 
+def loss_of(record: Record) -> float:
+    """Return the validation loss, if there is one, or else the training loss."""
+    return record["val_loss" if "val_loss" in record else "loss"]
+
+
+def is_sound(record: Record, first_loss: float) -> bool:
+    """Whether an evaluation is of a model that has surely not blown up since the first step."""
+    return abs(loss_of(record)) <= 10 * (1 + abs(first_loss))
+
+
+def has_blown_up(history: list[Record]) -> bool:
+    """Whether the training loss ended far above its best, and so did any validation loss."""
+
+    def is_far_above(name: str) -> bool:
+        values = np.array([record.get(name, np.nan) for record in history], float)
+        if np.isnan(values[-1]):
+            return history[-1]["skipped_steps"] > 0
+        return values[-1] > 1000 * (1 + abs(np.nanmin(values)))
+
+    return bool(history) and all(is_far_above(x) for x in ("loss", "val_loss") if x in history[-1])
+
+
 def as_metric(value: Any) -> Any:
     return np.asarray(value, jax.dtypes.canonicalize_dtype(float)).tolist()
 

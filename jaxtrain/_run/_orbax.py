@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 import re
 import time
 import types
@@ -23,6 +24,12 @@ from jaxtrain.data import checksum
 
 _TRASH = "deleted"
 _COMMIT = "commit_success.txt"  # In a bucket, Orbax writes a step in place, and then this file.
+_OWN_FOLDER = re.compile(rf"(damaged-|{_TRASH}-)?\d+(\.orbax-checkpoint-tmp.*)?|{_TRASH}")
+# Its own metadata, and TensorStore's in the OCDBT and Zarr formats.
+_ORBAX_FILE = re.compile(
+    r"(_[A-Z_]*METADATA|_sharding|_strings\.json|metadata|process_\d+|commit_success\.txt"
+    r"|manifest\.(ocdbt|[0-9a-f]+)|[0-9a-f]{32}|\.zarray|zarr\.json|[\d.]+)(\.__lock)?"
+)
 _SECONDS_BEFORE_RETRIES = (0.1, 0.5)
 # What wrong or missing bytes raise, unless TensorStore's text shows that it could not get at them.
 _DAMAGE = (ValueError, LookupError, TypeError, FileNotFoundError, NotADirectoryError)
@@ -104,7 +111,7 @@ def open_manager(series: Path, damaged: Collection[int], to_keep: Callable) -> I
     # Orbax would take a stray empty folder for a step, and would trip over an unfinished one.
     for path in children(series):
         if path.name.isdigit() and path.is_dir() and not _is_committed(path):
-            path.rmtree()
+            remove(path)
 
     def should_preserve(checkpoints: Any, *, context: Any) -> list[bool]:
         kept = to_keep([each.step for each in checkpoints])
@@ -169,17 +176,59 @@ def saving(series: Path) -> Iterator[None]:
         ) from error
 
 
-def remove(path: Path) -> None:
-    """Delete a checkpoint or a series, so that a kill midway leaves no part under its name."""
-    if _storage.is_bucket(path):
-        for step in (path, *(x for x in children(path) if x.name.isdigit())):
-            (step / _COMMIT).unlink(missing_ok=True)
-        path.rmtree(missing_ok=True)
+def own_folders(series: Path) -> list[Path]:
+    """Return the folders whose names are those of checkpoints, whole or not."""
+    return [x for x in children(series) if _OWN_FOLDER.fullmatch(x.name) and not _is_leaf(x)]
+
+
+def own_files(series: Path) -> list[Path]:
+    """Return the files of a series' whole checkpoints, without any that a user has added."""
+    steps = (series / str(number) for number in numbers_in(series))
+    return [file for step in steps for file in _files_in(step) if _ORBAX_FILE.fullmatch(file.name)]
+
+
+def clear(series: Path) -> None:
+    """Delete a series' checkpoints, and its folder too unless something else is in it."""
+    for folder in own_folders(series):
+        remove(folder)
+    _storage.remove_if_empty(series)
+
+
+def remove(step: Path) -> None:
+    """Delete Orbax's files of a checkpoint, so that a kill midway leaves no part under its name."""
+    name = step.name
+    if _storage.is_bucket(step):
+        (step / _COMMIT).unlink(missing_ok=True)
+    else:
+        step = step.rename(step.parent / f"{_TRASH}-{time.time_ns()}")
+    _remove_own(step)
+    if exists(step):
+        kept = step.parent / f"kept-from-{name}-{time.time_ns()}"
+        _move(step, kept)
+        LOG.warning(
+            "%s had files that jaxtrain did not write. They are now in %s.",
+            step.parent / name,
+            kept,
+        )
+
+
+def _remove_own(folder: Path) -> None:
+    for path in children(folder):
+        if not _is_leaf(path):
+            _remove_own(path)
+        elif _ORBAX_FILE.fullmatch(path.name):
+            path.unlink()
+    _storage.remove_if_empty(folder)
+
+
+def _move(source: Path, target: Path) -> None:
+    if not _storage.is_bucket(source):
+        source.rename(target)
         return
-    doomed = path.parent / f"{_TRASH}-{path.name}"
-    doomed.rmtree(missing_ok=True)
-    if path.exists():
-        path.rename(doomed).rmtree()
+    for file in _files_in(source):
+        _storage.copy_file(file, target / file.relative_to(source))
+    (source / _COMMIT).unlink(missing_ok=True)
+    source.rmtree(missing_ok=True)
 
 
 def _restore(step: Path) -> Stored:
@@ -220,18 +269,18 @@ def _is_damage(error: BaseException, step: Path) -> bool:
 def _set_aside(step: Path) -> None:
     """A damaged checkpoint is kept, out of Orbax's sight."""
     kept = step.parent / f"damaged-{step.name}"
-    if _storage.is_bucket(step):
-        for file in _files_in(step):
-            _storage.write_file(kept / file.relative_to(step), file.read_bytes())
-        remove(step)
-    elif step.exists():
+    if exists(step):
         kept.rmtree(missing_ok=True)
-        step.rename(kept)
+        _move(step, kept)
 
 
 def _files_in(folder: Path) -> Iterator[Path]:
     for path in children(folder):
-        yield from _files_in(path) if path.is_dir() else [path]
+        yield from [path] if _is_leaf(path) else _files_in(path)
+
+
+def _is_leaf(path: Path) -> bool:
+    return os.path.islink(path) or not path.is_dir()  # noqa: PTH114 - epath can't tell
 
 
 def _is_committed(step: Path) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxtrain._base import InputError, MissingFileError, PathLike, check_choice, saved, some
+from jaxtrain._base import LOG, InputError, MissingFileError, PathLike, check_choice, saved, some
 from jaxtrain._model import Arrays, Model, assign, under
 from jaxtrain._run import _orbax
 from jaxtrain._run._curves import draw_curves
@@ -142,6 +142,8 @@ def make_run(info: dict[str, Any], snapshot: Snapshot | None, folder: RunFolder 
 def load_run(workdir: PathLike, *, kind: str | None = None) -> Run:
     """Read a run folder as of its latest checkpoint. The run may still be training.
 
+    Until a run that overwrites another has a model, this gives the other, with a warning.
+
     Raises:
         FileNotFoundError: There is no run at `workdir`.
         ValueError: `kind` is given, and the run is of another kind.
@@ -155,6 +157,12 @@ def load_run(workdir: PathLike, *, kind: str | None = None) -> Run:
         ('finished', 2)
     """
     folder = RunFolder(workdir)
+    if folder.holds_run() and folder.replaced.holds_run():
+        LOG.warning(
+            "The latest run in %s has no sound model yet, so the one that it replaces is used.",
+            workdir,
+        )
+        folder = folder.replaced
     info = folder.read_info()
     if kind not in (None, info["kind"]):
         raise InputError(f"{workdir} holds a run of kind {info['kind']!r}, not {kind!r}.")

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import importlib.util
 import math
+import os
 import time
 from collections.abc import Callable, Iterator
 
@@ -74,6 +75,22 @@ def write_file(path: epath.Path, content: bytes) -> None:
             with contextlib.suppress(OSError):
                 partial.unlink()
             raise
+
+
+def copy_file(source: epath.Path, target: epath.Path) -> None:
+    """Where it can, this makes a hard link, which takes no time and no space."""
+    with changing(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.unlink(missing_ok=True)
+    if not is_bucket(source):
+        with contextlib.suppress(OSError):
+            return os.link(source, target)
+    return write_file(target, read_file(source))
+
+
+def remove_if_empty(folder: epath.Path) -> None:
+    with contextlib.suppress(OSError, ValueError), as_os_errors(folder):
+        folder.rmdir()
 
 
 class Uploads:

@@ -3,7 +3,6 @@
 import io
 import json
 import socket
-import struct
 import time
 from typing import Any
 
@@ -72,9 +71,11 @@ class Board:
         self._file.close()
 
     def _write(self, step: int, **content: Any) -> None:
-        """Add a TFRecord: the event's length and then the event, each with its checksum."""
-        from tensorboardX.record_writer import masked_crc32c
+        from tensorboardX.record_writer import RecordWriter
 
         event = self._events.Event(wall_time=time.time(), step=step, **content).SerializeToString()
-        parts = struct.pack("<Q", len(event)), event
-        self._file.add(b"".join(x + struct.pack("<I", masked_crc32c(x)) for x in parts))
+        # It would open a file itself, and knows neither our buckets nor our errors.
+        writer, record = RecordWriter.__new__(RecordWriter), io.BytesIO()
+        writer._writer = record
+        writer.write(event)
+        self._file.add(record.getvalue())

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxtrain._tables._date_forms import LAST_YEAR, ORDERS, parse_day, with_century
-from jaxtrain._tables._table import Table
+from jaxtrain._tables._table import Table, all_match, matches
 
 ADVICE = "Correct it, remove the row, or give a pattern such as --date-format %d/%m/%Y."
 
@@ -22,16 +22,18 @@ def parse_each(texts: pa.Array, parse: Callable[..., int | None], *arguments: An
     return np.array(parsed, np.float64)[encoded.indices.to_numpy()]
 
 
+def needs_an_order(texts: pa.Array) -> np.ndarray:
+    """Flag the dates that start with two numbers, of which either could be the day."""
+    return matches(texts, r"^\D*\d\d?\D+\d\d?\D+\d{2,4}\b")
+
+
 def settle_order(table: Table, texts: pa.Array, refuse: Refuse) -> tuple[np.ndarray, str | None]:
     """Return the days, read in the one order of day and month that suits the whole column."""
     _refuse_days_without_years(texts, refuse)
-    ordered = np.asarray(pc.match_substring_regex(texts, r"(^|[^\d])\d\d?\D+\d\d?\D+\d{2,4}$"))
-    ordered = ordered & ~np.asarray(pc.match_substring_regex(texts, r"^\d{4}"))
+    ordered = needs_an_order(texts)
     if table.given.date_format in ORDERS:
         orders = [table.given.date_format]
-    elif pc.all(pc.match_substring_regex(texts, r"^\d\d-\d\d-\d\d$")).as_py() or _suits_year_first(
-        texts
-    ):
+    elif all_match(texts, r"^\d\d-\d\d-\d\d$") or _suits_year_first(texts):
         orders = list(ORDERS)
     else:
         orders = list(ORDERS[: 2 if ordered.any() else 1])
@@ -46,17 +48,16 @@ def settle_order(table: Table, texts: pa.Array, refuse: Refuse) -> tuple[np.ndar
     if any(_fullness(other) > _fullness(days) / 4 or _fullness(days) < 0.5 for other in rivals):
         if table.usual.date_format in valid:
             order = table.usual.date_format
-        elif (
-            pc.all(pc.match_substring(texts, ".")).as_py()
-            and "day-first" in valid
-            and "year-first" not in valid
-        ):
+        elif all_match(texts, r"\.") and "day-first" in valid and "year-first" not in valid:
             order = "day-first"
         else:
+            differing = days != rivals[0]
+            one, other = (np.datetime64(int(x[differing][0]), "D") for x in (days, rivals[0]))
             refuse(
-                days != rivals[0],
-                "can be read in more than one way, and no other date settles it. Give "
-                "--date-format day-first, month-first, or a pattern such as %y-%m-%d.",
+                differing,
+                f"can be read in more than one way, as {one} or {other}, and no other date in the "
+                "file settles it. Give --date-format day-first, month-first, or a pattern such as "
+                "%y-%m-%d.",
             )
     proven = ordered.any() and (rivals or len(valid) == 1)
     return valid[order], order if proven else None
@@ -79,7 +80,7 @@ def _days(texts: pa.Array, order: str) -> np.ndarray:
 
 def _suits_year_first(texts: pa.Array) -> bool:
     """24/03/01 rarely starts with the year. It may if the rows then run in the smallest steps."""
-    if not pc.all(pc.match_substring_regex(texts, r"^\d\d[/.]\d\d[/.]\d\d$")).as_py():
+    if not all_match(texts, r"^\d\d[/.]\d\d[/.]\d\d$"):
         return False
     *others, steps = (_step_of_rows(_days(texts.unique(), order)) for order in ORDERS)
     return steps < min(others)
@@ -93,7 +94,7 @@ def _step_of_rows(days: np.ndarray) -> float:
 
 
 def _refuse_days_without_years(texts: pa.Array, refuse: Refuse) -> None:
-    if not pc.all(pc.match_substring_regex(texts, r"^\pL+\W+(0[1-9]|[12]\d|3[01])$")).as_py():
+    if not all_match(texts, r"^\pL+\W+(0[1-9]|[12]\d|3[01])$"):
         return
     months = np.array(pc.utf8_slice_codeunits(texts.unique(), 0, 3).to_pylist())
     if (months[1:] == months[:-1]).any():

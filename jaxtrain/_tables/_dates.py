@@ -2,7 +2,6 @@
 
 import dataclasses
 import datetime
-import logging
 import re
 from typing import NoReturn
 
@@ -12,13 +11,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxtrain._base import InputError
-from jaxtrain._tables._date_forms import PARTS, parse_offset, parse_time, with_century
-from jaxtrain._tables._date_order import ADVICE, Refuse, last_year_of, parse_each, settle_order
-from jaxtrain._tables._table import Table, as_text, fold
-
-_DAY = 86_400_000_000
-_RECENT_SERIALS = range(40_179, 51_136)  # The years 2010 to 2039.
-_COMPACT = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+from jaxtrain._tables._date_forms import DAY, PARTS, RANGE, parse_offset, parse_time, with_century
+from jaxtrain._tables._date_order import (
+    ADVICE,
+    Refuse,
+    last_year_of,
+    needs_an_order,
+    parse_each,
+    settle_order,
+)
+from jaxtrain._tables._numbered_times import NUMBERED, compact_pattern, with_weeks, without_serials
+from jaxtrain._tables._table import Table, all_match, as_text, fold, matches
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,6 +68,8 @@ def read_times(table: Table, column: str) -> Times:
         if values.null_count:
             refuse(np.asarray(values.is_null()), "")
         times = _from_index(pd.DatetimeIndex(values.to_pandas(date_as_object=False)))
+    elif table.parts and needs_an_order(texts).any():
+        codes, times = _of_each_file(table, column)
     else:
         times = _from_text(table, column, texts, refuse)
     instants, first, ranks = np.unique(times.instants, return_index=True, return_inverse=True)
@@ -73,36 +78,48 @@ def read_times(table: Table, column: str) -> Times:
     )
 
 
-def compact_pattern(texts: list[str]) -> str | None:
-    """Return the pattern of digits such as 20240301, if most of `texts` are dates in it."""
-    pattern = _COMPACT.get(len(texts[0])) if texts else None
-    if pattern is None:
-        return None
-    # Longer numbers that start with 18 are more likely to be seconds since 1970.
-    form = re.compile(r"(18(?=\d{6}$)|19|20)\d\d(0[1-9]|1[0-2])((0[1-9]|[12]\d|3[01])\d*)?")
-    dates = sum(len(text) == len(texts[0]) and bool(form.fullmatch(text)) for text in texts)
-    return pattern if dates >= 0.75 * len(texts) else None
-
-
 def _from_index(index: pd.DatetimeIndex) -> Times:
     index = index.as_unit("us")
     return Times(np.arange(len(index)), index.asi8, index.tz_localize(None).asi8, zone=index.tz)
 
 
+def _of_each_file(table: Table, column: str) -> tuple[np.ndarray, Times]:
+    """One file's order of day and month says nothing of another's."""
+    each, codes, row, count = [], [], 0, 0
+    for part in table.parts:
+        own = {column: table.columns[column].slice(row, len(part))}
+        each.append(read_times(dataclasses.replace(part, columns=own), column))
+        if (each[-1].dated, each[-1].zone is None) != (each[0].dated, each[0].zone is None):
+            raise InputError(
+                f"{part.name} has another kind of time than {table.parts[0].name}. Give all the "
+                "files dates, and all of them a UTC offset or none."
+            )
+        codes.append(each[-1].codes + count)
+        row, count = row + len(part), count + len(each[-1].instants)
+    orders = {times.order for times in each} - {None}
+    return np.concatenate(codes), dataclasses.replace(
+        max(each, key=lambda times: times.instants[-1]),
+        instants=np.concatenate([times.instants for times in each]),
+        wall=np.concatenate([times.wall for times in each]),
+        order=orders.pop() if len(orders) == 1 else None,
+    )
+
+
 def _from_text(table: Table, column: str, texts: pa.Array, refuse: Refuse) -> Times:
-    pattern = table.given.date_format
-    if not pattern and "%" in (usual := table.usual.date_format or ""):
-        pattern = usual if _strptime(texts[0].as_py(), usual) else None
-    if not pattern:
-        texts = _without_serials(texts, table.name, column)
-        texts = _with_weeks(texts, named="week" in fold(column))
-    whole = np.asarray(pc.match_substring_regex(texts, r"^[+-]?\d{1,18}(\.0*)?$"))
+    pattern, usual = table.given.date_format, table.usual.date_format or ""
+    if not pattern and (usual in NUMBERED or _strptime(texts[0].as_py(), usual)):
+        pattern = usual
+    if pattern in (None, "spreadsheet"):
+        texts = without_serials(texts, table.name, column, refuse, is_sure=bool(pattern))
+        texts = with_weeks(texts, named="week" in fold(column))
+    whole = matches(texts, r"^[+-]?\d{1,18}(\.0*)?$")
     if "%" not in (pattern or "") and whole.mean() > 0.5:
         texts = pc.replace_substring_regex(texts, r"^\+|\.0*$", "")
-        years = pc.all(pc.match_substring_regex(texts, r"^[12]\d{3}$")).as_py()
+        years = all_match(texts, r"^[12]\d{3}$")
         named = fold(column) in ("year", "date")
-        pattern = "%Y" if years and named else compact_pattern(texts[:1000].to_pylist())
-        if pattern is None:
+        if pattern != "steps":
+            pattern = "%Y" if years and named else compact_pattern(texts[:1000].to_pylist())
+        if pattern in (None, "steps"):
             if not whole.all():
                 refuse(~whole, "is not a whole number, as the other times are. Correct it.")
             numbers = texts.cast(pa.int64()).to_numpy()
@@ -110,37 +127,6 @@ def _from_text(table: Table, column: str, texts: pa.Array, refuse: Refuse) -> Ti
     if pattern and "%" in pattern:
         texts = _as_iso(texts, pattern, refuse)
     return _from_dates(table, texts, refuse)
-
-
-def _without_serials(texts: pa.Array, name: str, column: str) -> pa.Array:
-    """Spell out a spreadsheet's day numbers, such as 45352 for 1 March 2024.
-
-    Their column's name shows them or, for recent dates, a fraction, which no count of steps has.
-    """
-    if not pc.all(pc.match_substring_regex(texts, r"^[2-5]\d{4}(\.\d+)?$")).as_py():
-        return texts
-    days = texts.cast(pa.float64()).to_numpy()
-    times = np.datetime64("1899-12-30") + np.round(days * 86400).astype("m8[s]")
-    is_recent = int(days.max()) in _RECENT_SERIALS
-    if re.search("date|^month$|^week$", fold(column)) or (is_recent and (days % 1).any()):
-        return pa.array(times.astype(str))
-    if is_recent:
-        logging.getLogger("jaxtrain").warning(
-            f"{name}: column {column!r} is read as a count of steps. If {days[0]:.0f} is a "
-            f"spreadsheet's number for {times[0].astype('M8[D]')}, call the column 'date'."
-        )
-    return texts
-
-
-def _with_weeks(texts: pa.Array, *, named: bool) -> pa.Array:
-    """Spell out weeks such as 202352. Their column's name shows them, or the turn of a year."""
-    form = r"^((?:19|20)\d\d)(0[1-9]|[1-4]\d|5[0-3])$"
-    if not pc.all(pc.match_substring_regex(texts, form)).as_py():
-        return texts
-    years, weeks = np.divmod(texts.cast(pa.int64()).to_numpy(), 100)
-    if named or (np.ptp(years) and weeks.max() >= 52):
-        return pc.replace_substring_regex(texts, form, r"\1-W\2")
-    return texts
 
 
 def _as_iso(texts: pa.Array, pattern: str, refuse: Refuse) -> pa.Array:
@@ -163,17 +149,27 @@ def _strptime(text: str, pattern: str) -> datetime.datetime | None:
 
 
 def _from_dates(table: Table, texts: pa.Array, refuse: Refuse) -> Times:
+    texts = pc.replace_substring_regex(texts, RANGE, r"\1\2")
     day, time, offset = (part.fill_null("") for part in pc.extract_regex(texts, PARTS).flatten())
     days, order = settle_order(table, day, refuse)
     clock, ahead = parse_each(time, parse_time), parse_each(offset, parse_offset)
     if np.isnan(clock).any():
         refuse(np.isnan(clock), f"has no valid time of day. {ADVICE}")
-    wall = days.astype(np.int64) * _DAY + clock.astype(np.int64)
+    wall = days.astype(np.int64) * DAY + clock.astype(np.int64)
     rows, naive = np.arange(len(wall)), np.isnan(ahead)
-    if naive.all():
+    if naive.all() or _are_ranges(clock, offset):
         return Times(rows, wall, wall, order=order)
     if naive.any():
         refuse(naive, "has no UTC offset, though other times have. Give all of them one, or none.")
     instants = wall - ahead.astype(np.int64)
     zone = datetime.timezone(datetime.timedelta(microseconds=ahead[instants.argmax()]))
     return Times(rows, instants, wall, zone=zone, order=order)
+
+
+def _are_ranges(starts: np.ndarray, offsets: pa.Array) -> bool:
+    """Tell 08:00-09:00 from a time with a UTC offset: a range's end moves with its start."""
+    if not all_match(offsets, r"^-\d\d:\d\d$"):
+        return False
+    ends = parse_each(pc.utf8_slice_codeunits(offsets, 1), parse_time)
+    are_equally_long = np.ptp((ends - starts) % DAY) == 0 < np.ptp(starts)
+    return bool(are_equally_long or ends.max() > DAY / 2)  # No zone is that far behind.

@@ -5,54 +5,52 @@ import dataclasses
 import io
 import itertools
 import re
-from collections.abc import Callable
-from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.csv
 
-from jaxtrain._base import InputError
+from jaxtrain._base import InputError, check_memory
+from jaxtrain._tables._damage import count_in_rows, warn_if_cut_short, warn_of_stray_quotes
+from jaxtrain._tables._formulas import unescaped
 from jaxtrain._tables._header import SAMPLE_ROWS, assemble, columns_of, find_header
 from jaxtrain._tables._numbers import is_number
 from jaxtrain._tables._table import Table
-from jaxtrain._text import decode, read_text
+from jaxtrain._text import File, decode, read_text, unicode_form
 
 # Commas come last because they are also decimal marks.
 _DELIMITERS = "\t;|,"
 _BLOCK = 1 << 22
+_COPIES_WHEN_WHOLE = 3  # As bytes, as text and as cells.
 
 
-def read_delimited(path: Path, decimal: str | None) -> Table:
-    """Read every cell as text. A large UTF-8 file is streamed, and is never whole in memory."""
-    name = str(path)
-    head = read_start(path, _BLOCK)
-    if len(head) == _BLOCK and b"\0" not in head and b"\n" in head:
-        start = decode(head[: head.rfind(b"\n") + 1], name)
+def read_delimited(file: File, decimal: str | None, encoding: str | None) -> Table:
+    """Read a plain file's cells as text. A large UTF-8 one is streamed, and is never whole."""
+    name, size, table = file.name, file.path.stat().st_size, None
+    check_memory(size / 2, f"Reading {name}", "Give a part of it.")
+    with file.path.open("rb") as stream:
+        head = stream.read(_BLOCK).rpartition(b"\n")[0]
+        stream.seek(max(size - 1, 0))
+        has_line_end = stream.read() in b"\r\n"
+    if size > _BLOCK and head and unicode_form(head) in ("utf-8", "utf-8-sig"):
+        start = decode(head, name)
         delimiter = _delimiter(name, start, decimal)
-        if table := _read_regular(name, start, delimiter, lambda: _stream(path)):
-            return table
-    text = read_text(path)
-    delimiter = _delimiter(name, text[:_BLOCK], decimal)
-    table = _read_regular(name, text[:_BLOCK], delimiter, lambda: pa.BufferReader(text.encode()))
-    return table or _read_ragged(name, text, delimiter)
-
-
-def _stream(path: Path) -> pa.NativeFile:
-    with path.open("rb") as file:
-        gzipped = file.read(2) == b"\x1f\x8b"
-    return pa.input_stream(path, compression="gzip" if gzipped else None)
-
-
-def read_start(path: Path, size: int) -> bytes:
-    """Return the first bytes, unpacked. A pipe, or a file that fails, is left for a full read."""
-    if not path.is_file():
-        return b""
-    try:
-        with _stream(path) as stream:
-            return stream.read(size)
-    except OSError:
-        return b""
+        with pa.OSFile(str(file.path)) as source:
+            table = _read_regular(name, start, delimiter, source)
+    if table is None:
+        mend = "Save it as UTF-8 with as many cells in each row, or as Parquet."
+        check_memory(_COPIES_WHEN_WHOLE * size, f"Reading {name}", mend)
+        text = read_text(file, encoding)
+        start, has_line_end = text[:_BLOCK], text.endswith("\n")
+        delimiter = _delimiter(name, start, decimal)
+        table = _read_regular(name, start, delimiter, pa.BufferReader(text.encode()))
+        table = table or _read_ragged(name, text, delimiter)
+    warn_of_stray_quotes(table, delimiter)
+    if not has_line_end:
+        warn_if_cut_short(table)
+    columns = {unescaped(label): values for label, values in table.columns.items()}
+    return dataclasses.replace(table, columns=columns, is_csv=True, plain_points=delimiter in ", ")
 
 
 def _rows(
@@ -106,9 +104,7 @@ def _delimiter(name: str, text: str, decimal: str | None) -> str:
     return delimiter
 
 
-def _read_regular(
-    name: str, start: str, delimiter: str, open_stream: Callable[[], pa.NativeFile]
-) -> Table | None:
+def _read_regular(name: str, start: str, delimiter: str, source: pa.NativeFile) -> Table | None:
     """Read with Arrow. Returns None for what only the csv module can read or explain."""
     rows, lines = _rows(name, start, delimiter, SAMPLE_ROWS)
     header, first = find_header(rows)
@@ -116,43 +112,28 @@ def _read_regular(
     if first == len(rows) or delimiter == " " or spaced or lines[-1] != len(rows) + 1:
         return None
     names = [str(n) for n in range(max(len(rows[first]), len(header or ())))]
+    reading = pyarrow.csv.ReadOptions(
+        column_names=names, skip_rows=first, block_size=_BLOCK, use_threads=False
+    )
+    parsing = pyarrow.csv.ParseOptions(
+        delimiter=delimiter, ignore_empty_lines=False, newlines_in_values=True
+    )
+    # Ids and dates repeat themselves, and so take little memory as dictionaries.
+    types = dict.fromkeys(names, pa.dictionary(pa.int32(), pa.string()))
+    cells = pyarrow.csv.ConvertOptions(
+        column_types=types, null_values=[""], strings_can_be_null=True
+    )
     try:
-        with open_stream() as stream:
-            batches = pyarrow.csv.open_csv(
-                stream,
-                pyarrow.csv.ReadOptions(
-                    column_names=names, skip_rows=first, block_size=_BLOCK, use_threads=False
-                ),
-                pyarrow.csv.ParseOptions(
-                    delimiter=delimiter, ignore_empty_lines=False, newlines_in_values=True
-                ),
-                pyarrow.csv.ConvertOptions(
-                    column_types=dict.fromkeys(names, pa.string()),
-                    null_values=[""],
-                    strings_can_be_null=True,
-                ),
-            )
-            columns = _gather(batches)
+        columns = pyarrow.csv.read_csv(source, reading, parsing, cells).columns
     except (pa.ArrowInvalid, OSError):
         return None
     # A quote that is never closed swallows the rest of the file into one cell.
     if not len(columns[-1]) or "\n" in (columns[-1][-1].as_py() or ""):
         return None
-    table = assemble(name, header, columns, range(first + 1, first + 1 + len(columns[0])), "line")
-    return dataclasses.replace(table, plain_points=delimiter == ",")
-
-
-def _gather(batches: pyarrow.csv.CSVStreamingReader) -> list[pa.ChunkedArray]:
-    """Join the batches. Long columns that repeat themselves, as ids and dates do, are encoded."""
-    chunks: list[list[pa.Array]] = [[] for _ in batches.schema]
-    repeats: list[bool] = []
-    for batch in batches:
-        repeats = repeats or [
-            len(values) > 20_000 and len(values.unique()) < len(values) / 2 for values in batch
-        ]
-        for column, values, encode in zip(chunks, batch, repeats, strict=True):
-            column.append(pc.dictionary_encode(values) if encode else values)
-    return [pa.chunked_array(column or [[]], None if column else pa.string()) for column in chunks]
+    starts: Any = range(1, first + len(columns[0]) + 1)
+    if (breaks := count_in_rows(columns, "\n")).any():
+        starts += np.concatenate([np.zeros(first + 1, int), np.cumsum(breaks[:-1])])
+    return assemble(name, rows[:first], header, columns, starts, "line")
 
 
 def _read_ragged(name: str, text: str, delimiter: str) -> Table:
@@ -165,5 +146,4 @@ def _read_ragged(name: str, text: str, delimiter: str) -> Table:
                 f"{len(header)}. Put quotes round a value that has a {delimiter!r} in it."
             )
     columns = columns_of([[""] * len(header or ()), *rows[first:]])
-    table = assemble(name, header, [values[1:] for values in columns], lines[first:], "line")
-    return dataclasses.replace(table, plain_points=delimiter in ", ")
+    return assemble(name, rows[:first], header, [x[1:] for x in columns], lines, "line")

@@ -2,27 +2,33 @@
 
 import datetime
 import io
+import zipfile
 from typing import Any
 
 from jaxtrain._base import InputError, missing_extra, some, suggest
 from jaxtrain._tables._header import SAMPLE_ROWS, assemble, columns_of, find_header
 from jaxtrain._tables._numbers import is_number
 from jaxtrain._tables._table import Notation, Table, fold
+from jaxtrain._text import File, check_unpacked_size, read_bytes
 
 
-def read_excel(name: str, content: bytes, given: Notation, usual: Notation) -> Table:
+def read_excel(file: File, given: Notation, usual: Notation) -> Table:
     """Read the named sheet, or else the only one that has numbers in it."""
+    name = file.name
     try:
         import python_calamine
     except ImportError:
         raise missing_extra(f"Reading {name}", "excel") from None
     try:
-        book = python_calamine.load_workbook(io.BytesIO(content))
+        if zipfile.is_zipfile(file.path):
+            with zipfile.ZipFile(file.path) as archive:
+                check_unpacked_size(file, sum(part.file_size for part in archive.infolist()))
+        book = python_calamine.load_workbook(io.BytesIO(read_bytes(file)))
         sheets = {
             sheet: book.get_sheet_by_name(sheet).to_python(skip_empty_area=False)
             for sheet in _wanted(name, book.sheet_names, given, usual)
         }
-    except python_calamine.CalamineError as error:
+    except (python_calamine.CalamineError, zipfile.BadZipFile) as error:
         raise InputError(
             f"{name} cannot be read as a spreadsheet ({error}). Save it again, as .xlsx or CSV."
         ) from None
@@ -31,7 +37,8 @@ def read_excel(name: str, content: bytes, given: Notation, usual: Notation) -> T
         raise InputError(f"{name} has the sheets {some(with_data, 20)}. Choose one with --sheet.")
     rows = [[_text(cell, given.decimal or ".") for cell in row] for row in sheets[with_data[0]]]
     header, first = find_header(rows[:SAMPLE_ROWS])
-    return assemble(name, header, columns_of(rows[first:]), range(first + 1, len(rows) + 1), "row")
+    lines = range(1, len(rows) + 1)
+    return assemble(name, rows[:first], header, columns_of(rows[first:]), lines, "row")
 
 
 def _wanted(name: str, sheets: list[str], given: Notation, usual: Notation) -> list[str]:

@@ -9,12 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxtrain._base import InputError
+from jaxtrain._base import LOG, InputError, some
 from jaxtrain._tables._kinds import cell_kind
 from jaxtrain._tables._table import UNNAMED, Table, as_text
 
 Row = Sequence[str]
 SAMPLE_ROWS = 60
+YEAR = r"(1[789]|20)\d\d"
 _USUAL_NAME = re.compile(r"(?i)ds|y|(.*_)?id|date|time(stamp)?|day|week|month|year|value|target")
 
 
@@ -43,9 +44,17 @@ def columns_of(rows: Sequence[Row]) -> list[pa.ChunkedArray]:
 
 
 def assemble(
-    name: str, header: Row | None, columns: list[pa.ChunkedArray], lines: Sequence[int], word: str
+    name: str,
+    top: Sequence[Row],
+    header: Row | None,
+    columns: list[pa.ChunkedArray],
+    lines: Sequence[int] | np.ndarray,
+    word: str,
 ) -> Table:
-    """Name `columns` and drop what is blank. Row `i` is called `word` number `lines[i]`."""
+    """Name `columns`, drop what is blank, and say what else is left out.
+
+    `top` has the rows above the data. Counting from the first, row `i` is `word` `lines[i]`.
+    """
     labels = itertools.chain((label.strip() for label in header or ()), itertools.repeat(""))
     pairs = list(zip(labels, columns, strict=False))
     used = [n for n, (label, values) in enumerate(pairs) if label or _has_text(values)]
@@ -53,15 +62,20 @@ def assemble(
         used = list(range(used[0], used[-1] + 1))
     names = [pairs[n][0] or (f"{UNNAMED}{n}" if header else str(n - used[0])) for n in used]
     columns = [columns[n] for n in used]
-    kept, blank_rows = _data_rows(columns)
+    kept, blank_rows, notes = _data_rows(columns)
     if not kept.any():
         raise InputError(f"{name} has no rows of data.")
+    first = len(top)
+    texts = {n: " ".join(row).strip() for n, row in enumerate(top) if row is not header}
+    texts |= {first + n: columns[0][n].as_py() for n in notes}
+    if left_out := [f"{word} {lines[n]} ({text[:40]!r})" for n, text in texts.items() if text]:
+        LOG.warning(f"{name}: left out as titles or notes: {some(left_out, 3)}.")
     if not kept.all():
         columns = [values.filter(kept) for values in columns]
     return Table(
         name,
         dict(zip(check_distinct(name, names), columns, strict=True)),
-        lambda row: f"{word} {lines[np.flatnonzero(kept)[row]]}",
+        lambda row: f"{word} {lines[first + np.flatnonzero(kept)[row]]}",
         headed=header is not None,
         blank_rows=blank_rows,
     )
@@ -140,7 +154,7 @@ def _is_header(row: Row, below: list[Row]) -> bool:
             return kind == "date" or "number" not in kinds[:n]
         if n == 0 and not cells[0] and under == {"date"}:
             return True
-    return _is_numbering(cells)
+    return _is_numbering(cells) or _has_years(cells)
 
 
 def _is_numbering(cells: list[str]) -> bool:
@@ -156,19 +170,33 @@ def _is_numbering(cells: list[str]) -> bool:
     return 1800 <= first <= 2100 or bool(re.search(r"(?i)^$|id$|name$|series$", label))
 
 
+def _has_years(cells: list[str]) -> bool:
+    """Whether a row is labels and a run of years, as in `name,code,1990,1995,2000`."""
+    years = [cell for cell in cells[:400] if cell and cell_kind(cell) != "text"]
+    if not 3 <= len(years) < len(cells) or not all(re.fullmatch(YEAR, x) for x in years):
+        return False
+    numbers = [int(year) for year in years]
+    is_even = set(np.diff(sorted(numbers))) in ({1}, {2}, {5}, {10})
+    return is_even or (len(numbers) > 4 and bool(min(np.diff(numbers)) > 0))
+
+
 def _has_text(values: pa.ChunkedArray) -> bool:
     return values.null_count < len(values) and not _blank(values).all()
 
 
 def _blank(values: pa.ChunkedArray) -> np.ndarray:
-    chunks = (np.asarray(pc.equal(as_text(chunk), ""), bool) for chunk in values.chunks)
-    return np.concatenate([np.zeros(0, bool), *chunks])
+    def blank(chunk: pa.Array) -> pa.Array:
+        if pa.types.is_dictionary(chunk.type):
+            return blank(chunk.dictionary).take(chunk.indices).fill_null(True)
+        return pc.equal(as_text(chunk), "")
+
+    return np.concatenate([np.zeros(0, bool), *(np.asarray(blank(x), bool) for x in values.chunks)])
 
 
-def _data_rows(columns: list[pa.ChunkedArray]) -> tuple[np.ndarray, int]:
-    """Return which rows hold data, and how many blank ones lie among them."""
+def _data_rows(columns: list[pa.ChunkedArray]) -> tuple[np.ndarray, int, list[int]]:
+    """Return which rows hold data, how many blank ones lie among them, and the notes below."""
     if not columns:
-        return np.zeros(0, bool), 0
+        return np.zeros(0, bool), 0, []
     blank = _blank(columns[0])
     for values in columns[1:]:
         if not blank.any():
@@ -182,11 +210,11 @@ def _data_rows(columns: list[pa.ChunkedArray]) -> tuple[np.ndarray, int]:
     kept = np.arange(len(blank)) < end
     among = int(end - filled[0] - count) if count else 0
     # In a lone column, a blank row is the only way to leave a value empty.
-    return (kept if len(columns) == 1 else kept & ~blank), among
+    return (kept if len(columns) == 1 else kept & ~blank), among, list(filled[count:])
 
 
 def _is_note(columns: list[pa.ChunkedArray], row: int) -> bool:
     """Whether a row is a remark, such as "Source: sales office", and nothing else."""
     text = columns[0][row].as_py() or ""
     alone = not any(values[row].as_py() for values in columns[1:])
-    return alone and cell_kind(text) == "text" and bool(re.search(r"^#|:|\S \S+ \S", text))
+    return alone and cell_kind(text) == "text" and bool(re.search(r"^#|^```|:|\S \S+ \S", text))

@@ -7,11 +7,11 @@ from typing import Literal
 import pyarrow as pa
 
 from jaxtrain._tables._date_forms import TIME_OF_DAY, are_dotted_months, is_date
-from jaxtrain._tables._dates import compact_pattern
-from jaxtrain._tables._numbers import is_number
+from jaxtrain._tables._numbered_times import compact_pattern
+from jaxtrain._tables._numbers import PERCENT, is_number
 from jaxtrain._tables._table import BOOLEANS, MISSING, Table
 
-Kind = Literal["empty", "number", "boolean", "date", "time of day", "text"]
+Kind = Literal["empty", "number", "percent", "boolean", "date", "time of day", "text"]
 
 
 def cell_kind(text: str) -> Kind:
@@ -22,7 +22,9 @@ def cell_kind(text: str) -> Kind:
         return "boolean"
     if is_number(text):
         return "number"
-    if re.fullmatch(TIME_OF_DAY, text):
+    if is_number(re.sub(PERCENT, "", text)):
+        return "percent"
+    if re.fullmatch(rf"{TIME_OF_DAY}(\s*(-|–|—|to)\s*{TIME_OF_DAY})?", text):
         return "time of day"
     return "date" if is_date(text) else "text"
 

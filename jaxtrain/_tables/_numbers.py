@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from jaxtrain._base import InputError
 from jaxtrain._tables._date_forms import are_dotted_months
-from jaxtrain._tables._table import BOOLEANS, Table, as_text, is_missing, is_text
+from jaxtrain._tables._table import BOOLEANS, Table, as_text, is_missing, is_text, matches
 
 _SPACES = " \u00a0\u202f\u2009'’"
 _GROUPING = {".": "," + _SPACES, ",": "." + _SPACES}
@@ -19,7 +19,9 @@ _PATTERNS = {
     for mark, group in _GROUPING.items()
 }
 _CURRENCY = "[ \u00a0]?[$€£¥₹][ \u00a0]?"
+PERCENT = "[ \u00a0\u202f]?%"
 _SPELLINGS = {
+    PERCENT: "",
     "−": "-",
     _CURRENCY: "",
     r"^\((.+)\)$": r"-\1",
@@ -38,8 +40,12 @@ def read_numbers(
 ) -> np.ndarray:
     """Return a column as float64, with NaN where it is missing and 0 or 1 for booleans.
 
-    Raises for text, infinity and an unsettled decimal mark, at the `place` of the row.
+    7.5% is 7.5. Raises for text, infinity and an unsettled decimal mark, at the `place` of the row.
     """
+    if table.parts:
+        return np.concatenate(
+            [read_numbers(x, x.find(column) or column, advice=advice) for x in table.parts]
+        )
     values = table.columns[column]
 
     def refuse(wrong: np.ndarray, problem: str) -> None:
@@ -53,12 +59,10 @@ def read_numbers(
     numbers = _cast(table, values)
     if numbers is None:
         texts = _tidy(values)
-        fits = {mark: _matches(texts, pattern) for mark, pattern in _PATTERNS.items()}
+        fits = {mark: matches(texts, pattern) for mark, pattern in _PATTERNS.items()}
         mark = table.given.decimal or _evident_mark(texts) or table.evident_decimal
         if mark is None:
-            doubtful = (
-                _matches(texts, "," if table.plain_points else "[.,]") & fits["."] & fits[","]
-            )
+            doubtful = matches(texts, "," if table.plain_points else "[.,]") & fits["."] & fits[","]
             if table.usual.decimal is None:
                 refuse(
                     doubtful,
@@ -76,6 +80,11 @@ def read_numbers(
         digits = pc.replace_substring_regex(texts, f"[+{_GROUPING[mark]}]", "")
         digits = pc.if_else(missing, "nan", pc.replace_substring(digits, mark, "."))
         numbers = digits.cast(pa.float64()).to_numpy()
+        if (percentages := matches(as_text(values), "%")).any():
+            refuse(
+                ~percentages & (np.abs(numbers) > 0),
+                "has no percent sign, though others have. Give all of them one, or none.",
+            )
     refuse(np.isinf(numbers), "is not a finite number. Correct it, or leave the cell empty.")
     return numbers
 
@@ -107,11 +116,7 @@ def _tidy(values: pa.ChunkedArray) -> pa.ChunkedArray:
     return texts
 
 
-def _matches(texts: pa.ChunkedArray, pattern: str) -> np.ndarray:
-    return np.asarray(pc.match_substring_regex(texts, pattern), bool)
-
-
 def _evident_mark(texts: pa.ChunkedArray) -> str | None:
     """Return the decimal mark with which more of the cells are numbers."""
-    points, commas = (_matches(texts, _PATTERNS[mark]).sum() for mark in ".,")
+    points, commas = (matches(texts, _PATTERNS[mark]).sum() for mark in ".,")
     return None if points == commas else "." if points > commas else ","

@@ -1,20 +1,21 @@
 """A user's table, with its cells still as they were written."""
 
 import dataclasses
-import logging
 import re
 import unicodedata
 from collections.abc import Callable
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxtrain._base import InputError, some, suggest
+from jaxtrain._base import LOG, InputError, some, suggest
+from jaxtrain._tables._formulas import unescaped
 
 MISSING = frozenset(
     {"", "na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "nat", "null", "none", "nil", "\\n"}
-    | {"-", "--", "–", "—", "?", ".", "..", "..."}
+    | {"-", "--", "–", "—", "?", ".", "..", "...", ":"}
 )
 BOOLEANS = {"true": "1", "false": "0"}
 UNNAMED = "Unnamed: "
@@ -27,6 +28,7 @@ class Notation:
     decimal: str | None = None
     date_format: str | None = None
     sheet: str | None = None
+    encoding: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,7 +39,9 @@ class Table:
         name: The file, for messages.
         place: Says where a row came from, such as "line 12".
         headed: False if the columns had no names, and are called "0", "1" and so on.
-        keys: The columns that were the levels of a frame's MultiIndex.
+        keys: The columns that were the levels of a frame's MultiIndex, or a folder's partitions.
+        parts: The files' own tables, if this is a stack of them. Each has its own notation.
+        is_csv: Whether an apostrophe may have been put before text that looks like a formula.
         plain_points: Whether `1.234` has a decimal point unless something says otherwise.
         evident_decimal: The decimal mark that the first rows show, if they show one.
         blank_rows: How many blank rows lay between the others.
@@ -50,6 +54,8 @@ class Table:
     place: Callable[[int], str]
     headed: bool = True
     keys: tuple[str, ...] = ()
+    parts: tuple["Table", ...] = ()
+    is_csv: bool = False
     plain_points: bool = True
     evident_decimal: str | None = None
     blank_rows: int = 0
@@ -88,16 +94,30 @@ class Table:
         codes = pc.dictionary_encode(merged.indices, null_encoding="encode")
         return codes.indices.to_numpy(), merged.dictionary.take(codes.dictionary)
 
+    def count(self, *columns: str) -> int:
+        """Return how many different rows these columns have."""
+        combined, size = np.zeros(len(self), np.int32), 1
+        for column in columns:
+            codes, values = self.distinct(column)
+            if size == 1:
+                combined, size = codes, len(values)
+            else:
+                combined, pairs = pd.factorize(combined * np.int64(len(values)) + codes)
+                size = len(pairs)
+        return size
+
     def labels(self, column: str) -> tuple[np.ndarray, list[str]]:
         """Like `distinct`, with the values as trimmed text, and "" for an empty cell."""
         codes, values = self.distinct(column)
-        texts = as_text(values).to_pylist()
-        # These differences cannot be seen, and must not split one label into two.
-        texts = [unicodedata.normalize("NFC", text).replace("\u00a0", " ") for text in texts]
-        merged = pc.dictionary_encode(pa.array(texts, pa.string()))
+        texts = as_text(values)
+        if not all_match(texts, "^[ -&(-~]*$"):  # Plain ASCII.
+            # These differences cannot be seen, and must not split one label into two.
+            cells = [unicodedata.normalize("NFC", x).replace("\u00a0", " ") for x in texts.tolist()]
+            texts = pa.array(map(unescaped, cells) if self.is_csv else cells, pa.string())
+        merged = pc.dictionary_encode(texts)
         labels = merged.dictionary.to_pylist()
         if twins := _twins(labels):
-            logging.getLogger("jaxtrain").warning(
+            LOG.warning(
                 f"{self.name}: column {column!r} has {some(twins, 3)}, which are kept apart. "
                 "If they are the same, write them in the same case."
             )
@@ -116,6 +136,8 @@ class Table:
 
 def _twins(labels: list[str]) -> list[str]:
     """Name the pairs that differ only in case, unless their case never matters."""
+    if len(set(map(str.casefold, labels))) == len(labels):
+        return []
     firsts: dict[str, str] = {}
     pairs = ((firsts.setdefault(label.casefold(), label), label) for label in labels)
     caseless = {*MISSING, *BOOLEANS}
@@ -141,3 +163,11 @@ def as_text(values: pa.Array) -> pa.Array:
 
 def is_missing(texts: pa.Array) -> pa.Array:
     return pc.is_in(pc.utf8_lower(texts), pa.array(MISSING))
+
+
+def matches(texts: pa.Array, pattern: str) -> np.ndarray:
+    return np.asarray(pc.match_substring_regex(texts, pattern), bool)
+
+
+def all_match(texts: pa.Array, pattern: str) -> bool:
+    return bool(matches(texts, pattern).all())

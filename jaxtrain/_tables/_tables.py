@@ -1,94 +1,69 @@
-"""The one reader of users' tables: text, Parquet, spreadsheets and pandas frames."""
+"""The one reader of users' table files: text, Parquet, Arrow and spreadsheets."""
 
 import dataclasses
-import re
 from pathlib import Path
 
-import pandas as pd
+import numpy as np
 import pyarrow as pa
 
-from jaxtrain._base import InputError
+from jaxtrain._base import LOG, some
 from jaxtrain._tables._delimited import read_delimited
 from jaxtrain._tables._excel import read_excel
-from jaxtrain._tables._header import check_distinct
 from jaxtrain._tables._numbers import evident_decimal
+from jaxtrain._tables._parquet import ARROW, PARQUET, read_columnar
 from jaxtrain._tables._table import UNNAMED, Notation, Table
-from jaxtrain._text import read_bytes
+from jaxtrain._text import File, unpacked
 
-_PARQUET = (".parquet", ".pq")
 _SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *_PARQUET, *_SPREADSHEETS)
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *PARQUET, *ARROW, *_SPREADSHEETS)
 
 
-def suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def read_table(path: Path, given: Notation | None = None, usual: Notation | None = None) -> Table:
-    """Read a file, gzipped or not. `given` and `usual` are as in `Table`."""
+def read_table(
+    path: Path | File, given: Notation | None = None, usual: Notation | None = None
+) -> Table:
+    """Read a file, compressed or not. `given` and `usual` are as in `Table`."""
     given, usual = given or Notation(), usual or Notation()
-    if suffix_of(path) in _PARQUET:
-        table = _read_parquet(str(path), read_bytes(path))
-    elif suffix_of(path) in _SPREADSHEETS:
-        table = read_excel(str(path), read_bytes(path), given, usual)
-    else:
-        # An earlier decimal comma must not join the columns of a comma-separated file.
-        table = read_delimited(path, given.decimal or ("." if usual.decimal == "." else None))
+    with unpacked(File.at(path)) as file:
+        if file.suffix in (*PARQUET, *ARROW):
+            table = read_columnar(file)
+        elif file.suffix in _SPREADSHEETS:
+            table = read_excel(file, given, usual)
+        else:
+            # An earlier decimal comma must not join the columns of a comma-separated file.
+            decimal = given.decimal or ("." if usual.decimal == "." else None)
+            table = read_delimited(file, decimal, given.encoding or usual.encoding)
     return dataclasses.replace(
         table, given=given, usual=usual, evident_decimal=evident_decimal(table)
     )
 
 
-def frame_table(frame: pd.DataFrame, name: str) -> Table:
-    """Convert a frame. Its index becomes columns, unless it only numbers the rows."""
-    labels = ["/".join(map(str, c)) if isinstance(c, tuple) else str(c).strip() for c in frame]
-    columns = [frame.iloc[:, n] for n in range(len(labels))]
-    headed = not isinstance(frame.columns, pd.RangeIndex)
-    for level in reversed(range(frame.index.nlevels)):
-        index = frame.index.get_level_values(level)
-        numbering = index.name is None and frame.index.nlevels == 1 and index.dtype.kind in "iu"
-        if not numbering and str(index.name) not in labels:
-            labels.insert(0, f"{UNNAMED}{level}" if index.name is None else str(index.name))
-            columns.insert(0, pd.Series(index))
-    if not len(frame) or not labels:
-        raise InputError(f"{name} has no rows of data.")
-    arrays = dict(zip(check_distinct(name, labels), map(_to_arrow, columns), strict=True))
-    keys = labels[: len(labels) - frame.shape[1]] if frame.index.nlevels > 1 else []
-    return Table(name, arrays, _row_number, headed=headed, keys=tuple(keys))
-
-
-def _row_number(row: int) -> str:
-    return f"row {row + 1}"
-
-
-def _to_arrow(column: pd.Series) -> pa.ChunkedArray:
-    if isinstance(column.dtype, pd.PeriodDtype):
-        column = column.dt.to_timestamp()
-    try:
-        values = pa.array(column, from_pandas=True)
-        # Arrow would move times with differing offsets into the zone of the first.
-        mixed = column.dtype == object and pa.types.is_timestamp(values.type)
-    except (pa.ArrowException, OverflowError):
-        mixed = True
-    if mixed:
-        values = pa.array(list(map(str, column)), pa.string(), mask=column.isna().to_numpy())
-    return values if isinstance(values, pa.ChunkedArray) else pa.chunked_array([values])
-
-
-def _read_parquet(name: str, content: bytes) -> Table:
-    import pyarrow.parquet
-
-    try:
-        names = pyarrow.parquet.read_schema(pa.BufferReader(content)).names
-        file = pyarrow.parquet.ParquetFile(pa.BufferReader(content), read_dictionary=names)
-        stored = file.read(use_threads=False)
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"{name} cannot be read as Parquet ({error}). Copy it again.") from None
-    if not stored.num_rows:
-        raise InputError(f"{name} has no rows of data.")
+def stack(name: str, tables: list[Table]) -> Table:
+    """Put the tables of several files under one another. All must have the first one's columns."""
+    first = tables[0]
     columns = {}
-    for field, values in zip(stored.schema, stored.columns, strict=True):
-        if "pandas.period" in f"{field.type}{field.metadata}":
-            values = _to_arrow(stored.select([field.name]).to_pandas().reset_index()[field.name])
-        columns[re.sub(r"^__index_level_(\d+)__$", rf"{UNNAMED}\1", field.name.strip())] = values
-    return Table(name, columns, _row_number)
+    for column in first.columns:
+        parts = [x.columns[x.require(column, f"as in {first.name}")] for x in tables]
+        if len({part.type for part in parts}) > 1:
+            parts = [part.cast(pa.string()) for part in parts]
+        columns[column] = pa.chunked_array([chunk for part in parts for chunk in part.chunks])
+    others = [f"{c!r} of {x.name}" for x in tables for c in x.columns if not first.find(c)]
+    if others := [other for other in others if UNNAMED not in other]:
+        LOG.warning(f"Left out columns that {first.name} lacks: {some(others)}.")
+    ends = np.cumsum([len(table) for table in tables])
+    places = [(table.place, len(table), Path(table.name).name) for table in tables]
+
+    def place(row: int) -> str:
+        index = int(ends.searchsorted(row, "right"))
+        own, length, file = places[index]
+        return f"{own(row - ends[index] + length)} of {file}"
+
+    is_csv = any(table.is_csv for table in tables)
+    return Table(
+        name,
+        columns,
+        place,
+        is_csv=is_csv,
+        parts=tuple(tables),
+        given=first.given,
+        usual=first.usual,
+    )

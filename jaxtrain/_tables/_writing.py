@@ -3,22 +3,28 @@
 import gzip
 import importlib.util
 import io
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from jaxtrain._base import InputError, PathLike, local_path, missing_extra, write_whole
-from jaxtrain._tables._tables import suffix_of
+from jaxtrain._tables._formulas import escaped
+from jaxtrain._text import File
 
+_CELLS_AT_ONCE = 1 << 20
 _SHEET_ROWS, _SHEET_COLUMNS = 1_048_576, 16_384
 _NOT_WRITTEN = (".xls", ".xlsm", ".xlsb", ".ods", ".json", ".jsonl", ".zip", ".bz2", ".xz", ".zst")
 
 
 def format_of(file: PathLike) -> str:
     """Return the suffix that decides the format, or raise. One that is unknown gets CSV."""
-    suffix = suffix_of(local_path(file))
-    if suffix in _NOT_WRITTEN:
+    suffix = File.at(local_path(file)).suffix
+    if suffix in _NOT_WRITTEN or str(file).lower().endswith(_NOT_WRITTEN):
         raise InputError(f"{file}: a table is written as .csv, .tsv, .parquet or .xlsx. Use one.")
     if suffix == ".xlsx" and importlib.util.find_spec("openpyxl") is None:
         raise missing_extra(f"Writing {file}", "excel")
@@ -27,28 +33,58 @@ def format_of(file: PathLike) -> str:
 
 def write_table(frame: pd.DataFrame, file: PathLike) -> None:
     path, suffix = local_path(file), format_of(file)
+    parts: Iterable[bytes]
     if suffix == ".xlsx":
-        content = _as_workbook(frame, str(file))
+        parts = [_as_workbook(frame, str(file))]
     elif suffix in (".parquet", ".pq"):
-        content = frame.to_parquet(index=False)
+        parts = [frame.to_parquet(index=False)]
     else:
-        content = as_csv(frame, "\t" if suffix == ".tsv" else ",").encode()
-    write_whole(path, gzip.compress(content) if path.suffix.lower() == ".gz" else content)
+        parts = map(str.encode, as_csv(frame, "\t" if suffix == ".tsv" else ","))
+    write_whole(path, map(gzip.compress, parts) if path.suffix.lower() == ".gz" else parts)
 
 
-def as_csv(frame: pd.DataFrame, delimiter: str = ",") -> str:
-    """Return CSV with ISO 8601 times, which are plain dates where all are at midnight."""
+def as_csv(frame: pd.DataFrame, delimiter: str = ",") -> Iterator[str]:
+    """Yield CSV in pieces, with ISO 8601 times, which are plain dates where all are at midnight."""
     times = frame.select_dtypes(["datetime", "datetimetz"])
     dates_only = all(x.dt.tz is None and x.eq(x.dt.normalize()).all() for _, x in times.items())
-    texts = {name: _iso(column, dates_only=dates_only) for name, column in times.items()}
-    return frame.assign(**texts).to_csv(sep=delimiter, index=False, lineterminator="\n")
+    yield delimiter.join(_cell(str(name), delimiter) for name in frame) + "\n"
+    rows = _CELLS_AT_ONCE // max(frame.shape[1], 1) + 1
+    for start in range(0, len(frame), rows):
+        part = frame.iloc[start : start + rows]
+        columns = [_cells(column, delimiter, dates_only=dates_only) for _, column in part.items()]
+        lines = pc.binary_join_element_wise(*columns, delimiter, null_handling="replace")
+        yield "\n".join(lines.to_pylist()) + "\n"
+
+
+def _cells(column: pd.Series, delimiter: str, *, dates_only: bool) -> pa.Array:
+    """Return what pandas's `to_csv` would write, which takes five times as long over numbers."""
+    if column.dtype == np.float64:
+        values = column.to_numpy()
+        texts = pa.array(values, from_pandas=True).cast(pa.string())
+        if (is_whole := values == np.rint(values)).any():
+            texts = pc.if_else(is_whole, pc.binary_join_element_wise(texts, ".0", ""), texts)
+        unusual = (np.abs(values) >= 1e9) | ((np.abs(values) < 1e-4) & (values != 0))
+        spelt = pa.array(map(repr, values[unusual].tolist()), pa.string())
+        return pc.replace_with_mask(texts, pa.array(unusual), spelt)
+    if column.dtype.kind == "M":
+        return pa.array(_iso(column, dates_only=dates_only))
+    if column.dtype == object:  # It may hold lists, or 1 beside True.
+        column = column.map(str, na_action="ignore")
+    places, distinct = column.factorize()
+    texts = pa.array([_cell(str(value), delimiter) for value in distinct.to_numpy()], pa.string())
+    return texts.take(pa.array(places, mask=places < 0))
+
+
+def _cell(text: str, delimiter: str) -> str:
+    text = escaped(text)
+    is_plain = delimiter not in text and not re.search(r'["\r\n]', text)
+    return text if is_plain else '"' + text.replace('"', '""') + '"'
 
 
 def _iso(times: pd.Series, *, dates_only: bool = False) -> np.ndarray:
     places, distinct = times.factorize()
-    return np.array([(time.date() if dates_only else time).isoformat() for time in distinct])[
-        places
-    ]
+    texts = [(time.date() if dates_only else time).isoformat() for time in distinct]
+    return np.array([*texts, ""])[places]
 
 
 def _as_workbook(frame: pd.DataFrame, name: str) -> bytes:

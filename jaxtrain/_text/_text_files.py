@@ -1,88 +1,68 @@
 """The one reader of users' text files, however they were saved."""
 
-import codecs
-import gzip
-import io
-import zlib
 from pathlib import Path
 
-from jaxtrain._base import InputError, MissingFileError, StorageError
+import chardet
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+from jaxtrain._base import LOG, InputError, some
+from jaxtrain._text._unpacking import File, read_bytes
+
+ENCODING_HELP = "That of text files that are not Unicode, such as cp1251.  [default: cp1252]"
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_WESTERN = "windows-1252"
 
 
-def read_bytes(path: Path, most: int | None = None) -> bytes:
-    """Return a file's content, unpacked if it is gzipped. Raises if that is over `most` bytes."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Give a file.")
-    size = -1 if most is None else most + 1
+def read_text(path: Path | File, encoding: str | None = None) -> str:
+    """Return a file's text with `\\n` line ends. `encoding` is for a file that is not Unicode."""
+    return decode(read_bytes(path), File.at(path).name, encoding)
+
+
+def decode(
+    content: bytes, name: str, encoding: str | None = None, guessed: list[str] | None = None
+) -> str:
+    """Like `read_text`. A file whose encoding is a guess is warned of, or added to `guessed`."""
+    known = unicode_form(content) or encoding
     try:
-        with path.open("rb") as file:
-            content = unpack(file.read(size), str(path), size)
-    except (FileNotFoundError, NotADirectoryError):
-        raise MissingFileError(f"{path}: no such file. Check the path.") from None
-    except OSError as error:
-        raise StorageError(f"{path}: could not read ({error.strerror}).") from error
-    if len(content) == size:
-        raise InputError(f"{path} is over the limit of {most:,} bytes for such a file. Split it.")
-    return content
-
-
-def unpack(content: bytes, path: str, size: int = -1) -> bytes:
-    """Undo gzip, if it was used, and stop after `size` bytes."""
-    if not content.startswith(b"\x1f\x8b"):
-        return content
-    try:
-        return gzip.GzipFile(fileobj=io.BytesIO(content)).read(size)
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is a damaged gzip file ({error}). Copy it again.") from error
-
-
-def read_text(path: Path) -> str:
-    """Return a file's text with `\\n` line ends. It may be UTF-8, UTF-16 or Windows-1252."""
-    return decode(read_bytes(path), str(path))
-
-
-def decode(content: bytes, name: str) -> str:
-    encoding = encoding_of(content)
-    try:
-        text = content.decode(encoding)
+        text = content.decode(known or _WESTERN)
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(
-            f"{name}, line {line}: this is not valid {encoding} text. Save the file as UTF-8."
+            f"{name}, line {line}: this is not {known or f'Unicode or {_WESTERN}'} text. "
+            "Save the file as UTF-8, or name its encoding with --encoding."
         ) from None
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InputError(
             f"{name} is not a text file: line {line} has a zero byte. Save it as UTF-8 text."
         )
+    if not known and not text.isascii():
+        warn_of_guesses([name]) if guessed is None else guessed.append(name)
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def encoding_of(content: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if content.startswith(mark):
-            return encoding
-    start = content[:4096]
-    if b"\0" in start:
-        # UTF-16 without a mark: digits, spaces and Latin letters have a zero in one half.
-        even, odd = start[::2].count(0), start[1::2].count(0)
-        encoding = "utf-16-le" if odd > even else "utf-16-be"
-        # A stray zero in other text would pass too, but its line ends would be lost.
-        has_lines = b"\n" not in start or "\n" in start.decode(encoding, "replace")
-        if min(even, odd) * 4 < max(even, odd) and has_lines:
-            return encoding
-    if content.isascii():
-        return "utf-8"
-    text = content.decode("utf-8", "surrogateescape")
-    wrong = len(text) - len(text.encode("utf-8", "ignore").decode())
-    right = len(text) - len(text.encode("ascii", "ignore")) - wrong
-    # Text that is mostly sound UTF-8 is damaged UTF-8, and must not be read as something else.
-    return "cp1252" if wrong > right else "utf-8"
+def unicode_form(content: bytes) -> str | None:
+    """Return the Unicode encoding that `content` is in, if it is in one."""
+    return chardet.detect(
+        content.rstrip(b"\x1a"),  # DOS's end of a file would make a short text look binary.
+        max_bytes=len(content) + 1,
+        include_encodings=_UNICODE,
+        no_match_encoding=None,
+        compat_names=False,
+    )["encoding"]
+
+
+def warn_of_guesses(names: list[str]) -> None:
+    if names:
+        LOG.warning(
+            f"{some(names, 3)}: not Unicode, so read as Western text (Windows-1252). If that is "
+            "wrong, save as UTF-8, or name the encoding, as in --encoding cp1251."
+        )
+
+
+def check_encoding(encoding: str | None) -> None:
+    try:
+        b" ".decode(encoding or "utf-8", "ignore")
+    except (LookupError, TypeError, ValueError):
+        raise InputError(
+            f"{encoding!r} is not an encoding. Give --encoding a name such as cp1251 or shift_jis."
+        ) from None

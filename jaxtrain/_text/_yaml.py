@@ -29,9 +29,9 @@ class _Loader(yaml.SafeLoader):
     }
 
 
-def read_yaml(path: Path, *, as_text: bool = False) -> Any:
+def read_yaml(path: Path, *, as_text: bool = False, encoding: str | None = None) -> Any:
     """Return the content of a YAML or JSON file. A key that is given twice is an error."""
-    text = read_text(path)
+    text = read_text(path, encoding)
     try:
         if path.suffix.lower() == ".json" and text.lstrip().startswith(("{", "[")):
             return json.loads(text, object_pairs_hook=_without_repeats)

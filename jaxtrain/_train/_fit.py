@@ -38,6 +38,7 @@ from jaxtrain._run import (
     RunFolder,
     RunWriter,
     check_monitor,
+    has_blown_up,
     make_run,
 )
 from jaxtrain._train import _resume
@@ -58,6 +59,7 @@ from jaxtrain._train._variance_reduction import label_strata, with_strata
 from jaxtrain.data import Loader, Source, as_source, checksum
 from jaxtrain.optim import Estimator, NamedOptimizer, Optimizer, as_estimator, describe_optimizer
 
+_MOST_MEMBERS = 10_000
 _USUAL_EPOCHS = 100
 _STEPS_TO_PROFILE = 5
 
@@ -267,6 +269,8 @@ def fit(
     has_run_out = _is_one_pass(source) and not run.stopped_early
     if steps and so_far.step < steps and has_run_out:
         LOG.warning("train ran out of batches after %d of the %d steps.", so_far.step, steps)
+    if kind == "custom" and all(has_blown_up(each.history) for each in run.members or [run]):
+        LOG.warning("The run diverged: its loss ended far above its best. Lower the learning rate.")
     if stopper is not None:
         _tell_the_best(run, stopper.monitor, "step" if steps else "epoch", progress)
     return run
@@ -340,6 +344,8 @@ def fit_ensemble(
     check_count("members", members)
     check_seed(seed)
     assert members is not None
+    if members > _MOST_MEMBERS:
+        raise InputError(f"members can be at most {_MOST_MEMBERS:,}; got {members:,}.")
     if isinstance(make_model, Model) or not callable(make_model):
         raise InputTypeError("make_model must be a function that builds a jt.Model from a seed.")
     models = [make_model(seed + index) for index in range(members)]

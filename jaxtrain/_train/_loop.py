@@ -22,6 +22,7 @@ from jaxtrain._run import (
     Record,
     RunWriter,
     Snapshot,
+    is_sound,
     update_stopper,
 )
 from jaxtrain._train._calls import Batches, Call, PackedMetrics
@@ -93,6 +94,7 @@ class Loop:
         self._signals, self._sync = Signals(), HostSync()
         self._stop_raised = self._edited = False  # By a callback, since the processes last met.
         self._all_interrupted = False
+        self._first_loss: float | None = 0.0 if self.progress.step else None  # Of the new model.
         self._unread: collections.deque[tuple[PackedMetrics, int]] = collections.deque()
         self._timed_from = time.monotonic(), self.progress.all_rows
 
@@ -174,7 +176,9 @@ class Loop:
         progress, members, (since, rows) = self.progress, self._still_training(), self._timed_from
         speed = (progress.all_rows - rows) / max(time.monotonic() - since, 1e-9)
         if all(member.diverging for member in progress.each):
-            raise DivergedError(f"Every member's loss or gradient stayed non-finite. {_ADVICE}")
+            raise DivergedError(
+                f"Training diverged. Every member's loss or gradient stayed non-finite. {_ADVICE}"
+            )
         scores, media = self.validation(self.state, members, self._call_back)
         for index in members:
             member = progress.each[index]
@@ -209,6 +213,8 @@ class Loop:
         record = evaluation.record
         if self.writer:
             self.writer.log(record, evaluation.examples_per_second, evaluation.media)
+            is_stuck = any(member.streak for member in self.progress.each)
+            self.writer.has_model |= is_sound(record, self._first_loss or 0) and not is_stuck
         self.bar.evaluated(record, is_best=record is self.progress.best)
         if self.on_epoch:
             self._call_back(self.on_epoch, dict(record))
@@ -283,6 +289,9 @@ class Loop:
         while len(self._unread) > leave:
             packed, count = self._unread.popleft()
             metrics = packed.unpack(count)
+            if self._first_loss is None:
+                total, weight = (float(steps[0]) for steps in metrics[0].sums["loss"])
+                self._first_loss = total / weight if weight else 0.0
             for index in self._still_training():
                 member = self.progress.each[index]
                 if (streak := member.add_steps(metrics[index])) < self.max_nonfinite:
@@ -291,9 +300,9 @@ class Loop:
                     member.diverging = True  # It stops at the next evaluation, wherever calls end.
                 elif may_raise:
                     raise DivergedError(
-                        f"The loss or its gradient was non-finite (NaN or infinite) in {streak} "
-                        f"steps in a row, in epoch {member.epoch + 1}. Those updates were skipped. "
-                        f"{_ADVICE}"
+                        "Training diverged. The loss or its gradient was non-finite (NaN or "
+                        f"infinite) in {streak} steps in a row, in epoch {member.epoch + 1}. Those "
+                        f"updates were skipped. {_ADVICE}"
                     )
 
     def _snapshot(self) -> Snapshot:

@@ -10,6 +10,7 @@ from jaxtrain._base import (
     PathLike,
     check_choice,
     check_count,
+    check_limit,
     check_number,
     check_seed,
     suggest,
@@ -21,6 +22,7 @@ from jaxtrain.optim import OPTIMIZERS, SCHEDULES, NamedOptimizer, named
 
 _ROWS_FOR_AN_ACCELERATOR = 32
 _MOST_RATE_GAIN = 2.0
+_LIMITS = {"batch_size": 10_000_000, "accumulate": 100_000}
 
 
 def option(
@@ -104,9 +106,12 @@ class TrainOptions(Options):
     def check(self, workdir: PathLike | None) -> None:
         """Raise now, before any data is read, for what would stop `fit` later."""
         check_seed(self.seed)
-        for name in ("epochs", "batch_size", "accumulate", "keep_every"):
+        for name in ("epochs", "keep_every"):
             if (count := getattr(self, name)) is not None:
                 check_count(name, count)
+        for name, most in _LIMITS.items():
+            if (count := getattr(self, name)) is not None:
+                check_limit(name, count, most)
         check_number("clip_norm", self.clip_norm, 0)
         check_number("ema", self.ema or 0, 0, 0.999999)
         self.named_optimizer()

@@ -2,11 +2,14 @@
 
 import copy
 import itertools
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxtrain._base import InputError, check_count, suggest
+from jaxtrain._base import InputError, check_count, some, suggest
 from jaxtrain.experiments._tasks import TASK_KEYS, Task, as_data
+
+MOST_TASKS = 100_000
 
 
 def grid(tasks: Any, values: Mapping[str, Iterable[Any]]) -> list[Task]:
@@ -29,8 +32,13 @@ def grid(tasks: Any, values: Mapping[str, Iterable[Any]]) -> list[Task]:
     if not isinstance(values, Mapping):
         raise InputError(f"A grid must map dotted keys to lists; got {values!r:.60}.")
     axes = [_axis(key, options) for key, options in values.items()]
-    made = []
-    for task, combination in itertools.product(as_list(tasks), itertools.product(*axes)):
+    tasks, made = as_list(tasks), []
+    if (count := len(tasks) * math.prod(map(len, axes))) > MOST_TASKS:
+        raise InputError(
+            f"The grid over {some(values)} makes {count:,} tasks or more, and the limit is "
+            f"{MOST_TASKS:,}. Give fewer values or seeds."
+        )
+    for task, combination in itertools.product(tasks, itertools.product(*axes)):
         made.append(copy.deepcopy(task))
         for key, value in zip(values, combination, strict=True):
             put(made[-1], str(key), copy.deepcopy(value))
@@ -89,6 +97,6 @@ def put(task: Task, key: str, value: Any) -> None:
 
 def _axis(key: str, options: Any) -> list[Any]:
     is_list = isinstance(options, Iterable) and not isinstance(options, str | Mapping)
-    if not is_list or not (listed := list(options)):
+    if not is_list or not (listed := list(itertools.islice(options, MOST_TASKS + 1))):
         raise InputError(f"The grid's {key!r} needs a list of values; got {options!r:.60}.")
     return as_data(listed, key)

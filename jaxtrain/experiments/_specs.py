@@ -1,9 +1,8 @@
 """A spec names a class and its arguments: `{"class": "package.module:Name", "kwargs": {...}}`."""
 
 import copy
-import functools
-import importlib
 import inspect
+import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -101,8 +100,8 @@ def imported(path: str) -> Any:
         module = "jaxtrain"
     loaded = None
     try:
-        loaded = importlib.import_module(module)
-        found = functools.reduce(getattr, name.split("."), loaded)
+        loaded = pkgutil.resolve_name(f"{module}:")
+        found = pkgutil.resolve_name(f"{module}:{name}")
     except JaxtrainError:
         raise
     except Exception as error:  # Importing runs the user's code.

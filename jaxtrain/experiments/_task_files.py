@@ -24,11 +24,12 @@ class Study(NamedTuple):
     windows: list[Task]
 
 
-def read_tasks(file: PathLike) -> list[Task]:
+def read_tasks(file: PathLike, *, encoding: str | None = None) -> list[Task]:
     """Return the checked tasks of a YAML or JSON file. Checking imports the code that they name.
 
     Args:
         file: A list of tasks, or a `base` task with any of `grid`, `seeds` and `rolling`.
+        encoding: That of the file, if it is not Unicode.
 
     Examples:
         >>> from pathlib import Path
@@ -46,7 +47,7 @@ def read_tasks(file: PathLike) -> list[Task]:
         >>> len(tasks), tasks[-1]["model"]["kwargs"]
         (6, {'horizon': 4, 'model': 'nbeats', 'seed': 2})
     """
-    return tasks_of(read_studies(file))
+    return tasks_of(read_studies(file, encoding))
 
 
 def as_tasks(given: Any) -> list[Task]:
@@ -75,11 +76,12 @@ def joining_tasks(studies: list[Study], recorders: list[Recorder]) -> list[Task]
     return joining
 
 
-def read_studies(file: PathLike) -> list[Study]:
-    from jaxtrain._text import read_yaml
+def read_studies(file: PathLike, encoding: str | None = None) -> list[Study]:
+    from jaxtrain._text import check_encoding, read_yaml
 
+    check_encoding(encoding)
     path = local_path(file)
-    content = read_yaml(path)
+    content = read_yaml(path, encoding=encoding)
     with located(str(file)):
         if not content or not isinstance(content, list | dict):
             raise InputError("there are no tasks. Write a list of tasks, or a base with a grid.")

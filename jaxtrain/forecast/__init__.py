@@ -6,11 +6,11 @@ from jaxtrain.forecast._forecaster import Forecaster
 from jaxtrain.forecast._frames import column_of
 from jaxtrain.forecast._input._options import COVARIATE_ROLES, DataOptions
 from jaxtrain.forecast._input._read import read_panel
-from jaxtrain.forecast._input._sources import open_source
+from jaxtrain.forecast._input._sources import files_of, open_source
 from jaxtrain.forecast._metrics import DECILES, METRICS, SCORED_LEVELS
 from jaxtrain.forecast._options import ForecastOptions
 from jaxtrain.forecast._panel import Panel, spans
-from jaxtrain.forecast._predictor import PATHS
+from jaxtrain.forecast._predictor import MOST_PATHS, PATHS
 from jaxtrain.forecast._saved import load
 from jaxtrain.forecast._scores import Scores
 from jaxtrain.forecast._scoring import score

@@ -81,7 +81,8 @@ class Clock:
         if not self.dated:
             return [str(time) for time in np.asarray(times, np.int64)]
         codes, distinct = pd.DatetimeIndex(times).factorize()
-        dates_only = self.step.follows_wall_clock and not np.any(self.origins % DAY)
+        starts = self.step.from_axis(self.origins)
+        dates_only = self.step.follows_wall_clock and not np.any(starts % DAY)
         texts = [(time.date() if dates_only else time).isoformat() for time in distinct]
         return [texts[code] for code in codes]
 

@@ -43,7 +43,7 @@ def origins_of(panel: Panel, lengths: np.ndarray) -> Origins:
     """Return the windows that have a value before them and one after, series by series."""
     series = np.repeat(np.arange(len(panel)), len(lengths))
     origins = Origins(series, lengths.T.ravel())
-    kept = ~np.isnan(panel.last_and_lowest(origins)[0])
+    kept = ~np.isnan(panel.last_values(origins))
     kept &= origins.positions < panel.observed_lengths()[series]
     return Origins(series[kept], origins.positions[kept])
 

@@ -8,25 +8,36 @@ import numpy as np
 import pandas as pd
 from flax import nnx
 
-from jaxtrain._base import InputError, PathLike, check_count, check_seed, saved, some
+from jaxtrain._base import (
+    InputError,
+    PathLike,
+    check_limit,
+    check_not_an_input,
+    check_seed,
+    saved,
+    some,
+)
 from jaxtrain._model import Model
 from jaxtrain._parallel import DeviceChoice
-from jaxtrain._run import Run
+from jaxtrain._run import Run, has_blown_up
 from jaxtrain._train import EnsembleModel
 from jaxtrain.forecast import _cutoffs, _plots
+from jaxtrain.forecast._footprint import check_paths_fit
 from jaxtrain.forecast._frames import check_levels, quantile_columns, step_frame
 from jaxtrain.forecast._future import with_future
 from jaxtrain.forecast._input._following import read_following
 from jaxtrain.forecast._input._options import DataOptions
 from jaxtrain.forecast._input._read import read_panel
+from jaxtrain.forecast._input._sources import files_of
 from jaxtrain.forecast._metrics import DECILES, SCORED_LEVELS
 from jaxtrain.forecast._network import Forecasting
 from jaxtrain.forecast._panel import Origins, Panel
-from jaxtrain.forecast._predictor import PATHS, Cases, Predictor
+from jaxtrain.forecast._predictor import MOST_PATHS, PATHS, Cases, Predictor
 from jaxtrain.forecast._recipe import Recipe
 from jaxtrain.forecast._scores import Scores, score_windows
 
 _LOG = logging.getLogger("jaxtrain")
+_FAR_WORSE = 100  # A member whose score is so many times the best one's has diverged too.
 
 
 class Forecaster:
@@ -125,6 +136,8 @@ class Forecaster:
         shown = check_levels(quantiles)
         levels = sorted({*shown, 0.5})
         _check_draws(paths, seed)
+        if self._predictor.models[0].module.is_autoregressive:
+            check_paths_fit(paths, 1, self.horizon)
         cases = self._cases(data, columns, future=future)
         values = self._predictor.quantiles(cases, levels, paths, seed)
         return step_frame(cases.panel, cases.origins, quantile_columns(values, levels, shown))
@@ -156,9 +169,11 @@ class Forecaster:
             )
         _check_draws(paths, seed)
         cases = self._cases(data, columns, future=future)
+        check_paths_fit(paths, len(cases), self.horizon)
         drawn = self._predictor.samples(cases, paths, seed)
-        named = {f"path{path}": drawn[:, path] for path in range(paths)}
-        return step_frame(cases.panel, cases.origins, named)
+        keys = step_frame(cases.panel, cases.origins, {"path0": drawn[:, 0]}).drop(columns="path0")
+        names = [f"path{path}" for path in range(paths)]
+        return keys.join(pd.DataFrame(drawn.swapaxes(1, 2).reshape(-1, paths), columns=names))
 
     def test(self, data: Any, actuals: Any, *, future: Any = None, **columns: Any) -> Scores:
         """Forecast from `data`, and score that against `actuals`, beside seasonal naive.
@@ -229,6 +244,7 @@ class Forecaster:
             **columns: How to read `data`, where that differs from training.
         """
         _check_draws(paths, seed)
+        check_not_an_input(file, files_of(data, actuals, future))
         cases = self._cases(data, columns, future=future, actuals=actuals, warn=False)
         chosen = _plots.choose_series(cases.panel, series)
         origins = Origins(chosen, cases.origins.positions[chosen])
@@ -240,10 +256,14 @@ class Forecaster:
     def _set_runs(self, run: Run, refit: Run | None = None) -> None:
         """Also leave out an ensemble's members that diverged, or that never had a finite score."""
         self.run, self.refit_run = run, refit
+        lowest = min(
+            (abs(x.best_value) for x in run.members if x.best_value is not None), default=0
+        )
         sound = [
             index
             for index, member in enumerate(run.members)
-            if member.best is not None
+            if member.best_value is not None
+            and member.best_value <= _FAR_WORSE * (1 + lowest)
             and member.status != "failed"
             and (refit is None or _ended_well(refit.members[index]))
         ]
@@ -288,9 +308,10 @@ class Forecaster:
 
 
 def _ended_well(run: Run) -> bool:
-    return run.status != "failed" and bool(np.isfinite(run.history[-1]["loss"]))
+    is_finite = bool(np.isfinite(run.history[-1]["loss"]))
+    return run.status != "failed" and is_finite and not has_blown_up(run.history)
 
 
 def _check_draws(paths: int, seed: int) -> None:
-    check_count("paths", paths)
+    check_limit("paths", paths, MOST_PATHS)
     check_seed(seed)

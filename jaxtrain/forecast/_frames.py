@@ -35,12 +35,14 @@ def step_frame(
     series = np.repeat(origins.series, horizon)
     places = origins.positions[:, None] + np.arange(horizon)
     keys = {
-        "unique_id": np.array(panel.ids, object)[series],
+        "unique_id": pd.Index(panel.ids).take(series),
         "ds": panel.clock.times(series, places.ravel()),
     }
     if cutoff:
         keys["cutoff"] = panel.clock.times(origins.series, origins.positions - 1).repeat(horizon)
-    return pd.DataFrame(keys | {name: column.ravel() for name, column in columns.items()})
+    return pd.DataFrame(
+        keys | {name: column.ravel() for name, column in columns.items()}, copy=False
+    )
 
 
 def quantile_columns(

@@ -1,10 +1,14 @@
-"""The step between two points of a series, and its names."""
+"""The step between two points of a series. pandas parses its names."""
 
 import dataclasses
+import functools
 import re
-from typing import Literal
+import warnings
+from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
+from pandas.tseries.frequencies import to_offset
 
 from jaxtrain._base import InputError
 
@@ -15,69 +19,107 @@ HOUR = 60 * MINUTE
 DAY = 24 * HOUR
 MONTH = 31 * DAY
 
-Unit = Literal["number", "tick", "day", "business day", "month"]
+Unit = Literal["number", "tick", "day", "month", "rule"]
 
-_SPANS: dict[Unit, int] = {"number": 1, "tick": 1, "day": DAY, "business day": DAY, "month": MONTH}
-# Each row is a unit, a count of it, and its names with our own first. Longer steps come first.
-_NAMES: tuple[tuple[Unit, int, str], ...] = (
-    ("month", 12, "Y a ys ye as year yearly annual annually"),
-    ("month", 3, "Q qs qe quarter quarterly"),
-    ("month", 1, "M ms me month monthly"),
-    ("day", 7, "W week weekly"),
-    ("day", 1, "D day daily"),
-    ("business day", 1, "B business businessday businessdaily weekday"),
-    ("tick", HOUR, "h hour hourly"),
-    ("tick", MINUTE, "min t minute minutely"),
-    ("tick", SECOND, "s sec second secondly"),
-    ("tick", 1000, "ms l millisecond"),
-    ("tick", 1, "us u microsecond"),
-    ("number", 1, ""),
-)
-_CYCLES: dict[Unit, int] = {"tick": DAY, "day": 7, "business day": 5, "month": 12}
-_EPOCH = np.datetime64("1970-01-01")
+# For some of pandas's aliases, the words and the older aliases that mean the same.
+_SYNONYMS = {
+    "YE": "y a as ys ye year yearly annual annually",
+    "QE": "q qs qe quarter quarterly",
+    "2QE": "hye hys",
+    "ME": "m ms me month monthly",
+    "W": "w week weekly",
+    "D": "d day daily",
+    "B": "b c business businessday businessdaily weekday",
+    "h": "h hour hourly",
+    "30min": "halfhourly",
+    "min": "min t minute minutely",
+    "s": "s sec second secondly",
+    "ms": "l millisecond",
+    "us": "us u microsecond",
+    "ns": "n",
+    "bh": "bh cbh",
+    "SME": "sm sme",
+    "BME": "bm bme cbm cbme",
+    "BMS": "bms cbms",
+    "3BME": "bq bqe",
+    "3BMS": "bqs",
+    "6BME": "bhye",
+    "6BMS": "bhys",
+    "12BME": "ba by bye",
+    "12BMS": "bas bys",
+}
+_ALIASES = {word: alias for alias, words in _SYNONYMS.items() for word in words.split()}
+_CALENDAR_STEPS: dict[str, tuple[Unit, int]] = {
+    "YE": ("month", 12),
+    "QE": ("month", 3),
+    "ME": ("month", 1),
+    "W": ("day", 7),
+    "D": ("day", 1),
+}
+_NAMES: dict[Unit, dict[int, str]] = {
+    "month": {12: "Y", 3: "Q", 1: "M"},
+    "day": {7: "W", 1: "D"},
+    "tick": {HOUR: "h", MINUTE: "min", SECOND: "s", 1000: "ms", 1: "us"},
+}
+_CYCLES: dict[Unit, int] = {"tick": DAY, "day": 7, "month": 12}
+_WEEKLY_RULES = {"B": 5, "bh": 8}  # With their seasons. Other rules repeat after 400 years.
+_FIRST_MONDAY = pd.Timestamp("2001-01-01").as_unit("us")
 
 
 @dataclasses.dataclass(frozen=True)
 class Frequency:
-    """`count` units. Ticks are absolute time; days and months follow the wall clock.
+    """`count` units. Ticks are absolute time; days, months and rules follow the wall clock.
 
-    Each unit has an axis on which its steps are equally long. The axis of business days has no
-    weekends, and that of months gives every month 31 days.
+    A rule is an alias of pandas with uneven steps, such as `B` for business days. Each unit has an
+    axis on which its steps are equally long. That of months gives every month 31 days, and that of
+    a rule has only the rule's own days or hours.
     """
 
     unit: Unit
     count: int = 1
+    rule: str = ""
 
     @classmethod
-    def parse(cls, name: str) -> "Frequency":
+    def parse(cls, name: Any) -> "Frequency":
         """Read a pandas alias, old or new, or a word. The data gives anchors such as `-SAT`."""
-        text = re.sub(r"[\s_]", "", str(name))
-        text = re.sub(r"(?i)^half-?hourly$", "30min", text)
-        match = re.fullmatch(r"([1-9]\d{0,8})?([A-Za-z]*)(-[A-Za-z]{3})?", text)
-        # A small m means minutes to some and months to others.
-        if text and match and match[2] != "m":
-            word = "millisecond" if match[2] == "ms" else match[2].lower()
-            for unit, count, names in _NAMES:
-                known = names.lower().split(" ")
-                if word in known or (len(word) > 3 and word.removesuffix("s") in known):
-                    return cls(unit, count * int(match[1] or 1))
+        text = re.sub(r"[\s_]|(?<=alf)-", "", str(getattr(name, "freqstr", name)))
+        if re.fullmatch(r"[1-9]\d{0,8}", text):
+            return cls("number", int(text))
+        count, offset = _offset(text)
+        alias = offset.rule_code.partition("-")[0] if offset is not None else ""
+        if alias in _CALENDAR_STEPS and 0 < count < 1e9:
+            unit, size = _CALENDAR_STEPS[alias]
+            return cls(unit, count * size)
+        if not isinstance(offset, pd.offsets.Tick | None) and 0 < count < 1e9:
+            return cls(
+                "rule", count, offset.rule_code.removesuffix("-15")
+            )  # That is the usual day.
+        if isinstance(offset, pd.offsets.Tick) and count > 0:
+            ticks, rest = divmod(count * offset.base.nanos, 1000)
+            if not rest:
+                return cls("tick", ticks)
+            raise InputError(f"{name!r} is finer than a microsecond. Give the times as integers.")
         raise InputError(
-            f"{name!r} is not a frequency. Give --freq one of s, min, h, D, B (business days), "
-            "W, M, Q and Y, or a multiple such as 15min."
+            f"{name!r} is not a frequency. Give --freq one of pandas's, such as s, 15min, h, D, "
+            "B (business days), W, M, BME (a month's last business day), Q or Y."
         )
 
     def __str__(self) -> str:
-        size, name = next(
-            (count, names.split(" ")[0])
-            for unit, count, names in _NAMES
-            if unit == self.unit and self.count % count == 0
-        )
-        return name if name and self.count == size else f"{self.count // size}{name}"
+        names = _NAMES.get(self.unit, {1: self.rule})
+        size = next(size for size in names if self.count % size == 0)
+        return f"{self.count // size}{names[size]}" if self.count > size else names[size] or "1"
+
+    @property
+    def grain(self) -> int:
+        """The length of one unit on the axis."""
+        if self.unit == "rule":
+            return HOUR if self.rule == "bh" else DAY
+        return {"day": DAY, "month": MONTH}.get(self.unit, 1)
 
     @property
     def span(self) -> int:
         """The length of one step on the axis."""
-        return self.count * _SPANS[self.unit]
+        return self.count * self.grain
 
     @property
     def follows_wall_clock(self) -> bool:
@@ -85,26 +127,32 @@ class Frequency:
 
     @property
     def seconds(self) -> float:
-        return self.count * 365.25 * 86400 / 12 if self.unit == "month" else self.span / SECOND
+        if self.unit == "month" or (self.rule and self.rule not in _WEEKLY_RULES):
+            return self.count * 365.25 * 86400 / self._cycle
+        return self.span / SECOND
 
     @property
     def season(self) -> int:
-        cycle = _CYCLES.get(self.unit, 1)
-        if self.unit == "day" and self.count % 7 == 0:
-            cycle = 52 * 7
+        cycle = 52 * 7 if self.unit == "day" and self.count % 7 == 0 else self._cycle
         return cycle // self.count if cycle % self.count == 0 else 1
 
+    @property
+    def _cycle(self) -> int:
+        if self.unit != "rule":
+            return _CYCLES.get(self.unit, 1)
+        return _WEEKLY_RULES.get(self.rule) or round((len(_points(self.rule)) - 1) / 400)
+
     def to_axis(self, ticks: np.ndarray) -> np.ndarray:
-        """A time in a weekend becomes the last moment of its Friday."""
+        """A time that a rule lacks, as in a weekend, becomes the last moment before it."""
         if self.unit == "month":
             months = ticks.astype("M8[us]").astype("M8[M]").astype(np.int64)
             return months * MONTH + ticks - _month_start(months)
-        if self.unit == "business day":
-            days, time = np.divmod(ticks, DAY)
-            dates = days.astype("M8[D]")
-            return np.busday_count(_EPOCH, np.busday_offset(dates, 0, "backward")) * DAY + np.where(
-                np.is_busday(dates), time, DAY - 1
-            )
+        if self.unit == "rule":
+            points = _points(self.rule)
+            turns, rest = np.divmod(ticks - points[0], points[-1] - points[0])
+            index = points.searchsorted(points[0] + rest, "right") - 1
+            since = np.minimum(points[0] + rest - points[index], self.grain - 1)
+            return (turns * (len(points) - 1) + index) * self.grain + since
         return ticks
 
     def from_axis(self, axis: np.ndarray) -> np.ndarray:
@@ -113,13 +161,18 @@ class Frequency:
             months, rest = np.divmod(axis, MONTH)
             last_day = _month_start(months + 1) - DAY
             return np.minimum(_month_start(months) + rest, last_day + rest % DAY)
-        if self.unit == "business day":
-            days, time = np.divmod(axis, DAY)
-            return np.busday_offset(_EPOCH, days).astype(np.int64) * DAY + time
+        if self.unit == "rule":
+            points, (units, since) = _points(self.rule), np.divmod(axis, self.grain)
+            turns, index = np.divmod(units, len(points) - 1)
+            return turns * (points[-1] - points[0]) + points[index] + since
         return axis
 
+    def rolled_forward(self, axis: np.ndarray) -> np.ndarray:
+        """Move each time that a rule lacks to its next one, as from a weekend to the Monday."""
+        return axis + (axis % self.grain == self.grain - 1) if self.unit == "rule" else axis
 
-MONTHLY = Frequency("month")
+
+MONTHLY, BUSINESS_DAILY = Frequency("month"), Frequency("rule", rule="B")
 
 
 def is_month_end(ticks: np.ndarray) -> np.ndarray:
@@ -132,3 +185,28 @@ def is_weekday(ticks: np.ndarray) -> np.ndarray:
 
 def _month_start(months: np.ndarray) -> np.ndarray:
     return months.astype("M8[M]").astype("M8[us]").astype(np.int64)
+
+
+def _offset(text: str) -> tuple[int, Any]:
+    """Return a count, and pandas's offset of which it is a multiple, or None."""
+    times = 1
+    if match := re.fullmatch(r"(\d{0,9})([A-Za-z]+)(-[A-Za-z]{3})?", text):
+        if match[2] == "m":  # Minutes to some, and months to others.
+            return 0, None
+        word = "l" if match[2] == "ms" else match[2].lower()
+        if alias := _ALIASES.get(word) or (len(word) > 3 and _ALIASES.get(word.removesuffix("s"))):
+            times, text = int(match[1] or 1), alias
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            offset = to_offset(text)
+    except (ValueError, OverflowError):
+        return 0, None
+    return times * offset.n, offset
+
+
+@functools.cache
+def _points(rule: str) -> np.ndarray:
+    """Return a rule's ticks over the period after which it repeats, with both ends."""
+    period = np.timedelta64(7 if rule in _WEEKLY_RULES else 146_097, "D")
+    first = to_offset(rule).rollforward(_FIRST_MONDAY)
+    return pd.date_range(first, first + period, freq=rule, unit="us").asi8

@@ -11,6 +11,8 @@ from jaxtrain.forecast._panel import Origins, Panel
 from jaxtrain.forecast._predictor import Cases, Predictor
 from jaxtrain.forecast._recipe import Recipe
 
+_ABSURD = 10
+
 
 class HeldOut:
     """The validation windows as prediction sees them. Nothing is computed until it is needed."""
@@ -41,6 +43,14 @@ class HeldOut:
         series = self._origins.series
         scores = measure(self._actuals, values, SCORED_LEVELS, self._units, series).overall
         return scores | {"coverage_error": abs(scores["coverage"] - 0.8)}
+
+    def is_absurd(self, model: Model) -> bool:
+        """Whether most of a model's forecasts are far beyond both the history and what followed."""
+        actuals = np.nan_to_num(self._cases.in_window_units(self._actuals))
+        with np.errstate(all="ignore"):
+            medians = self._predictor.quantiles_of(model, None, self._cases, [0.5])[..., 0]
+            excess = np.maximum(np.abs(medians) - _ABSURD * np.abs(actuals).max(1)[:, None], 0)
+            return self._cases.share_beyond(excess, _ABSURD)[0] > 0.5
 
     def calibration(self, model: Model) -> Calibration:
         series, positions = self._origins

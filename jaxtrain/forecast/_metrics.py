@@ -6,39 +6,30 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxtrain.forecast._heads import normal_scores
-from jaxtrain.forecast._panel import Origins, Panel
+from jaxtrain.forecast._panel import Origins, Panel, filled_forward
 
 METRICS = ("mase", "smape", "nd", "mae", "mse", "rmse", "wql", "msis", "coverage", "pearson")
 DECILES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 SCORED_LEVELS = (0.025, *DECILES, 0.975)
 
 
-def seasonal_errors(
-    values: np.ndarray, season: int, lengths: np.ndarray, power: int = 1
-) -> np.ndarray:
-    """Return the mean absolute change over a season in each `values[:length]`: MASE's unit.
+def seasonal_errors(values: np.ndarray, season: int, power: int = 1) -> np.ndarray:
+    """Return the mean absolute change over a season, up to each step: MASE's unit.
 
     Where no two values are a season apart, the change over one step serves. NaN if that fails too.
+    `values` and the result have shape (series, steps).
     """
-    result = np.full(len(lengths), np.nan)
+    result = np.full(values.shape, np.nan)
     for lag in dict.fromkeys((season, 1)):
-        changes = np.abs(values[lag:] - values[:-lag]) ** power
-        pairs = np.maximum(lengths - lag, 0)
+        changes = np.abs(values[:, lag:] - values[:, :-lag]) ** power
         known = ~np.isnan(changes)
-        sums, counts = (
-            np.append(0, np.cumsum(x))[pairs] for x in (np.where(known, changes, 0), known)
-        )
-        result = np.where(np.isnan(result), _ratio(sums, counts), result)
-        if not np.isnan(result).any():
-            break
+        means = _ratio(np.cumsum(np.where(known, changes, 0), axis=1), np.cumsum(known, axis=1))
+        result[:, lag:] = np.where(np.isnan(result[:, lag:]), means, result[:, lag:])
     return result
 
 
 def mase_units(panel: Panel, origins: Origins, season: int, power: int = 1) -> np.ndarray:
-    units = np.empty(len(origins.series))
-    for index, rows in origins.by_series():
-        units[rows] = seasonal_errors(panel.series(index), season, origins.positions[rows], power)
-    return units
+    return panel.before(origins, lambda values: seasonal_errors(values, season, power))
 
 
 def seasonal_naive(panel: Panel, origins: Origins, season: int, horizon: int) -> np.ndarray:
@@ -46,17 +37,19 @@ def seasonal_naive(panel: Panel, origins: Origins, season: int, horizon: int) ->
 
     A missing value comes from an earlier cycle, or else is the last value seen.
     """
+
+    def from_earlier_cycles(values: np.ndarray) -> np.ndarray:
+        rows, length = values.shape
+        if season >= length:
+            return values
+        cycles = np.pad(values, [(0, 0), (0, -length % season)]).reshape(rows, -1, season)
+        return filled_forward(cycles).reshape(rows, -1)[:, :length]
+
     steps = np.arange(horizon)
-    point = np.empty((len(origins.series), horizon))
-    for index, rows in origins.by_series():
-        values = panel.series(index)
-        places = np.where(np.isnan(values), -1, np.arange(len(values)))
-        cycles = np.pad(places, (season, -len(values) % season), constant_values=-1)
-        latest = np.maximum.accumulate(cycles.reshape(-1, season)).ravel()
-        point[rows] = np.append(values, np.nan)[
-            latest[origins.positions[rows, None] + steps % season]
-        ]
-    point = np.where(np.isnan(point), panel.last_and_lowest(origins)[0][:, None], point)
+    sources = origins.positions[:, None] + steps % season - season
+    places = panel.offsets[origins.series, None] + sources
+    point = panel.running(from_earlier_cycles).take(places, mode="clip")
+    point = np.where((sources < 0) | np.isnan(point), panel.last_values(origins)[:, None], point)
     variance = np.nan_to_num(mase_units(panel, origins, season, power=2))
     spread = np.sqrt(variance[:, None] * (1 + steps // season))
     return point[..., None] + spread[..., None] * normal_scores(SCORED_LEVELS)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain._base import InputTypeError, check_count
+from jaxtrain._base import InputTypeError, check_count, check_limit
 from jaxtrain._train import TrainOptions, check_ensemble, check_learning_rates, option
 from jaxtrain.data import DEFAULT_POLICY
 from jaxtrain.forecast._heads import HEADS
@@ -14,6 +14,7 @@ from jaxtrain.forecast._input._options import DataOptions
 from jaxtrain.optim import GRADIENTS, Estimator
 
 SCALINGS = ("standard", "mean")
+_MOST_MEMBERS, _LONGEST_SEASON = 1000, 10**12
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,7 +66,8 @@ class ForecastOptions(TrainOptions, DataOptions):
         if not isinstance(self.model_options or {}, Mapping):
             raise InputTypeError(f"model_options must be a dict; got {self.model_options!r:.60}.")
         object.__setattr__(self, "model_options", dict(self.model_options or {}))
-        check_count("ensemble", self.ensemble)
+        check_limit("ensemble", self.ensemble, _MOST_MEMBERS)
+        check_limit("season", self.season or 1, _LONGEST_SEASON)
         if len(np.atleast_1d(self.member_lr)):
             rates = check_learning_rates(self.member_lr, self.ensemble)
             object.__setattr__(self, "member_lr", rates)

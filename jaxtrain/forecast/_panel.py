@@ -1,12 +1,14 @@
 """A set of series on a regular time grid."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxtrain.forecast._clock import Clock
+
+_POINTS_IN_A_BLOCK = 1 << 18
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,12 +27,6 @@ class Origins(NamedTuple):
 
     series: np.ndarray
     positions: np.ndarray
-
-    def by_series(self) -> Iterator[tuple[int, np.ndarray]]:
-        """Yield each series that has origins, with their indices."""
-        order = np.argsort(self.series, kind="stable")
-        series, firsts = np.unique(self.series[order], return_index=True)
-        return zip(series, np.split(order, firsts[1:]), strict=False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -71,10 +67,23 @@ class Panel:
 
     def observed_lengths(self) -> np.ndarray:
         """Return the length of each series up to its last value."""
-        ends = [
-            np.flatnonzero(~np.isnan(self.series(index)))[-1:] + 1 for index in range(len(self))
-        ]
-        return np.array([end.sum() for end in ends])
+        if not (missing := np.isnan(self.values)).any():
+            return self.lengths
+        seen = np.append(-1, np.flatnonzero(~missing))
+        return np.maximum(seen[seen.searchsorted(self.offsets[1:]) - 1] + 1 - self.offsets[:-1], 0)
+
+    def running(self, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Return a value for each point. `function` maps (series, steps) to the same shape."""
+        result = np.empty(len(self.values))
+        for _, places in blocks(self.offsets[:-1], self.lengths):
+            result[places] = function(self.values[places])
+        return result
+
+    def before(self, origins: Origins, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Return what `running` gives at the last point before each origin, or else NaN."""
+        positions = np.minimum(origins.positions, self.lengths[origins.series])
+        found = self.running(function)[self.offsets[origins.series] + positions - 1]
+        return np.where(positions > 0, found, np.nan)
 
     def ahead(self, origins: Origins, horizon: int) -> np.ndarray:
         """Return the values from each origin on, shape (origins, horizon). NaN past the end."""
@@ -82,16 +91,9 @@ class Panel:
         inside = places < self.offsets[origins.series + 1, None]
         return np.where(inside, self.values[places.clip(max=len(self.values) - 1)], np.nan)
 
-    def last_and_lowest(self, origins: Origins) -> tuple[np.ndarray, np.ndarray]:
-        """Return the last and the lowest value before each origin, or NaN where there is none."""
-        last, lowest = np.full((2, len(origins.series)), np.nan)
-        for index, rows in origins.by_series():
-            values = self.series(index)
-            places = np.flatnonzero(~np.isnan(values))
-            seen = np.concatenate([[np.nan], values[places]])
-            counts = np.searchsorted(places, origins.positions[rows])
-            last[rows], lowest[rows] = seen[counts], np.fmin.accumulate(seen)[counts]
-        return last, lowest
+    def last_values(self, origins: Origins) -> np.ndarray:
+        """Return the last value before each origin, or NaN where there is none."""
+        return self.before(origins, filled_forward)
 
     def extended(self, steps: int, following: "Panel | None" = None) -> "Panel":
         """Add `steps` points to each series: those of `following`, or else missing ones."""
@@ -135,6 +137,27 @@ class Panel:
             known={name: column.take(rows) for name, column in self.known.items()},
             past={name: column.take(rows) for name, column in self.past.items()},
         )
+
+
+def blocks(starts: np.ndarray, lengths: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield some series of one length, and the places of their points, shape (series, length).
+
+    A block is worked on with array operations, and gives each series just what it would get alone.
+    """
+    order = np.argsort(lengths, kind="stable")
+    sizes, firsts = np.unique(lengths[order], return_index=True)
+    for size, same in zip(sizes, np.split(order, firsts[1:]), strict=False):
+        rows = _POINTS_IN_A_BLOCK // max(size, 1) + 1
+        for series in np.split(same, range(rows, len(same), rows)) if size else ():
+            yield series, starts[series, None] + np.arange(size)
+
+
+def filled_forward(values: np.ndarray) -> np.ndarray:
+    """Replace each NaN with the last value before it on axis 1, where there is one."""
+    if not (missing := np.isnan(values)).any():
+        return values
+    steps = np.arange(values.shape[1]).reshape(-1, *[1] * (values.ndim - 2))
+    return np.take_along_axis(values, np.maximum.accumulate(~missing * steps, axis=1), axis=1)
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:

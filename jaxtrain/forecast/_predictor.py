@@ -1,11 +1,13 @@
 """Running a trained network from any origins, in the data's own units."""
 
+import functools
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxtrain._base import LOG, DivergedError, some
 from jaxtrain._model import Model
 from jaxtrain._parallel import DeviceChoice
 from jaxtrain._train import Forward, members_of
@@ -13,9 +15,11 @@ from jaxtrain.forecast._calibration import Calibration
 from jaxtrain.forecast._heads import NegativeBinomial
 from jaxtrain.forecast._panel import Origins, Panel
 from jaxtrain.forecast._recipe import Recipe
-from jaxtrain.forecast._windows import Batch, Cutter, features_of, movement_of
+from jaxtrain.forecast._windows import Batch, Cutter, features_of, movement
 
-PATHS = 100
+PATHS, MOST_PATHS = 100, 1_000_000
+# A forecast is doubtful, or else absurd, at so many times the largest value of its history.
+_DOUBTFUL, _ABSURD = 100, 100_000
 _ROWS = 256  # For each accelerator, or for all CPU devices together.
 _PATHS_PER_ACCELERATOR = 25_600
 _PATHS_PER_CPU = 1200  # So that a step's gates stay in a core's cache.
@@ -30,10 +34,13 @@ class Cases:
     def __init__(self, panel: Panel, origins: Origins, recipe: Recipe, warn: bool = True) -> None:
         self.panel, self.origins, self._recipe = panel, origins, recipe
         self._features = features_of(panel, recipe, warn=warn)
-        self._starts = panel.offsets[origins.series]
-        self._places = self._starts + origins.positions
-        self.reference, lowest = panel.last_and_lowest(origins)
-        self._movement = movement_of(panel)[self._places - 1] * (origins.positions > 0)
+        self._places = panel.offsets[origins.series] + origins.positions
+        self.reference = panel.last_values(origins)
+        lowest = panel.before(origins, lambda values: np.fmin.accumulate(values, axis=1))
+        self._largest = panel.before(
+            origins, lambda values: np.fmax.accumulate(abs(values), axis=1)
+        )
+        self._movement = np.nan_to_num(panel.before(origins, movement))
         self._unit = np.where(self._movement > 0, self._movement, 1)
         self._floor = np.where((lowest >= 0) & recipe.non_negative, 0, -np.inf)
 
@@ -65,11 +72,39 @@ class Cases:
         return np.stack([names[self.origins.series], second], axis=1).astype(np.uint32)
 
     def in_data_units(self, values: np.ndarray) -> np.ndarray:
-        """Convert (rows, a, b). A history that never moved stays where it is."""
-        values = self.reference[:, None, None] + self._movement[:, None, None] * values
+        """Convert (rows, a, b), in place if it is float64. A history that never moved stays."""
+        values = np.asarray(values, float)
+        values *= self._movement[:, None, None]
+        values += self.reference[:, None, None]
         if isinstance(self._recipe.output_head, NegativeBinomial):
-            values = np.round(values)
-        return np.maximum(values, self._floor[:, None, None]) + 0.0  # No negative zeros.
+            np.round(values, out=values)
+        np.maximum(values, self._floor[:, None, None], out=values)
+        values += 0.0  # No negative zeros.
+        return values
+
+    def share_beyond(self, medians: np.ndarray, factor: float) -> tuple[float, np.ndarray]:
+        """Find the forecasts that stray by over `factor` times the largest value of their history.
+
+        `medians` has shape (rows, horizon), in window units. Returns their share, and their rows.
+        """
+        reach = np.abs(medians).max(1) * self._movement
+        moved = self._movement > 0
+        rows = np.flatnonzero(moved & ~(reach <= factor * self._largest))
+        return len(rows) / max(moved.sum(), 1), rows
+
+    def check_sound(self, medians: np.ndarray) -> None:
+        """Raise if most forecasts are absurd, and warn of any that are doubtful."""
+        if self.share_beyond(medians, _ABSURD)[0] > 0.5:
+            raise DivergedError(
+                f"The forecasts for {self.panel.name} are not finite, or over {_ABSURD:,} times "
+                "its values, so this model diverged in training. Train it with a lower --lr."
+            )
+        if len(rows := self.share_beyond(medians, _DOUBTFUL)[1]):
+            names = [self.panel.ids[index] for index in np.unique(self.origins.series[rows])]
+            LOG.warning(
+                f"Don't trust the forecasts of {some(names)}: they are not finite, or over "
+                f"{_DOUBTFUL} times any value that the series has had."
+            )
 
     def in_window_units(self, values: np.ndarray) -> np.ndarray:
         """Convert (rows, steps). The result is NaN for a history that never moved."""
@@ -94,10 +129,13 @@ class Predictor:
         self.calibrations: list[Calibration | None] = [None] * len(self.models)
         self.trusted = list(range(len(self.models)))
 
-    def parameters(self, cases: Cases, model: Model) -> np.ndarray:
-        """Return the head's parameters, shape (rows, horizon, parameters), in window units."""
+    def parameters(self, cases: Cases, model: Model, then: Callable = np.asarray) -> np.ndarray:
+        """Return the head's parameters, shape (rows, horizon, parameters), in window units.
+
+        `then` is applied to each batch of them, so that they need never all be in memory.
+        """
         parts = self._parameters(cases.batches(self._rows), self._rows, model)
-        return np.concatenate(list(parts), dtype=float)
+        return np.concatenate([then(np.asarray(part, float)) for part in parts])
 
     def quantiles(
         self, cases: Cases, levels: Sequence[float], paths: int = PATHS, seed: int = 0
@@ -107,7 +145,10 @@ class Predictor:
             self.quantiles_of(self.models[i], self.calibrations[i], cases, levels, paths, seed + i)
             for i in self.trusted
         )
-        return cases.in_data_units(np.divide(sum(each), len(self.trusted)))
+        values = functools.reduce(np.add, each)
+        values /= len(self.trusted)
+        cases.check_sound(values[..., list(levels).index(0.5)])
+        return cases.in_data_units(values)
 
     def quantiles_of(
         self,
@@ -123,14 +164,16 @@ class Predictor:
             drawn = self._draws(model, cases, paths, seed)
             return np.concatenate([np.moveaxis(np.quantile(x, levels, 1), 0, -1) for x in drawn])
         source: Any = calibration or self._head
-        return source.quantiles(self.parameters(cases, model), levels)
+        return self.parameters(cases, model, lambda part: source.quantiles(part, levels))
 
     def samples(self, cases: Cases, paths: int, seed: int) -> np.ndarray:
         """Return shape (rows, paths, horizon). The members take turns."""
         each = -(-paths // len(self.trusted))
         drawn = [list(self._draws(self.models[i], cases, each, seed + i)) for i in self.trusted]
         mixed = np.stack([np.concatenate(parts) for parts in drawn], axis=2)
-        return cases.in_data_units(mixed.reshape(len(cases), -1, mixed.shape[-1])[:, :paths])
+        values = mixed.reshape(len(cases), -1, mixed.shape[-1])[:, :paths]
+        cases.check_sound(np.median(values[:, :9], axis=1))
+        return cases.in_data_units(values)
 
     def _draws(self, model: Model, cases: Cases, paths: int, seed: int) -> Iterator[np.ndarray]:
         if paths not in self._samplers:

@@ -10,10 +10,19 @@ from typing import Any
 
 from etils.epath import Path
 
-from jaxtrain._base import InputError, PathLike, writing
+from jaxtrain._base import InputError, JaxtrainError, OccupiedError, PathLike, writing
 from jaxtrain._model import Model
 from jaxtrain._parallel import DeviceChoice
-from jaxtrain._run import REFIT, RunFolder, load_run, read_file, run_path, write_file
+from jaxtrain._run import (
+    CALIBRATION,
+    REFIT,
+    RunFolder,
+    exists,
+    load_run,
+    read_file,
+    run_path,
+    write_file,
+)
 from jaxtrain.data import checksum
 from jaxtrain.forecast._calibration import Calibration
 from jaxtrain.forecast._forecaster import Forecaster
@@ -21,7 +30,6 @@ from jaxtrain.forecast._recipe import Recipe
 from jaxtrain.zoo import find_network
 
 KIND = "forecast"
-_CALIBRATION = "calibration.json"
 _LOG = logging.getLogger("jaxtrain")
 
 
@@ -47,19 +55,39 @@ def load(workdir: PathLike, *, devices: DeviceChoice = None) -> Forecaster:
     )
     run.restore(forecaster.model)
     forecaster._set_runs(run)
-    folder, source = RunFolder(workdir).path, fingerprint(forecaster.model)
+    folder, source = run_path(run.workdir or workdir), fingerprint(forecaster.model)
     if calibrations := _read_calibrations(folder, source):
         forecaster._predictor.calibrations = calibrations
     elif recipe.output_head.is_point:
         _LOG.warning("%s has not finished training, so its bands are only rough.", workdir)
-    if (
-        refit_source(folder) == source
-        and RunFolder(folder / REFIT).read_info()["status"] == "finished"
-    ):
-        refit = load_run(folder / REFIT)
-        refit.restore(forecaster.model)
-        forecaster._set_runs(run, refit)
+    try:
+        if refit_source(folder) == source:
+            _use_refit(forecaster, folder / REFIT)
+    except JaxtrainError as error:
+        _LOG.warning("The refit can't be used, so the validated model is. %s", error)
+        run.restore(forecaster.model)
     return forecaster
+
+
+def _use_refit(forecaster: Forecaster, folder: Path) -> None:
+    if (status := RunFolder(folder).read_info()["status"]) == "failed":
+        raise InputError(f"{folder} failed or diverged.")
+    if status == "finished":
+        refit = load_run(folder)
+        if len(refit.history) < RunFolder(folder).logged_records():
+            raise InputError(f"{folder} has lost its last checkpoint.")
+        refit.restore(forecaster.model)
+        forecaster._set_runs(forecaster.run, refit)
+
+
+def check_free(folder: RunFolder) -> None:
+    """Raise if the folder has a file of the user's under a name that training needs."""
+    is_ours = any(
+        x.holds_run() and x.read_info()["kind"] == KIND for x in (folder, folder.replaced)
+    )
+    path = folder.path / CALIBRATION
+    if not is_ours and path.is_file() and not read_file(path).startswith(b'{"source": '):
+        raise OccupiedError(f"Training would replace {path}. Move it, or choose another folder.")
 
 
 def fingerprint(model: Model) -> str:
@@ -76,18 +104,26 @@ def finish(workdir: PathLike, source: str, calibrations: list[Any], *, refits: b
     """Store the calibration, and remove a refit that is not to be resumed."""
     folder = run_path(workdir)
     if calibrations[0] is None:
-        with writing(folder / _CALIBRATION):
-            (folder / _CALIBRATION).unlink(missing_ok=True)
+        with writing(folder / CALIBRATION):
+            (folder / CALIBRATION).unlink(missing_ok=True)
     else:
         each = [vars(calibration) for calibration in calibrations]
         fields = each[0] if len(each) == 1 else {"members": each}
-        write_file(folder / _CALIBRATION, json.dumps({"source": source, **fields}).encode())
-    if refit_source(folder) not in (None, refits and source):
-        RunFolder(folder).refit.remove()
+        write_file(folder / CALIBRATION, json.dumps({"source": source, **fields}).encode())
+    refit = RunFolder(folder).refit
+    try:
+        found = refit_source(folder)
+        is_stale = found is not None and (
+            found != (refits and source) or not load_run(refit).history
+        )
+    except JaxtrainError:  # It is damaged, and so is made again.
+        is_stale = exists(refit.snapshots)
+    if is_stale:
+        refit.remove()
 
 
 def _read_calibrations(folder: Path, source: str) -> list[Calibration | None]:
-    path = folder / _CALIBRATION
+    path = folder / CALIBRATION
     if not path.is_file():
         return []
     try:

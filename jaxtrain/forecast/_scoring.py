@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from jaxtrain._base import InputError, InputTypeError, check_count, some
+from jaxtrain._tables import unescaped
 from jaxtrain.forecast._frames import levels_in
 from jaxtrain.forecast._input._options import DataOptions
 from jaxtrain.forecast._input._read import read_panel
@@ -47,6 +48,8 @@ def score(
     panel = read_panel(data, DataOptions.from_keywords(columns))
     names = forecasts["unique_id"].astype(str)
     series = pd.Index(panel.ids).get_indexer(names)
+    if (series < 0).any():  # They may have been read from our CSV.
+        series = pd.Index(panel.ids).get_indexer(names.map(unescaped))
     if (series < 0).any():
         raise InputError(f"{panel.name} has no series {some(names[series < 0].unique())}.")
     places = _positions(panel, series, forecasts["ds"])

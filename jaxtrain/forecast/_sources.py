@@ -1,7 +1,8 @@
 """The training and validation windows of a panel, as sources for `jt.fit`."""
 
 import dataclasses
-from functools import cache, partial
+import math
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,9 +13,9 @@ from jaxtrain._base import InputError
 from jaxtrain.data import Population, Resident, Rng, as_weights, checksum, in_batches
 from jaxtrain.forecast import _strata
 from jaxtrain.forecast._metrics import seasonal_errors
-from jaxtrain.forecast._panel import Origins, Panel
+from jaxtrain.forecast._panel import Origins, Panel, blocks
 from jaxtrain.forecast._recipe import Recipe
-from jaxtrain.forecast._windows import Batch, Cutter, Features, features_of, movement_of
+from jaxtrain.forecast._windows import Batch, Cutter, Features, features_of, movement
 from jaxtrain.zoo import ForecastSpec
 
 _HORIZONS_TO_VALIDATE_ON = 200
@@ -75,10 +76,7 @@ class Windows:
     def _data(self, limits: np.ndarray) -> _Data:
         """Express each series in the MASE unit of its first `limits[i]` points."""
         panel = self._panel
-        sizes = [
-            _sizes(panel.series(i)[:limit], self._spec.season) for i, limit in enumerate(limits)
-        ]
-        reference, unit, std = np.array(sizes).T
+        reference, unit, std = _sizes(panel, limits, self._spec.season)
 
         def in_units(values: np.ndarray) -> np.ndarray:
             values /= np.repeat(unit, panel.lengths)
@@ -87,7 +85,7 @@ class Windows:
         offsets = (panel.offsets + self._spec.history).astype(np.int32)
         return _Data(
             values=in_units(panel.values - np.repeat(reference, panel.lengths)),
-            movement=in_units(movement_of(panel)),
+            movement=in_units(panel.running(movement)),
             features=self._features,
             starts=offsets[:-1],
             ends=offsets[1:],
@@ -110,8 +108,11 @@ class Windows:
             )
         return pool
 
-    def validation(self, most: int = VALIDATION_WINDOWS) -> "Pool":
-        """Return windows that start in the validation steps: about `most`, and of every series."""
+    def validation(self, most: int = VALIDATION_WINDOWS, *, limit: float = math.inf) -> "Pool":
+        """Return windows that start in the validation steps: about `most`, and of every series.
+
+        If that makes more than `limit`, only some series have one.
+        """
         lengths = self._panel.observed_lengths()
         last = np.maximum(lengths - self._spec.horizon, self._lengths)
         pool = self._pool(self._lengths, np.minimum(last + 1, lengths), lengths)
@@ -129,18 +130,22 @@ class Windows:
         # Steps of the golden ratio are evenly spread, and never fall in line with a season.
         shares = np.arange(len(series)) * 0.6180339887498949 % 1
         chosen = np.unique(firsts[series] + (shares * sizes[series]).astype(int))
+        if len(chosen) > limit:
+            chosen = np.sort(np.random.default_rng(0).choice(chosen, int(limit), replace=False))
         return dataclasses.replace(pool, origins=pool.origins[chosen])
 
     def _pool(self, first: np.ndarray, stop: np.ndarray, limits: np.ndarray) -> "Pool":
         """Keep the origins in [first, stop) that have a value behind them and a target ahead."""
-        data, spec, found = self._data(limits), self._spec, []
-        for start, *bounds, limit in zip(data.starts, first, stop, limits, strict=True):
-            places = np.arange(*bounds, dtype=np.int32)
-            seen = np.concatenate([[0], np.cumsum(~np.isnan(data.values[start : start + limit]))])
-            behind = seen[places] > seen[np.maximum(places - spec.history, 0)]
-            ahead = seen[np.minimum(places + spec.horizon, limit)] > seen[places]
-            found.append(start + places[behind & ahead])
-        origins = np.concatenate(found)
+        data, spec = self._data(limits), self._spec
+        kept = np.zeros(len(data.values), bool)
+        for series, places in blocks(data.starts, limits):
+            steps = np.arange(places.shape[1])
+            seen = np.pad(np.cumsum(~np.isnan(data.values[places]), axis=1), [(0, 0), (1, 0)])
+            behind = seen[:, :-1] > seen[:, np.maximum(steps - spec.history, 0)]
+            ahead = seen[:, np.minimum(steps + spec.horizon, len(steps))] > seen[:, :-1]
+            inside = (first[series, None] <= steps) & (steps < stop[series, None])
+            kept[places] = behind & ahead & inside
+        origins = np.flatnonzero(kept).astype(np.int32)
         # A history that never moved is forecast as constant, so it has nothing to teach.
         moved = data.movement[origins - 1] > 0
         return Pool(self._panel, data, spec, origins[moved] if moved.any() else origins)
@@ -188,11 +193,12 @@ class Pool:
 
     def _balanced(self, rng: np.random.Generator, shape: tuple[int, int]) -> np.ndarray:
         """Draw a series whatever its length, and then a window of it, preferring recent ones."""
-        firsts, stops, odds = self._series_odds()
+        firsts, stops, odds = self._series_odds
         series = rng.choice(len(odds), shape, p=odds)
         ages = -np.log1p(rng.random(shape) * np.expm1(-_RECENCY)) / _RECENCY
         return self.origins[stops[series] - 1 - (ages * (stops - firsts)[series]).astype(int)]
 
+    @cached_property
     def _series_odds(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return where each series' windows start and stop, and its chance in a balanced draw.
 
@@ -205,7 +211,7 @@ class Pool:
 
     def _window_odds(self) -> np.ndarray:
         """Return each window's chance in a balanced draw."""
-        firsts, stops, odds = (x[self.places().series] for x in self._series_odds())
+        firsts, stops, odds = (x[self.places().series] for x in self._series_odds)
         age, fading = stops - 1 - np.arange(len(stops)), -_RECENCY / (stops - firsts)
         return odds * np.exp(age * fading) * np.expm1(fading) / np.expm1(-_RECENCY)
 
@@ -263,12 +269,18 @@ def _gather(spec: ForecastSpec, data: _Data, indices: jax.Array) -> Batch:
     )
 
 
-def _sizes(values: np.ndarray, season: int) -> tuple[float, float, float]:
-    """Return a series' reference, unit and standard deviation."""
-    seen = values[~np.isnan(values)]
-    if not len(seen) or seen.min() == seen.max():
-        level = seen[0] if len(seen) else 0.0
-        return level, abs(level) or 1.0, abs(level) or 1.0
-    std = seen.std()
-    error = seasonal_errors(values, season, np.array([len(values)]))[0]
-    return seen[-1], max(error, _SMALLEST_UNIT * std) if error > 0 else std, std
+def _sizes(panel: Panel, limits: np.ndarray, season: int) -> np.ndarray:
+    """Return the reference, unit and standard deviation of the first `limits[i]` points."""
+    last, error, std = np.zeros((3, len(panel)))
+    for series, places in blocks(panel.offsets[:-1], limits):
+        values = panel.values[places]
+        error[series] = seasonal_errors(values, season)[:, -1]
+        is_seen = ~np.isnan(values)
+        seen, counts = values[is_seen], is_seen.sum(1)
+        for rows, own in blocks(np.cumsum(counts) - counts, counts):
+            block = seen[own]
+            last[series[rows]] = block[:, -1]
+            std[series[rows]] = np.where(np.ptp(block, axis=1) > 0, block.std(1), 0)
+    level = np.where(last != 0, np.abs(last), 1)  # The only size that a constant series has.
+    unit = np.where(error > 0, np.maximum(error, _SMALLEST_UNIT * std), std)
+    return np.array([last, np.where(std > 0, unit, level), np.where(std > 0, std, level)])

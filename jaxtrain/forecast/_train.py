@@ -3,16 +3,18 @@
 import contextlib
 import dataclasses
 import logging
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from jaxtrain._base import InputError, PathLike, note, suggest
+from jaxtrain._base import DivergedError, InputError, PathLike, note, suggest
 from jaxtrain._parallel import on_leader, short_run
-from jaxtrain._run import REFIT, Run, RunFolder
+from jaxtrain._run import REFIT, Run, RunFolder, has_blown_up, loss_of
 from jaxtrain._train import EnsembleModel, Loss, fit
 from jaxtrain.forecast import _saved
+from jaxtrain.forecast._footprint import check_training_fits
 from jaxtrain.forecast._forecaster import Forecaster
 from jaxtrain.forecast._held_out import HeldOut
 from jaxtrain.forecast._input._read import describe, read_panel
@@ -38,6 +40,8 @@ _MOST_STEPS_PER_EPOCH = 100
 _REFIT_SHARE = 0.5  # Of the steps that led to the best epoch.
 _REFIT_RATE = 0.5
 _SHORT_RUN = 6e6  # The values in all of its windows, at most.
+_MOST_VALIDATION_WINDOWS = 4  # Times those asked for, however many series there are.
+_DOUBTFUL_LOSS = 5.0  # Every head's loss is in units that put a sound model near 1.
 _LOG = logging.getLogger("jaxtrain")
 
 
@@ -114,6 +118,7 @@ def train_on(
     with contextlib.ExitStack() as stack:
         if folder is not None:  # Until the refit is done.
             on_leader(lambda: stack.enter_context(folder.claim()))
+            on_leader(lambda: _saved.check_free(folder))
         options = options.with_defaults_for_devices(_usual(options), folder)
         if _is_short(panel, options):
             stack.enter_context(short_run())
@@ -135,14 +140,16 @@ def _train(
 ) -> Forecaster:
     lengths = training_lengths(panel, options.horizon, options.validation)
     recipe = make_recipe(panel, options)
+    network = find_network(options.model)
+    check_training_fits(panel, recipe, options, network)
     windows = Windows(panel, recipe, lengths)
     assert options.batch_size is not None and options.validation_windows is not None
-    training, validation = windows.training(), windows.validation(options.validation_windows)
+    training = windows.training()
+    validation = windows.validation(options.validation_windows, limit=_limit(options, folder))
     steps = int(np.clip(len(training.origins) // options.batch_size, 2, _MOST_STEPS_PER_EPOCH))
     options = options.with_defaults(steps_per_epoch=steps)
     options = options.with_defaults(warmup=options.steps_per_epoch)
 
-    network = find_network(options.model)
     forecaster = Forecaster(recipe, network, options.seed, options.devices, options.ensemble)
     if isinstance(forecaster.model, EnsembleModel):
         forecaster.model.learning_rates = options.member_lr or None
@@ -165,6 +172,13 @@ def _train(
         **options.fit_keywords(),
     )
     forecaster._set_runs(run)
+    if _has_diverged(forecaster, run, held_out):
+        if folder is not None:
+            on_leader(folder.mark_failed)
+        raise DivergedError(
+            f"Training diverged: the loss ended at {run.history[-1]['loss']:.3g}, and the "
+            f"validation loss at {run.history[-1]['val_loss']:.3g}. Give a lower --lr."
+        )
     if not any(x.best_epoch for x in run.members or [run]) and not options.monitor.endswith("loss"):
         _LOG.warning(
             "%s is undefined on the validation steps of %s, so it chose no epoch. "
@@ -181,8 +195,38 @@ def _train(
         on_leader(lambda: _saved.finish(folder, source, predictor.calibrations, refits=refits))
     if refits:
         batches = _batches(windows.training(whole=True), options, weights)
-        forecaster._set_runs(run, _refit(forecaster, batches, options, folder))
+        with contextlib.suppress(DivergedError):
+            refit = _refit(forecaster, batches, options, folder)
+            if not _has_diverged(forecaster, refit, held_out):
+                forecaster._set_runs(run, refit)
+                return forecaster
+        _LOG.warning("The refit diverged, so the validated model is used.")
+        run.restore(forecaster.model)
+        if folder is not None:
+            on_leader(folder.refit.mark_failed)
     return forecaster
+
+
+def _limit(options: ForecastOptions, folder: RunFolder | None) -> float:
+    """Return the most validation windows. A run that is resumed keeps as many as it had."""
+    limit = _MOST_VALIDATION_WINDOWS * max(options.validation_windows or 0, VALIDATION_WINDOWS)
+    if options.resume and folder is not None:
+        config = on_leader(lambda: folder.read_info()["config"] if folder.holds_run() else {})
+        return math.inf if config.get("valid", {}).get("windows", 0) > limit else limit
+    return limit
+
+
+def _has_diverged(forecaster: Forecaster, run: Run, held_out: HeldOut) -> bool:
+    """Whether each member's loss has blown up, or its forecasts are absurd."""
+
+    def has_diverged(own: Run, model: Any) -> bool:
+        if not own.history:
+            return False
+        is_doubtful = not loss_of(own.best or own.history[-1]) < _DOUBTFUL_LOSS
+        is_doubtful |= own.skipped_steps > 0
+        return has_blown_up(own.history) or (is_doubtful and held_out.is_absurd(model))
+
+    return all(map(has_diverged, run.members or [run], forecaster._predictor.models))
 
 
 def objective(net: Any, batch: Batch) -> Loss:

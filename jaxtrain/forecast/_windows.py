@@ -13,7 +13,7 @@ import numpy as np
 from jaxtrain._base import InputError
 from jaxtrain.forecast._calendar import calendar_features
 from jaxtrain.forecast._encoding import Columns, encode
-from jaxtrain.forecast._panel import Panel
+from jaxtrain.forecast._panel import Panel, filled_forward
 from jaxtrain.forecast._recipe import Recipe
 
 
@@ -50,16 +50,11 @@ def features_of(panel: Panel, recipe: Recipe, *, warn: bool = True) -> Features:
     return Features(calendar_features(panel, recipe.calendar), **columns)
 
 
-def movement_of(panel: Panel) -> np.ndarray:
-    """Return, for each point, the mean absolute change between the values up to and with it."""
-    movement = np.zeros(len(panel.values))
-    for index in range(len(panel)):
-        values = panel.series(index)
-        seen = ~np.isnan(values)
-        sums = np.cumsum(np.abs(np.diff(values[seen])))
-        means = np.concatenate([[0, 0], sums / np.arange(1, len(sums) + 1)])
-        movement[panel.offsets[index] : panel.offsets[index + 1]] = means[np.cumsum(seen)]
-    return movement
+def movement(values: np.ndarray) -> np.ndarray:
+    """Return the mean absolute change up to each step of `values`, shape (series, steps)."""
+    changes = np.abs(np.diff(filled_forward(values), prepend=np.nan))
+    sums = np.cumsum(np.where(np.isnan(changes), 0, changes), axis=1)
+    return sums / np.maximum(np.cumsum(~np.isnan(values), axis=1) - 1, 1)
 
 
 class Cutter(NamedTuple):

@@ -40,9 +40,9 @@ class Codec:
         self._longest_code = max(map(len, self._entries))
 
     @classmethod
-    def load(cls, file: PathLike) -> "Codec":
+    def load(cls, file: PathLike, *, encoding: str | None = None) -> "Codec":
         """Read a JSON object or list, as `Codec` takes them. kraken's codec files are such."""
-        text = read_text(local_path(file))
+        text = read_text(local_path(file), encoding)
         try:
             entries = json.loads(text)
             if not isinstance(entries, dict | list):

@@ -36,7 +36,7 @@ class Design:
 
     def __init__(self, options: OcrOptions) -> None:
         self._options = options
-        self._codec = _as_codec(options.codec)
+        self._codec = _as_codec(options.codec, options.encoding)
         self.loaded: Recognizer | None = options.load
         if options.load is not None and not isinstance(options.load, Recognizer):
             self.loaded = load(options.load)
@@ -137,10 +137,12 @@ class Design:
         return Spec(spec.input, Group((*layers[:count], *more.items)))
 
 
-def _as_codec(codec: Any) -> Codec | None:
+def _as_codec(codec: Any, encoding: str | None) -> Codec | None:
     if codec is None or isinstance(codec, Codec):
         return codec
-    return Codec(codec) if isinstance(codec, dict | list | tuple) else Codec.load(codec)
+    if isinstance(codec, dict | list | tuple):
+        return Codec(codec)
+    return Codec.load(codec, encoding=encoding)
 
 
 def _check_alphabet(codec: Codec, texts: dict[Line, str], mend: str) -> None:

@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from jaxtrain._base import InputError, check_choice, check_count, check_number
+from jaxtrain._base import InputError, check_choice, check_count, check_limit, check_number
 from jaxtrain._run import EarlyStopping
+from jaxtrain._text import ENCODING_HELP, check_encoding
 from jaxtrain._train import Options, TrainOptions, option
 from jaxtrain.ocr._input._prepare import ImageSettings
 from jaxtrain.ocr._input._transcriptions import GT_SUFFIX
@@ -21,7 +22,7 @@ _SPELLINGS = {
     "resize": {"union": "add", "new": "both"},
     "schedule": {"1cycle": "one-cycle", "reduceonplateau": "reduce-on-plateau"},
 }
-_MOST_PADDING = 1024
+_MOST_PADDING, _WIDEST_BEAM = 1024, 10_000
 # While CTC emits nothing but blanks and a stray letter or two, a metric stays above this.
 _BLANK_LEVELS = {"val_cer": 0.9, "val_wer": 0.99}
 
@@ -44,12 +45,14 @@ class LineOptions(Options):
     dewarp: bool | None = option(
         None, "Level each line along its centre, as kraken does.  [default: the model's, or no]"
     )
+    encoding: str | None = option(None, ENCODING_HELP, metavar="NAME")
 
     def __post_init__(self) -> None:
         for name, spellings in (*_SPELLINGS.items(), ("optimizer", {})):
             if isinstance(value := getattr(self, name, None), str):
                 object.__setattr__(self, name, spellings.get(value.lower(), value.lower()))
         super().__post_init__()
+        check_encoding(self.encoding)
         check_count("padding", self.padding or 0, 0)
         check_number("padding", self.padding or 0, 0, _MOST_PADDING)
 
@@ -73,7 +76,7 @@ class ReadOptions(LineOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_count("beam", 1 if self.beam is None else self.beam)
+        check_limit("beam", 1 if self.beam is None else self.beam, _WIDEST_BEAM)
         check_count("ngram", self.ngram, 0)
         check_number("ngram", self.ngram, 0, 12)
         check_number("ngram_weight", self.ngram_weight, 0, 10)

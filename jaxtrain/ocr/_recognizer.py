@@ -2,8 +2,11 @@
 
 import dataclasses
 import functools
+import gzip
 import itertools
+import zlib
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
-from jaxtrain._base import InputError, PathLike, local_path
+from jaxtrain._base import InputError, PathLike, check_not_an_input, local_path
 from jaxtrain._model import Model
 from jaxtrain._parallel import DeviceChoice, Devices
-from jaxtrain._run import Run, read_file, run_path
-from jaxtrain._text import read_text, unpack
+from jaxtrain._run import TRAINING_TEXT, Run, read_file, run_path
+from jaxtrain._text import read_text
 from jaxtrain._train import Forward
 from jaxtrain.ocr import _ctc, _decoding
 from jaxtrain.ocr._batches import ladder_width, stack_images
@@ -30,7 +33,6 @@ from jaxtrain.ocr._predictions import Prediction, Reading, make_prediction
 from jaxtrain.ocr._recipe import Recipe
 from jaxtrain.ocr._report import Report, make_report
 
-TRAINING_TEXT = "training-text.txt.gz"
 _LINES_PER_CPU = 2  # So that a layer's values stay in a core's cache.
 _COLUMNS_PER_ACCELERATOR = 32 * 1024
 _LINES_AT_ONCE = 2048
@@ -62,6 +64,7 @@ class Recognizer:
         network.eval()
         self.model = Model("recognizer", network)
         self.run: Run | None = None
+        self._file: PathLike | None = None  # The kraken model that this was read from.
         self._training_text: Sequence[str] | None = None
         self._forward = Forward(self.model, _likeliest, devices)
 
@@ -90,7 +93,7 @@ class Recognizer:
             **options: The flags of `jaxtrain ocr predict`, such as `beam` and `ngram`.
         """
         chosen = ReadOptions.from_keywords(options)
-        results = list(self._read(find_lines(images), chosen))
+        results = list(self._read(find_lines(images, encoding=chosen.encoding), chosen))
         if results:
             usable([line for line, _ in results], "input")
         return [prediction for _, prediction in results]
@@ -103,8 +106,12 @@ class Recognizer:
             **options: The flags of `jaxtrain ocr test`, such as `beam` and `gt_suffix`.
         """
         chosen = TestOptions.from_keywords(options)
-        lines = with_texts(find_lines(inputs, chosen.gt_suffix), chosen.gt_suffix)
-        return self._score(lines, chosen)
+        notation = chosen.gt_suffix, chosen.encoding
+        lines = with_texts(find_lines(inputs, *notation), *notation)
+        report = self._score(lines, chosen)
+        files = {x for line in lines for x in (line.source, *line.read_from) if isinstance(x, Path)}
+        report._inputs = [*files, self._file, chosen.ngram_text]
+        return report
 
     def export(self, file: PathLike, *, overwrite: bool = False) -> None:
         """Write a `.safetensors` file for kraken 7. Raises if kraken would misread the model.
@@ -115,6 +122,7 @@ class Recognizer:
         """
         from jaxtrain.ocr._kraken._write import write_model
 
+        check_not_an_input(file, [self._file])
         write_model(file, self._recipe, self.model.get_parameters(False), self.run, overwrite)
 
     def _score(self, lines: Sequence[Line], options: ReadOptions) -> Report:
@@ -184,9 +192,13 @@ class Recognizer:
             if self.run is None or self.run.workdir is None:
                 raise InputError("A kraken model has no training text. Give some: --ngram-text.")
             file = run_path(self.run.workdir) / TRAINING_TEXT
-            texts = unpack(read_file(file), str(file)).decode().split("\n")
+            content = read_file(file)
+            try:
+                texts = gzip.decompress(content).decode().split("\n")
+            except (OSError, EOFError, ValueError, zlib.error) as error:
+                raise InputError(f"{file} is damaged ({error}). Give --ngram-text.") from error
         elif file is not None:
-            texts = read_text(local_path(file)).split("\n")
+            texts = read_text(local_path(file), options.encoding).split("\n")
         known, display = self.codec.labels, self._recipe.text.to_display
         lines = [
             [label for entry in self.codec.split(display(text)) for label in known.get(entry, ())]

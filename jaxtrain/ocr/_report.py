@@ -6,7 +6,7 @@ from typing import Any
 
 from rapidfuzz.distance import Levenshtein
 
-from jaxtrain._base import PathLike, local_path, write_whole
+from jaxtrain._base import PathLike, check_not_an_input, local_path, write_whole
 from jaxtrain.ocr._html import page
 from jaxtrain.ocr._input._line import Line
 from jaxtrain.ocr._predictions import Reading
@@ -44,12 +44,14 @@ class Report(dict[str, Any]):
     def __init__(self, scores: Mapping[str, Any], readings: list[Reading], pixels: Pixels) -> None:
         super().__init__(scores)
         self.readings, self._pixels = readings, pixels
+        self._inputs: list[object] = []  # What the page must not replace.
 
     def __repr__(self) -> str:
         return "\n\n".join([self._summary(), *(_table(rows) for rows in self._tables())])
 
     def write_html(self, file: PathLike, *, worst: int = 50) -> None:
         """Write one page with the scores, and the `worst` lines beside their images."""
+        check_not_an_input(file, self._inputs)
         write_whole(local_path(file), self._html(worst))
 
     def _html(self, worst: int = 50) -> bytes:

@@ -35,4 +35,5 @@ def load(model: PathLike, *, devices: DeviceChoice = None) -> Recognizer:
         recipe, arrays = read_model(local_path(model))
         recognizer = Recognizer(recipe, devices=devices)
         assign(recognizer.model, arrays, source=str(model))
+        recognizer._file = local_path(model).absolute()
     return recognizer

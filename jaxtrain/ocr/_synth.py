@@ -17,11 +17,13 @@ from jaxtrain._base import (
     OccupiedError,
     PathLike,
     check_count,
+    check_limit,
+    check_not_an_input,
     check_seed,
     local_path,
     writing,
 )
-from jaxtrain._text import read_text
+from jaxtrain._text import ENCODING_HELP, check_encoding, read_text
 from jaxtrain._train import Options, option
 from jaxtrain.ocr._bidi import direction_of, usual_direction
 from jaxtrain.ocr._input._line import Line, usable
@@ -29,6 +31,7 @@ from jaxtrain.ocr._input._transcriptions import GT_SUFFIX
 from jaxtrain.ocr._render import default_fonts, render
 from jaxtrain.ocr._text import describe
 
+_MOST_LINES = 10_000_000
 _OWN_FILE = re.compile(r"line-\d{6,}(\.png|\.gt\.txt)")
 # From Hebrew to Khmer and Mongolian, letters are reordered or change shape with their neighbours.
 _SHAPED = re.compile("[\u0590-\u109f\u1780-\u18af\ufb1d-\ufdff\ufe70-\ufefc]")
@@ -41,6 +44,7 @@ class SynthOptions(Options):
     max_length: int = option(60, "Wrap longer lines at this many characters.")
     seed: int = option(0, "Seeds the choice of fonts and the wear.")
     overwrite: bool = option(False, "Replace the lines that are in the folder.")
+    encoding: str | None = option(None, ENCODING_HELP, metavar="NAME")
 
 
 def synth(text: PathLike | Iterable[str], out: PathLike, **options: Any) -> list[Path]:
@@ -64,12 +68,13 @@ def synth(text: PathLike | Iterable[str], out: PathLike, **options: Any) -> list
     chosen = SynthOptions.from_keywords(options)
     check_seed(chosen.seed)
     check_count("max_length", chosen.max_length)
-    check_count("count", 1 if chosen.count is None else chosen.count)
+    check_limit("count", 1 if chosen.count is None else chosen.count, _MOST_LINES)
+    check_encoding(chosen.encoding)
     given: Any = [chosen.fonts] if isinstance(chosen.fonts, str | Path) else chosen.fonts
     fonts = {font: _characters_in(font) for font in [*map(local_path, given)] or default_fonts()}
-    lines = usable([_checked(line, fonts) for line in _lines(text, chosen.max_length)], "text")
+    lines = usable([_checked(line, fonts) for line in _lines(text, chosen)], "text")
     usual, folder = usual_direction(line.text or "" for line in lines), local_path(out)
-    _make_room(folder, chosen.overwrite)
+    _make_room(folder, chosen.overwrite, text)
 
     files = [folder / f"line-{index + 1:06}.png" for index in range(chosen.count or len(lines))]
     for index, file in enumerate(files):
@@ -84,13 +89,13 @@ def synth(text: PathLike | Iterable[str], out: PathLike, **options: Any) -> list
     return files
 
 
-def _lines(text: PathLike | Iterable[str], max_length: int) -> Iterator[Line]:
+def _lines(text: PathLike | Iterable[str], options: SynthOptions) -> Iterator[Line]:
     if isinstance(text, str | Path) or not isinstance(text, Iterable):
-        name, rows = f"{text}, line", read_text(local_path(text)).splitlines()
+        name, rows = f"{text}, line", read_text(local_path(text), options.encoding).splitlines()
     else:
         name, rows = "line", list(text)
     for number, row in enumerate(rows, start=1):
-        for part in textwrap.wrap(" ".join(row.split()), max_length):
+        for part in textwrap.wrap(" ".join(row.split()), options.max_length):
             yield Line(f"{name} {number}", text=part)
 
 
@@ -119,7 +124,7 @@ def _checked(line: Line, fonts: dict[Path, set[str]]) -> Line:
     return line.failing(problem) if fewest else line
 
 
-def _make_room(folder: Path, overwrite: bool) -> None:
+def _make_room(folder: Path, overwrite: bool, text: object) -> None:
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         earlier = [file for file in folder.iterdir() if _OWN_FILE.fullmatch(file.name)]
@@ -127,6 +132,8 @@ def _make_room(folder: Path, overwrite: bool) -> None:
         raise OccupiedError(
             f"{folder} already has lines. Pass --overwrite (overwrite=True), or use another folder."
         )
+    for file in earlier:
+        check_not_an_input(file, [text])
     with writing(folder):
         for file in earlier:
             file.unlink()

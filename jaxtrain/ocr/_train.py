@@ -1,16 +1,25 @@
 """Training a recogniser."""
 
+import contextlib
 import dataclasses
 import functools
 import gzip
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
-from jaxtrain._base import PathLike, is_leader, usable_cores
-from jaxtrain._parallel import Devices
-from jaxtrain._run import RunFolder, run_path, write_file
+from jaxtrain._base import (
+    DivergedError,
+    PathLike,
+    check_memory,
+    check_not_an_input,
+    is_leader,
+    usable_cores,
+)
+from jaxtrain._parallel import Devices, on_leader
+from jaxtrain._run import TRAINING_TEXT, Run, RunFolder, has_blown_up, run_path, write_file
 from jaxtrain._train import fit
 from jaxtrain.data import as_weights, checksum
 from jaxtrain.ocr import _ctc
@@ -25,11 +34,13 @@ from jaxtrain.ocr._input._transcriptions import with_texts
 from jaxtrain.ocr._options import OcrOptions, ReadOptions
 from jaxtrain.ocr._pictures import samples
 from jaxtrain.ocr._recipe import Recipe
-from jaxtrain.ocr._recognizer import TRAINING_TEXT, Recognizer
+from jaxtrain.ocr._recognizer import Recognizer
 
 # The default number of epochs shows the network about this many lines, within these limits.
 _LINES_TO_SEE, _LEAST_EPOCHS, _MOST_EPOCHS = 40_000, 10, 60
 _MOST_AUGMENTERS = 32
+_ABSURD_LOSS = 1e5  # Pure guesses at the widest line cost under half of this.
+_BYTES_A_PIXEL = 8  # In a batch, before any layer has worked on it.
 _STEPS_TO_KEEP = 10_000  # A batch grows to fill an accelerator only while a run has this many.
 
 
@@ -64,6 +75,7 @@ def train(
     """
     chosen = OcrOptions.from_keywords(options)
     chosen.check(workdir)
+    check_not_an_input(workdir, [chosen.load] if chosen.overwrite else [])
     design = Design(chosen)
     displayed, held_out, recipe = _gather(inputs, valid, design, chosen)
     lines = list(displayed)
@@ -97,6 +109,11 @@ def train(
         return rates | samples(own, report.readings)
 
     assert chosen.batch_size is not None
+    check_memory(
+        _BYTES_A_PIXEL * chosen.batch_size * max(math.prod(x.pixels.shape) for x in lines),
+        f"A batch of {chosen.batch_size:,} lines",
+        "Give a smaller --batch-size.",
+    )
     # On a CPU, the cores are busy training.
     is_cpu = Devices(chosen.devices).platform == "cpu"
     augmenters = Augmenters(0 if is_cpu else min(usable_cores(), _MOST_AUGMENTERS))
@@ -107,19 +124,31 @@ def train(
         augmenters=augmenters if chosen.augment else None,
         weights=None if weights is None else _weigh(lines, texts, weights),
     )
-    with augmenters:
+    folder = None if workdir is None else RunFolder(workdir)
+    with augmenters, contextlib.ExitStack() as stack:
+        if folder is not None:  # Until the run is known not to have diverged.
+            on_leader(lambda: stack.enter_context(folder.claim()))
         recognizer.run = fit(
             recognizer.model,
             _ctc.objective,
             batches,
             evaluate=evaluate,
             on_epoch=on_epoch,
-            workdir=workdir,
+            workdir=folder,
             config=config,
             kind="ocr",
             **keywords,
         )
+        _check_sound(recognizer.run, folder)
     return recognizer
+
+
+def _check_sound(run: Run, folder: RunFolder | None) -> None:
+    loss = run.history[-1]["loss"] if run.history else 0.0
+    if has_blown_up(run.history) or loss > _ABSURD_LOSS:
+        if folder is not None:
+            on_leader(folder.mark_failed)
+        raise DivergedError(f"Training diverged: the loss ended at {loss:.3g}. Give a lower --lr.")
 
 
 def _weigh(lines: Sequence[Line], texts: Sequence[str], weights: Callable[[Any], Any]) -> Any:
@@ -149,8 +178,9 @@ def _gather(
     inputs: Any, valid: Any, design: Design, options: OcrOptions
 ) -> tuple[dict[Line, str], list[Line], Recipe]:
     """Return the training lines with their displayed texts, the validation lines and the recipe."""
+    notation = options.gt_suffix, options.encoding
     found, found_valid = (
-        [] if given is None else with_texts(find_lines(given, options.gt_suffix), options.gt_suffix)
+        [] if given is None else with_texts(find_lines(given, *notation), *notation)
         for given in (inputs, valid)
     )
     image = design.image_settings(found)

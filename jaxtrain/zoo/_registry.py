@@ -1,9 +1,8 @@
 """Finding a network by its name or import path, and building it."""
 
-import functools
-import importlib
 import importlib.metadata
 import inspect
+import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -133,9 +132,8 @@ def _is_like(value: Any, default: Any) -> bool:
 
 
 def _imported(path: str) -> Any:
-    module, _, name = path.partition(":")
     try:
-        found = functools.reduce(getattr, name.split("."), importlib.import_module(module))
+        found = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise InputError(
             f"Can't import the network {path} ({error}). Put its module on the Python path or, "

@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -66,3 +67,36 @@ def test_compiled_programs_are_kept_and_a_damaged_or_unwritable_cache_does_no_ha
         entry.write_bytes(entry.read_bytes()[:100])
     assert train("cache") == train("sales.csv") == first
     assert max(entry.stat().st_size for entry in entries if entry.exists()) > 100
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize(
+    "moment",
+    [
+        "gc.callbacks.append(lambda *_: signal.raise_signal(number)); gc.collect()",
+        "import swallows_everything",
+    ],
+)
+def test_a_signal_is_not_lost_in_the_garbage_collector_or_an_import(tmp_path, number, moment):
+    (tmp_path / "swallows_everything.py").write_text(
+        f"import signal\ntry: signal.raise_signal({number})\nexcept BaseException: pass\n"
+    )
+    script = (
+        "import gc, signal; from jaxtrain._cli import _main\n"
+        f"def run(number={number}): {moment}\n"
+        "_main.run = run; _main.main()"
+    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    assert (done.returncode, done.stderr) == (128 + number, b"")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+@pytest.mark.parametrize("line", ["{} >/dev/full", "{} >&-", "ulimit -f 1; {} >>nearly-full"])
+def test_output_that_cannot_be_written_is_an_error(tmp_path, unbuffered, line):
+    (tmp_path / "nearly-full").write_text("x" * 1000)
+    command = ["bash", "-c", line.format(f"{shlex.quote(sys.executable)} -B -m jaxtrain --help")]
+    environment = os.environ | {"PYTHONUNBUFFERED": unbuffered}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert done.stderr.startswith("Error: The output could not be") and done.stderr.count("\n") == 1

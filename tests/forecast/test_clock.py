@@ -63,15 +63,54 @@ def test_a_series_keeps_its_own_anchor(times, expected):
     assert following(clock_of(times), [2, 3, 4]) == expected
 
 
-@pytest.mark.parametrize("given", [False, True])
 @pytest.mark.parametrize("freq", ["MS", "ME", "QS", "QE", "YE"])
-def test_first_and_last_working_days_stand_for_their_months(freq, given):
+def test_first_and_last_working_days_may_stand_for_their_months(freq):
     working, plain = (pd.date_range("2019", periods=20, freq=x) for x in (f"B{freq}", freq))
     frame = pd.DataFrame({"ds": working, "y": range(20)})
-    panel = read_panel(frame[2:14], DataOptions(freq=freq if given else None))
-    assert (panel.clock.freq, list(panel.values)) == (freq, list(range(2, 14)))
-    assert following(panel.clock, range(18)) == list(plain[2:].astype(str))
-    assert list(read_following(frame[14:], panel, want="target").values) == list(range(14, 20))
+    remembered = {"freq": freq}
+    for panel in (
+        read_panel(frame[2:14], DataOptions(freq=freq)),
+        read_panel(frame[2:14], remembered=remembered),
+    ):
+        assert (panel.clock.freq, list(panel.values)) == (freq, list(range(2, 14)))
+        assert following(panel.clock, range(18)) == list(plain[2:].astype(str))
+        assert list(read_following(frame[14:], panel, want="target").values) == [*range(14, 20)]
+
+
+# fmt: off
+ALIASES = [
+    "B", "2B", "C", "D", "W", "W-WED", "ME", "MS", "SME", "SMS", "SME-10", "BME", "BMS", "CBME",
+    "CBMS", "QE", "QS-FEB", "BQE", "BQS", "BQE-JAN", "YE", "YS", "BYE", "BYS-JUL", "h", "bh", "cbh",
+    "2bh", "min", "1h30min", "1.5h", "s", "ms", "us", "2000ns", "WOM-3FRI", "LWOM-THU",
+    "RE-N-JAN-SAT", "REQ-L-DEC-SAT-1",
+]
+# fmt: on
+
+
+@pytest.mark.parametrize("alias", ALIASES)
+def test_each_of_pandas_frequencies_continues_as_it_does_there(alias):
+    expected = pd.date_range("1995-03-27", periods=40, freq=alias).as_unit("us")
+    clock = clock_of(expected[3:30].delete(9), freq=alias)
+    series, positions = np.zeros(40, int), np.arange(-3, 37)
+    assert list(clock.times(series, positions)) == list(expected)
+    assert list(clock.positions(series, expected)) == list(positions)
+    assert Frequency.parse(clock.freq) == clock.step
+
+
+@pytest.mark.parametrize(
+    ("alias", "season"),
+    [("BME", 12), ("BMS", 12), ("BQS", 4), ("SME", 24), ("SMS", 24), ("bh", 8), ("WOM-3FRI", 12)],
+)
+def test_uneven_steps_show_their_rule(alias, season):
+    expected = pd.date_range("2021-01-01", periods=60, freq=alias)
+    clock = clock_of(expected[:50])
+    assert list(clock.times(np.zeros(60, int), np.arange(60))) == list(expected)
+    assert clock.season == season
+
+
+def test_a_holiday_does_not_take_a_last_business_day_off_its_grid():
+    clock = clock_of(["2024-03-28", "2024-04-30", "2024-05-31"], freq="BME")
+    assert following(clock, [0, 3]) == ["2024-03-29", "2024-06-28"]
 
 
 def test_holidays_may_move_a_working_day_further_from_the_edge():
@@ -82,9 +121,10 @@ def test_holidays_may_move_a_working_day_further_from_the_edge():
         clock_of(["2023-12-01", "2024-01-01", "2024-02-01", "2024-03-12"])
 
 
-def test_half_months_are_read_as_days_with_a_warning(caplog):
-    assert clock_of(pd.date_range("2024", periods=24, freq="SMS")).freq == "D"
-    assert "only 7% of the steps of D have a row" in caplog.text
+def test_sparse_days_are_read_as_days_with_a_warning(caplog):
+    days = pd.Timestamp("2024") + pd.to_timedelta(np.cumsum([14, 15, 9] * 8), "D")
+    assert clock_of(days).freq == "D"
+    assert "only 8% of the steps of D have a row" in caplog.text
 
 
 def test_weekly_series_may_fall_on_different_days():
@@ -119,7 +159,10 @@ def test_undated_series_count_from_one_and_may_state_a_frequency():
         ("W W-SAT weekly 7D", 604800),
         ("M ME MS monthly", 2629800),
         ("A Y YS A-DEC yearly 4Q", 31557600),
-        ("ms", 0.001),
+        ("ms L", 0.001),
+        ("BM BME bm", 2629800),
+        ("SM SME", 1314900),
+        ("BH bh", 3600),
     ],
 )
 def test_old_and_new_names_mean_the_same(names, seconds):

@@ -172,11 +172,6 @@ def test_a_column_for_each_month_is_warned_of(read, caplog):
     assert "has a column for each month" in caplog.text
 
 
-def test_an_hour_beside_a_date_is_not_taken_for_an_id(read):
-    with pytest.raises(JaxtrainError, match="split over date, hour"):
-        read("date,hour,load\n2024-03-01,0,5\n2024-03-01,1,6\n2024-03-01,2,7\n")
-
-
 def test_the_description_says_what_was_chosen(read):
     text = describe(read(SHOPS, **SHOP_OPTIONS))
     for fact in (
@@ -220,7 +215,7 @@ HOURS = [f"2024-03-01 {hour:02}:00" for hour in range(6)]
         (daily(*HOURS, "2204-03-01 06:00"), {}, r"line 8: 2204-03-01 06:00:00 leaves a gap"),
         (daily(*HOURS, "1024-03-01 06:00"), {}, r"line 8: 1024-03-01 06:00:00 leaves a gap"),
         (daily("2024-03-01"), {}, r"Give --freq"),
-        ("year,month,y\n2024,1,5\n2024,2,6\n", {}, r"split over year, month"),
+        ("year,day,y\n2024,1,5\n2024,2,6\n", {}, r"split over year, day"),
         ("V1,V2,V3\na,1,2\nb,1,2\na,3,4\n", {}, r"series 'a', line 4: this series already"),
         (np.ones((2, 2, 2)), {}, r"shape \(time,\) or \(time, series\)"),
     ],

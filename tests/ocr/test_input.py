@@ -165,7 +165,7 @@ def test_images_pair_with_their_own_transcriptions(caplog):
     Path("p.gt.txt").write_text(" \nplain\n\t\n\n", encoding="utf-8-sig")
     Path("q.gt.txt").write_text("né", encoding="cp1252")
     assert [line.text for line in read(".")] == ["one", None, "plain", "né", None]
-    assert "1 transcriptions are not Unicode" in caplog.text
+    assert "q.gt.txt: not Unicode" in caplog.text
 
 
 def test_bad_lines_are_named_and_nothing_takes_their_place(caplog):
@@ -300,3 +300,20 @@ def test_the_centre_line_is_that_of_plain_blurs(shape):
     density += 1e-3 * ndimage.uniform_filter(density, (max(rows // 2, 1), columns), mode="constant")
     expected = ndimage.gaussian_filter1d(density.argmax(axis=0), 0.3 * rows)
     np.testing.assert_array_equal(_centre_line(ink), expected)
+
+
+def test_a_named_encoding_serves_lists_and_transcriptions(tmp_path, caplog):
+    Image.new("L", (60, 20)).save(tmp_path / "строка.png")
+    (tmp_path / "строка.gt.txt").write_bytes("Север".encode("cp1251"))
+    (tmp_path / "all.lst").write_bytes("строка.png\n".encode("cp1251"))
+    lines = with_texts(find_lines(tmp_path / "all.lst", encoding="cp1251"), ".gt.txt", "cp1251")
+    assert [line.text for line in lines] == ["Север"] and not caplog.text
+
+
+def test_files_that_a_folder_leaves_out_are_named(tmp_path, caplog):
+    for name in ("a.png", "b.pcx"):
+        Image.new("L", (60, 20)).save(tmp_path / name)
+    for name in ("a.gt.txt", "lost.gt.txt", "README.md"):
+        (tmp_path / name).write_text("text")
+    assert len(find_lines(tmp_path)) == 1
+    assert "Left out 2 files" in caplog.text and "b.pcx" in caplog.text and "lost.gt" in caplog.text

@@ -14,10 +14,11 @@ from hypothesis import strategies as st
 from jaxtrain import JaxtrainError
 from jaxtrain._tables import _delimited
 from jaxtrain._tables._dates import read_times
+from jaxtrain._tables._frames import frame_table
 from jaxtrain._tables._kinds import column_kind
 from jaxtrain._tables._numbers import read_numbers
 from jaxtrain._tables._table import Notation
-from jaxtrain._tables._tables import frame_table, read_table
+from jaxtrain._tables._tables import read_table
 
 CLEAN = "shop,day,sales\nCafé,2024-03-13,1234.5\nCafé,2024-03-14,\n007,2024-03-15,-2.25\n"
 SEMICOLONS = CLEAN.replace(",", ";")

@@ -9,6 +9,7 @@ import pandas as pd
 
 from jaxtrain._base import InputError, check_count
 from jaxtrain._tables import UNNAMED, Notation, Table, is_number, read_numbers, read_times
+from jaxtrain._text import check_encoding
 from jaxtrain.experiments._segments import check_segments, locate
 from jaxtrain.forecast import open_source
 
@@ -37,7 +38,7 @@ class CrossSection:
         next_return: The column of what a trade on the row's score earns in one period. By default
             it comes from `price`, or else is the label.
         date, instrument: Their columns, if they are not called that.
-        decimal, date_format, sheet: How the table is written.
+        decimal, date_format, sheet, encoding: How the table is written.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class CrossSection:
         decimal: str | None = None,
         date_format: str | None = None,
         sheet: str | None = None,
+        encoding: str | None = None,
     ) -> None:
         check_count("horizon", 1 if horizon is None else horizon)
         self.data, self.segments, self.horizon = data, check_segments(segments), horizon
@@ -66,7 +68,8 @@ class CrossSection:
         numbers = {"label": label, "next_return": next_return, "price": price, "volume": volume}
         self._numbers = {role: column for role, column in numbers.items() if column}
         self._keys = {"date": date, "instrument": instrument}
-        self._notation = Notation(decimal, date_format, sheet)
+        check_encoding(encoding)
+        self._notation = Notation(decimal, date_format, sheet, encoding)
 
     def calendar(self) -> pd.Index:
         return pd.Index(self._frame["date"].unique())

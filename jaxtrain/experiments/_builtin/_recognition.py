@@ -20,6 +20,7 @@ class Lines:
     valid: Any = None
     test: Any = None
     gt_suffix: str = GT_SUFFIX
+    encoding: str | None = None
 
 
 class RecognitionModel(RunModel):
@@ -37,7 +38,8 @@ class RecognitionModel(RunModel):
 
     def fit(self, dataset: Lines, *, workdir: Path, reweighter: Any = None, **more: Any) -> None:
         check_dataset(dataset, Lines, "lines")
-        options: dict[str, Any] = {"gt_suffix": dataset.gt_suffix} | self.options | more
+        notation = {"gt_suffix": dataset.gt_suffix, "encoding": dataset.encoding}
+        options: dict[str, Any] = notation | self.options | more
         self.recognizer = ocr.train(
             dataset.train,
             valid=dataset.valid,
@@ -52,6 +54,7 @@ class RecognitionModel(RunModel):
         if not (lines := dataset.test or dataset.valid):
             raise InputError("The dataset has no lines to test on. Give it test or valid.")
         suffix = self.options.get("gt_suffix", dataset.gt_suffix)
+        options.setdefault("encoding", self.options.get("encoding", dataset.encoding))
         return self.recognizer.test(lines, gt_suffix=suffix, **options)
 
     def predict(self, dataset: Any) -> pd.DataFrame:

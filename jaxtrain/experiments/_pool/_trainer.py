@@ -12,6 +12,7 @@ from jaxtrain._base import (
     InputTypeError,
     PathLike,
     check_count,
+    check_limit,
     check_number,
     note,
     some,
@@ -29,6 +30,8 @@ from jaxtrain.experiments._tasks import Task, check_priority, identity
 from jaxtrain.experiments._trainer import Function, Trainer
 
 LEASE, ATTEMPTS = 60.0, 3
+
+_MOST_WORKERS = 1024
 
 
 class PoolTrainer(Trainer):
@@ -98,7 +101,8 @@ class PoolTrainer(Trainer):
         if sum(map(bool, (skip_run, executor is not None, workers is not None))) > 1:
             raise InputError("Give only one of skip_run, executor and workers.")
         if workers is not None:
-            check_count("workers", len(workers) if isinstance(workers, Sequence) else workers)
+            count = len(workers) if isinstance(workers, Sequence) else workers
+            check_limit("workers", count, _MOST_WORKERS)
         self._slots = [None] * workers if isinstance(workers, int) else workers
         self._pool = Pool(Database(self.experiment.root, url), name)
         self._skip_run, self._executor = skip_run, executor

@@ -16,7 +16,7 @@ from jaxtrain.forecast._input._load import Loaded, load, open_with, table_of
 from jaxtrain.forecast._input._options import DataOptions
 from jaxtrain.forecast._input._records import Records
 from jaxtrain.forecast._input._spacing import ticks_for
-from jaxtrain.forecast._panel import Panel, offsets_of
+from jaxtrain.forecast._panel import Panel, blocks, offsets_of
 
 _NO_OPTIONS = DataOptions()
 
@@ -124,24 +124,19 @@ def _repeated(records: Records, history: Panel) -> np.ndarray:
             if covariate.categories is None
         ]
 
-    def repeats(index: int) -> bool:
-        own, earlier = (slice(*bounds[index : index + 2]) for bounds in (offsets, history.offsets))
-        length = earlier.stop - earlier.start
-        return own.stop - own.start >= length and all(
-            _is_copy(new[own][:length], old[earlier]) for new, old in pairs
-        )
-
+    matches = (np.diff(offsets) >= history.lengths) & bool(pairs)
+    for series, places in blocks(history.offsets[:-1], history.lengths * matches):
+        own = places + (offsets - history.offsets)[series, None]
+        for new, old in pairs:
+            matches[series] &= _are_copies(new[own], old[places])
     # A short, flat series can match by chance, so most series must agree.
-    matches = np.array([bool(pairs) and repeats(index) for index in range(len(history))])
     return history.lengths * (matches & (2 * matches.sum() > np.count_nonzero(np.diff(offsets))))
 
 
-def _is_copy(new: np.ndarray, old: np.ndarray) -> bool:
+def _are_copies(new: np.ndarray, old: np.ndarray) -> np.ndarray:
     # Rounding is measured against the range, since all values near 1e9 are relatively close.
-    spread = np.nan_to_num(
-        np.fmax.reduce(old, initial=np.nan) - np.fmin.reduce(old, initial=np.nan)
-    )
-    return np.allclose(new, old, rtol=1e-12, atol=1e-4 * spread, equal_nan=True)
+    spread = np.nan_to_num(np.fmax.reduce(old, axis=1) - np.fmin.reduce(old, axis=1))
+    return np.isclose(new, old, rtol=1e-12, atol=1e-4 * spread[:, None], equal_nan=True).all(1)
 
 
 def _ticks(name: str, times: Times, clock: Clock) -> np.ndarray:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from jaxtrain._base import InputError
 from jaxtrain.forecast._clock import Clock
-from jaxtrain.forecast._input._month_edges import onto_edges
+from jaxtrain.forecast._input._month_edges import onto_edges, onto_working_days
 from jaxtrain.forecast._input._options import DataOptions
 from jaxtrain.forecast._input._records import Records
 from jaxtrain.forecast._panel import Covariate, Panel, offsets_of
@@ -48,6 +48,7 @@ def locate(
     `ticks` has the tick of each distinct time of the records.
     """
     assert records.times is not None
+    ticks = onto_working_days(ticks, clock.step)
     positions = np.empty(len(records.series), np.int64)
     off_grid = np.empty(len(positions), bool)
     for start in range(0, len(positions), _CHUNK):

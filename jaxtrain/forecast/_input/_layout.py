@@ -3,47 +3,68 @@
 import dataclasses
 import functools
 import itertools
-import logging
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
-from jaxtrain._base import InputError, some
+from jaxtrain._base import LOG, InputError, some
 from jaxtrain._tables import MONTHS, UNNAMED, Table, cell_kind, column_kind, fold
 from jaxtrain.forecast._input._options import DataOptions
+from jaxtrain.forecast._input._time_columns import (
+    are_whole_days,
+    calendar_columns,
+    clock_after,
+    hour_columns,
+    unit_of,
+)
 
-_ID_NAMES = ("unique_id", "item_id", "series_id", "series_name", "series", "id")
+ID_NAMES = ("unique_id", "item_id", "series_id", "series_name", "series", "id")
 _TIME_NAMES = ("ds", "timestamp", "datetime", "date", "time", "time_idx", "t", "step", "period")
-_CALENDAR_NAMES = ("year", "quarter", "month", "week", "day", "hour")
 _TARGET_NAMES = ("y", "target", "value")
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Columns by their role. In the rows layout, `target` has a column for each step."""
+    """Columns by their role.
+
+    Attributes:
+        time: One column, or several that are read together, or none.
+        target: In the rows layout, a column for each step.
+        clock: The times of day that follow the dates, if they do. They are also in `time`.
+    """
 
     kind: str
     id: tuple[str, ...] = ()
-    time: str | None = None
+    time: tuple[str, ...] = ()
     target: tuple[str, ...] = ()
     every_number: bool = False
+    clock: str | None = None
 
 
 def work_out(
     table: Table, options: DataOptions, remembered: Mapping[str, Any], *, targets: bool = True
 ) -> Layout:
     """Obey `options`, then follow `remembered` where it fits, then go by names and contents."""
-    return _Survey(table, options, remembered).layout(targets)
+    survey = _Survey(table, options, remembered)
+    return dataclasses.replace(survey.layout(targets), clock=survey.clock)
+
+
+def year_in(column: str) -> str | None:
+    """Return the year that a column is named after: 1990, or the World Bank's `1990 [YR1990]`."""
+    match = re.fullmatch(r"((?:1[789]|20)\d\d)( \[YR\1\])?", column)
+    return match[1] if match else None
 
 
 class _Survey:
     def __init__(self, table: Table, options: DataOptions, remembered: Mapping[str, Any]) -> None:
         self.table, self.options, self.remembered = table, options, remembered
         self.kind = functools.cache(functools.partial(column_kind, table))
+        self.count = functools.cache(table.count)
         self.ids = self._chosen("id", options.id)
         self.targets = self._chosen("target", options.target)
-        self.time = next(iter(self._chosen("time", [options.time] if options.time else [])), None)
-        taken = {*self.ids, *self.targets, self.time, *map(table.find, options.covariates)}
+        self.time = self._chosen("time", self._time_columns(options.time))
+        self.clock: str | None = None
+        taken = {*self.ids, *self.targets, *self.time, *map(table.find, options.covariates)}
         self.free = [column for column in table.columns if column not in taken]
 
     def layout(self, targets: bool) -> Layout:
@@ -52,13 +73,14 @@ class _Survey:
             return self._rows()
         if kind != "matrix":
             self.time = self.time or self._find_time()
+        self.time += self._find_hours()
         if kind in (None, "long"):
             self.ids = self.ids or self._find_ids()
         elif self.options.id:
             self._refuse(f"the {kind} layout has no id column. Leave out --id or --layout")
         else:
             self.ids = ()
-        if kind == "wide" and self.time is None:
+        if kind == "wide" and not self.time:
             self._refuse("no column holds dates. Name the time column with --time")
         kind = "long" if self.ids else kind or ("wide" if self.time else "matrix")
         if not targets:
@@ -67,7 +89,7 @@ class _Survey:
             return Layout(kind, self.ids, self.time, self._find_target())
         if self.targets:
             return Layout(kind, (), self.time, self.targets)
-        if self.time and fold(self.time) == "ds" and (found := self._named(["y"])):
+        if self.time and fold(self.time[0]) == "ds" and (found := self._named(["y"])):
             return Layout(kind, (), self.time, (found,))
         return Layout(kind, (), self.time, self._find_series(), every_number=True)
 
@@ -75,20 +97,25 @@ class _Survey:
         if given:
             return tuple(self.table.require(name, f"named by --{role}") for name in given)
         names = self.remembered.get(role) or []
-        found = [self.table.find(name) for name in ([names] if isinstance(names, str) else names)]
+        found = [
+            self.table.find(name)
+            for name in (self._time_columns(names) if role == "time" else names)
+        ]
         present = tuple(column for column in found if column)
         return present if role == "target" or len(present) == len(found) else ()
+
+    def _time_columns(self, name: Any) -> list[str]:
+        if not name:
+            return []
+        return [name] if self.table.find(name) else name.split("+")
 
     def _named(self, names: Iterable[str]) -> str | None:
         folded = {fold(column): column for column in self._rest()}
         return next((folded[name] for name in names if name in folded), None)
 
     def _rest(self, *kinds: str) -> list[str]:
-        rest = [column for column in self.free if column != self.time and column not in self.ids]
+        rest = [column for column in self.free if column not in (*self.time, *self.ids)]
         return [column for column in rest if not kinds or self.kind(column) in kinds]
-
-    def _count(self, column: str) -> int:
-        return len(self.table.distinct(column)[1])
 
     def _refuse(self, problem: str) -> NoReturn:
         raise InputError(f"{self.table.name}: {problem}. {self.table.listing()}")
@@ -97,6 +124,10 @@ class _Survey:
         columns = list(self.table.columns)
         if self.time or self.targets or len(columns) < 2 or self._named(_TIME_NAMES):
             return False
+        if sum(map(bool, map(year_in, columns))) > 2:
+            labels = {self.kind(column) for column in columns if not year_in(column)}
+            if "text" in labels and "date" not in labels:
+                return True
         if not self.table.headed:
             steps = columns[1:]
         else:
@@ -108,65 +139,112 @@ class _Survey:
             return False
         if self.ids or self.kind(columns[0]) == "text":
             return len(steps) > 1 and (
-                bool(self.ids) or self._count(columns[0]) > len(self.table) / 2
+                bool(self.ids) or self.count(columns[0]) > len(self.table) / 2
             )
         return self.remembered.get("numeric_rows", False)
 
     def _rows(self) -> Layout:
         rest = self._rest()
         if self.table.headed and len(named := [c for c in rest if _names_a_step(c)]) > 1:
-            rest = named
-        first = self._named(_ID_NAMES) or next(iter(self.table.columns))
+            years = [column for column in named if year_in(column)]
+            rest = (
+                years
+                if len(years) > 2 and not any(map(str.isdecimal, {*named} - {*years}))
+                else named
+            )
+        labels = [column for column in self.free if column not in rest]
+        first = self._named(ID_NAMES) or next(iter(self.table.columns))
+        if year_in(first) and labels:
+            first = labels[0]
         if not self.ids and (self.kind(first) == "text" or self._numbers_the_rows(first)):
-            self.ids = (first,)
+            self.ids = self._telling_rows_apart(first, labels)
         rest = [column for column in rest if column not in self.ids]
         steps = tuple(itertools.dropwhile(lambda column: self.kind(column) == "text", rest))
         if not steps:
             self._refuse("no column holds values. Check --layout and --id")
-        return Layout("rows", self.ids, None, steps, every_number=True)
+        return Layout("rows", self.ids, (), steps, every_number=True)
+
+    def _telling_rows_apart(self, first: str, labels: list[str]) -> tuple[str, ...]:
+        """An export of several indicators has a row for each, under the same country."""
+        ids: tuple[str, ...] = (first,)
+        for label in () if self.options.duplicates else labels:
+            if self.count(*ids) < len(self.table) and self.count(*ids, label) > self.count(*ids):
+                ids += (label,)
+        return ids
 
     def _numbers_the_rows(self, column: str) -> bool:
-        if fold(column) in _ID_NAMES or column.startswith(UNNAMED):
+        if fold(column) in ID_NAMES or column.startswith(UNNAMED):
             return True
         cells = self.table.sample(column)
         whole = len(cells) > 2 and all(cell.isdecimal() for cell in cells)
         return whole and all(int(b) == int(a) + 1 for a, b in itertools.pairwise(cells))
 
-    def _find_time(self) -> str | None:
+    def _find_time(self) -> tuple[str, ...]:
         if found := self._named(["ds"]):
-            return found
+            return (found,)
         rest = self._rest()
         # In a table of hundreds of series, the times are at one end.
         dates = [c for c in dict.fromkeys(rest[:40] + rest[-5:]) if self.kind(c) == "date"]
         if dates:
-            return max(dates, key=self._count) if len(dates) > 1 else dates[0]
-        if found := self._named(_TIME_NAMES):
-            return found
-        parts = [column for column in rest if fold(column) in _CALENDAR_NAMES]
+            return (max(dates, key=self.count) if len(dates) > 1 else dates[0],)
+        parts = [column for column in rest if unit_of(column)]
+        found = self._named(_TIME_NAMES)
+        if found and not (len(parts) > 2 and self.kind(found) == "time of day"):
+            return (found,)
+        if parts and self.count(*parts) < len(self.table):  # A covariate may be one of the parts.
+            parts += [c for c in map(self.table.find, self.options.known) if c and unit_of(c)]
         if len(parts) > 1:
-            self._refuse_split_time(parts)
-        return parts[0] if parts else None
+            return calendar_columns(parts) or self._refuse_split_time(parts)
+        return tuple(parts)
+
+    def _find_hours(self) -> tuple[str, ...]:
+        """Return the columns that give the dates their times of day."""
+        if not are_whole_days(self.table, self.time):
+            return ()
+        if clock := clock_after(self.table, self.time[-1], self.ids):
+            self.clock = clock
+            return (clock,)
+        others = [c for c in self.table.columns if c not in (*self.time, *self.ids, *self.targets)]
+        if not (hours := hour_columns(self.table, others)):
+            return ()
+        keys = self.ids or [c for c in self._rest()[:40] if self._may_be_id(c) and c not in hours]
+        if self.count(*self.time, *keys) == self.count(*self.time, *keys, *hours):
+            return ()  # They tell no rows apart, as with the hour of each day's peak.
+        if self.options.duplicates:
+            LOG.warning(
+                f"{self.table.name}: --duplicates combines each day's hours. To keep them apart, "
+                f"give --time {'+'.join((*self.time, *hours))}."
+            )
+            return ()
+        return hours
+
+    def _may_be_id(self, column: str) -> bool:
+        return fold(column) in ID_NAMES or column in self.table.keys or self.kind(column) == "text"
 
     def _refuse_split_time(self, parts: list[str]) -> NoReturn:
         self._refuse(
-            f"the time seems to be split over {some(parts)}. Join them into one column, or name "
-            "the right one with --time and those that tell series apart with --id"
+            f"the time seems to be split over {some(parts)}. Name the right ones, as in --time "
+            "year+month, and those that tell series apart with --id"
         )
 
     def _find_ids(self) -> tuple[str, ...]:
         rest, rows = self._rest(), len(self.table)
-        named = self._named(_ID_NAMES)
-        if named and (fold(named) != "id" or self._count(named) < rows):
+        named = self._named(ID_NAMES)
+        if named and (fold(named) != "id" or self.count(named) < rows):
             return (named,)
-        if keys := tuple(key for key in self.table.keys if key in rest):
-            return keys
-        times = self._count(self.time) if self.time else 0
+        times = self.count(*self.time) if self.time else 0
+        keys = [key for key in self.table.keys if key in rest]
+        # A folder may be partitioned by year, which only repeats what the times say.
+        if keys := [c for c in keys if not unit_of(c) or self.count(*self.time, c) > times]:
+            return tuple(keys)
         if times == rows:
             first = next(iter(self.table.columns))
-            lone = first in rest and self.kind(first) == "text" and self._count(first) == 1
+            lone = first in rest and self.kind(first) == "text" and self.count(first) == 1
             return (first,) if lone else ()
-        texts = [column for column in self._rest("text") if self._count(column) > 1]
-        if self.time is None:
+        texts = [column for column in self._rest("text") if self.count(column) > 1]
+        if self.time and not texts and (self.targets or self._rest("number")):
+            texts = [column for column in self._rest("percent") if self.count(column) > 1]
+        if not self.time:
             if texts:
                 self._refuse(
                     f"no column holds dates, and it is not plain what {texts[0]!r} is. Name the "
@@ -175,10 +253,8 @@ class _Survey:
             return ()
         # A column of numbers that is not the target could be an id too.
         spare = len(rest) - len(texts) > (0 if self.targets else 1)
-        pairs = times * self._count(texts[0]) if len(texts) == 1 else times
+        pairs = times * self.count(texts[0]) if len(texts) == 1 else times
         crowded = pairs <= rows / 2 and spare and not self.options.duplicates
-        if crowded and (hours := self._named(["hour"])):
-            self._refuse_split_time([self.time, hours])
         if crowded or len(texts) > 1:
             self._refuse(
                 "times repeat, so there seem to be several series. Name the columns that tell "
@@ -196,27 +272,35 @@ class _Survey:
         earlier = self.remembered.get("target")
         if earlier and list(self.ids) == self.remembered.get("id"):
             self._refuse(f"the target {earlier[0]!r} is missing. Add it, or give --target")
-        rest = [column for column in self._rest() if not column.startswith(UNNAMED)]
+        rest = self._values()
         numbers = [column for column in rest if self.kind(column) == "number"] or rest
+        if "forecast" in numbers:  # Our own output, with its quantiles.
+            numbers = [column for column in numbers if not re.fullmatch(r"q0\.\d+", column)]
         if len(numbers) != 1:
             self._refuse("it is not plain which column to forecast. Name it with --target")
         return (numbers[0],)
 
+    def _values(self) -> list[str]:
+        """Return the columns that may hold values."""
+        rest = [c for c in self._rest() if not c.startswith(UNNAMED) and c not in self.table.keys]
+        return [c for c in rest if not (len(self.time) > 1 and not self.clock and unit_of(c))]
+
     def _find_series(self) -> tuple[str, ...]:
-        rest = [column for column in self._rest() if not column.startswith(UNNAMED)]
-        series = [column for column in rest if self.kind(column) in ("number", "empty")]
+        rest = self._values()
+        kinds = ("number", "empty") if "number" in map(self.kind, rest) else ("percent", "empty")
+        series = [column for column in rest if self.kind(column) in kinds]
         if self.time and len(series) > 1:
             series = [c for c in series if fold(c) not in ("id", "index")]
         if not series and len(rest) != 1:
             self._refuse("no column holds numbers to forecast. Name one with --target")
         if len({MONTHS.get(fold(column)) for column in series} - {None}) == 12:
-            logging.getLogger("jaxtrain").warning(
+            LOG.warning(
                 f"{self.table.name} has a column for each month, and each is read as a series of "
                 "its own. For one monthly series, give each month a row."
             )
         earlier = self.remembered.get("target")
         if earlier and self.remembered.get("layout") != "long" and self.table.headed:
-            logging.getLogger("jaxtrain").warning(
+            LOG.warning(
                 f"{self.table.name} has no column {some(earlier)}, so {some(series or rest)} "
                 "is read instead."
             )
@@ -225,4 +309,4 @@ class _Survey:
 
 def _names_a_step(column: str) -> bool:
     numbered = re.fullmatch(rf"(?i)([a-z]{{0,6}}[ _.]?|{UNNAMED})\d+", column)
-    return bool(numbered) or cell_kind(column) == "date"
+    return bool(numbered or year_in(column)) or cell_kind(column) == "date"

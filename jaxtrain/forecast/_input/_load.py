@@ -13,7 +13,7 @@ from jaxtrain.forecast._frequency import Frequency
 from jaxtrain.forecast._input._grid import count_within, in_order
 from jaxtrain.forecast._input._layout import Layout, work_out
 from jaxtrain.forecast._input._options import COVARIATE_ROLES, DataOptions
-from jaxtrain.forecast._input._records import Records, read_records, time_of_day_column
+from jaxtrain.forecast._input._records import Records, read_records
 from jaxtrain.forecast._input._sequences import ID, START, TARGET, Sequences
 from jaxtrain.forecast._input._sources import open_source
 from jaxtrain.forecast._input._spacing import times_from_starts
@@ -54,10 +54,10 @@ def load(
     table = table_of(opened)
     options = _complete(table, options, remembered)
     if isinstance(opened, Sequences):
-        layout = Layout("long", (ID,), None, (TARGET,), every_number=True)
+        layout = Layout("long", (ID,), (), (TARGET,), every_number=True)
     else:
         layout = work_out(table, options, remembered, targets=targets)
-    if table.blank_rows and layout.time is None and layout.kind != "rows":
+    if table.blank_rows and not layout.time and layout.kind != "rows":
         advice = "If they are missing steps, write NA in them; if not, remove them."
         fate = "read as missing values" if len(table.columns) == 1 else "skipped"
         logging.getLogger("jaxtrain").warning(
@@ -120,10 +120,19 @@ def _dated(records: Records, sequences: Sequences, freq: str | None) -> Records:
     if sequences.starts is None:
         return records
     starts = read_times(sequences.starts, START)
-    if freq is None or not starts.dated:
+    if freq is None:
         logging.getLogger("jaxtrain").warning(
             f"{records.name} does not say its frequency, so its start dates are not used. "
             "Give --freq."
+        )
+        return records
+    if not starts.dated and Frequency.parse(freq).unit == "month" and starts.instants[0] >= 1000:
+        years = dataclasses.replace(sequences.starts, given=Notation(date_format="%Y"))
+        starts = read_times(years, START)
+    if not starts.dated:
+        logging.getLogger("jaxtrain").warning(
+            f"{records.name}: its starts, such as {starts.show(0)}, are not dates, so they are "
+            "not used. Write them as 2024-03-01, or give --date-format."
         )
         return records
     steps = count_within(records.series)
@@ -132,8 +141,9 @@ def _dated(records: Records, sequences: Sequences, freq: str | None) -> Records:
 
 
 def _schema(table: Table, layout: Layout, options: DataOptions, records: Records) -> Schema:
-    used = {*layout.id, *layout.target, layout.time, *map(table.find, options.covariates)}
-    used.add(layout.time and time_of_day_column(table, layout.time))
+    used = {*layout.id, *layout.target, *layout.time, *map(table.find, options.covariates)}
+    # A column of times of day that follows the dates is found again anyway.
+    time = "+".join(x for x in layout.time if x != layout.clock) or None
 
     def lasting(columns: Iterable[str | None], given: Container[str | None]) -> list[str]:
         """A column without a name is known by its number, which means nothing in another table."""
@@ -146,7 +156,7 @@ def _schema(table: Table, layout: Layout, options: DataOptions, records: Records
     schema: Schema = {
         "layout": layout.kind,
         "id": lasting(layout.id, options.id),
-        "time": next(iter(lasting([layout.time], [options.time])), None),
+        "time": next(iter(lasting([time], [options.time])), None),
         "target": [] if layout.every_number else lasting(layout.target, options.target),
         **{role: list(getattr(options, role)) for role in COVARIATE_ROLES},
         "categorical": [n for n, c in records.covariates.items() if c.categories is not None],
@@ -156,6 +166,8 @@ def _schema(table: Table, layout: Layout, options: DataOptions, records: Records
         "sheet": options.sheet,
         "ignored": [c for c in table.columns if c not in used and not c.startswith(UNNAMED)],
     }
+    if options.encoding:
+        schema["encoding"] = options.encoding
     if layout.kind == "rows" and (not layout.id or all(map(str.isdecimal, records.ids))):
         # Such a table looks just like a matrix.
         schema["numeric_rows"] = True

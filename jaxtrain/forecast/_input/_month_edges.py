@@ -5,9 +5,10 @@ They are put on the month's *edge*: its first or last day, which is day 0 or 30 
 
 import numpy as np
 
-from jaxtrain.forecast._frequency import DAY, MONTH, MONTHLY, is_month_end, is_weekday
+from jaxtrain.forecast._frequency import DAY, MONTH, MONTHLY, Frequency, is_month_end, is_weekday
 
 FIRST, LAST = 0, 30
+_EDGE_OF = {"BMS": FIRST, "BME": LAST}
 _REACH = 5 * DAY  # A weekend between two holidays, as at Easter, and the working day itself.
 
 
@@ -29,6 +30,16 @@ def onto_edges(ticks: np.ndarray, origins: np.ndarray) -> np.ndarray:
     days = origins % MONTH // DAY
     moves = ((days == FIRST) & _is_near(ticks, FIRST)) | ((days == LAST) & _is_near(ticks, LAST))
     return np.where(moves, MONTHLY.from_axis(axis_at(ticks, days)), ticks)
+
+
+def onto_working_days(ticks: np.ndarray, step: Frequency) -> np.ndarray:
+    """A holiday moves a month's first or last working day. Put it back where the rule has it."""
+    if step.rule not in _EDGE_OF:
+        return ticks
+    months = MONTHLY.from_axis(axis_at(ticks, FIRST))
+    days = step.rolled_forward(step.to_axis(months - ticks % DAY))
+    moved = step.from_axis(days) + ticks % DAY
+    return np.where(_is_near(ticks, _EDGE_OF[step.rule]), moved, ticks)
 
 
 def _is_near(ticks: np.ndarray, edge: int) -> np.ndarray:

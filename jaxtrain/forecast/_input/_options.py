@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Iterable
 
 from jaxtrain._base import InputError
+from jaxtrain._tables import NUMBERED
+from jaxtrain._text import ENCODING_HELP, check_encoding
 from jaxtrain._train import Options, option
 from jaxtrain.forecast._frequency import Frequency
 
@@ -21,7 +23,9 @@ class DataOptions(Options):
         choices=("long", "wide", "rows", "matrix"),
     )
     id: tuple[str, ...] = option((), "A column that tells the series apart.", metavar="COL")
-    time: str | None = option(None, "The column of dates or whole numbers.", metavar="COL")
+    time: str | None = option(
+        None, "The column of dates or whole numbers, or several, as in year+month.", metavar="COL"
+    )
     target: tuple[str, ...] = option((), "A column to forecast.", metavar="COL")
     freq: str | None = option(None, "The time step: 15min, h, D, B, W, M, Q, Y...", metavar="F")
     known: tuple[str, ...] = option((), "A covariate that is known in advance.", metavar="COL")
@@ -35,9 +39,12 @@ class DataOptions(Options):
     )
     decimal: str | None = option(None, "The decimal mark.", choices=(".", ","))
     date_format: str | None = option(
-        None, "day-first, month-first, or a pattern such as %d/%m/%Y.", metavar="FORMAT"
+        None,
+        "day-first, month-first, or a pattern such as %d/%m/%Y. For numbers: spreadsheet or steps.",
+        metavar="FORMAT",
     )
     sheet: str | None = option(None, "The sheet of an Excel file.", metavar="NAME")
+    encoding: str | None = option(None, ENCODING_HELP, metavar="NAME")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -47,11 +54,12 @@ class DataOptions(Options):
             object.__setattr__(self, "time", str(self.time))
         if self.freq is not None:
             Frequency.parse(self.freq)
+        check_encoding(self.encoding)
         pattern = self.date_format
-        if pattern not in (None, "day-first", "month-first") and "%" not in str(pattern):
+        if pattern not in (None, "day-first", "month-first", *NUMBERED) and "%" not in str(pattern):
             raise InputError(
-                "date_format must be day-first, month-first, or a pattern such as %d/%m/%Y; "
-                f"got {pattern!r}."
+                "date_format must be day-first, month-first, spreadsheet, steps, or a pattern such "
+                f"as %d/%m/%Y; got {pattern!r}."
             )
         roles = [*self.target, *self.covariates]
         for name in roles:

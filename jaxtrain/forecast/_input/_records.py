@@ -3,26 +3,24 @@
 import dataclasses
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from jaxtrain._base import InputError
+from jaxtrain._base import LOG, InputError
 from jaxtrain._tables import (
     BOOLEANS,
     MISSING,
     Table,
     Times,
-    as_text,
     cell_kind,
     column_kind,
     read_numbers,
     read_times,
 )
-from jaxtrain.forecast._input._layout import Layout
+from jaxtrain.forecast._input._layout import Layout, year_in
+from jaxtrain.forecast._input._time_columns import read_time_columns
 from jaxtrain.forecast._panel import Covariate
 
 
@@ -65,7 +63,7 @@ def read_records(table: Table, layout: Layout, categorical: Mapping[str, bool | 
     def place(row: int) -> str:
         return f"series {ids[series[row]]!r}, {table.place(row)}" if ids else table.place(row)
 
-    times = read_times(*_with_time_of_day(table, layout.time)) if layout.time else None
+    times = read_time_columns(table, layout.time) if layout.time else None
     columns = [read_numbers(table, column, place) for column in layout.target]
     columns = columns or [np.full(len(table), np.nan)]
     covariates = {
@@ -86,7 +84,7 @@ def read_records(table: Table, layout: Layout, categorical: Mapping[str, bool | 
 
 
 def _read_ids(table: Table, columns: tuple[str, ...]) -> tuple[np.ndarray, tuple[str, ...]]:
-    codes, ids = np.zeros(len(table), np.int32), [()]
+    codes, ids = np.zeros(len(table), np.int32), np.zeros(0, object)
     for column in columns:
         part, labels = table.labels(column)
         if "" in labels:
@@ -94,40 +92,24 @@ def _read_ids(table: Table, columns: tuple[str, ...]) -> tuple[np.ndarray, tuple
                 f"{table.name}, {table.place(int((part == labels.index('')).argmax()))}: "
                 f"the id in column {column!r} is empty. Fill it in, or remove the row."
             )
-        codes, pairs = pd.factorize(codes * np.int64(len(labels)) + part)
-        ids = [(*ids[pair // len(labels)], labels[pair % len(labels)]) for pair in pairs]
-    names = pd.Index(["/".join(parts) for parts in ids])
-    if names.has_duplicates:
+        if column == columns[0]:
+            codes, ids = part, np.array(labels, object)
+        else:
+            codes, pairs = pd.factorize(codes * np.int64(len(labels)) + part)
+            ids = ids[pairs // len(labels)] + "/" + np.array(labels, object)[pairs % len(labels)]
+    if len(columns) > 1 and (names := pd.Index(ids)).has_duplicates:
         raise InputError(
             f"{table.name}: two series are both called {names[names.duplicated()][0]!r} once "
             "their ids are joined with '/'. Rename one."
         )
-    return codes.astype(np.int32), tuple(names)
-
-
-def _with_time_of_day(table: Table, column: str) -> tuple[Table, str]:
-    """Join a column of dates to the column of times of day that follows it, if one does."""
-    if (clock := time_of_day_column(table, column)) is None:
-        return table, column
-    day = pc.replace_substring_regex(as_text(table.columns[column]), r"[T ]00:00:00[.0]*$", "")
-    joined = pc.binary_join_element_wise(day, as_text(table.columns[clock]), " ")
-    return dataclasses.replace(table, columns={column: joined}), column
-
-
-def time_of_day_column(table: Table, column: str) -> str | None:
-    names = list(table.columns)
-    after = next(iter(names[names.index(column) + 1 :]), None)
-    if after is None or column_kind(table, after) != "time of day":
-        return None
-    timed = any(re.search(r"[1-9]\d?:\d\d|:0?[1-9]", text) for text in table.sample(column))
-    return None if timed or column_kind(table, column) != "date" else after
+    return codes.astype(np.int32, copy=False), tuple(ids)
 
 
 def _read_covariate(
     table: Table, column: str, categorical: bool | None, place: Callable[[int], str]
 ) -> Covariate:
     if categorical is None:
-        categorical = column_kind(table, column) not in ("number", "boolean", "empty")
+        categorical = column_kind(table, column) not in ("number", "percent", "boolean", "empty")
     if not categorical:
         advice = f" If the column holds categories, train with --categorical {column}."
         return Covariate(read_numbers(table, column, place, advice))
@@ -157,6 +139,12 @@ def _from_rows(records: Records, table: Table, layout: Layout, values: np.ndarra
             f"{records.where(second)}: this series already has a row. Remove one, or name the "
             "columns that tell the rows apart with --id."
         )
+    others = np.nansum(values[:-1], axis=0)
+    if len(values) > 2 and others.any() and np.allclose(np.nan_to_num(values[-1]), others, 1e-4):
+        LOG.warning(
+            f"{records.where(len(values) - 1)}: this row is the sum of the others, and is read as "
+            "a series too. If it is only their total, remove it."
+        )
     observed = ~np.isnan(values)
     observed[:, 0] = True
     rows, steps = np.nonzero(np.logical_or.accumulate(observed[:, ::-1], axis=1)[:, ::-1])
@@ -166,10 +154,8 @@ def _from_rows(records: Records, table: Table, layout: Layout, values: np.ndarra
 
 
 def _times_in_header(table: Table, columns: tuple[str, ...]) -> Times | None:
-    dated = (
-        cell_kind(name) == "date" or re.fullmatch(r"(1[89]|20)\d{2,6}", name) for name in columns
-    )
-    if not all(dated):
+    names = [year_in(name) or name for name in columns]
+    if not all(cell_kind(x) == "date" or re.fullmatch(r"(1[789]|20)\d{2,6}", x) for x in names):
         return None
-    header: dict[str, Any] = {"date": pa.chunked_array([columns])}
-    return read_times(dataclasses.replace(table, columns=header, place=lambda _: "header"), "date")
+    header = Table(table.name, {"date": pa.chunked_array([names])}, lambda _: "header")
+    return read_times(dataclasses.replace(header, given=table.given, usual=table.usual), "date")

@@ -1,6 +1,7 @@
 """Working out the frequency of series, and where each one starts."""
 
 import dataclasses
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from jaxtrain._base import InputError
 from jaxtrain._tables import Times
 from jaxtrain.forecast._clock import Clock
 from jaxtrain.forecast._frequency import (
+    BUSINESS_DAILY,
     DAY,
     HOUR,
     MONTH,
@@ -20,7 +22,7 @@ from jaxtrain.forecast._frequency import (
     is_month_end,
     is_weekday,
 )
-from jaxtrain.forecast._input._month_edges import axis_at, shared_edge
+from jaxtrain.forecast._input._month_edges import axis_at, onto_working_days, shared_edge
 from jaxtrain.forecast._input._records import Records
 
 _USUAL_STEPS = {("tick", HOUR), ("day", 7), ("month", 3), ("month", 12)}
@@ -88,10 +90,7 @@ def times_from_starts(
     starts: Times, step: Frequency, series: np.ndarray, steps: np.ndarray
 ) -> Times:
     """Return the times that lie `steps` after the start of each record's series."""
-    origins = _origins(step, np.arange(len(starts.codes)), starts)
-    if step.unit == "business day":
-        # A series that starts in a weekend starts on the Monday.
-        origins += origins % DAY == DAY - 1
+    origins = step.rolled_forward(_origins(step, np.arange(len(starts.codes)), starts))
     clock = Clock(step, origins, starts.zone)
     codes, ticks = pd.factorize(clock.ticks(series, steps), sort=True)
     ahead = int(starts.wall[-1] - starts.instants[-1])
@@ -101,6 +100,8 @@ def times_from_starts(
 
 def _dated_step(name: str, gaps: _Gaps, earlier: Frequency | None) -> Frequency:
     step = _infer(gaps)
+    if step and (earlier is None or earlier.rule):
+        step = _rule_for(gaps) or step
     if earlier is None or step == earlier:
         if step is None:
             raise InputError(f"{name}: no series has two times to show the step. Give --freq.")
@@ -110,7 +111,7 @@ def _dated_step(name: str, gaps: _Gaps, earlier: Frequency | None) -> Frequency:
     if step is None or (
         gaps.share((steps >= 1) & (steps % 1 == 0)) > 0.75
         and (1 in steps or gaps.counts.sum() < 3)
-        and (earlier.unit != "business day" or is_weekday(gaps.times.wall).all())
+        and (earlier != BUSINESS_DAILY or is_weekday(gaps.times.wall).all())
     ):
         return earlier
     raise InputError(
@@ -145,15 +146,36 @@ def _infer(gaps: _Gaps) -> Frequency | None:
     if days < 0.5 or absolute > days:
         return _commonest(gaps, "tick")
     step = _commonest(gaps, "day")
-    weekend = gaps.across(times.wall // DAY) > gaps.in_steps(Frequency("business day"))
+    weekend = gaps.across(times.wall // DAY) > gaps.in_steps(BUSINESS_DAILY)
     if step.count in (1, 3) and is_weekday(times.wall).all() and weekend.any():
-        business = _commonest(gaps, "business day")
+        business = _commonest(gaps, "rule", "B")
         return business if business.count == 1 else step
     return step
 
 
-def _commonest(gaps: _Gaps, unit: Unit) -> Frequency:
-    sizes = gaps.in_steps(Frequency(unit))
+def _rule_for(gaps: _Gaps) -> Frequency | None:
+    """Return the rule, such as half months or business hours, that explains uneven gaps."""
+    wall = gaps.times.wall
+    elapsed = gaps.across(wall)
+    if len(wall) < 4 or elapsed.min() == elapsed.max():
+        return None
+    with warnings.catch_warnings(action="ignore"):  # That it will return an offset, as it may.
+        names = [pd.infer_freq(pd.DatetimeIndex(wall[:60].astype("M8[us]")))]
+    if 13 * DAY <= elapsed.min() <= 17 * DAY:
+        names += ["SME", "SMS"]
+    if elapsed.min() > 21 * DAY and shared_edge(wall) is not None:
+        names += ["BME", "BMS"]
+    for rule in (Frequency.parse(name).rule for name in names if name):
+        step = Frequency("rule", rule=rule)
+        if rule not in ("", "B") and (step.from_axis(step.to_axis(wall)) == wall).all():
+            step = _commonest(gaps, "rule", rule)
+            if gaps.share(gaps.in_steps(step) == 1) > 0.75 and step.count in (1, 3, 6, 12):
+                return step
+    return None
+
+
+def _commonest(gaps: _Gaps, unit: Unit, rule: str = "") -> Frequency:
+    sizes = gaps.in_steps(Frequency(unit, rule=rule))
     whole = (sizes >= 1) & (sizes % 1 == 0)
     counts = pd.Series(gaps.counts[whole]).groupby(sizes[whole].astype(np.int64)).sum()
     step = int(counts.idxmax())
@@ -161,11 +183,11 @@ def _commonest(gaps: _Gaps, unit: Unit) -> Frequency:
     if (unit, step) not in _USUAL_STEPS and gaps.share(sizes % step != 0) > 0.25:
         divisor = int(np.gcd.reduce(counts.index))
         step = divisor if unit != "tick" or divisor * 4 >= counts.index[0] else step
-    return Frequency(unit, step)
+    return Frequency(unit, step, rule)
 
 
 def _origins(step: Frequency, series: np.ndarray, times: Times) -> np.ndarray:
-    ticks = ticks_for(step, times)
+    ticks = onto_working_days(ticks_for(step, times), step)
     firsts = np.flatnonzero(np.r_[True, series[1:] != series[:-1]])
     axis = step.to_axis(ticks)
     origins = axis[times.codes[firsts]]

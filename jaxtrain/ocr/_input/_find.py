@@ -30,9 +30,9 @@ _LOG = logging.getLogger("jaxtrain")
 _FORMS: Any = ("NFC", "NFD")
 
 
-def find_lines(inputs: Any, gt_suffix: str = GT_SUFFIX) -> list[Line]:
+def find_lines(inputs: Any, gt_suffix: str = GT_SUFFIX, encoding: str | None = None) -> list[Line]:
     """Return the lines of one input or several, in order. No image is opened yet."""
-    finder, lines = _Finder(gt_suffix), []
+    finder, lines = _Finder(gt_suffix, encoding), []
     for number, item in enumerate(_items(inputs), start=1):
         source, text = item if isinstance(item, tuple | list) and len(item) == 2 else (item, None)
         if not isinstance(text, str | None):
@@ -72,8 +72,9 @@ def _is_image(item: Any) -> bool:
 class _Finder:
     """Expands paths. A folder or a shell's `*` brings more than lines, and that is left out."""
 
-    def __init__(self, gt_suffix: str) -> None:
-        self._gt_suffix = gt_suffix
+    def __init__(self, gt_suffix: str, encoding: str | None) -> None:
+        self._gt_suffix, self._encoding = gt_suffix, encoding
+        self._left_out: list[str] = []
         self._open_lists: set[Path] = set()
         self._page_images: set[str] = set()
         self._described: dict[str, str] = {}  # For each page image, the file that gave its lines.
@@ -93,6 +94,12 @@ class _Finder:
     def finish(self, lines: list[Line]) -> list[Line]:
         if self._other_xml and not lines:
             raise InputError(f"{self._other_xml[0]}. Give ALTO or PAGE files, or images.")
+        if self._left_out:
+            _LOG.warning(
+                "Left out %d files that are no line image, page file or text of one: %s.",
+                len(self._left_out),
+                some(self._left_out, 3),
+            )
         if self._repeats:
             _LOG.warning("Left out files whose page was already read: %s.", some(self._repeats, 3))
         return [line for line in lines if not self._is_whole_page(line)]
@@ -108,9 +115,10 @@ class _Finder:
 
     def _on_page(self, path: Path, name: str) -> list[Line]:
         try:
-            image, lines = read_page(path, name)
+            image, lines = read_page(path, name, self._encoding)
         except OtherXmlError as error:
             self._other_xml.append(f"{name}: {error}")
+            self._left_out.append(name)
             return []
         except JaxtrainError as error:
             self._page_images |= {realpath(path.with_suffix(suffix)) for suffix in SUFFIXES}
@@ -124,7 +132,9 @@ class _Finder:
         return lines
 
     def _in_folder(self, folder: Path, name: str) -> list[Line]:
-        files = sorted(x for x in _files_below(folder) if x.suffix.lower() in (*SUFFIXES, ".xml"))
+        found = sorted(_files_below(folder))
+        files = [x for x in found if x.suffix.lower() in (*SUFFIXES, ".xml")]
+        self._left_out += map(str, _unused(found, files))
         if not files:
             raise InputError(f"{name} has no images ({', '.join(SUFFIXES)}) and no page files.")
         # Unlike a Path, this keeps `name` as it was given.
@@ -135,14 +145,14 @@ class _Finder:
         if file.resolve() in self._open_lists:
             raise InputError(f"{file} lists itself. Remove that entry.")
         self._open_lists.add(file.resolve())
-        for number, row in enumerate(read_text(file).split("\n"), start=1):
+        for number, row in enumerate(read_text(file, self._encoding).split("\n"), start=1):
             entry = row.strip().strip("\x1a")
             if len(entry) > 1 and entry[0] == entry[-1] and entry[0] in "\"'":
                 entry = entry[1:-1]
             if entry and (path := _listed(entry, file.parent)):
                 for line in self.expand(path, str(path)):
                     given = entry.rstrip("/\\") + line.name.removeprefix(str(path))
-                    yield line if line.given else line.with_(given=given)
+                    yield line.with_(given=line.given or given, read_from=(*line.read_from, file))
             elif entry and not entry.startswith("#"):
                 problem = f"does not exist (line {number} of the list {file})"
                 yield Line(str(file.parent / entry), given=entry, problem=problem)
@@ -159,6 +169,16 @@ def _files_below(folder: Path) -> Iterator[Path]:
         seen.add(real)
         folders[:] = sorted(x for x in folders if not x.startswith(".") and x != "__MACOSX")
         yield from (Path(parent, name) for name in names if not name.startswith("."))
+
+
+def _unused(found: list[Path], read: list[Path]) -> Iterator[Path]:
+    """Yield the pictures in other formats, and the transcriptions that have no image."""
+    stems = {(file.parent, file.name.partition(".")[0]) for file in read}
+    for file in found:
+        is_picture = file.suffix.lower() in Image.registered_extensions()
+        is_alone = (file.parent, file.name.partition(".")[0]) not in stems
+        if is_alone and (is_picture or file.name.lower().endswith(GT_SUFFIX)):
+            yield file
 
 
 def _listed(entry: str, folder: Path) -> Path | None:

@@ -31,6 +31,7 @@ class Line:
         source: The path of the image, which may be a whole page, or an image in memory.
         given: The name as a list of paths has it, if it came from one.
         group: Lines of one page or one transcription share this, and are never split up.
+        read_from: The lists, page file and transcription that it came from.
         pixels: Once prepared, bytes of shape (height, width, channels), or a handle to them.
         source_width: The width of the line before it was prepared.
         problem: Why the line can't be used: the kind of fault, then any details in brackets.
@@ -45,6 +46,7 @@ class Line:
     pixels: Any = None
     source_width: int = 0
     problem: str | None = None
+    read_from: tuple[Any, ...] = ()
 
     def with_(self, **changes: Any) -> "Line":
         return dataclasses.replace(self, **changes)

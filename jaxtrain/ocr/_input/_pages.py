@@ -24,8 +24,8 @@ class Page(NamedTuple):
     lines: list[Line]  # In the order of the file, each named `file#id`.
 
 
-def read_page(file: Path, name: str) -> Page:
-    root = read_xml(file, ("alto", "PcGts"))
+def read_page(file: Path, name: str, encoding: str | None = None) -> Page:
+    root = read_xml(file, ("alto", "PcGts"), encoding)
     page = root.find(".//Page")
     if page is None or len(root.findall(".//Page")) > 1:
         raise InputError("it must describe exactly one <Page>")
@@ -42,7 +42,7 @@ def read_page(file: Path, name: str) -> Page:
     for number, element in enumerate(page.iter("TextLine"), start=1):
         label = element.get("ID") or element.get("id") or number
         text = _alto_text(element) if is_alto else _page_text(element)
-        line = Line(f"{name}#{label}", image, text, group=str(image or file))
+        line = Line(f"{name}#{label}", image, text, group=str(image or file), read_from=(file,))
         try:
             polygon, baseline = _alto_points(element) if is_alto else _page_points(element)
             line = line.with_(region=Region(polygon, baseline, page_size))

@@ -1,54 +1,45 @@
 """Pairing line images with the text files beside them."""
 
-import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from jaxtrain._base import InputError, JaxtrainError, some
-from jaxtrain._text import decode, encoding_of, read_bytes
+from jaxtrain._base import InputError, JaxtrainError
+from jaxtrain._text import decode, read_bytes, warn_of_guesses
 from jaxtrain.ocr._input._line import Line
 
 GT_SUFFIX = ".gt.txt"
-_LOG = logging.getLogger("jaxtrain")
 _MISSING = "has no transcription"
 _MOST_BYTES = 100_000
 _CONTROL = re.compile("[\x00-\x08\x0e-\x1b]")
 _STAGES = (".bin", ".nrm")  # OCRopus marks binarised and normalised copies of a line with these.
 
 
-def with_texts(lines: Sequence[Line], suffix: str) -> list[Line]:
+def with_texts(lines: Sequence[Line], suffix: str, encoding: str | None = None) -> list[Line]:
     """Give each line its text, or a problem. An empty text is one: nobody has transcribed it."""
     suffix = suffix if suffix[:1] in "._-" else f".{suffix}"
-    guessed: list[Path] = []
-    paired = [_checked(_with_file(line, suffix, guessed)) for line in lines]
+    guessed: list[str] = []
+    paired = [_checked(_with_file(line, suffix, encoding, guessed)) for line in lines]
     if not any(line.group or line.text is not None for line in paired):
         _suggest_suffix(lines, suffix)
-    if guessed:
-        _LOG.warning(
-            "%d transcriptions are not Unicode, and were read as Western (Windows-1252): %s. "
-            "If they are in another script, save them as UTF-8.",
-            len(guessed),
-            some(guessed, 3),
-        )
+    warn_of_guesses(guessed)
     return paired
 
 
-def _with_file(line: Line, suffix: str, guessed: list[Path]) -> Line:
+def _with_file(line: Line, suffix: str, encoding: str | None, guessed: list[str]) -> Line:
     if line.problem or line.text is not None or line.region or not isinstance(line.source, Path):
         return line
     files = (Path(stem + x) for stem in _stems(line.source) for x in (suffix, suffix.upper()))
     file = next((file for file in files if file.is_file()), None)
     if file is None:
         return line.failing(f"{_MISSING} ({suffix})" if line.source.exists() else "does not exist")
-    line = line.with_(group=str(file))
+    line = line.with_(group=str(file), read_from=(*line.read_from, file))
     try:
         content = read_bytes(file, most=_MOST_BYTES)
-        rows = decode(content, str(file)).strip("\x1a\n").split("\n")
+        rows = decode(content, str(file), encoding, guessed).strip("\x1a\n").split("\n")
     except JaxtrainError as error:
         return line.failing(f"has an unreadable transcription ({error})")
-    guessed += [file] if encoding_of(content) == "cp1252" else []
     return line.with_(text="\n".join(row for row in rows if row.strip()))
 
 

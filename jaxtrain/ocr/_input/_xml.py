@@ -1,5 +1,6 @@
 """Parsing users' XML within limits. No entity is ever expanded or fetched."""
 
+import contextlib
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -8,7 +9,7 @@ from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
 from jaxtrain._base import InputError
-from jaxtrain._text import decode, read_bytes
+from jaxtrain._text import check_encoding, decode, read_bytes
 
 MOST_BYTES, MOST_DEPTH = 100_000_000, 100
 
@@ -17,7 +18,7 @@ class OtherXmlError(InputError):
     """The file is XML of another kind."""
 
 
-def read_xml(file: Path, roots: Collection[str]) -> Element:
+def read_xml(file: Path, roots: Collection[str], encoding: str | None = None) -> Element:
     """Return the root, which must be one of `roots`. Tags lose their namespaces."""
     builder, depth = TreeBuilder(), 0
 
@@ -56,20 +57,17 @@ def read_xml(file: Path, roots: Collection[str]) -> Element:
     parser.StartDoctypeDeclHandler, parser.CharacterDataHandler = doctype, builder.data
     parser.StartElementHandler, parser.EndElementHandler = start, end
     try:
-        parser.Parse(_text_of(file).strip("\ufeff \t\r\n\x1a"), True)
+        parser.Parse(_text_of(file, encoding).strip("\ufeff \t\r\n\x1a"), True)
     except expat.ExpatError as error:
         raise InputError(f"{error}; export it again") from None
     return builder.close()
 
 
-def _text_of(file: Path) -> str:
-    """A file that was saved again keeps its declaration, so that is the last thing to trust."""
+def _text_of(file: Path, encoding: str | None) -> str:
+    """A file that is saved again keeps its declaration, so Unicode content overrules that."""
     content = read_bytes(file, most=MOST_BYTES)
-    try:
-        return content.decode("utf-8-sig") if b"\0" not in content else decode(content, file.name)
-    except UnicodeDecodeError:
-        declared = re.match(rb"<\?xml[^>]*encoding=.([\w-]+)", content)
-    try:
-        return content.decode(declared[1].decode() if declared else "utf-8")
-    except (UnicodeError, LookupError):
-        return decode(content, file.name)
+    if declared := re.match(rb"<\?xml[^>]*encoding=.((?i:(?!utf))[\w-]+)", content):
+        with contextlib.suppress(InputError):
+            check_encoding(declared[1].decode())
+            encoding = encoding or declared[1].decode()
+    return decode(content, file.name, encoding)
