@@ -1,6 +1,5 @@
 """Flags made from the library's option classes."""
 
-import contextlib
 import dataclasses
 import functools
 import types
@@ -14,6 +13,7 @@ from jaxtrain._cli._config import read_config
 from jaxtrain._cli._output import as_indices, json_flag
 from jaxtrain._cli._programs import keep_no_programs
 from jaxtrain._parallel import connect_hosts
+from jaxtrain._text import parse_setting
 from jaxtrain._train import declaration
 
 _ONE_WAY = ("resume", "overwrite", "verbose", "full_batch", "profile")
@@ -125,17 +125,5 @@ def _as_mapping(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -
         key, equals, text = pair.partition("=")
         if not equals:
             raise click.BadParameter(f"{pair!r} must be written KEY=VALUE.")
-        mapping[key.strip().replace("-", "_")] = _value(text)
+        mapping[key.strip().replace("-", "_")] = parse_setting(text)
     return mapping
-
-
-def _value(text: str) -> Any:
-    import yaml
-
-    for parse in (int, float):  # YAML takes 1e-3 for text.
-        with contextlib.suppress(ValueError):
-            return parse(text)
-    try:
-        return yaml.safe_load(f"[{text}]" if "," in text and text[0] not in "[{" else text)
-    except yaml.YAMLError:
-        return text

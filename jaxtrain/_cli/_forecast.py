@@ -207,3 +207,17 @@ def backtest(
         click.echo(scores, err=True)
     if per_series:  # Last, so that a file that can't be written costs nothing else.
         write_table(scores.per_series, per_series)
+
+
+@forecast.command("make-task")
+@click.argument("data")
+@click.option("--out", required=True, metavar="DIR", help="The task's folder.")
+@click.option("--horizon", required=True, type=int, metavar="H", help="Steps to forecast.")
+@click.option("--windows", default=1, show_default=True, help="Horizons at the end to test on.")
+@click.option("--season", type=int, help="The lag of MASE's unit.  [default: from the frequency]")
+@option_flags(DataOptions)
+def make_task(data: str, out: str, **options: Any) -> None:
+    """Make a task for `jaxtrain benchmark` from the series in DATA."""
+    from jaxtrain import experiments
+
+    click.echo(experiments.make_task(data, out, **options))

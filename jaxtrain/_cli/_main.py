@@ -21,6 +21,7 @@ _COMMANDS = {
     "demo": "Train a forecaster and a recogniser on data that comes with jaxtrain.",
     "forecast": "Train, use and test forecasters.",
     "ocr": "Train, use and test text-line recognisers.",
+    "benchmark": "Score models on leaderboards' tasks, beside the published results.",
     "tasks": "Run lists of training tasks, on one machine or many.",
     "info": "Describe a run folder.",
 }

@@ -9,4 +9,4 @@ from jaxtrain._text._text_files import (
     warn_of_guesses,
 )
 from jaxtrain._text._unpacking import File, check_unpacked_size, read_bytes, unpacked
-from jaxtrain._text._yaml import read_yaml
+from jaxtrain._text._yaml import parse_setting, read_yaml

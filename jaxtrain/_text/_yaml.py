@@ -1,5 +1,6 @@
 """Reading users' YAML and JSON, safely."""
 
+import contextlib
 import json
 import re
 from pathlib import Path
@@ -43,6 +44,17 @@ def read_yaml(path: Path, *, as_text: bool = False, encoding: str | None = None)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         problem = str(error).replace('in "<unicode string>", ', "")
         raise InputError(f"{path} is not valid YAML or JSON: {problem}") from None
+
+
+def parse_setting(text: str) -> Any:
+    """Return the value of a `KEY=VALUE` on the command line. Commas make a list."""
+    for parse in (int, float):  # YAML takes 1e-3 for text.
+        with contextlib.suppress(ValueError):
+            return parse(text)
+    try:
+        return yaml.safe_load(f"[{text}]" if "," in text and text[0] not in "[{" else text)
+    except yaml.YAMLError:
+        return text
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,5 +1,8 @@
 """Training lists of tasks, on one machine or many, and keeping their results."""
 
+from jaxtrain.experiments._benchmark._gift_eval import TERMS
+from jaxtrain.experiments._benchmark._run import benchmark, run_benchmark
+from jaxtrain.experiments._benchmark._tasks import make_task
 from jaxtrain.experiments._experiment import (
     DEFAULT_EXPERIMENT,
     DEFAULT_ROOT,
@@ -24,9 +27,11 @@ __all__ = [
     "LocalTrainer",
     "PoolTrainer",
     "Recorder",
+    "benchmark",
     "grid",
     "join_predictions",
     "list_experiments",
+    "make_task",
     "portfolio_backtest",
     "read_tasks",
     "rolling",

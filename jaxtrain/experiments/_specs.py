@@ -35,11 +35,13 @@ BUILT_IN = {
         "recognizer": "_recognition:RecognitionModel",
         "ranker": "_ranker:Ranker",
         "joined": "_joined:Joined",
+        "benchmark-entrant": "_benchmark:Scored",
     },
     "dataset": {
         "series": "_forecasting:Series",
         "lines": "_recognition:Lines",
         "cross-section": "_cross_section:CrossSection",
+        "benchmark-task": "_benchmark:TaskData",
     },
     "reweighter": {"recency": "_reweighters:Recency", "by-value": "_reweighters:ByValue"},
     "record": {

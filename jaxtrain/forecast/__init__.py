@@ -3,13 +3,14 @@
 from jaxtrain.forecast._backtest import backtest
 from jaxtrain.forecast._cutoffs import CUTOFFS, origins_of, rolling_lengths, warn_of_absent
 from jaxtrain.forecast._forecaster import Forecaster
-from jaxtrain.forecast._frames import column_of
+from jaxtrain.forecast._frames import column_of, long_frame
+from jaxtrain.forecast._heads import normal_scores
 from jaxtrain.forecast._input._options import COVARIATE_ROLES, DataOptions
 from jaxtrain.forecast._input._read import read_panel
 from jaxtrain.forecast._input._sources import files_of, open_source
-from jaxtrain.forecast._metrics import DECILES, METRICS, SCORED_LEVELS
+from jaxtrain.forecast._metrics import DECILES, METRICS, SCORED_LEVELS, mase_units
 from jaxtrain.forecast._options import ForecastOptions
-from jaxtrain.forecast._panel import Panel, spans
+from jaxtrain.forecast._panel import Origins, Panel, spans
 from jaxtrain.forecast._predictor import MOST_PATHS, PATHS
 from jaxtrain.forecast._saved import load
 from jaxtrain.forecast._scores import Scores

@@ -299,10 +299,13 @@ class Forecaster:
             _LOG.warning("%d series have no values, so no forecast: %s.", len(empty), listing)
         return cases
 
+    def _quantiles_at(self, panel: Panel, origins: Origins, levels: Sequence[float]) -> np.ndarray:
+        cases = Cases(panel.extended(self.horizon), origins, self._recipe)
+        return self._predictor.quantiles(cases, levels)
+
     def _rolling(self, panel: Panel, origins: Origins, shown: list[float]) -> pd.DataFrame:
         levels = sorted({*shown, 0.5})
-        cases = Cases(panel.extended(self.horizon), origins, self._recipe)
-        values = quantile_columns(self._predictor.quantiles(cases, levels), levels, shown)
+        values = quantile_columns(self._quantiles_at(panel, origins, levels), levels, shown)
         actuals = {"y": panel.ahead(origins, self.horizon)}
         return step_frame(panel, origins, actuals | values, cutoff=True)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from jaxtrain._base import check_number
+from jaxtrain._base import InputError, check_number
 from jaxtrain.forecast._panel import Origins, Panel
 
 
@@ -51,3 +51,22 @@ def quantile_columns(
     """Name the median and the `shown` levels of an array whose last axis is `levels`."""
     at = dict(zip(levels, np.moveaxis(values, -1, 0), strict=True))
     return {"forecast": at[0.5]} | {column_of(level): at[level] for level in shown}
+
+
+def long_frame(panel: Panel) -> pd.DataFrame:
+    """Lay out a panel with a row a point: `unique_id`, `ds`, `y` and its covariates."""
+    series = np.repeat(np.arange(len(panel)), panel.lengths)
+    columns = {
+        "unique_id": pd.Index(panel.ids).take(series),
+        "ds": panel.clock.times(series, np.arange(len(series)) - panel.offsets[series]),
+        "y": panel.values,
+    }
+    static = {name: column.take(series) for name, column in panel.static.items()}
+    for name, column in (panel.known | panel.past | static).items():
+        if name in columns:
+            raise InputError(f"{panel.name}: a covariate can't be called {name!r} here. Rename it.")
+        if column.categories is None:
+            columns[name] = column.values
+        else:
+            columns[name] = np.array([*column.categories, None], object)[column.values]
+    return pd.DataFrame(columns)

@@ -1,6 +1,7 @@
 """Text-line recognition."""
 
 from jaxtrain.ocr._codec import Codec
+from jaxtrain.ocr._input._find import line_files
 from jaxtrain.ocr._input._transcriptions import GT_SUFFIX
 from jaxtrain.ocr._options import OcrOptions, ReadOptions, TestOptions
 from jaxtrain.ocr._predictions import Prediction

@@ -179,9 +179,12 @@ class PoolTrainer(Trainer):
 
     def retry(self) -> int:
         """Give each failed task its attempts again, and return how many those are."""
+        return self._retry(None)
+
+    def _retry(self, ids: Sequence[str] | None) -> int:
         worker = self._worker({})
         worker.reap()
-        failed = self._pool.rows(states=["failed"])
+        failed = self._pool.rows(ids, ["failed"])
         for row in failed:
             if (self.experiment.root / row.experiment / row.id).is_dir():
                 worker.recorder(row)._set_status("scheduled")

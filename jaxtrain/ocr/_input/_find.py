@@ -22,7 +22,7 @@ from jaxtrain._text import read_text
 from jaxtrain.ocr._input._images import SUFFIXES
 from jaxtrain.ocr._input._line import Line
 from jaxtrain.ocr._input._pages import read_page
-from jaxtrain.ocr._input._transcriptions import GT_SUFFIX
+from jaxtrain.ocr._input._transcriptions import GT_SUFFIX, with_texts
 from jaxtrain.ocr._input._xml import OtherXmlError
 
 _LOG = logging.getLogger("jaxtrain")
@@ -46,6 +46,13 @@ def find_lines(inputs: Any, gt_suffix: str = GT_SUFFIX, encoding: str | None = N
         else:
             raise MissingFileError(f"{source}: no such file or folder. Check the path.")
     return finder.finish(lines)
+
+
+def line_files(inputs: Any) -> list[Path]:
+    """Return the images, pages and transcriptions that these transcribed lines are read from."""
+    lines = with_texts(find_lines(inputs), GT_SUFFIX)
+    named = dict.fromkeys(x for line in lines for x in (line.source, *line.read_from))
+    return [file for file in named if isinstance(file, Path) and file.is_file()]
 
 
 def _items(inputs: Any) -> Iterable[Any]:

@@ -1,0 +1,1 @@
+"""Scoring models on the tasks of leaderboards, beside the published results."""

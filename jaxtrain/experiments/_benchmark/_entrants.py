@@ -1,0 +1,157 @@
+"""The models that a benchmark compares."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from jaxtrain._base import InputError, InputTypeError
+from jaxtrain._text import parse_setting
+from jaxtrain.experiments._benchmark._fingerprint import PYTHON, fingerprint
+from jaxtrain.experiments._tasks import as_data, located
+from jaxtrain.forecast import DataOptions, ForecastOptions, check_options
+from jaxtrain.ocr import OcrOptions, ReadOptions
+from jaxtrain.zoo import (
+    VGSL,
+    ForecastNet,
+    RecognizerNet,
+    check_network_options,
+    find_network,
+    identify_network,
+)
+
+DEFAULT, BASELINE = "default", "seasonal-naive"
+_SET_BY_THE_BENCHMARK = {"horizon", "seed", "resume", "overwrite"}
+# What each network was when this process last entered it, or first ran it.
+_FINGERPRINTS: dict[type, str] = {}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Entrant:
+    """A model with its options, for one kind of task. It is JSON data.
+
+    Attributes:
+        network: The arguments of `find_network`, or nothing for a VGSL recogniser.
+        options: Those of training.
+        reading: Those with which a recogniser is tested, such as `ngram`.
+        code: The network's fingerprint, so that an edit makes a new task.
+    """
+
+    kind: str
+    network: dict[str, str]
+    options: dict[str, Any]
+    reading: dict[str, Any]
+    code: str
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.network == {"model": BASELINE} and not self.options
+
+    def training_options(self) -> dict[str, Any]:
+        """Raises if this process has another version of the network than the one entered."""
+        if not self.network:
+            return dict(self.options)
+        network = find_network(**self.network)
+        if network not in _FINGERPRINTS:
+            _FINGERPRINTS[network] = fingerprint(network)
+        if self.code.startswith(PYTHON) and self.code != _FINGERPRINTS[network]:
+            raise InputError(
+                f"{self.network['model']} has been edited since this task was added. "
+                "Run the benchmark again."
+            )
+        return {
+            "model": network if "path" in self.network else self.network["model"],
+            **self.options,
+        }
+
+
+def enter(model: Any, kinds: set[str]) -> tuple[str, list[Entrant]]:
+    """Return a model's label, and an entrant for each of these kinds of task that it can do."""
+    label, model, options = _parts_of(model)
+    with located(f"The model {label!r}"):
+        if fixed := set(options) & _SET_BY_THE_BENCHMARK:
+            raise InputError(f"leave out {min(fixed)}, which the benchmark sets.")
+        options = as_data(options)
+        if model == DEFAULT:
+            entrants = (
+                [_forecaster(ForecastOptions.model, options)] if "forecasting" in kinds else []
+            )
+            return label, entrants + (
+                [_recogniser(None, options)] if "recognition" in kinds else []
+            )
+        if isinstance(model, str) and (model == "kraken" or model.startswith("[")):
+            entrant = _recogniser(None, options | {"spec": model})
+        elif _reads_lines(find_network(model), kinds):
+            entrant = _recogniser(model, options)
+        else:
+            entrant = _forecaster(model, options)
+        if entrant.kind not in kinds:
+            raise InputError(f"it is for {entrant.kind}, and no task is. Leave it out, or add one.")
+        return label, [entrant]
+
+
+def _reads_lines(network: type, kinds: set[str]) -> bool:
+    """A plain Flax module may be either kind of network."""
+    is_plain = not issubclass(network, ForecastNet | RecognizerNet)
+    return "forecasting" not in kinds if is_plain else issubclass(network, RecognizerNet)
+
+
+def _parts_of(model: Any) -> tuple[str, Any, dict[str, Any]]:
+    if isinstance(model, str):
+        name, *pairs = re.split(r"\s+(?=[\w-]+=)", model.strip())
+        settings = (pair.partition("=") for pair in pairs)
+        options = {key.replace("-", "_"): parse_setting(text) for key, _, text in settings}
+        return str(options.pop("name", model.strip())), name, options
+    options = dict(model) if isinstance(model, Mapping) else {"model": model}
+    model, label = options.pop("model", DEFAULT), options.pop("name", None)
+    if not isinstance(model, str | type):
+        raise InputTypeError(f"A model is a name, a class or a dict; got {model!r:.60}.")
+    words = [getattr(model, "__name__", model), *(f"{key}={x}" for key, x in options.items())]
+    return str(label or " ".join(words)), model, options
+
+
+def _forecaster(model: Any, options: dict[str, Any]) -> Entrant:
+    if misplaced := set(options) & set(vars(DataOptions())):
+        raise InputError(f"{min(misplaced)} says how to read the data, which is up to the task.")
+    options = _with_model_options(options, ForecastOptions)
+    check_options({"horizon": 1, "model": model, **options}, None)
+    return _entrant("forecasting", model, options, {})
+
+
+def _recogniser(model: Any, options: dict[str, Any]) -> Entrant:
+    reading = {
+        key: options[key] for key in options if key in _names(ReadOptions) - _names(OcrOptions)
+    }
+    options = {key: options[key] for key in options if key not in reading}
+    ReadOptions.from_keywords(reading)
+    if model is not None:
+        options = _with_model_options(options, OcrOptions)
+        check_network_options(find_network(model), options.get("model_options", {}))
+    OcrOptions.from_keywords({"model": model, **options}).check(None)
+    return _entrant("recognition", model, options, reading)
+
+
+def _entrant(kind: str, model: Any, options: dict[str, Any], reading: dict[str, Any]) -> Entrant:
+    if model is None:
+        return Entrant(
+            kind=kind, network={}, options=options, reading=reading, code=fingerprint(VGSL)
+        )
+    network, arguments = find_network(model), identify_network(model)
+    if "<locals>" in arguments["model"]:
+        raise InputError(
+            "a class inside a function can't be found by its name. Define it at the top level, or "
+            "give it one with @jt.zoo.register."
+        )
+    code = _FINGERPRINTS[network] = fingerprint(network)
+    return Entrant(kind=kind, network=arguments, options=options, reading=reading, code=code)
+
+
+def _with_model_options(options: dict[str, Any], training: type) -> dict[str, Any]:
+    """What is not an option of training is an argument of the network."""
+    own = {key: x for key, x in options.items() if key not in _names(training)}
+    rest = {key: x for key, x in options.items() if key not in own}
+    return rest | {"model_options": rest.get("model_options", {}) | own} if own else rest
+
+
+def _names(options: type) -> set[str]:
+    return {field.name for field in dataclasses.fields(options)}

@@ -1,0 +1,215 @@
+"""A benchmark's results as text, Markdown, LaTeX, CSV and a plot."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jaxtrain._base import new_figure, saved, write_whole, writing
+from jaxtrain._tables import write_table
+from jaxtrain.experiments._benchmark import _gift_eval
+from jaxtrain.experiments._benchmark._boards import GIFT_EVAL
+from jaxtrain.experiments._benchmark._summary import (
+    METRICS,
+    NAMES,
+    Comparison,
+    Mean,
+    Standing,
+    comparisons,
+    standings,
+)
+from jaxtrain.experiments._benchmark._tasks import BenchmarkTask
+
+FILES = ("results.csv", "table.csv", "table.md", "table.tex", "table.png")
+_METHODS = {
+    "forecasting": "geometric means relative to seasonal naive",
+    "recognition": "mean error rates",
+}
+_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "–": "--"}
+_LATEX |= {mark: f"\\{mark}" for mark in "&%$#_{}"} | {"[": "{[}", "]": "{]}", "*": "{*}"}
+
+
+class _Section(NamedTuple):
+    title: str
+    rows: list[list[str]]  # The first is the header.
+    notes: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """`results` has a row a task, model and seed, and `published` a row a task and model."""
+
+    tasks: Sequence[BenchmarkTask]
+    results: pd.DataFrame
+    published: pd.DataFrame
+
+    def comparisons(self) -> list[Comparison]:
+        return comparisons(self.tasks, self.results, self.published)
+
+    def summary(self) -> list[dict[str, Any]]:
+        """Return a record for each trained model, over all of its tasks."""
+        records: dict[str, dict[str, Any]] = {x: {"model": x} for x in self.results["model"]}
+        for kind, names in self._names_by_kind():
+            for standing in standings(kind, names, self.results, self.published[:0]):
+                records[standing.model] |= _record(kind, standing)
+        return list(records.values())
+
+    def __str__(self) -> str:
+        return "\n\n".join(map(_as_text, self._sections()))
+
+    def write(self, folder: Path) -> None:
+        results, table, markdown, latex, plot = (folder / name for name in FILES)
+        found = self.comparisons()
+        records = [
+            {"tasks": each.title, "model": x.model, "published": x.is_published}
+            | _record(each.kind, x)
+            for each in found
+            for x in each.standings
+        ]
+        write_table(self.results, results)
+        write_table(pd.DataFrame(records), table)
+        for file, form in ((markdown, _as_markdown), (latex, _as_latex)):
+            write_whole(
+                file, "\n\n".join(map(form, self._sections())).encode() + b"\n", shared=True
+            )
+        saved(_plot(found), plot)
+
+    def write_for_gift_eval(self, folder: Path) -> None:
+        """Write each model's means over the seeds, unless it has failed on one of those tasks."""
+        names = {x.name: x.board_name or x.name for x in self.tasks if x.board == GIFT_EVAL}
+        rows = self.results[self.results["task"].isin(names)]
+        for number, (model, own) in enumerate(rows.groupby("model", sort=False), start=1):
+            name = re.sub(r"[^\w=.-]+", "_", str(model)).lstrip(".")[:100] or str(number)
+            file = folder / GIFT_EVAL / name / "all_results.csv"
+            with writing(file):
+                file.unlink(missing_ok=True)
+                if own["error"].isna().all():
+                    file.parent.mkdir(parents=True, exist_ok=True)
+                    scores = own.groupby("task").mean(numeric_only=True).rename(names)
+                    write_table(_gift_eval.results_file(str(model), scores), file)
+
+    def _names_by_kind(self) -> Iterator[tuple[str, list[str]]]:
+        for kind in METRICS:
+            if names := [task.name for task in self.tasks if task.kind == kind]:
+                yield kind, names
+
+    def _sections(self) -> Iterator[_Section]:
+        for kind, names in self._names_by_kind():
+            if len(names) > 1:
+                yield self._by_task(kind, names)
+        for comparison in self.comparisons():
+            yield _overall(comparison, self.results["seed"].nunique())
+
+    def _by_task(self, kind: str, names: list[str]) -> _Section:
+        metrics = METRICS[kind]
+        models = list(self.results.loc[self.results["task"].isin(names), "model"].unique())
+        rows = [["Task", *models, "Best published"]]
+        for name in names:
+            found = standings(kind, [name], self.results, self.published)
+            own = {x.model: _cell(x, metrics) for x in found if not x.is_published}
+            best = [f"{_cell(x, metrics)} {x.model}" for x in found if x.is_published]
+            rows.append([name, *(own[model] for model in models), *(best[:1] or [""])])
+        if not any(row[-1] for row in rows[1:]):
+            rows = [row[:-1] for row in rows]
+        shown = ", ".join(NAMES[metric] for metric in metrics)
+        if kind == "forecasting":
+            shown += " relative to seasonal naive, and the 80% band's coverage"
+        return _Section(f"Each task: {shown}", rows, [])
+
+
+def _overall(comparison: Comparison, seeds: int) -> _Section:
+    metrics = METRICS[comparison.kind]
+    rows = [["Model", *(NAMES[x] for x in metrics), "Coverage", "Seconds", "Parameters"]]
+    for standing in comparison.standings:
+        scores = [_with_range(metric, standing.means[metric]) for metric in metrics]
+        if standing.failed:
+            scores = [f"failed on {standing.failed}"] * len(metrics)
+        label = f"{standing.model} (published)" if standing.is_published else standing.model
+        sizes = [_number(x, ",.0f") for x in (standing.seconds, standing.parameters)]
+        rows.append([label, *scores, _number(standing.coverage, ".0%"), *sizes])
+    if comparison.kind == "recognition":
+        rows = [row[:3] + row[4:] for row in rows]
+    notes = list(comparison.close_calls())
+    if seeds == 1:
+        notes = ["With one seed, the spread is unknown, and a small difference may be chance."]
+    ranges = f", with their range over {seeds} seeds" if seeds > 1 else ""
+    return _Section(f"{comparison.title}: {_METHODS[comparison.kind]}{ranges}", rows, notes)
+
+
+def _record(kind: str, standing: Standing) -> dict[str, Any]:
+    record: dict[str, Any] = {}
+    for metric, mean in standing.means.items():
+        key = f"relative_{metric}" if kind == "forecasting" else metric
+        record |= {key: mean.value, f"{key}_spread": mean.spread}
+    names = ("coverage", "seconds", "parameters", "failed")
+    return record | {name: getattr(standing, name) for name in names}
+
+
+def _cell(standing: Standing, metrics: Sequence[str]) -> str:
+    if standing.failed:
+        return "failed"
+    scores = [_score(metric, standing.means[metric].value) or "-" for metric in metrics]
+    return " ".join([*scores, _number(standing.coverage, ".0%")]).strip()
+
+
+def _with_range(metric: str, mean: Mean) -> str:
+    value, lowest, highest = (_score(metric, x) for x in mean)
+    return f"{value} ({lowest}–{highest})" if mean.spread > 0 else value
+
+
+def _score(metric: str, value: float) -> str:
+    return _number(value, ".2%" if metric in METRICS["recognition"] else ".3f")
+
+
+def _number(value: float, form: str) -> str:
+    return "" if np.isnan(value) else format(value, form)
+
+
+def _as_text(section: _Section) -> str:
+    widths = [max(map(len, column)) for column in zip(*section.rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in section.rows]
+    return "\n".join([section.title, *lines, *section.notes])
+
+
+def _as_markdown(section: _Section) -> str:
+    def escaped(text: str) -> str:
+        return re.sub(r"[\\|<>&*`\[\]$~]|\b_|_\b", r"\\\g<0>", " ".join(text.split()))
+
+    header, *rows = (f"| {' | '.join(map(escaped, row))} |" for row in section.rows)
+    table = "\n".join([header, "|---" * len(section.rows[0]) + "|", *rows])
+    return "\n\n".join([f"**{escaped(section.title)}**", table, *map(escaped, section.notes)])
+
+
+def _as_latex(section: _Section) -> str:
+    def escaped(text: str) -> str:
+        return text.translate(str.maketrans(_LATEX))
+
+    header, *rows = (" & ".join(map(escaped, row)) + r" \\" for row in section.rows)
+    caption = escaped(" ".join([f"{section.title}.", *section.notes]))
+    columns = "l" + "r" * (len(section.rows[0]) - 1)
+    start = [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
+    table = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *rows, r"\hline"]
+    return "\n".join([*start, *table, r"\end{tabular}", r"\end{table}"])
+
+
+def _plot(found: Sequence[Comparison]) -> Any:
+    heights = [len(comparison.standings) + 3 for comparison in found]
+    figure = new_figure(10, 0.25 * sum(heights) + 0.5)
+    grid = figure.subplots(len(found), 2, squeeze=False, sharey="row", height_ratios=heights)
+    for row, comparison in zip(grid, found, strict=True):
+        shown = comparison.standings[::-1]
+        colours = ["0.7" if x.is_published else "C0" for x in shown]
+        labels = [x.model + " (failed)" * bool(x.failed) for x in shown]
+        for axes, metric in zip(row, METRICS[comparison.kind], strict=True):
+            value, lowest, highest = np.array([x.means[metric] for x in shown]).T
+            ranges = np.nan_to_num(np.abs([value - lowest, highest - value]))
+            axes.barh(range(len(shown)), np.nan_to_num(value), xerr=ranges, color=colours)
+            axes.set_yticks(range(len(shown)), labels, parse_math=False)
+            relative = " relative to seasonal naive" * (comparison.kind == "forecasting")
+            axes.set_title(f"{comparison.title}: {NAMES[metric]}{relative}", fontsize=10)
+    return figure

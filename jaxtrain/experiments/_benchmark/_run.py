@@ -1,0 +1,168 @@
+"""Running a benchmark through the pool."""
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxtrain._base import (
+    InputError,
+    PathLike,
+    check_choice,
+    check_limit,
+    check_not_an_input,
+    local_path,
+)
+from jaxtrain._version import __version__
+from jaxtrain.experiments._benchmark import _gift_eval
+from jaxtrain.experiments._benchmark._entrants import Entrant, enter
+from jaxtrain.experiments._benchmark._published import published_files, read_published
+from jaxtrain.experiments._benchmark._report import FILES, Report
+from jaxtrain.experiments._benchmark._tasks import BenchmarkTask, checksum_of, find_tasks
+from jaxtrain.experiments._pool._trainer import PoolTrainer
+from jaxtrain.experiments._recorder import Recorder
+from jaxtrain.experiments._trainer import gist
+
+EXPERIMENT = "recorders"
+_MOST_SEEDS = 1000
+_LEASE = 30.0  # How long a benchmark that was killed waits for the task that it was in.
+_SCORES = {"forecasting": ["mase", "wql", "coverage"], "recognition": ["cer", "wer"]}
+_NAIVE = ["naive_mase", "naive_wql"]
+
+
+def benchmark(
+    tasks: Any, models: Any, seeds: int = 1, workdir: PathLike | None = None, **settings: Any
+) -> pd.DataFrame:
+    """Train each model on each task, and score it as the task's leaderboard does.
+
+    Args:
+        tasks: A task's folder, a folder of them, or a list of those.
+        models: One model or a list. Each is a network's name or class, text such as
+            `"nbeats width=128 epochs=10"`, or a dict such as `{"model": Net, "epochs": 10}`.
+        seeds: How many runs of each, with seeds from 0.
+        workdir: Keeps the runs, so that a later call does only what is missing. It also gets the
+            tables, with the published results, and a plot.
+        **settings: `validation`, `term` and `published`, as on the command line, and those of
+            `PoolTrainer`, such as `workers`, `url` and `progress`.
+
+    Returns:
+        A row for each task, model and seed, with `mase`, `wql` and `coverage`, or `cer` and `wer`.
+        `run` is its run folder. A run that failed has no scores, and says why in `error`.
+
+    Examples:
+        >>> sales = np.tile([10.0, 20.0, 30.0, 40.0], 16) + np.arange(64)
+        >>> task = jt.experiments.make_task(sales, "tasks/sales", horizon=4, season=4)
+        >>> results = jt.experiments.benchmark(task, ["seasonal-naive"], progress=False)
+        >>> results[["task", "model", "seed", "mase"]]
+            task           model  seed  mase
+        0  sales  seasonal-naive     0   1.0
+    """
+    return run_benchmark(tasks, models, seeds, workdir, **settings).results
+
+
+def run_benchmark(
+    tasks: Any,
+    models: Any,
+    seeds: int,
+    workdir: PathLike | None,
+    *,
+    validation: bool = False,
+    term: str | None = None,
+    published: Any = (),
+    **settings: Any,
+) -> Report:
+    check_limit("seeds", seeds, _MOST_SEEDS)
+    folders = [local_path(path) for path in _as_list(tasks)]
+    found = _of_term(find_tasks(folders), term)
+    files = [*map(local_path, _as_list(published)), *published_files(found, folders)]
+    # Published results are for the test windows.
+    others = read_published([] if validation else files, found)
+    jobs = _jobs(found, _entrants(_as_list(models), found), seeds, validation)
+    with contextlib.ExitStack() as stack:
+        if workdir is None:
+            root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        else:
+            root = local_path(workdir)
+            for name in FILES:
+                check_not_an_input(root / name, files)
+        pool = PoolTrainer(EXPERIMENT, root, **{"lease": _LEASE} | settings)
+        stack.callback(pool._pool.database.close)
+        pool._retry([recorder.id for recorder in pool.add(list(jobs.values()))])
+        recorders = pool.train(list(jobs.values()))
+        results = _frame(dict(zip(jobs, recorders, strict=True)), {task.kind for task in found})
+    report = Report(found, results.assign(run=None) if workdir is None else results, others)
+    if workdir is not None:
+        report.write(root)
+        if not validation:
+            report.write_for_gift_eval(root)
+    return report
+
+
+def _as_list(given: Any) -> list[Any]:
+    return [given] if isinstance(given, str | os.PathLike | Mapping | type) else list(given)
+
+
+def _of_term(tasks: list[BenchmarkTask], term: str | None) -> list[BenchmarkTask]:
+    if term is not None:
+        check_choice("term", term, _gift_eval.TERMS)
+        tasks = [task for task in tasks if (task.board_name or "").endswith(f"/{term}")]
+    if not tasks:
+        raise InputError("There are no tasks. Give a folder of some, or another --term.")
+    return tasks
+
+
+def _entrants(models: list[Any], tasks: list[BenchmarkTask]) -> dict[str, list[Entrant]]:
+    entered: dict[str, list[Entrant]] = {}
+    for model in models:
+        label, entrants = enter(model, {task.kind for task in tasks})
+        if entered.setdefault(label, entrants) != entrants:
+            raise InputError(f"Two models are called {label!r}. Give one another name=.")
+    kinds = {entrant.kind for entrants in entered.values() for entrant in entrants}
+    if left := [task for task in tasks if task.kind not in kinds]:
+        raise InputError(
+            f"{left[0].folder} is a {left[0].kind} task, and no model is for that. "
+            "Add one, such as `default`, or leave the task out."
+        )
+    return entered
+
+
+def _jobs(
+    tasks: list[BenchmarkTask], entered: dict[str, list[Entrant]], seeds: int, validation: bool
+) -> dict[tuple[str, str, int], dict[str, Any]]:
+    """Return the pool's task for each task, model and seed."""
+    jobs = {}
+    for task in tasks:
+        data = dataclasses.asdict(task)
+        data |= {"kind": task.kind, "checksum": checksum_of(task), "validation": validation}
+        own = {label: x for label, each in entered.items() for x in each if x.kind == task.kind}
+        for label, entrant in own.items():
+            for seed in range(seeds):
+                model = dataclasses.asdict(entrant)
+                model |= {"seed": 0 if entrant.is_baseline else seed, "version": __version__}
+                jobs[task.name, label, seed] = {
+                    "name": f"{task.name}, {label}, seed {seed}",
+                    "model": {"class": "benchmark-entrant", "kwargs": model},
+                    "dataset": {"class": "benchmark-task", "kwargs": data},
+                }
+    return jobs
+
+
+def _frame(recorders: dict[tuple[str, str, int], Recorder], kinds: set[str]) -> pd.DataFrame:
+    figures = [name for kind in sorted(kinds) for name in _SCORES[kind]] + ["seconds", "parameters"]
+    if "forecasting" in kinds:
+        figures = list(dict.fromkeys([*figures, *_NAIVE, *_gift_eval.COLUMNS.values()]))
+    rows = []
+    for (task, model, seed), recorder in recorders.items():
+        is_done = recorder.status == "finished"
+        metrics = recorder.metrics if is_done else {}
+        row = {"task": task, "model": model, "seed": seed}
+        row |= {name: np.nan if metrics.get(name) is None else metrics[name] for name in figures}
+        error = None if is_done else gist(recorder.error or "It did not finish.")
+        rows.append(row | {"error": error, "run": str(recorder.workdir)})
+    return pd.DataFrame(rows)

@@ -1,0 +1,217 @@
+"""A benchmark's tasks, which are folders."""
+
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxtrain._base import (
+    LOG,
+    InputError,
+    MissingFileError,
+    OccupiedError,
+    PathLike,
+    check_choice,
+    check_count,
+    local_path,
+    some,
+    write_whole,
+    writing,
+)
+from jaxtrain._tables import write_table
+from jaxtrain._text import read_yaml
+from jaxtrain.experiments._benchmark import _gift_eval
+from jaxtrain.experiments._benchmark._boards import BOARDS, GIFT_EVAL
+from jaxtrain.experiments._tasks import located
+from jaxtrain.forecast import COVARIATE_ROLES, DataOptions, Origins, Panel, long_frame, read_panel
+from jaxtrain.ocr import line_files
+
+DESCRIPTION, SERIES = "task.json", "series.parquet"
+LISTS = ("train.txt", "val.txt", "test.txt")
+_DEEPEST = 3  # A folder of folders of GIFT-Eval's sets, each with a folder a frequency.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ForecastTask:
+    """The last `windows` horizons of each series are to be forecast.
+
+    Attributes:
+        board: Whose way of scoring applies. A task of the user's own is scored as on GIFT-Eval.
+        board_name: What the board calls the task.
+        season: The lag of seasonal naive, and of MASE's unit.
+        columns: The `DataOptions` with which the series are read.
+    """
+
+    kind = "forecasting"
+
+    name: str
+    folder: Path
+    horizon: int
+    windows: int
+    season: int
+    board: str | None = None
+    board_name: str | None = None
+    columns: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name in ("horizon", "windows", "season"):
+            check_count(name, getattr(self, name))
+        if self.board is not None:
+            check_choice("board", self.board, BOARDS)
+        DataOptions.from_keywords(self.columns)
+
+    def files(self) -> list[Path]:
+        if (self.folder / DESCRIPTION).is_file():
+            return [self.folder / SERIES]
+        return _gift_eval.files_in(self.folder)
+
+    def read(self) -> Panel:
+        is_table = (self.folder / DESCRIPTION).is_file()
+        source = self.folder / SERIES if is_table else _gift_eval.read_set(self.folder)
+        panel = read_panel(source, DataOptions.from_keywords(self.columns))
+        return dataclasses.replace(panel, name=self.name)
+
+    def before_test(self, panel: Panel) -> Panel:
+        """Cut off the test windows."""
+        if (tested := self.horizon * self.windows) >= panel.lengths.max():
+            raise InputError(
+                f"{self.name}: {self.windows} windows take up {tested} points, but the longest "
+                f"series has {panel.lengths.max()}. Give fewer windows, or a shorter horizon."
+            )
+        return panel.head(panel.lengths - tested)
+
+    def origins(self, panel: Panel) -> Origins:
+        """Return the test windows that have a value before them, series by series."""
+        series = np.repeat(np.arange(len(panel)), self.windows)
+        positions = panel.lengths[:, None] - self.horizon * np.arange(self.windows, 0, -1)
+        every = Origins(series, np.maximum(positions.ravel(), 0))
+        kept = ~np.isnan(panel.last_values(every))
+        return Origins(series[kept], every.positions[kept])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RecognitionTask:
+    """Three lists of transcribed lines."""
+
+    kind = "recognition"
+    board = board_name = None
+
+    name: str
+    folder: Path
+
+    def files(self) -> list[Path]:
+        lists = [self.folder / name for name in LISTS]
+        return [*lists, *(file for each in lists for file in line_files(each))]
+
+
+BenchmarkTask = ForecastTask | RecognitionTask
+
+
+def checksum_of(task: BenchmarkTask) -> str:
+    digest = hashlib.sha256()
+    for file in task.files():
+        with file.open("rb") as stream:
+            digest.update(hashlib.file_digest(stream, "sha256").digest())
+    return digest.hexdigest()[:16]
+
+
+def find_tasks(paths: list[Path]) -> list[BenchmarkTask]:
+    """Return the tasks in these folders, each of which is a task or holds some."""
+    found: dict[str, BenchmarkTask] = {}
+    for path in paths:
+        if not path.is_dir():
+            raise MissingFileError(f"{path} is not a folder. Give a task's folder, or one of them.")
+        if not (tasks := _tasks_below(path.resolve(), _DEEPEST)):
+            raise InputError(
+                f"{path} has no tasks. A task is a folder with {DESCRIPTION} and {SERIES}, or with "
+                f"{', '.join(LISTS)}. `jaxtrain forecast make-task` makes one from a table."
+            )
+        for task in tasks:
+            if (other := found.setdefault(task.name, task)).folder != task.folder:
+                raise InputError(
+                    f"{other.folder} and {task.folder} are both called {task.name}. Rename one."
+                )
+    return list(found.values())
+
+
+def _tasks_below(folder: Path, depth: int) -> list[BenchmarkTask]:
+    if (folder / DESCRIPTION).is_file():
+        return [_described_in(folder)]
+    if all((folder / name).is_file() for name in LISTS):
+        return [RecognitionTask(name=folder.name, folder=folder)]
+    if _gift_eval.is_set(folder):
+        return [
+            ForecastTask(folder=folder, name=terms["board_name"], board=GIFT_EVAL, **terms)
+            for terms in _gift_eval.terms_of(folder)
+        ]
+    inner = sorted(folder.glob("[!.]*/")) if depth else []
+    found = {each.name: _tasks_below(each, depth - 1) for each in inner}
+    if any(found.values()) and (others := [name for name, tasks in found.items() if not tasks]):
+        LOG.warning(f"These folders of {folder} have no task, and are left out: {some(others)}.")
+    return [task for tasks in found.values() for task in tasks]
+
+
+def _described_in(folder: Path) -> ForecastTask:
+    if not (folder / SERIES).is_file():
+        raise MissingFileError(f"{folder} has {DESCRIPTION}, but no {SERIES}. Put it back.")
+    facts = read_yaml(folder / DESCRIPTION)
+    with located(str(folder / DESCRIPTION)):
+        if not isinstance(facts, dict) or "horizon" not in facts:
+            raise InputError('give at least the horizon, as in {"horizon": 12, "season": 12}.')
+        columns = {role: facts.get(f"{role}_covariates") for role in COVARIATE_ROLES}
+        columns |= {key: facts.get(key) for key in ("freq", "categorical")}
+        return ForecastTask(
+            name=folder.name,
+            folder=folder,
+            horizon=facts["horizon"],
+            windows=facts.get("windows", 1),
+            season=facts.get("season", 1),
+            board=facts.get("board"),
+            board_name=facts.get("board_name"),
+            columns={key: value for key, value in columns.items() if value},
+        )
+
+
+def make_task(
+    data: Any,
+    folder: PathLike,
+    *,
+    horizon: int,
+    windows: int = 1,
+    season: int | None = None,
+    **columns: Any,
+) -> Path:
+    """Write a forecasting task for `benchmark`, and return its folder.
+
+    Args:
+        data: The whole series, as for `jt.forecast.train`.
+        folder: Gets `task.json` and `series.parquet`. Its name is the task's.
+        horizon: Steps to forecast.
+        windows: This many horizons at the end of each series are the test.
+        season: The lag of seasonal naive, and of MASE's unit. By default, from the frequency.
+        **columns: How to read `data`, such as `id`, `time`, `target` and `known`.
+
+    Examples:
+        >>> sales = np.tile([10.0, 20.0, 30.0, 40.0], 16)
+        >>> task = jt.experiments.make_task(sales, "tasks/sales", horizon=4, windows=2, season=4)
+        >>> sorted(file.name for file in task.iterdir())
+        ['series.parquet', 'task.json']
+    """
+    path = local_path(folder)
+    if taken := [path / name for name in (DESCRIPTION, SERIES) if (path / name).exists()]:
+        raise OccupiedError(f"{taken[0]} exists. Remove it, or choose another folder.")
+    panel = read_panel(data, DataOptions.from_keywords(columns))
+    sizes = {"horizon": horizon, "windows": windows}
+    sizes["season"] = panel.clock.season if season is None else season
+    ForecastTask(name=panel.name, folder=path, **sizes).before_test(panel)  # type: ignore[arg-type]
+    facts = {**sizes, "freq": panel.clock.freq, "categorical": panel.schema["categorical"]}
+    facts |= {f"{role}_covariates": list(getattr(panel, role)) for role in COVARIATE_ROLES}
+    frame = long_frame(panel)
+    with writing(path):
+        path.mkdir(parents=True, exist_ok=True)
+    write_table(frame, path / SERIES)
+    write_whole(path / DESCRIPTION, json.dumps(facts, indent=2, ensure_ascii=False).encode())
+    return path

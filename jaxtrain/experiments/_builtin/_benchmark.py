@@ -1,0 +1,104 @@
+"""What the pool runs for one task, model and seed of a benchmark."""
+
+import dataclasses
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxtrain import ocr
+from jaxtrain._base import DivergedError, InputError
+from jaxtrain._model import Model
+from jaxtrain.experiments._benchmark import _boards
+from jaxtrain.experiments._benchmark._entrants import Entrant
+from jaxtrain.experiments._benchmark._tasks import (
+    LISTS,
+    BenchmarkTask,
+    ForecastTask,
+    RecognitionTask,
+    checksum_of,
+)
+from jaxtrain.forecast import COVARIATE_ROLES, SCORED_LEVELS, Panel, check_options, train_on
+from jaxtrain.zoo import find_network, trait
+
+_QUIETLY = {"progress": False, "resume": True}
+
+
+class TaskData:
+    """The dataset `benchmark-task`.
+
+    Args:
+        kind: "forecasting" or "recognition".
+        checksum: Of the task's files, so that other data makes a new task.
+        validation: Leave the test data out, and score what comes before it.
+        **fields: Those of the task.
+    """
+
+    def __init__(self, kind: str, checksum: str, validation: bool, **fields: Any) -> None:
+        made = ForecastTask if kind == ForecastTask.kind else RecognitionTask
+        self.task: BenchmarkTask = made(**fields | {"folder": Path(fields["folder"])})
+        self.checksum, self.validation = checksum, validation
+
+
+class Scored:
+    """The model `benchmark-entrant`. Fitting it also scores it.
+
+    Args:
+        seed: Seeds the training.
+        version: jaxtrain's, so that an upgrade makes a new task.
+        **entrant: The fields of an `Entrant`.
+    """
+
+    def __init__(self, seed: int, version: str, **entrant: Any) -> None:
+        self.seed, self.entrant = seed, Entrant(**entrant)
+        self.fit_metrics: dict[str, float] = {}
+
+    def fit(self, dataset: TaskData, *, workdir: Path, reweighter: None = None) -> None:
+        task = dataset.task
+        if checksum_of(task) != dataset.checksum:
+            raise InputError(f"{task.folder} has changed since. Run the benchmark again.")
+        options = _QUIETLY | self.entrant.training_options() | {"seed": self.seed}
+        started = time.perf_counter()
+        if isinstance(task, ForecastTask):
+            panel = task.before_test(task.read()) if dataset.validation else task.read()
+            self.fit_metrics = self._forecast(task, panel, options, workdir)
+        else:
+            train, valid, test = (task.folder / name for name in LISTS)
+            recognizer = ocr.train(train, valid=valid, workdir=workdir, **options)
+            report = recognizer.test(valid if dataset.validation else test, **self.entrant.reading)
+            self.fit_metrics = {"cer": report["cer"], "wer": report["wer"]}
+            self.fit_metrics["parameters"] = _count_parameters(recognizer.model)
+        self.fit_metrics["seconds"] = time.perf_counter() - started
+
+    def _forecast(
+        self, task: ForecastTask, panel: Panel, options: dict[str, Any], workdir: Path
+    ) -> dict[str, float]:
+        training, origins = task.before_test(panel), task.origins(panel)
+        naive = _boards.seasonal_naive(task.board, panel, origins, task.horizon, task.season)
+        baseline = _boards.score(task.board, panel, origins, task.season, naive)
+        scores, parameters = baseline, 0
+        if not self.entrant.is_baseline:
+            usable = trait(find_network(options["model"]), "covariates")
+            unused: Any = {role: {} for role in COVARIATE_ROLES if role not in usable}
+            training = dataclasses.replace(training, **unused)
+            if panel.clock.season == 1 < task.season:  # Otherwise the model finds its own.
+                options = {"season": task.season} | options
+            chosen = check_options(options | {"horizon": task.horizon}, workdir)
+            forecaster = train_on(training, chosen, workdir)
+            quantiles = forecaster._quantiles_at(panel, origins, SCORED_LEVELS)
+            if not np.isfinite(quantiles).all():  # They would drop out of the means.
+                raise DivergedError(f"Some forecasts for {task.name} are not finite.")
+            scores = _boards.score(task.board, panel, origins, task.season, quantiles)
+            parameters = _count_parameters(forecaster.model)
+        naive_scores = {f"naive_{name}": baseline[name] for name in ("mase", "wql")}
+        return {**scores, **naive_scores, "parameters": parameters}
+
+    def predict(self, dataset: TaskData) -> None:
+        raise InputError("A benchmark keeps scores. To predict, load the run in its recorder.")
+
+
+def _count_parameters(model: Model) -> int:
+    return sum(x.size for x in jax.tree.leaves(nnx.state(model.module, nnx.Param)))
