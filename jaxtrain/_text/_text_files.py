@@ -42,9 +42,12 @@ def decode(
 
 def unicode_form(content: bytes) -> str | None:
     """Return the Unicode encoding that `content` is in, if it is in one."""
+    # DOS's end of a file would make a short text look binary. And chardet would take the last
+    # byte of a Western "café" for UTF-8 that was cut short, unless something follows it.
+    sample = content.rstrip(b"\x1a") + content[:4]
     return chardet.detect(
-        content.rstrip(b"\x1a"),  # DOS's end of a file would make a short text look binary.
-        max_bytes=len(content) + 1,
+        sample,
+        max_bytes=len(sample) + 1,
         include_encodings=_UNICODE,
         no_match_encoding=None,
         compat_names=False,

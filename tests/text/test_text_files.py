@@ -36,6 +36,13 @@ def test_text_that_is_not_unicode_gets_a_note_unless_its_encoding_is_named(tmp_p
     assert "t: not Unicode" in note and "Windows-1252" in note and "--encoding" in note
 
 
+@pytest.mark.parametrize("text", ["café", "voilà", "zu Fuß"])
+@pytest.mark.parametrize("named", [None, "cp1252"])
+def test_western_text_may_end_in_its_only_accent(tmp_path, text, named):
+    (tmp_path / "t").write_bytes(text.encode("cp1252"))
+    assert read_text(tmp_path / "t", named) == text
+
+
 def test_damaged_utf8_is_named_with_its_line_once_it_is_said_to_be_utf8(tmp_path):
     (tmp_path / "t").write_bytes(TEXT.encode() + b"\xe9\n")
     with pytest.raises(jt.JaxtrainError, match="line 3: this is not utf-8 text"):
