@@ -256,6 +256,14 @@ def test_an_hour_that_is_named_as_an_id_or_that_adds_nothing_is_no_part_of_the_t
     assert read(peaks, target="y") == {"y": counting(DAYS)}
 
 
+@pytest.mark.parametrize("name", ["MO", "HR"])
+def test_a_series_is_no_part_of_the_time_for_having_the_short_name_of_one(name):
+    yearly = save("a.csv", table(f"year,{name},NY", [f"{2020 + n},{5 + n}" for n in range(4)]))
+    assert read(yearly) == {name: counting(YEARS, 5), "NY": counting(YEARS)}
+    undated = save("b.csv", table(f"{name},NY", range(5, 9)))
+    assert read(undated) == {name: counting(range(1, 5), 5), "NY": counting(range(1, 5))}
+
+
 @pytest.mark.parametrize("freq", ["h", "D"])
 def test_an_offset_behind_utc_is_not_taken_for_a_range(freq):
     times = pd.date_range("2024-03-09", periods=48, freq=freq, tz="America/New_York")

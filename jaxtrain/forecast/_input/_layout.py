@@ -15,6 +15,7 @@ from jaxtrain.forecast._input._time_columns import (
     calendar_columns,
     clock_after,
     hour_columns,
+    named_after_units,
     unit_of,
 )
 
@@ -187,7 +188,7 @@ class _Survey:
         dates = [c for c in dict.fromkeys(rest[:40] + rest[-5:]) if self.kind(c) == "date"]
         if dates:
             return (max(dates, key=self.count) if len(dates) > 1 else dates[0],)
-        parts = [column for column in rest if unit_of(column)]
+        parts = named_after_units(self.table, rest)
         found = self._named(_TIME_NAMES)
         if found and not (len(parts) > 2 and self.kind(found) == "time of day"):
             return (found,)

@@ -22,6 +22,14 @@ def unit_of(column: str) -> str | None:
     return name if name in _UNITS else None
 
 
+def named_after_units(table: Table, columns: Sequence[str]) -> list[str]:
+    """Return the parts of a time. MO and HR may as well be Missouri and a heart rate."""
+    parts = [column for column in columns if unit_of(column)]
+    sure = [column for column in parts if fold(column) not in ("mo", "dy", "hr")]
+    are_enough = len(parts) == 1 or table.count(*sure) == len(table)
+    return sure if are_enough else parts
+
+
 def calendar_columns(columns: Sequence[str]) -> tuple[str, ...]:
     """Return the year and the finer columns that go with it, or nothing if there is a hole."""
     found = {unit: column for column in columns if (unit := unit_of(column))}
