@@ -227,6 +227,9 @@ def ranges(form):
         ("year,month,day,time", HOURS.strftime("%Y,%m,%d,%H:%M"), HOURS),
         ("date,hour", [f"{x:%Y-%m-%d},{x.hour}" for x in HOURS], HOURS),
         ("date,hour", [f"{x:%Y-%m-%d},{x.hour + 1}" for x in HOURS], HOURS + pd.Timedelta("1h")),
+        ("date,hour", [f"{x:%Y-%m-%d},{x.hour * 100}" for x in HOURS], HOURS),
+        ("date,time", HOURS.strftime("%Y-%m-%d,%H%M"), HOURS),
+        ("date,hour", HOURS.strftime("%d.%m.%Y 0:00,%H"), HOURS),
         ("date,hour", ranges("{0:%Y-%m-%d},{0:%H} - {1:%H}"), HOURS),
         ("date,slot", ranges("{0:%Y-%m-%d},{0:%H:%M}-{1:%H:%M}"), HOURS),
         ("ds", ranges("{0:%Y-%m-%d %H:%M}-{1:%H:%M}"), HOURS),
@@ -237,6 +240,15 @@ def ranges(form):
 )
 def test_a_time_may_be_split_or_be_a_range(header, cells, times):
     assert read(save("a.csv", table(f"{header},y", cells))) == {"y": counting(times)}
+
+
+@pytest.mark.parametrize("pattern", ["%m/%d/%Y", "%m/%d/%Y %H:%M", "month-first"])
+@pytest.mark.parametrize("hour", ["%H", "%H:%M"])
+def test_a_date_format_need_not_cover_the_hours_in_another_column(pattern, hour):
+    file = save("a.csv", table("date,hour,y", HOURS.strftime(f"%m/%d/%Y,{hour}")))
+    panel = read_panel(file, DataOptions(date_format=pattern))
+    assert points(panel) == {"y": counting(HOURS)}
+    assert points(read_panel(file, remembered=panel.schema)) == {"y": counting(HOURS)}
 
 
 def test_the_columns_of_a_time_can_be_named_and_are_remembered():

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxtrain._tables import Table, Times, as_text, column_kind, fold, read_times
+from jaxtrain._tables import Notation, Table, Times, as_text, column_kind, fold, read_times
 
 _UNITS = ("year", "quarter", "month", "week", "day", "hour", "minute")
 _SHORT_NAMES = {"yr": "year", "qtr": "quarter", "mo": "month", "dy": "day", "hr": "hour"}
@@ -65,7 +65,13 @@ def hour_columns(table: Table, columns: Sequence[str]) -> tuple[str, ...]:
     found = {unit_of(column): column for column in columns}
     if "hour" in found:
         return tuple(found[unit] for unit in ("hour", "minute") if unit in found)
-    return tuple(x for x in columns[:40] if column_kind(table, x) == "time of day")[:1]
+    return tuple(x for x in columns[:40] if _has_times_of_day(table, x))[:1]
+
+
+def _has_times_of_day(table: Table, column: str) -> bool:
+    cells = table.sample(column) if fold(column) == "time" else []
+    lacks_colons = cells and all(re.fullmatch(r"([01]\d|2[0-4])[0-5]\d", x) for x in cells)
+    return bool(lacks_colons) or column_kind(table, column) == "time of day"
 
 
 def read_time_columns(table: Table, columns: Sequence[str]) -> Times:
@@ -73,13 +79,20 @@ def read_time_columns(table: Table, columns: Sequence[str]) -> Times:
     if len(columns) == 1:
         return read_times(table, columns[0])
     unit = "date" if column_kind(table, columns[0]) == "date" else "year"
-    pieces = [_replace(as_text(table.columns[columns[0]]), r"[T ]00:00:00[.0]*$|\.0$", "")]
+    first, order = as_text(table.columns[columns[0]]), None
+    pattern = table.given.date_format or table.usual.date_format or ""
+    if unit == "date" and not re.search("%[HI]", pattern):  # It is not for the joined columns.
+        days = read_times(table, columns[0])
+        first, order = pa.array(days.wall.astype("M8[us]").astype(str)).take(days.codes), days.order
+        table = dataclasses.replace(table, given=Notation(), parts=())
+    pieces = [_replace(first, r"[T ]00:00:00[.0]*$|\.0$", "")]
     for column in columns[1:]:
         unit = unit_of(column) or _NEXT.get(unit, "minute")
         texts = _replace(as_text(table.columns[column]), r"^(\d+)\.0$", r"\1")
         if column_kind(table, column) == "time of day":
             unit = "hour"
-        elif unit == "hour":  # 7, or 7-8 for the hour from 7.
+        elif unit == "hour":  # 7, 0700, or 7-8 for the hour from 7.
+            texts = _replace(texts, r"^(\d\d?)(\d\d)$", r"\1:\2")
             minutes = ":00" if column == columns[-1] else ""
             texts = _replace(texts, r"^(\d+)(\s*[-–]\s*\d+)?$", rf"\1{minutes}")
         elif unit in ("quarter", "week", "minute"):
@@ -88,7 +101,8 @@ def read_time_columns(table: Table, columns: Sequence[str]) -> Times:
         pieces += [_PREFIXES.get(unit, "-"), texts]
     name = "+".join(columns)
     joined = pc.binary_join_element_wise(*pieces, "")
-    return read_times(dataclasses.replace(table, columns={name: joined}), name)
+    times = read_times(dataclasses.replace(table, columns={name: joined}), name)
+    return dataclasses.replace(times, order=order or times.order)
 
 
 def _replace(texts: pa.ChunkedArray, pattern: str, replacement: str) -> pa.ChunkedArray:
