@@ -362,6 +362,26 @@ def test_parts_of_one_table_keep_their_own_ids():
     assert read("parts") == {"a": counting(DAYS), "b": counting(DAYS)}
 
 
+def two_shops():
+    return pd.DataFrame({"shop": ["a"] * 20 + ["b"] * 20, "ds": [*DAYS] * 2, "y": range(40)})
+
+
+@pytest.mark.parametrize(
+    "key", [[*DAYS.strftime("%Y-%m")] * 2, [*DAYS.date] * 2, "eu", [1, 2] * 20]
+)
+def test_partitions_that_do_not_tell_the_series_apart_are_not_their_ids(key):
+    two_shops().assign(key=key).to_parquet("hive", partition_cols=["key"])
+    assert read("hive") == {"a": counting(DAYS), "b": counting(DAYS, 20)}
+
+
+@pytest.mark.parametrize("name", ["part-0000{}-5f1c-c000.snappy.parquet", "part.{}.parquet"])
+def test_the_numbered_pieces_of_a_parquet_data_set_are_one_table(name):
+    save("spark/_SUCCESS", "")
+    for number, rows in enumerate((slice(0, 15), slice(15, 15), slice(15, 40))):
+        two_shops()[rows].to_parquet(f"spark/{name.format(number)}", index=False)
+    assert read("spark") == {"a": counting(DAYS), "b": counting(DAYS, 20)}
+
+
 # Damage.
 
 

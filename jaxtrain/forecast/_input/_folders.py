@@ -20,6 +20,15 @@ _LITTER = re.compile(r"\.|~\$|__MACOSX$|_(SUCCESS|(common_)?metadata)$|Thumbs\.d
 _ABOUT = re.compile(
     r"(?i)readme|licen[cs]e([._-].*)?\.txt$|metadata[._]|(dataset_info|state)\.json$"
 )
+_PART = re.compile(r"part[-.](\d+)\b.*\.parquet")  # As Spark, Dask and Arrow name them.
+
+
+def are_one_table(parts: list[Path]) -> bool:
+    """Whether files are the pieces of a Parquet data set, whose names say nothing of its series."""
+    if any(part.parent.name for part in parts):
+        return True
+    numbers = [int(match[1]) for part in parts if (match := _PART.fullmatch(part.name))]
+    return len(numbers) == len(parts) and 0 in numbers
 
 
 def data_in(folder: File, *, warn: bool = True) -> tuple[File, list[Path]]:

@@ -234,10 +234,8 @@ class _Survey:
         if named and (fold(named) != "id" or self.count(named) < rows):
             return (named,)
         times = self.count(*self.time) if self.time else 0
-        keys = [key for key in self.table.keys if key in rest]
-        # A folder may be partitioned by year, which only repeats what the times say.
-        if keys := [c for c in keys if not unit_of(c) or self.count(*self.time, c) > times]:
-            return tuple(keys)
+        if keys := self._ids_among_keys():
+            return keys
         if times == rows:
             first = next(iter(self.table.columns))
             lone = first in rest and self.kind(first) == "text" and self.count(first) == 1
@@ -262,6 +260,20 @@ class _Survey:
                 "them apart with --id, once for each, and the values with --target"
             )
         return tuple(texts)
+
+    def _ids_among_keys(self) -> tuple[str, ...]:
+        """A folder may be partitioned by its times, or by a region that has several series."""
+        keys = tuple(key for key in self.table.keys if key in self._rest())
+        if not self.time:
+            return keys
+        keys = tuple(key for key in keys if not self._repeats_the_time(key))
+        if not keys or self.options.duplicates or {*self._rest("text")} <= {*keys}:
+            return keys
+        return keys if self.count(*self.time, *keys) == len(self.table) else ()
+
+    def _repeats_the_time(self, column: str) -> bool:
+        is_temporal = unit_of(column) is not None or self.kind(column) == "date"
+        return is_temporal and self.count(*self.time, column) == self.count(*self.time)
 
     def _find_target(self) -> tuple[str, ...]:
         if len(self.targets) > 1:

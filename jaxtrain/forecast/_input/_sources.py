@@ -78,7 +78,7 @@ def _open_path(source: File, given: Notation, usual: Notation) -> Table | Sequen
     with unpacked(source) as opened:
         is_folder = opened.path.is_dir()
         folder, parts = _folders.data_in(opened) if is_folder else (opened, [])
-        if any(part.parent.name for part in parts):
+        if _folders.are_one_table(parts):
             return read_partitioned(folder, parts)
         files = [folder / part for part in parts] or [opened]
         contents = [_read_file(file, given, usual) for file in files]
