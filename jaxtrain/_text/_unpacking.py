@@ -134,6 +134,8 @@ def _extracted(file: File, archive: Path) -> File:
             with tarfile.open(archive, "r:") as tar:
                 check_unpacked_size(file, sum(member.size for member in tar))
                 tar.extractall(folder, filter="data")
+            if (own := folder / Path(file.name).name).is_file():  # So pandas names its table.
+                own.rename(folder / file.stem)
     return File(folder, file.name)
 
 

@@ -116,6 +116,8 @@ FORMS = {
     "decimal commas": lambda x: save("a.csv", x.to_csv(index=False, sep=";", decimal=",")),
     "percent": lambda x: save("a.csv", x.assign(y=[f"{y}%" for y in x["y"]]).to_csv(index=False)),
     **{kind: as_archive(kind) for kind in ("zip", "tar", "gztar", "bztar", "xztar")},
+    "pandas's zip": lambda x: x.to_csv("a.zip", index=False) or "a.zip",
+    "pandas's tar.gz": lambda x: x.to_csv("a.tar.gz", index=False) or "a.tar.gz",
     "hive": as_hive,
     "hive by year": lambda x: as_hive(x, ["year"]),
     "hive by both, zipped": lambda x: shutil.make_archive(
@@ -335,6 +337,14 @@ def test_nothing_in_a_folder_is_left_out_in_silence(caplog):
         save(f"revenue/{name}", table("ds,y", DAYS.date))
     assert list(read("revenue")) == ["hardware", "licensing"]
     assert "left out notes.pdf, the folder overseas (overseas/support.csv)" in caplog.text
+
+
+def test_a_folders_own_tables_are_read_whatever_lies_beside_them(caplog):
+    save("load/metadata.json", "{}")
+    for name in ("web.csv", "metadata_server.csv", "train/old.csv"):
+        save(f"load/{name}", table("ds,y", DAYS.date))
+    assert read("load") == {"metadata_server": counting(DAYS), "web": counting(DAYS)}
+    assert "left out the folder train (train/old.csv)" in caplog.text
 
 
 def test_each_file_of_a_folder_settles_its_own_decimal_mark():

@@ -18,7 +18,8 @@ ID_COLUMN = "unique_id"
 _LITTER = re.compile(r"\.|~\$|__MACOSX$|_(SUCCESS|(common_)?metadata)$|Thumbs\.db$|desktop\.ini$")
 # These describe the data. The World Bank's downloads have two of the last kind.
 _ABOUT = re.compile(
-    r"(?i)readme|licen[cs]e([._-].*)?\.txt$|metadata[._]|(dataset_info|state)\.json$"
+    r"(?i)readme|licen[cs]e([._-].*)?\.txt$|(dataset_info|state)\.json$"
+    r"|metadata(\.|_(country|indicator)_api_)"
 )
 _PART = re.compile(r"part[-.](\d+)\b.*\.parquet")  # As Spark, Dask and Arrow name them.
 
@@ -34,15 +35,18 @@ def are_one_table(parts: list[Path]) -> bool:
 def data_in(folder: File, *, warn: bool = True) -> tuple[File, list[Path]]:
     """Return the folder that has the data, and its files, relative to it. Warns of the others."""
     entries = _entries(folder.path)
-    if (folder.path / "train").is_dir() and any(x.name.startswith("metadata") for x in entries):
+    files = [x for x in entries if x.is_file() and not _ABOUT.match(x.name)]
+    tables = _with_suffix(files, TABLE_SUFFIXES)
+    has_metadata = any(x.name.startswith("metadata") for x in entries)
+    if has_metadata and not tables and (folder.path / "train").is_dir():
         return data_in(folder / "train", warn=warn)  # GluonTS's layout.
     if len(entries) == 1 and entries[0].is_dir() and "=" not in entries[0].name:
         return data_in(folder / entries[0].name, warn=warn)
-    files = [x for x in entries if x.is_file() and not _ABOUT.match(x.name)]
     chosen = (
-        _with_suffix(files, TABLE_SUFFIXES)
+        tables
         or _with_suffix(entries := _partitioned(entries), PARQUET)
         or _with_suffix(files, (*JSON, ".tsf"))
+        or [x for x in files if entries == [x] and not x.suffix]  # As pandas writes `sales.zip`.
     )
     left_out = sorted(x.relative_to(folder.path) for x in {*entries} - {*chosen})
     if not chosen:
