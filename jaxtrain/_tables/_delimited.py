@@ -15,6 +15,7 @@ from jaxtrain._base import InputError, check_memory
 from jaxtrain._tables._damage import count_in_rows, warn_if_cut_short, warn_of_stray_quotes
 from jaxtrain._tables._formulas import unescaped
 from jaxtrain._tables._header import SAMPLE_ROWS, assemble, columns_of, find_header
+from jaxtrain._tables._kinds import cell_kind
 from jaxtrain._tables._numbers import is_number
 from jaxtrain._tables._table import Table
 from jaxtrain._text import File, decode, read_text, unicode_form
@@ -90,7 +91,7 @@ def _delimiter(name: str, text: str, decimal: str | None) -> str:
         delimiter = " "
     # One column of numbers such as 1,5 or 1 234 looks like several columns.
     split = [line for line in lines[1:] if delimiter in line]
-    if delimiter not in ", " or not all(map(is_number, split)):
+    if delimiter not in ", " or not all(cell_kind(x) in ("number", "percent") for x in split):
         return delimiter
     lone_header = delimiter not in lines[0] and not is_number(lines[0])
     if lone_header or decimal == delimiter:

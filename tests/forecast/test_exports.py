@@ -324,6 +324,12 @@ def test_a_percentage_is_a_number_but_does_not_displace_the_only_plain_one():
     assert read(file) == {"a": counting(DAYS)}
 
 
+@pytest.mark.parametrize("sign", ["%", " %"])
+def test_a_lone_column_of_percentages_may_have_decimal_commas(sign):
+    file = save("a.csv", "rate\n" + "".join(f"{n},5{sign}\n" for n in range(4)))
+    assert read(file) == {"rate": counting(range(1, 5), 0.5)}
+
+
 def test_percentages_among_plain_numbers_are_refused():
     with pytest.raises(JaxtrainError, match=r"line 4: '0.07'.*no percent sign"):
         read(save("a.csv", "t,y\n1,5%\n2,6%\n3,0.07\n4,0\n"))
