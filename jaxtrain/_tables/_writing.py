@@ -1,4 +1,4 @@
-"""Writing results as CSV, Parquet or a spreadsheet."""
+"""Writing results as CSV, Parquet, Arrow or a spreadsheet."""
 
 import gzip
 import importlib.util
@@ -14,17 +14,19 @@ import pyarrow.compute as pc
 
 from jaxtrain._base import InputError, PathLike, local_path, missing_extra, write_whole
 from jaxtrain._tables._formulas import escaped
+from jaxtrain._tables._parquet import ARROW, PARQUET
 from jaxtrain._text import File
 
 _CELLS_AT_ONCE = 1 << 20
 _SHEET_ROWS, _SHEET_COLUMNS = 1_048_576, 16_384
-_NOT_WRITTEN = (".xls", ".xlsm", ".xlsb", ".ods", ".json", ".jsonl", ".zip", ".bz2", ".xz", ".zst")
+_NOT_WRITTEN = (".xls", ".xlsm", ".xlsb", ".ods", ".json", ".jsonl", ".bz2", ".xz", ".zst")
 
 
 def format_of(file: PathLike) -> str:
     """Return the suffix that decides the format, or raise. One that is unknown gets CSV."""
-    suffix = File.at(local_path(file)).suffix
-    if suffix in _NOT_WRITTEN or str(file).lower().endswith(_NOT_WRITTEN):
+    target = File.at(local_path(file))
+    suffix = target.suffix
+    if target.is_archive or suffix in _NOT_WRITTEN or str(file).lower().endswith(_NOT_WRITTEN):
         raise InputError(f"{file}: a table is written as .csv, .tsv, .parquet or .xlsx. Use one.")
     if suffix == ".xlsx" and importlib.util.find_spec("openpyxl") is None:
         raise missing_extra(f"Writing {file}", "excel")
@@ -36,8 +38,11 @@ def write_table(frame: pd.DataFrame, file: PathLike) -> None:
     parts: Iterable[bytes]
     if suffix == ".xlsx":
         parts = [_as_workbook(frame, str(file))]
-    elif suffix in (".parquet", ".pq"):
+    elif suffix in PARQUET:
         parts = [frame.to_parquet(index=False)]
+    elif suffix in ARROW:
+        frame.reset_index(drop=True).to_feather(content := io.BytesIO())
+        parts = [content.getvalue()]
     else:
         parts = map(str.encode, as_csv(frame, "\t" if suffix == ".tsv" else ","))
     write_whole(path, map(gzip.compress, parts) if path.suffix.lower() == ".gz" else parts)

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jaxtrain import JaxtrainError
 from jaxtrain._tables import _writing, as_csv, read_table, write_table
 
 
@@ -40,6 +41,19 @@ def test_a_name_of_a_column_is_no_formula_either(tmp_path):
     write_table(pd.DataFrame({"id": ["a"], "=x": [1.5]}), file := tmp_path / "a.csv")
     assert file.read_text().startswith("id,'=x\n")
     assert list(read_table(file).columns) == ["id", "=x"]
+
+
+@pytest.mark.parametrize("name", ["a.feather", "a.arrow"])
+def test_a_file_that_is_named_as_arrow_is_written_as_arrow(tmp_path, name):
+    write_table(pd.DataFrame({"id": ["007"], "y": [1.5]}, index=[3]), tmp_path / name)
+    assert pd.read_feather(tmp_path / name).to_dict("list") == {"id": ["007"], "y": [1.5]}
+    assert read_table(tmp_path / name).labels("id")[1] == ["007"]
+
+
+@pytest.mark.parametrize("name", ["a.zip", "a.tar.gz", "a.tgz"])
+def test_csv_is_not_written_under_the_name_of_an_archive(tmp_path, name):
+    with pytest.raises(JaxtrainError, match="a table is written as"):
+        write_table(pd.DataFrame({"y": [1.5]}), tmp_path / name)
 
 
 def test_a_link_or_a_device_is_written_to_and_not_replaced(tmp_path):
