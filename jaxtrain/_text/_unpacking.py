@@ -79,6 +79,8 @@ def read_bytes(path: Path | File, most: int | None = None) -> bytes:
     file, content = File.at(path), bytearray()
     if file.path.is_dir():
         raise InputError(f"{file.name} is a folder. Give a file.")
+    if file.is_archive:
+        raise InputError(f"{file.name} is an archive. Unpack it, and give what it holds.")
     with _opened(file) as (stream, _):
         for chunk in _chunks(file, stream):
             content += chunk

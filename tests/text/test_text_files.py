@@ -1,6 +1,7 @@
 import bz2
 import gzip
 import lzma
+import zipfile
 
 import pytest
 
@@ -47,6 +48,13 @@ def test_damaged_utf8_is_named_with_its_line_once_it_is_said_to_be_utf8(tmp_path
     (tmp_path / "t").write_bytes(TEXT.encode() + b"\xe9\n")
     with pytest.raises(jt.JaxtrainError, match="line 3: this is not utf-8 text"):
         read_text(tmp_path / "t", "utf-8")
+
+
+def test_an_archive_is_not_taken_for_text_in_another_encoding(tmp_path):
+    with zipfile.ZipFile(tmp_path / "lines.zip", "w") as archive:
+        archive.writestr("a.gt.txt", TEXT)
+    with pytest.raises(jt.JaxtrainError, match=r"lines\.zip is an archive\. Unpack it"):
+        read_text(tmp_path / "lines.zip")
 
 
 def test_a_stale_ending_does_not_decide_the_compression(tmp_path):
