@@ -2,10 +2,12 @@
 """Download the benchmark data from its pinned public sources, and verify it.
 
 `data_sources.toml` lists the sets, with their licences and credits. An interrupted download goes on
-where it stopped. This needs no package beyond Python's own.
+where it stopped. `series/suite` is rebuilt from its sources by `suite.py`, which needs pandas,
+pyarrow and, for eight tasks, rdata. The other sets need no package beyond Python's own.
 """
 
 import argparse
+import contextlib
 import hashlib
 import http.client
 import itertools
@@ -17,14 +19,18 @@ import tomllib
 import urllib.error
 import urllib.parse
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from suite import Part
 
 SOURCES = Path(__file__).with_name("data_sources.toml")
 HOST = "https://raw.githubusercontent.com"
 PARTS = ("train", "val", "test")
+SUITE = "series/suite"
 _TRIES, _AT_ONCE = 4, 8
 
 DataSet = dict[str, Any]
@@ -57,18 +63,19 @@ def addresses(data_set: DataSet) -> dict[str, str]:
 
 
 def splits(data_set: DataSet) -> dict[str, bytes]:
-    """Return the lists of line images, by the set's rule: held-out pages, or blocks of a folder."""
+    """Return the lists of lines or pages, by the set's rule: held-out pages, or blocks."""
     if "split" not in data_set:
         return {}
     rule, parts = data_set["split"], {part: [] for part in PARTS}
-    images = sorted(name for name in addresses(data_set) if name.endswith(".png"))
-    for _, group in itertools.groupby(images, lambda name: name.rpartition("/")[0]):
+    suffix = rule.get("suffix", ".png")
+    listed = sorted(name for name in addresses(data_set) if name.endswith(suffix))
+    for _, group in itertools.groupby(listed, lambda name: name.rpartition("/")[0]):
         names = list(group)
         for place, name in enumerate(names):
             if "percent" in rule:
                 part = PARTS[sum(place >= len(names) * end // 100 for end in rule["percent"])]
             else:
-                page = Path(name).stem.rpartition("_")[0]
+                page = re.sub(r"_\d+$", "", Path(name).name.removesuffix(suffix))
                 part = next((x for x in PARTS if page in rule.get(x, ())), "train")
             parts[part].append(f"{name}\n")
     return {f"{part}.txt": "".join(names).encode() for part, names in parts.items()}
@@ -100,20 +107,25 @@ def download(url: str, file: Path) -> None:
     partial.replace(file)
 
 
-def fetch(data_set: DataSet, folder: Path, host: str) -> None:
-    """Fill `folder`, which appears only once it is whole and verified."""
-    staging = folder.with_name(f"{folder.name}.partial")
+def download_missing(files: Mapping[str, str], folder: Path, host: str) -> None:
+    """Download those of `files` that `folder` lacks. They map a path there to one on the host."""
     pool = ThreadPoolExecutor(_AT_ONCE)
     try:
         jobs = [
-            pool.submit(download, f"{host}/{urllib.parse.quote(address)}", staging / name)
-            for name, address in addresses(data_set).items()
-            if not (staging / name).exists()
+            pool.submit(download, f"{host}/{urllib.parse.quote(address)}", folder / name)
+            for name, address in files.items()
+            if not (folder / name).exists()
         ]
         for job in jobs:
             job.result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def fetch(data_set: DataSet, folder: Path, host: str) -> None:
+    """Fill `folder`, which appears only once it is whole and verified."""
+    staging = folder.with_name(f"{folder.name}.partial")
+    download_missing(addresses(data_set), staging, host)
     for name, content in splits(data_set).items():
         (staging / name).write_bytes(content)
     if digest(data_set, staging) != data_set["sha256"]:
@@ -122,28 +134,95 @@ def fetch(data_set: DataSet, folder: Path, host: str) -> None:
     staging.rename(folder)
 
 
+def rebuild(part: "Part", target: Path, host: str) -> None:
+    """Make a part of the suite, which appears only once it is whole and verified."""
+    # The work is done beside the suite, where nothing can take it for a task.
+    staging = target.parent.with_suffix(".partial") / target.name
+    downloads, built = staging / "downloads", staging / target.name
+    download_missing({address: address for address in part.addresses()}, downloads, host)
+    try:
+        part.build(downloads, built)
+        if not part.matches(built):
+            raise DataError("the rebuilt content has the wrong checksum")
+    except (ImportError, OSError):
+        raise
+    except Exception as error:  # Each parser has errors of its own for a file that it can't read.
+        rejected = staging.with_name(f"{staging.name}.rejected")
+        shutil.rmtree(rejected, ignore_errors=True)
+        staging.rename(rejected)
+        raise DataError(
+            f"What {host} sent is not what was pinned ({str(error).strip()}). "
+            f"It is kept in {rejected}. Try again, or another --host."
+        ) from error
+    target.parent.mkdir(exist_ok=True)
+    built.rename(target)
+    shutil.rmtree(staging)
+    with contextlib.suppress(OSError):  # It stays while it has the files of a part that failed.
+        staging.parent.rmdir()
+
+
+def get_set(data_set: DataSet, name: str, *, root: Path, host: str) -> None:
+    """Download a set, or verify it if it is there."""
+    folder = root / name
+    if not folder.exists():
+        print(f"Downloading {name}. {data_set['terms']}", file=sys.stderr)
+        fetch(data_set, folder, host)
+    elif digest(data_set, folder) != data_set["sha256"]:
+        raise DataError(f"{folder} has missing or changed files. Move it away, and rerun.")
+
+
+def get_part(facts: DataSet, name: str, *, root: Path, host: str) -> None:
+    """Rebuild a part of the suite, or verify it if it is there."""
+    import suite
+
+    target = root / name
+    part = suite.part(facts, target.name)
+    if not target.exists():
+        print(f"Rebuilding {name}. {part.terms()}", file=sys.stderr)
+        rebuild(part, target, host)
+        return
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        if part.matches(target):
+            return
+    raise DataError(f"{target} is incomplete or changed. Move it away, and rerun.")
+
+
+def choices(known: Mapping[str, DataSet]) -> dict[str, list[str]]:
+    """Map each name that can be asked for to what it brings. A task brings `published.csv`."""
+    brings = {name: [name] for name in known}
+    if SUITE in known:
+        tasks = [f"{SUITE}/{task}" for task in known[SUITE]["tasks"]]
+        published = f"{SUITE}/published.csv"
+        brings[SUITE] = [*tasks, published]
+        brings |= {task: [task, published] for task in tasks}
+    return brings
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where the data goes")
-    parser.add_argument("sets", nargs="*", help="such as series/m4_hourly; by default all")
+    parser.add_argument("sets", nargs="*", help="such as series/suite/ett_h; by default all")
     parser.add_argument("--check", action="store_true", help="only verify what is there")
     parser.add_argument("--host", default=HOST, help="a mirror that serves REPO/COMMIT/PATH")
     parser.add_argument("--sources", type=Path, default=SOURCES, help="another list of sets")
     flags = parser.parse_intermixed_args(arguments)
     known, status = tomllib.loads(flags.sources.read_text(encoding="utf-8")), 0
-    if unknown := [name for name in flags.sets if name not in known]:
-        parser.error(f"there is no set {unknown[0]!r}. Choose from {', '.join(known)}.")
-    for name in flags.sets or known:
-        data_set, folder = known[name], flags.folder / name
+    brings, root, host = choices(known), flags.folder, flags.host.rstrip("/")
+    if unknown := [name for name in flags.sets if name not in brings]:
+        parser.error(f"there is no set {unknown[0]!r}. Choose from {', '.join(brings)}.")
+    wanted = [name for choice in flags.sets or known for name in brings[choice]]
+    for name in dict.fromkeys(wanted):
         try:
-            if not folder.exists():
-                if flags.check:
-                    raise DataError(f"{folder} is missing. Leave out --check to download it.")
-                print(f"Downloading {name}. {data_set['terms']}", file=sys.stderr)
-                fetch(data_set, folder, flags.host.rstrip("/"))
-            elif digest(data_set, folder) != data_set["sha256"]:
-                raise DataError(f"{folder} has missing or changed files. Move it away, and rerun.")
+            if flags.check and not (root / name).exists():
+                raise DataError(f"{root / name} is missing. Leave out --check to download it.")
+            if name in known:
+                get_set(known[name], name, root=root, host=host)
+            else:
+                get_part(known[SUITE], name, root=root, host=host)
             print(f"{name}: verified")
+        except ModuleNotFoundError as error:
+            print(f"{name}: Run `pip install {error.name}`, then this again.", file=sys.stderr)
+            status = 1
         except (DataError, OSError) as error:
             print(f"{name}: {error}", file=sys.stderr)
             status = 1
