@@ -1,7 +1,8 @@
 """When do stratified batches, SCSG and SCott beat plain SGD, Adam and Adagrad?
 
 Every method gets the same number of gradient evaluations, and the same search for its learning
-rate: on a seed of its own, by the final training loss.
+rate: on a seed of its own, by the final training loss. Batches have 32 windows, or with
+--one-window just one, as in SCott's reference code.
 """
 
 import argparse
@@ -22,17 +23,16 @@ import jax
 import numpy as np
 import optax
 import pandas as pd
+import scott_one_window
 from flax import nnx
+from scott_problems import PROBLEMS, TUNING_SEED, Problem, best_notch, mean_loss
 
 import jaxtrain as jt
-from jaxtrain.data._policies import label_rows
-from jaxtrain.data._sources import Resident, in_batches
-from jaxtrain.forecast._recipe import make_recipe
-from jaxtrain.forecast._sources import Windows, training_lengths
-from jaxtrain.forecast._train import check_options, objective, read_for_training
-from jaxtrain.zoo import _registry
+from jaxtrain.forecast._train import objective
 
-BATCH, POINTS, TUNING_SEED = 32, 6, 100
+BATCH, POINTS = 32, 6
+BUDGETS = {"exchange_rate": 480_000, "m4_hourly": 192_000, "synthetic": 320_000, "linear": 320_000}
+ONE_WINDOW_PROBLEMS = ("exchange_rate", "synthetic", "repeats")
 OPTIMIZERS = {"SGD": optax.sgd, "Adam": optax.adam, "Adagrad": optax.adagrad}
 FIRST_GUESS = {"SGD": -3, "Adam": -5, "Adagrad": -2}  # Rates are 10 ** (notch / 2).
 METHODS = [
@@ -42,74 +42,25 @@ METHODS = [
 ]
 
 
-def exchange_rate(flags: argparse.Namespace) -> tuple[Any, int, dict[str, Any]]:
-    """Return the data, the budget of gradient evaluations, and the options."""
-    options = {"horizon": 1, "context": 8, "validation": 1517, "strata": "series,time:4"}
-    network = {"model": "feedforward", "model_options": {"hidden": (40, 40, 40)}}
-    return (
-        harness.data(flags, "series/exchange_rate/exchange_rate.txt.gz"),
-        480_000,
-        options | network,
-    )
-
-
-def m4_hourly(flags: argparse.Namespace) -> tuple[Any, int, dict[str, Any]]:
-    options = {"horizon": 48, "context": 96, "season": 24, "validation": 48, "strata": "cluster:16"}
-    network = {"model": "nbeats", "model_options": {"blocks": 2, "width": 64}}
-    return harness.data(flags, "series/m4_hourly/Hourly-train.csv"), 192_000, options | network
-
-
-def synthetic(_: argparse.Namespace) -> tuple[Any, int, dict[str, Any]]:
-    """Four wave forms, each with four periods."""
-    rng, steps = np.random.default_rng(0), np.arange(2000)
-    forms = (lambda x: np.sin(2 * np.pi * x), lambda x: 2 * x, lambda x: 2 * x**2, np.sqrt)
-    phases = [steps / period % 1 for period in (7, 12, 19, 30)]
-    series = [form(x) + rng.normal(0, 0.02, len(x)) for form in forms for x in phases]
-    options = {"horizon": 24, "context": 72, "validation": 400, "strata": "series", "head": "mse"}
-    network = {"model": "feedforward", "model_options": {"hidden": (64, 64, 4)}}
-    return series, 320_000, options | network
-
-
-def linear(flags: argparse.Namespace) -> tuple[Any, int, dict[str, Any]]:
-    """A small convex problem, which is soon near its optimum."""
-    series, budget, options = synthetic(flags)
-    small = {"horizon": 1, "context": 8, "model": "dlinear", "model_options": {}}
-    return series, budget, options | small
-
-
-PROBLEMS = {x.__name__: x for x in (exchange_rate, m4_hourly, synthetic, linear)}
-
-
 class Spent(Exception):
     """Ends a run that has used its budget."""
 
 
-class Problem:
-    """The windows and the network of `jt.forecast.train`, for runs that `jt.fit` makes directly."""
+class Runs:
+    """Runs of `jt.fit` on one problem, each with `budget` gradient evaluations."""
 
-    def __init__(self, data: Any, budget: int, options: dict[str, Any]) -> None:
-        chosen = check_options(options | {"progress": False}, None)
-        panel = read_for_training(data, chosen)
-        self.budget, self.recipe = budget, make_recipe(panel, chosen)
-        lengths = training_lengths(panel, chosen.horizon, chosen.validation)
-        windows = Windows(panel, self.recipe, lengths)
-        self.windows = windows.training()
-        everything = self.windows.in_order()
-        labels = label_rows(everything.population(), chosen.strata)
-        # The windows are labelled once, for all runs.
-        self.population = dataclasses.replace(everything.population(), own=lambda _: labels)
-        self.train_loss = mean_loss(everything)
-        self.held_out_loss = mean_loss(windows.validation().in_order())
+    def __init__(self, problem: Problem, budget: int) -> None:
+        self.problem, self.budget = problem, budget
+        self.train_loss = mean_loss(problem.windows)
+        self.held_out_loss = mean_loss(problem.held_out)
 
     def fit(self, seed: int, on_epoch: Callable, gradient: Any, optimizer: Any, steps: int) -> None:
-        source = self.windows.sampled(BATCH, steps)
-        network = _registry.find_network(**self.recipe.network)
-        model = jt.forecast.Forecaster(self.recipe, network, seed).model
+        source, model = self.problem.windows.sampled(BATCH, steps), self.problem.model(seed)
         with contextlib.suppress(Spent):
             jt.fit(
                 model,
                 objective,
-                dataclasses.replace(source, population=lambda: self.population),
+                dataclasses.replace(source, population=lambda: self.problem.population),
                 optimizer=optimizer,
                 gradient=gradient,
                 strata=None if gradient == "plain" else [],
@@ -145,8 +96,8 @@ class Problem:
                         "seconds": seconds * spent / max(spent - first, 1),
                         "refreshes": line.get("anchor_refreshes", 0),
                         "steps": line["step"],
-                        "train": self.train_loss(model),
-                        "held_out": self.held_out_loss(model),
+                        "train": self.train_loss(*nnx.split(model.module)),
+                        "held_out": self.held_out_loss(*nnx.split(model.module)),
                     }
                 )
             if len(lines) == points:
@@ -162,17 +113,12 @@ class Problem:
         return lines
 
     def tuned_rate(self, method: tuple[str, str]) -> float:
-        """Go in half decades to a rate that beats both of its neighbours."""
-
         @functools.cache
         def loss(notch: int) -> float:
             lines = self.curve(method, 10 ** (notch / 2), TUNING_SEED, 1)
             return np.nan_to_num(lines[-1]["train"], nan=math.inf) if lines else math.inf
 
-        notch = FIRST_GUESS[method[0]]
-        while (best := min(notch - 1, notch, notch + 1, key=loss)) != notch and abs(best) < 14:
-            notch = best
-        return 10 ** (notch / 2)
+        return 10 ** (best_notch(loss, FIRST_GUESS[method[0]]) / 2)
 
     def step_seconds(self, gradient: Any) -> float:
         """Return the median time of an Adam step, over 4 long epochs."""
@@ -185,22 +131,6 @@ class Problem:
 
         self.fit(0, on_epoch, gradient, optax.adam(1e-4), 500)
         return float(np.median(np.diff(times))) / 500
-
-
-def mean_loss(source: Resident) -> Callable[[jt.Model], float]:
-    """The history's `full_loss`, without the gradient that would triple the benchmark's time."""
-    given = jax.device_put((source.data, in_batches(source.population().indices, 1024)))
-
-    @functools.partial(jax.jit, static_argnums=0)
-    def sums(graph: Any, state: Any, data: Any, plan: Any) -> jax.Array:
-        def chunk(rows: tuple[jax.Array, jax.Array]) -> Any:
-            loss = objective(nnx.merge(graph, state), source.gather(data, rows[0]))
-            weights = loss.weights * rows[1][:, None]
-            return (loss.values * weights).sum(), weights.sum()
-
-        return jax.lax.map(chunk, plan)
-
-    return lambda model: np.divide(*np.sum(sums(*nnx.split(model.module), *given), 1, float))
 
 
 def plot(name: str, curves: pd.DataFrame, folder: Path) -> None:
@@ -232,46 +162,70 @@ def plot(name: str, curves: pd.DataFrame, folder: Path) -> None:
 
 
 def measure(name: str, flags: argparse.Namespace, rates: dict[str, float]) -> list[dict[str, Any]]:
-    problem, rows = Problem(*PROBLEMS[name](flags)), []
+    runs, rows = Runs(PROBLEMS[name](flags), BUDGETS[name]), []
     for method in METHODS:
         if (key := " ".join([name, *method])) not in rates:
-            rates[key] = problem.tuned_rate(method)
+            rates[key] = runs.tuned_rate(method)
             print(key, f"{rates[key]:.2g}", file=sys.stderr, flush=True)
         for seed in flags.seeds:
             labels = {"data": name, "optimizer": method[0], "gradient": method[1], "seed": seed}
-            lines = problem.curve(method, rates[key], seed, POINTS)
+            lines = runs.curve(method, rates[key], seed, POINTS)
             if len(lines) < POINTS:
                 print(f"{key} diverged with seed {seed}.")
             rows += [labels | {"rate": rates[key], "point": i} | x for i, x in enumerate(lines, 1)]
     if rows:
         one_anchor = jt.optim.Estimator("scott", refresh_every=10**6, gamma=0)
-        ratios = [
-            problem.step_seconds(one_anchor) / problem.step_seconds("plain") for _ in range(5)
-        ]
+        ratios = [runs.step_seconds(one_anchor) / runs.step_seconds("plain") for _ in range(5)]
         spread = f"{np.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
         print(f"{name}: a SCott step between refreshes costs {spread} plain steps.", flush=True)
         plot(name, pd.DataFrame(rows), flags.plots)
     return rows
 
 
-def main() -> None:
-    parser = harness.parser(__doc__, list(PROBLEMS), peer=False)
-    parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1, 2])
-    parser.add_argument("--rates", type=Path, help="keep the tuned rates in this file, for reuse")
-    parser.add_argument("--plots", type=Path, default=Path(), help="the folder for the plots")
-    flags = parser.parse_args()
+def compare_in_batches(names: list[str], flags: argparse.Namespace) -> None:
     rates = json.loads(flags.rates.read_text()) if flags.rates and flags.rates.exists() else {}
     rows = []
     with tempfile.TemporaryDirectory() as cache:
         jax.config.update("jax_compilation_cache_dir", cache)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        for name in flags.only:
+        for name in names:
             rows += measure(name, flags, rates)
             if flags.rates:
                 flags.rates.write_text(json.dumps(rates, indent=1))
     if rows:
         last = [row for row in rows if row["point"] == POINTS]
         harness.report(last, ["data", "optimizer", "gradient"], flags.json, saved=rows)
+
+
+def compare_on_one_window(names: list[str], flags: argparse.Namespace) -> None:
+    rows = []
+    for name in names:
+        found = scott_one_window.measure(name, PROBLEMS[name](flags), flags.seeds)
+        scott_one_window.plot(name, pd.DataFrame(found), flags.plots)
+        rows += found
+    keys = ["data", "equal", "optimizer", "gradient"]
+    harness.report(scott_one_window.summary(rows), keys, flags.json, saved=rows)
+
+
+def main() -> None:
+    parser = harness.parser(__doc__, list(PROBLEMS), peer=False)
+    parser.add_argument("--one-window", action="store_true", help="take one window a step")
+    parser.add_argument("--seeds", type=int, nargs="*", help="by default 3, or 5 with --one-window")
+    parser.add_argument("--rates", type=Path, help="keep the tuned rates in this file, for reuse")
+    parser.add_argument("--plots", type=Path, default=Path(), help="the folder for the plots")
+    flags = parser.parse_args()
+    offered = ONE_WINDOW_PROBLEMS if flags.one_window else BUDGETS
+    names = [name for name in flags.only if name in offered]
+    if not names:
+        parser.error(f"at this batch size, --only takes {', '.join(offered)}")
+    if flags.seeds is None:
+        flags.seeds = range(5 if flags.one_window else 3)
+    if not flags.one_window:
+        compare_in_batches(names, flags)
+    elif flags.rates or not flags.seeds:
+        parser.error("--one-window keeps no --rates, and needs at least one seed")
+    else:
+        compare_on_one_window(names, flags)
 
 
 if __name__ == "__main__":
