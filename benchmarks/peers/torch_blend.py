@@ -45,17 +45,32 @@ class Cycles(nn.Module):
         count = (context + self.margin) // period
         latest = np.minimum(np.arange(count + -(-horizon // period)), count) - 1
         ages = latest[:, None] - np.arange(count)
-        weights = (np.power.outer(memories, abs(ages)) + 1e-30) * (ages >= 0)
-        self.bases = len(memories)
-        self.growth = 1 + np.outer(1 - np.array(memories), np.arange(horizon) // period)
-        keep(self, weights=weights.reshape(-1, count))
+        plain, robust, spread = (
+            ((np.power.outer(each, abs(ages)) + 1e-30) * (ages >= 0)).reshape(-1, count)
+            for each in (memories, [0.9], [0.95])
+        )
+        self.bases, self.context = len(memories) + 1, context
+        self.growth = 1 + np.outer(1 - np.array([*memories, 0.9]), np.arange(horizon) // period)
+        keep(self, plain=plain, robust=robust, spread=spread)
 
-    def forward(self, both: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Map values and their mask, (2, rows, context), to (rows, bases or 1, steps)."""
-        folded = pad(both, (self.margin, 0)).unflatten(2, (-1, self.period))
-        totals = (self.weights @ folded).reshape(*both.shape[:2], self.bases, -1)
-        means, known = ratio(*totals[..., self.margin : self.margin + self.steps])
-        return means, known[:, :1]
+    def totals(self, weights: torch.Tensor, *terms: torch.Tensor) -> torch.Tensor:
+        """Map terms of shape (rows, context) to (terms, rows, memories, steps)."""
+        folded = pad(torch.stack(terms), (self.margin, 0)).unflatten(2, (-1, self.period))
+        cycles = -(-(self.margin + self.steps) // self.period)
+        totals = (weights @ folded).reshape(*folded.shape[:2], -1, cycles * self.period)
+        return totals[..., self.margin : self.margin + self.steps]
+
+    def forward(self, x: torch.Tensor, observed: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Return the bases, where they are known and their spreads, (rows, bases or 1, steps)."""
+        means, known = ratio(*self.totals(self.plain, x * observed, observed))
+        tried = known[:, 0, : self.context] * observed
+        misses = (x - means[:, -1, : self.context]).abs() * tried
+        surprise = misses * (tried.sum(1, True) + 1e-3) / (misses.sum(1, True) + 1e-3)
+        trust = observed / (1 + torch.where(tried > 0, surprise, 1).square())
+        robust, _ = ratio(*self.totals(self.robust, x * trust, trust))
+        usual, seen = self.totals(self.spread, surprise.clamp(max=6), tried) + 2
+        spread = torch.cat([torch.ones_like(means), usual / seen], 1)
+        return torch.cat([means, robust], 1), known[:, :1], spread
 
 
 class Smoothers(nn.Module):
@@ -65,8 +80,9 @@ class Smoothers(nn.Module):
         self.cycles = nn.ModuleList(
             Cycles(context, horizon, *each) for each in zip(periods, _MEMORIES, strict=False)
         )
-        self.context, self.lag = context, season if 2 * season <= context else 1
         self.reach = min(horizon, context // 3, *periods)
+        context = min(context, max(512, 6 * horizon, 2 * season))  # The rest use only these steps.
+        self.context, self.lag = context, season if 2 * season <= context else 1
         sizes = [3, *(each.bases for each in self.cycles)]
         slopes = np.exp(-np.arange(context - self.lag)[::-1, None] / [context, max(horizon, 4)])
 
@@ -91,18 +107,18 @@ class Smoothers(nn.Module):
         )
 
     def forward(self, x: torch.Tensor, observed: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """Return the bases, levels, log errors and usable bases, shaped as in jaxtrain's `Bank`."""
-        context, lag = self.context, self.lag
+        """Return the bases, spreads, levels, log errors and usable bases of jaxtrain's `Bank`."""
+        context, lag, skipped = self.context, self.lag, x.shape[1] - self.context
+        cycles = [[part[..., skipped:] for part in each(x, observed)] for each in self.cycles]
+        x, observed = x[:, skipped:], observed[:, skipped:]
         pairs = observed[:, lag:] * observed[:, :-lag]
         slopes = (pairs * (x[:, lag:] - x[:, :-lag])) @ self.slopes
         lines = pad(slopes / (lag * (pairs @ self.slopes + 0.5)), (1, 0))[..., None] * self.times
-        both = torch.stack([x * observed, observed])
-        families = [(lines, torch.ones_like(lines[:, :1])), *(each(both) for each in self.cycles)]
-        values = torch.cat([each[0] for each in families], 1)
-        known = torch.cat([each[1] for each in families], 1)
+        families = [(lines, torch.ones_like(lines[:, :1]), torch.ones_like(lines)), *cycles]
+        values, known, spread = (torch.cat(parts, 1) for parts in zip(*families, strict=True))
         masks = known[..., :context] * observed[:, None]
         mask = masks[:, self.family]
-        residuals = (x[:, None] - values[..., :context]) * mask
+        residuals = (x[:, None] - values[..., :context]) * mask / spread[..., :context]
 
         totals = (residuals @ self.smoothing).unflatten(2, (5, -1))
         weights = (masks @ self.smoothing).unflatten(2, (5, -1))[:, self.family]
@@ -112,6 +128,7 @@ class Smoothers(nn.Module):
         # (rows, bases, levels, leads, origins)
         counted = mask[:, :, None, self.places] * has_level[:, :, :1, None, :-1]
         errors = (residuals[:, :, None, self.places] - levels[:, :, :, None, :-1]).abs()
+        errors = errors * spread[:, :, None, self.places]
         counts, naive, own = (
             term.flatten(3) @ self.shares
             for term in (counted, counted * errors[:, :1, :1], counted * errors)
@@ -120,7 +137,8 @@ class Smoothers(nn.Module):
         own = 0.003 + own / counts.clamp(min=1e-6)
         log_errors = naive[:, :1].log() + (own / naive).log() * counts / (counts + 2)
         usable = (known[..., context:].mean(2) >= 0.5)[:, self.family]
-        return values[..., context:], levels[..., -1], log_errors.permute(0, 3, 1, 2), usable
+        ahead = values[..., context:], spread[..., context:]
+        return *ahead, levels[..., -1], log_errors.permute(0, 3, 1, 2), usable
 
 
 class Blend(Forecaster):
@@ -131,7 +149,7 @@ class Blend(Forecaster):
         self.smoothers = Smoothers(context, horizon, season)
         for name in ("first", "second", "gates", "decode", "shared", "step", "output"):
             setattr(self, name, given.linear(f"net/{name}"))
-        for name in ("preference", "log_sharpness", "log_width"):
+        for name in ("preference", "log_sharpness", "log_width", "spread_powers"):
             setattr(self, name, given.parameter(f"net/{name}"))
         self.dropout = nn.Dropout(given.rate("net/dropout"))
 
@@ -140,6 +158,7 @@ class Blend(Forecaster):
         gap, level = np.indices((len(_LEVELS) - 1, len(_LEVELS)))
         keep(
             self,
+            robust=2 + np.cumsum([each.bases for each in self.smoothers.cycles]),
             shares=nearness(leads, horizon),
             tried=nearness(np.minimum(leads, reach), reach),
             beyond=0.4 * np.log(np.maximum(leads / reach, 1)),
@@ -153,9 +172,10 @@ class Blend(Forecaster):
     ) -> torch.Tensor:
         """Only the learnt layers use mixed precision. Sums of data stay in float32."""
         x, future = values[:, : self.context], values[:, self.context :]
-        device, growth = x.device.type, self.smoothers.growth
+        device = x.device.type
         with torch.autocast(device, enabled=False):
-            bases, levels, log_errors, usable = self.smoothers(x, observed)
+            bases, spread, levels, log_errors, usable = self.smoothers(x, observed)
+            growth, log_spreads = self.smoothers.growth * spread, spread[:, self.robust].log().mT
         hidden = self.dropout(relu(self.first(self.summary(x, observed, zero, levels, log_errors))))
         hidden = hidden + self.dropout(relu(self.second(hidden)))
         logits = self.gates(hidden).float().reshape(log_errors.shape) + 5 * self.preference
@@ -169,12 +189,15 @@ class Blend(Forecaster):
             loc = (by_base * bases + by_level * growth).sum(1)
             typical = (weights.detach() * log_errors).sum((2, 3))
             width = 1.25 * (typical @ self.tried + self.beyond).exp()
+            powers = 0.7 / len(self.robust) + 5 * self.spread_powers
+            width = width * (log_spreads @ powers).exp()
 
         fixed = loc.detach()
         rivals = (bases + levels[..., 3:4] * growth - fixed[:, None]) / width[:, None]
         own = soft_clip(fixed), width / ((fixed - zero).abs() + width), self.clock.expand_as(fixed)
         decoded = self.decode(hidden).reshape(*fixed.shape, -1)
-        steps = self.step(torch.cat([decoded, soft_clip(rivals).mT, torch.stack(own, -1)], -1))
+        seen = [decoded, soft_clip(rivals).mT, torch.stack(own, -1), log_spreads]
+        steps = self.step(torch.cat(seen, -1))
         steps = relu(steps + self.shared(hidden)[:, None])
         outputs = self.output(torch.cat([steps, decoded], -1)).float()
 

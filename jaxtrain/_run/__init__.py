@@ -1,7 +1,7 @@
 """What a run keeps: the stopper, its history, checkpoints, its folder and its logs."""
 
 from jaxtrain._run._checkpoints import Checkpoints, named_arrays, with_arrays
-from jaxtrain._run._folder import CALIBRATION, REFIT, TRAINING_TEXT, RunFolder
+from jaxtrain._run._folder import CALIBRATION, FORMAT_KEY, REFIT, TRAINING_TEXT, RunFolder
 from jaxtrain._run._history import (
     RESERVED,
     Progress,

@@ -30,7 +30,9 @@ from jaxtrain._run._storage import (
 )
 from jaxtrain._version import __version__
 
-FORMAT = 1
+FORMAT = 2  # The newest.
+# A job's configuration has this if it needs more than format 1, which more releases can open.
+FORMAT_KEY = "jaxtrain_format"
 REFIT = "refit"  # The folder and the kind of a run that goes on from this one, and belongs to it.
 CALIBRATION, TRAINING_TEXT = "calibration.json", "training-text.txt.gz"  # Of the two jobs.
 # A file manager's or a notebook's litter does not make a folder occupied.
@@ -112,7 +114,9 @@ class RunFolder:
         return config.get("train", {}).get("batch_size")
 
     def write_info(self, info: dict[str, Any]) -> None:
-        text = json.dumps(plain({"format": FORMAT, **info, "versions": versions()}), indent=2)
+        task = info["config"].get("task")
+        needed = task.get(FORMAT_KEY, 1) if isinstance(task, dict) else 1
+        text = json.dumps(plain({"format": needed, **info, "versions": versions()}), indent=2)
         write_file(self._info, f"{text}\n".encode())
 
     def mark_failed(self) -> None:

@@ -11,21 +11,30 @@ _DAY = 86_400
 _YEAR = 365.25 * _DAY
 # For each cycle: its seconds, and its number of features.
 _CYCLES = {"day": (_DAY, 2), "week": (7 * _DAY, 4), "year": (_YEAR, 2)}
+_PARTS_OF_A_YEAR = {"half-year": 2, "four-months": 3}
 _CHUNK = 500_000
 FULL_SCALE = 127
 
 
-def useful_cycles(panel: Panel) -> list[str]:
-    """Return the cycles that are longer than a step, and that some series shows twice."""
+def useful_cycles(panel: Panel, *, fine: bool = False) -> list[str]:
+    """Return the cycles that are longer than a step, and that some series shows twice.
+
+    With `fine`, a year brings its harmonics.
+    """
     seconds = panel.clock.seconds
     if seconds is None:
         return []
     span = seconds * panel.lengths.max()
-    return [name for name, (size, _) in _CYCLES.items() if 1.5 * seconds < size <= span / 1.9]
+    cycles = [name for name, (size, _) in _CYCLES.items() if 1.5 * seconds < size <= span / 1.9]
+    return [*cycles, *_PARTS_OF_A_YEAR] if fine and "year" in cycles else cycles
+
+
+def has_harmonics(cycles: Sequence[str]) -> bool:
+    return any(name in _PARTS_OF_A_YEAR for name in cycles)
 
 
 def count_features(cycles: Sequence[str]) -> int:
-    return sum(_CYCLES[name][1] for name in cycles)
+    return sum(_CYCLES.get(name, _CYCLES["year"])[1] for name in cycles)
 
 
 def calendar_features(panel: Panel, cycles: Sequence[str]) -> np.ndarray:
@@ -48,6 +57,6 @@ def _features(cycle: str, times: pd.DatetimeIndex) -> list[np.ndarray]:
         phase = times.day_of_week / 7
         flags = [times.day_of_week == 5, times.day_of_week == 6]
     else:
-        phase = (times.day_of_year - 1) / 365.25
+        phase = _PARTS_OF_A_YEAR.get(cycle, 1) * (times.day_of_year - 1) / 365.25
     angle = 2 * np.pi * np.asarray(phase)
     return [np.sin(angle), np.cos(angle), *flags]

@@ -15,15 +15,17 @@ _HORIZONS_TO_TRUST = 3
 
 @dataclasses.dataclass(frozen=True)
 class Calibration:
-    """JSON data. One of its fields is set.
+    """JSON data. One of its first two fields is set.
 
     Attributes:
         offsets: For a point head: each step's residual quantiles at `LEVELS`, in the head's scale.
         stretch: For the quantile head: the factor on each quantile's distance from the median.
+        naive_share: How much of the forecast comes from seasonal naive.
     """
 
     offsets: list[list[float]] | None = None
     stretch: float | None = None
+    naive_share: float = 0
 
     def quantiles(self, parameters: np.ndarray, levels: Sequence[float]) -> np.ndarray:
         if self.offsets is not None:
@@ -49,6 +51,27 @@ def calibrate(head: Head, parameters: np.ndarray, y: np.ndarray, horizons: float
         return Calibration(stretch=1.0)
     stretch = np.clip(np.quantile(distances, 0.8, method="higher"), 0.8, 4)
     return Calibration(stretch=float(stretch ** (horizons / (horizons + _HORIZONS_TO_TRUST))))
+
+
+def naive_share(own: np.ndarray, naive: np.ndarray, y: np.ndarray, horizons: float) -> float:
+    """Return 0, unless giving seasonal naive a half or all is better by two standard errors.
+
+    Quantiles have shape (windows, horizon, `LEVELS`). `y` and `horizons` are as for `calibrate`.
+    """
+    scored = ~np.isnan(y + naive[..., 0])
+    if horizons < _HORIZONS_TO_TRUST or not scored.any():
+        return 0
+
+    def losses(share: float) -> np.ndarray:
+        errors = y[..., None] - (1 - share) * own - share * naive
+        return np.where(scored, (errors * (LEVELS - (errors < 0) * 1.0)).mean(-1), 0).mean(1)
+
+    alone = losses(0)
+    gains = {share: alone - losses(share) for share in (0.5, 1.0)}
+    clear = {
+        x: gain.mean() for x, gain in gains.items() if gain.mean() > 2 * gain.std() / horizons**0.5
+    }
+    return max(clear, key=clear.__getitem__, default=0)
 
 
 def _offsets(residuals: np.ndarray) -> np.ndarray:

@@ -1,11 +1,13 @@
 """Scoring and calibrating a model on its validation windows."""
 
+import dataclasses
 import functools
 
 import numpy as np
 
 from jaxtrain._model import Model
-from jaxtrain.forecast._calibration import Calibration, calibrate
+from jaxtrain.forecast._calibration import Calibration, calibrate, naive_share
+from jaxtrain.forecast._heads import LEVELS
 from jaxtrain.forecast._metrics import SCORED_LEVELS, mase_units, measure
 from jaxtrain.forecast._panel import Origins, Panel
 from jaxtrain.forecast._predictor import Cases, Predictor
@@ -52,12 +54,14 @@ class HeldOut:
             excess = np.maximum(np.abs(medians) - _ABSURD * np.abs(actuals).max(1)[:, None], 0)
             return self._cases.share_beyond(excess, _ABSURD)[0] > 0.5
 
-    def calibration(self, model: Model) -> Calibration:
+    def calibration(self, model: Model, *, may_fall_back: bool = False) -> Calibration:
         series, positions = self._origins
         gaps = np.where(np.diff(series) == 0, np.diff(positions) / self._recipe.horizon, 1)
-        return calibrate(
-            self._recipe.output_head,
-            self._predictor.parameters(self._cases, model),
-            self._cases.in_window_units(self._actuals),
-            horizons=1 + np.minimum(gaps, 1).sum(),
-        )
+        horizons = 1 + np.minimum(gaps, 1).sum()
+        parameters = self._predictor.parameters(self._cases, model)
+        y = self._cases.in_window_units(self._actuals)
+        bands = calibrate(self._recipe.output_head, parameters, y, horizons)
+        if not may_fall_back:
+            return bands
+        own, naive = bands.quantiles(parameters, LEVELS), self._cases.seasonal_naive(LEVELS)
+        return dataclasses.replace(bands, naive_share=naive_share(own, naive, y, horizons))

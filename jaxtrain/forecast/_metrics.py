@@ -32,8 +32,14 @@ def mase_units(panel: Panel, origins: Origins, season: int, power: int = 1) -> n
     return panel.before(origins, lambda values: seasonal_errors(values, season, power))
 
 
-def seasonal_naive(panel: Panel, origins: Origins, season: int, horizon: int) -> np.ndarray:
-    """Return (origins, horizon, `SCORED_LEVELS`): the last cycle, in its textbook normal band.
+def seasonal_naive(
+    panel: Panel,
+    origins: Origins,
+    season: int,
+    horizon: int,
+    levels: Sequence[float] = SCORED_LEVELS,
+) -> np.ndarray:
+    """Return (origins, horizon, levels): the last cycle, in its textbook normal band.
 
     A missing value comes from an earlier cycle, or else is the last value seen.
     """
@@ -52,7 +58,7 @@ def seasonal_naive(panel: Panel, origins: Origins, season: int, horizon: int) ->
     point = np.where((sources < 0) | np.isnan(point), panel.last_values(origins)[:, None], point)
     variance = np.nan_to_num(mase_units(panel, origins, season, power=2))
     spread = np.sqrt(variance[:, None] * (1 + steps // season))
-    return point[..., None] + spread[..., None] * normal_scores(SCORED_LEVELS)
+    return point[..., None] + spread[..., None] * normal_scores(levels)
 
 
 class Measured(NamedTuple):

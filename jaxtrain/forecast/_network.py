@@ -18,6 +18,7 @@ from jaxtrain.zoo import Scaled, Window, trait
 
 # A flat window of a series that has moved before is scaled by this share of those moves.
 _SMALLEST_SCALE = 0.3
+_LARGEST_PROFILE = 20
 
 
 class _Scaling(NamedTuple):
@@ -37,6 +38,7 @@ class Forecasting(nnx.Module):
         self.known, self.past, self.static = (
             _Embeddings(recipe.encodings[role], rngs) for role in ("known", "past", "static")
         )
+        self.profile = recipe.profile
         self.dtype: Any = None  # `fit` sets this for mixed precision.
         self.deterministic = False
 
@@ -97,11 +99,18 @@ class Forecasting(nnx.Module):
         floor = _SMALLEST_SCALE * jnp.where(batch.movement > 0, batch.movement, 1)
         scaling = _Scaling(loc, jnp.maximum(scale, floor[:, None]))
         features = batch.features
+        known = self.known(features.known)
+        if self.profile:
+            unit = (
+                (batch.unit[:, None] * scaling.scale)[..., None] if self.profile == "daily" else 1
+            )
+            profile = jnp.clip(features.profile / unit, -_LARGEST_PROFILE, _LARGEST_PROFILE)
+            known = jnp.concatenate([known, profile], axis=-1)
         window = Window(
             target=scaling.apply(batch.history),
             observed=observed,
             zero=scaling.apply(batch.zero[:, None])[:, 0],
-            known=self.known(features.known),
+            known=known,
             calendar=features.calendar / FULL_SCALE,
             past=self.past(features.past),
             static=self.static(features.static),

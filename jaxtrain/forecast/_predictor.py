@@ -13,6 +13,7 @@ from jaxtrain._parallel import DeviceChoice
 from jaxtrain._train import Forward, members_of
 from jaxtrain.forecast._calibration import Calibration
 from jaxtrain.forecast._heads import NegativeBinomial
+from jaxtrain.forecast._metrics import seasonal_naive
 from jaxtrain.forecast._panel import Origins, Panel
 from jaxtrain.forecast._recipe import Recipe
 from jaxtrain.forecast._windows import Batch, Cutter, features_of, movement
@@ -43,6 +44,10 @@ class Cases:
         self._movement = np.nan_to_num(panel.before(origins, movement))
         self._unit = np.where(self._movement > 0, self._movement, 1)
         self._floor = np.where((lowest >= 0) & recipe.non_negative, 0, -np.inf)
+        self._nearly_zero = np.zeros(len(lowest))
+        if recipe.exact_zeros and (has_zeros := (lowest == 0) & recipe.non_negative).any():
+            least = np.nan_to_num(panel.before(origins, _least_positive))
+            self._nearly_zero = has_zeros * least / 2
 
     def __len__(self) -> int:
         return len(self._places)
@@ -79,8 +84,16 @@ class Cases:
         if isinstance(self._recipe.output_head, NegativeBinomial):
             np.round(values, out=values)
         np.maximum(values, self._floor[:, None, None], out=values)
+        if self._nearly_zero.any():
+            values[np.abs(values) < self._nearly_zero[:, None, None]] = 0
         values += 0.0  # No negative zeros.
         return values
+
+    def seasonal_naive(self, levels: Sequence[float]) -> np.ndarray:
+        """Return shape (rows, horizon, levels), in window units."""
+        spec = self._recipe.spec
+        values = seasonal_naive(self.panel, self.origins, spec.season, spec.horizon, levels)
+        return (values - self.reference[:, None, None]) / self._unit[:, None, None]
 
     def share_beyond(self, medians: np.ndarray, factor: float) -> tuple[float, np.ndarray]:
         """Find the forecasts that stray by over `factor` times the largest value of their history.
@@ -110,6 +123,10 @@ class Cases:
         """Convert (rows, steps). The result is NaN for a history that never moved."""
         movement = np.where(self._movement > 0, self._movement, np.nan)
         return (values - self.reference[:, None]) / movement[:, None]
+
+
+def _least_positive(values: np.ndarray) -> np.ndarray:
+    return np.fmin.accumulate(np.where(values > 0, values, np.nan), axis=1)
 
 
 class Predictor:
@@ -164,7 +181,10 @@ class Predictor:
             drawn = self._draws(model, cases, paths, seed)
             return np.concatenate([np.moveaxis(np.quantile(x, levels, 1), 0, -1) for x in drawn])
         source: Any = calibration or self._head
-        return self.parameters(cases, model, lambda part: source.quantiles(part, levels))
+        values = self.parameters(cases, model, lambda part: source.quantiles(part, levels))
+        if calibration is not None and (share := calibration.naive_share):
+            values += share * (cases.seasonal_naive(levels) - values)
+        return values
 
     def samples(self, cases: Cases, paths: int, seed: int) -> np.ndarray:
         """Return shape (rows, paths, horizon). The members take turns."""

@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from jaxtrain._base import InputError
-from jaxtrain.forecast import _calendar
+from jaxtrain._run import FORMAT_KEY
+from jaxtrain.forecast import _calendar, _profiles
 from jaxtrain.forecast._encoding import Encoding, count_categories, count_numbers, learn_encodings
 from jaxtrain.forecast._heads import HEADS, Head
 from jaxtrain.forecast._input._options import COVARIATE_ROLES
 from jaxtrain.forecast._options import ForecastOptions
 from jaxtrain.forecast._panel import Panel
+from jaxtrain.forecast._season import find_season
 from jaxtrain.zoo import (
     ForecastSpec,
     RecognizerNet,
@@ -21,6 +23,7 @@ from jaxtrain.zoo import (
     trait,
 )
 
+FIRST_BLEND, _BLEND = "blend-1", {"model": "blend"}
 _SHORTEST_CONTEXT = 4
 _LONGEST_CYCLE = 10_080  # A window can't hold more, such as a day of seconds, in ordinary memory.
 
@@ -41,15 +44,28 @@ class Recipe:
     encodings: dict[str, Encoding]
     non_negative: bool
     schema: dict[str, Any]
+    # Format 1 has none of these.
+    found_season: int | None = None  # For the network. Scores still use `season`.
+    profile: str | None = None
+    exact_zeros: bool = False
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Recipe":
-        return cls(**config["recipe"], schema=config["notes"])
+        recipe = cls(**config["recipe"], schema=config["notes"])
+        if FORMAT_KEY not in config and recipe.network == _BLEND:
+            return dataclasses.replace(recipe, network={"model": FIRST_BLEND})
+        return recipe
 
     def as_config(self) -> dict[str, Any]:
         # How the file was read is only a note, so that the same data saved anew still resumes.
         fields = dict(vars(self))
-        return {"notes": fields.pop("schema"), "recipe": fields}
+        config = {"notes": fields.pop("schema"), "recipe": fields}
+        newer = {name: fields.pop(name) for name in ("found_season", "profile", "exact_zeros")}
+        if self.network == _BLEND or any(newer.values()) or _calendar.has_harmonics(self.calendar):
+            return config | {"recipe": fields | newer, FORMAT_KEY: 2}
+        if self.network == {"model": FIRST_BLEND}:
+            fields["network"] = _BLEND
+        return config
 
     @property
     def output_head(self) -> Head:
@@ -61,10 +77,11 @@ class Recipe:
             role: count_numbers(each) + sum(map(embedding_size, count_categories(each)))
             for role, each in self.encodings.items()
         }
+        widths["known"] += _profiles.COLUMNS[self.profile]
         return ForecastSpec(
             context=self.context,
             horizon=self.horizon,
-            season=self.season,
+            season=self.found_season or self.season,
             outputs=self.output_head.outputs,
             lookback=self.lookback,
             calendar=_calendar.count_features(self.calendar),
@@ -103,9 +120,16 @@ def make_recipe(panel: Panel, options: ForecastOptions) -> Recipe:
     """Derive what the user left open from the horizon, the season and the training data."""
     network, horizon = find_network(options.model), options.horizon
     season = options.season or panel.clock.season
+    finds_season = trait(network, "finds_season") and not options.season
+    own_season = find_season(panel, season) if finds_season else season
+    reads = trait(network, "covariates")
+    calendar = (
+        _calendar.useful_cycles(panel, fine="profile" in reads) if "calendar" in reads else []
+    )
+    has_profile = "profile" in reads and calendar
     # No use in a context that nine series in ten can't fill.
     available = max(int(np.quantile(panel.lengths, 0.9)) - horizon // 2, _SHORTEST_CONTEXT)
-    cycle = season if season <= _LONGEST_CYCLE else 1
+    cycle = own_season if own_season <= _LONGEST_CYCLE else 1
     context = min(trait(network, "default_context")(horizon, cycle), available)
     if context < cycle <= panel.lengths.max():
         context = cycle
@@ -116,10 +140,13 @@ def make_recipe(panel: Panel, options: ForecastOptions) -> Recipe:
         scaling=options.scaling,
         horizon=horizon,
         context=options.context or context,
-        lookback=trait(network, "lookback")(season),
+        lookback=trait(network, "lookback")(own_season),
         season=season,
-        calendar=_calendar.useful_cycles(panel) * ("calendar" in trait(network, "covariates")),
+        calendar=calendar,
         encodings=learn_encodings(panel),
         non_negative=bool(np.nanmin(panel.values) >= 0),
         schema=panel.schema,
+        exact_zeros=trait(network, "exact_zeros"),
+        found_season=None if own_season == season else own_season,
+        profile=_profiles.useful_profile(panel, horizon) if has_profile else None,
     )

@@ -26,7 +26,7 @@ from jaxtrain._run import (
 from jaxtrain.data import checksum
 from jaxtrain.forecast._calibration import Calibration
 from jaxtrain.forecast._forecaster import Forecaster
-from jaxtrain.forecast._recipe import Recipe
+from jaxtrain.forecast._recipe import FIRST_BLEND, Recipe
 from jaxtrain.zoo import find_network
 
 KIND = "forecast"
@@ -80,6 +80,14 @@ def _use_refit(forecaster: Forecaster, folder: Path) -> None:
         forecaster._set_runs(forecaster.run, refit)
 
 
+def has_first_blend(folder: RunFolder) -> bool:
+    """Whether the folder has a run of the default network as format 1 had it."""
+    info = folder.read_info() if folder.holds_run() else {}
+    if info.get("kind") != KIND:
+        return False
+    return Recipe.from_config(info["config"]["task"]).network["model"] == FIRST_BLEND
+
+
 def check_free(folder: RunFolder) -> None:
     """Raise if the folder has a file of the user's under a name that training needs."""
     is_ours = any(
@@ -108,6 +116,8 @@ def finish(workdir: PathLike, source: str, calibrations: list[Any], *, refits: b
             (folder / CALIBRATION).unlink(missing_ok=True)
     else:
         each = [vars(calibration) for calibration in calibrations]
+        if not any(calibration.naive_share for calibration in calibrations):  # As in format 1.
+            each = [{key: x for key, x in own.items() if key != "naive_share"} for own in each]
         fields = each[0] if len(each) == 1 else {"members": each}
         write_file(folder / CALIBRATION, json.dumps({"source": source, **fields}).encode())
     refit = RunFolder(folder).refit

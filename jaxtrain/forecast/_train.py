@@ -21,7 +21,7 @@ from jaxtrain.forecast._input._read import describe, read_panel
 from jaxtrain.forecast._metrics import METRICS
 from jaxtrain.forecast._options import ForecastOptions
 from jaxtrain.forecast._panel import Panel
-from jaxtrain.forecast._recipe import choose_head, make_recipe
+from jaxtrain.forecast._recipe import FIRST_BLEND, choose_head, make_recipe
 from jaxtrain.forecast._sources import VALIDATION_WINDOWS, Pool, Windows, training_lengths
 from jaxtrain.forecast._strata import columns_in
 from jaxtrain.forecast._windows import Batch
@@ -119,6 +119,12 @@ def train_on(
         if folder is not None:  # Until the refit is done.
             on_leader(lambda: stack.enter_context(folder.claim()))
             on_leader(lambda: _saved.check_free(folder))
+            if (
+                options.resume
+                and options.model == "blend"
+                and on_leader(lambda: _saved.has_first_blend(folder))
+            ):
+                options = dataclasses.replace(options, model=FIRST_BLEND)
         options = options.with_defaults_for_devices(_usual(options), folder)
         if _is_short(panel, options):
             stack.enter_context(short_run())
@@ -130,7 +136,7 @@ def _is_short(panel: Panel, options: ForecastOptions) -> bool:
     assert options.epochs is not None and options.batch_size is not None
     in_an_epoch = options.batch_size * (options.steps_per_epoch or 2)
     windows = options.epochs * options.ensemble * max(len(panel.values), in_an_epoch)
-    is_usual = options.model == "blend" and not options.model_options
+    is_usual = options.model in ("blend", FIRST_BLEND) and not options.model_options
     longest = int(panel.lengths.max()) + options.horizon
     return is_usual and windows * longest < _SHORT_RUN
 
@@ -158,6 +164,11 @@ def _train(
         f"{len(validation.origins):,}.",
         options.progress,
     )
+    if recipe.found_season:
+        note(
+            f"It uses a season of {recipe.found_season}, at which the values repeat.",
+            options.progress,
+        )
     held_out = HeldOut(forecaster._predictor, recipe, panel, validation.places())
     run = fit(
         forecaster.model,
@@ -189,7 +200,9 @@ def _train(
 
     predictor, source = forecaster._predictor, _saved.fingerprint(forecaster.model)
     if not recipe.output_head.has_samples:
-        predictor.calibrations = [held_out.calibration(model) for model in predictor.models]
+        predictor.calibrations = _calibrated(
+            held_out, predictor.models, trait(network, "falls_back")
+        )
     refits = bool(options.refit) and options.quit != "fixed"
     if folder is not None:
         on_leader(lambda: _saved.finish(folder, source, predictor.calibrations, refits=refits))
@@ -205,6 +218,16 @@ def _train(
         if folder is not None:
             on_leader(folder.refit.mark_failed)
     return forecaster
+
+
+def _calibrated(held_out: HeldOut, models: list[Any], may_fall_back: bool) -> list[Any]:
+    calibrations = [held_out.calibration(model, may_fall_back=may_fall_back) for model in models]
+    if share := np.mean([calibration.naive_share for calibration in calibrations]):
+        _LOG.warning(
+            f"Seasonal naive did better than the network alone on the validation steps, so it "
+            f"makes {share:.0%} of each forecast."
+        )
+    return calibrations
 
 
 def _limit(options: ForecastOptions, folder: RunFolder | None) -> float:

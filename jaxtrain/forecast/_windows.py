@@ -14,6 +14,7 @@ from jaxtrain._base import InputError
 from jaxtrain.forecast._calendar import calendar_features
 from jaxtrain.forecast._encoding import Columns, encode
 from jaxtrain.forecast._panel import Panel, filled_forward
+from jaxtrain.forecast._profiles import profile_of
 from jaxtrain.forecast._recipe import Recipe
 
 
@@ -24,6 +25,7 @@ class Features(NamedTuple):
     known: Columns
     past: Columns
     static: Columns
+    profile: Any = None  # No array where there is none, since stored runs have their checksum.
 
 
 class Batch(NamedTuple):
@@ -47,7 +49,8 @@ def features_of(panel: Panel, recipe: Recipe, *, warn: bool = True) -> Features:
     columns = {
         role: encode(panel, role, each, warn=warn) for role, each in recipe.encodings.items()
     }
-    return Features(calendar_features(panel, recipe.calendar), **columns)
+    profile = profile_of(panel, recipe.profile) if recipe.profile else None
+    return Features(calendar_features(panel, recipe.calendar), **columns, profile=profile)
 
 
 def movement(values: np.ndarray) -> np.ndarray:
@@ -87,4 +90,5 @@ class Cutter(NamedTuple):
             known=cut(features.known, history + horizon),
             past=cut(features.past, history),
             static=jax.tree.map(lambda array: array[self.series], features.static),
+            profile=cut(features.profile, history + horizon),
         )

@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 
 from jaxtrain.layers import Dropout, dense
+from jaxtrain.zoo._effect import QUICK, AdaptedEffect, Effect
 from jaxtrain.zoo._forecasting import ForecastNet, ForecastSpec, Scaled, Window, flat
 from jaxtrain.zoo._smoothers import ANCHORS, LEVELS, Bank, Smoothers, cycles_of, nearness
 
@@ -16,8 +17,7 @@ _RECENT = 4  # Steps that the dense layers see one by one.
 _DECODED = 8
 _STEP_WIDTH = 32
 _COVARIATE_DROPOUT = 0.5
-# Adam moves each number by about the rate, too slowly for the few that shape the whole blend.
-_QUICK = 5.0
+_SPREAD_POWER = 0.7  # How closely the bands follow the spreads, before training.
 
 
 class Blend(ForecastNet):
@@ -29,22 +29,25 @@ class Blend(ForecastNet):
     forecast, as in a regression with ARIMA errors.
     """
 
-    covariates = ("known", "calendar", "past", "static")
+    covariates: ClassVar[tuple[str, ...]] = ("known", "calendar", "past", "static", "profile")
     train_defaults: ClassVar[Mapping[str, Any]] = {
         "sampling": "balanced",
         "epochs": 25,
         "patience": 5,
+        "batch_size": 64,
+        "lr": 1.2e-3,
     }
-    exact_target = True
+    exact_target = exact_zeros = finds_season = falls_back = _is_robust = True
 
     def __init__(
         self, spec: ForecastSpec, *, width: int = 256, dropout: float = 0.2, rngs: nnx.Rngs
     ) -> None:
-        self.spec, self.smoothers = spec, Smoothers(spec)
+        self.spec, self.smoothers = spec, Smoothers(spec, robust=self._is_robust)
         self.recent = min(spec.context, _RECENT)
         bases = self.smoothers.bases
         gates = ANCHORS * bases * LEVELS
-        self.effect = _Effect(spec, rngs) if spec.known else None
+        effect = AdaptedEffect if self._is_robust else Effect
+        self.effect = effect(spec, rngs) if spec.known else None
 
         seen = gates + bases * LEVELS + ANCHORS + 3 + self.recent + spec.calendar
         seen += spec.static + (self.recent + 1) * spec.past
@@ -57,15 +60,18 @@ class Blend(ForecastNet):
 
         self.decode = dense(width, spec.horizon * _DECODED, rngs)
         self.shared = dense(width, _STEP_WIDTH, rngs)
-        per_step = _DECODED + bases + 3 + 2 * spec.known + spec.calendar
+        spreads = len(self.smoothers.periods) if self._is_robust else 0
+        self.spread_powers = nnx.Param(jnp.zeros(spreads)) if spreads else None
+        per_step = _DECODED + bases + spreads + 3 + 2 * spec.known + spec.calendar
         self.step = dense(per_step, _STEP_WIDTH, rngs)
         self.output = dense(_STEP_WIDTH + _DECODED, spec.outputs + 1, rngs, gain=0)
         self.log_width = nnx.Param(jnp.zeros(ANCHORS))
 
     @staticmethod
     def default_context(horizon: int, season: int) -> int:
-        cycles = [min(8 * season, max(3 * season, 256)), *(3 * p for p in cycles_of(season))]
-        return max(min(6 * horizon, max(2 * horizon, 512)), 32, *cycles)
+        seasons = min(16 * season, max(3 * season, 256))
+        cycles = (min(max(2200 // period, 3), 6) * period for period in cycles_of(season))
+        return max(min(6 * horizon, max(2 * horizon, 512)), 32, seasons, *cycles)
 
     def __call__(self, window: Window) -> Scaled:
         spec, rows = self.spec, len(window.target)
@@ -89,6 +95,11 @@ class Blend(ForecastNet):
         beyond = 0.4 * np.log(np.maximum(leads / self.smoothers.reach, 1))
         scale = 1.25 * jnp.exp(_by_step(log_errors, tried) + beyond.astype(np.float32))
 
+        log_spreads = [jnp.log(spread)[..., None] for spread in bank.spreads]
+        if self.spread_powers is not None:
+            powers = _SPREAD_POWER / len(log_spreads) + QUICK * self.spread_powers[...]
+            scale *= jnp.exp((powers * jnp.concatenate(log_spreads, axis=-1)).sum(-1))
+
         fixed = jax.lax.stop_gradient(loc)
         rivals = jax.lax.stop_gradient(bank.bases + bank.levels[..., 3:4] * bank.growth)
         known = window.known[:, spec.context :]
@@ -97,6 +108,7 @@ class Blend(ForecastNet):
             _soft_clip(fixed)[..., None],
             _nearness_to_zero(fixed - window.zero[:, None], scale)[..., None],
             jnp.broadcast_to(2 * leads[:, None] / spec.horizon - 1, (rows, spec.horizon, 1)),
+            *log_spreads,
             known,
             known - window.known[:, spec.context - 1 : spec.context],
             window.calendar[:, spec.context :],
@@ -104,7 +116,7 @@ class Blend(ForecastNet):
         decoded = self.decode(hidden).reshape(rows, spec.horizon, _DECODED)
         steps = self.step(jnp.concatenate([decoded, *per_step], -1)) + self.shared(hidden)[:, None]
         outputs = self.output(jnp.concatenate([jax.nn.relu(steps), decoded], axis=-1))
-        log_width = _by_step(_QUICK * self.log_width[...], shares)
+        log_width = _by_step(QUICK * self.log_width[...], shares)
         wider = 4 * jnp.tanh((outputs[..., -1] + log_width) / 4)
         loc += effect + scale * outputs[..., 0]
         return Scaled(outputs[..., :-1].at[..., 0].set(0), loc, scale * jnp.exp(wider))
@@ -137,25 +149,26 @@ class Blend(ForecastNet):
 
     def _weights(self, bank: Bank, hidden: jax.Array) -> jax.Array:
         """Return each classical forecast's share, shape (rows, ANCHORS, bases, LEVELS)."""
-        logits = self.gates(hidden).reshape(bank.log_errors.shape) + _QUICK * self.preference[...]
-        logits -= 6 * jnp.exp(_QUICK * self.log_sharpness[...]) * bank.log_errors
+        logits = self.gates(hidden).reshape(bank.log_errors.shape) + QUICK * self.preference[...]
+        logits -= 6 * jnp.exp(QUICK * self.log_sharpness[...]) * bank.log_errors
         return jax.nn.softmax(logits, axis=(2, 3), where=bank.usable[:, None, :, None])
 
 
-class _Effect(nnx.Module):
-    """What the known covariates add to each step of the history and the horizon."""
+class FirstBlend(Blend):
+    """`blend` as runs of format 1 have it, with the settings that they were trained with."""
 
-    def __init__(self, spec: ForecastSpec, rngs: nnx.Rngs) -> None:
-        self.hidden = dense(spec.known + spec.calendar + spec.static, 16, rngs, gain=2)
-        self.output = dense(16 + spec.known, 1, rngs, gain=0)
+    covariates = ("known", "calendar", "past", "static")
+    train_defaults: ClassVar[Mapping[str, Any]] = {
+        "sampling": "balanced",
+        "epochs": 25,
+        "patience": 5,
+    }
+    exact_zeros = finds_season = falls_back = _is_robust = False
 
-    def __call__(self, window: Window) -> jax.Array:
-        static = jnp.repeat(window.static[:, None], window.known.shape[1], axis=1)
-        hidden = self.hidden(jnp.concatenate([window.known, window.calendar, static], axis=-1))
-        effect = self.output(jnp.concatenate([jax.nn.relu(hidden), window.known], axis=-1))[..., 0]
-        observed = window.observed
-        total = (effect[:, : observed.shape[1]] * observed).sum(1, keepdims=True)
-        return _QUICK * (effect - total / jnp.maximum(observed.sum(1, keepdims=True), 1))
+    @staticmethod
+    def default_context(horizon: int, season: int) -> int:
+        cycles = [min(8 * season, max(3 * season, 256)), *(3 * p for p in cycles_of(season))]
+        return max(min(6 * horizon, max(2 * horizon, 512)), 32, *cycles)
 
 
 def _by_step(x: jax.Array, shares: np.ndarray) -> jax.Array:

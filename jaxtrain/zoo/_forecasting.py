@@ -115,8 +115,16 @@ class ForecastNet(nnx.Module):
 
     Attributes:
         default_head: The head, unless the user names one.
-        covariates: Which of "known", "calendar", "past" and "static" it reads.
+        covariates: Which of "known", "calendar", "past" and "static" it reads. With "profile" too,
+            `known` ends in what earlier years say of each day, or in each month's working days,
+            and `calendar` has a finer time of year.
+        finds_season: Unless the user gives a season, `spec.season` is one that the values clearly
+            show, where that is not their frequency's.
         train_defaults: Training options that suit it, such as `lr` and `batch_size`.
+        falls_back: Seasonal naive gets half of the forecast, or all, if that is clearly better on
+            the validation windows.
+        exact_zeros: For a series that has zeros and nothing below, a forecast that is nearer to 0
+            than to any other value seen is 0.
         exact_target: Get `window.target` in float32 also in mixed-precision training, as a
             network must that sums or differences it.
 
@@ -140,6 +148,9 @@ class ForecastNet(nnx.Module):
     covariates: ClassVar[tuple[str, ...]] = ()
     train_defaults: ClassVar[Mapping[str, Any]] = {}
     exact_target: ClassVar[bool] = False
+    exact_zeros: ClassVar[bool] = False
+    finds_season: ClassVar[bool] = False
+    falls_back: ClassVar[bool] = False
 
     @staticmethod
     def default_context(horizon: int, season: int) -> int:

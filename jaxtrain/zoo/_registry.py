@@ -26,6 +26,8 @@ _BUILT_IN = {
 }
 # Programs and runs that already use one of these names for a network of their own keep it.
 _YIELDING = {"conformer": "jaxtrain.zoo._conformer:Conformer"}
+# Unlisted, for the runs that were trained with them.
+_EARLIER = {"blend-1": "jaxtrain.zoo._blend:FirstBlend"}
 _REGISTERED: dict[str, type] = {}
 
 Network = TypeVar("Network", bound=type)
@@ -84,7 +86,7 @@ def find_network(model: str | type, path: str | None = None) -> Any:
         return _imported(_BUILT_IN.get(model, model))
     for entry in importlib.metadata.entry_points(group=ENTRY_POINTS, name=model):
         return _imported(entry.value)
-    if path := path or _YIELDING.get(model):
+    if path := path or (_YIELDING | _EARLIER).get(model):
         return _imported(path)
     raise InputError(
         f"There is no network {model!r}.{suggest(model, names())} "
@@ -97,7 +99,7 @@ def identify_network(model: str | type) -> dict[str, str]:
     network = find_network(model)
     path = f"{network.__module__}:{network.__qualname__}"
     if isinstance(model, str):
-        is_ours = model in _BUILT_IN or path == _YIELDING.get(model)
+        is_ours = model in _BUILT_IN or path == (_YIELDING | _EARLIER).get(model)
         return {"model": model} if is_ours else {"model": model, "path": path}
     registered = [name for name, other in _REGISTERED.items() if other is network]
     return {"model": registered[0] if registered else path, "path": path}

@@ -2,6 +2,7 @@
 
 `python tests/released/stored.py NAME` writes the folder NAME beside this file. Add one for each new
 format, and never write an old one again: each stands for what users of that release have on disk.
+After `NAME`, `forecast/days` writes that run alone, which is all that format 2 changed.
 """
 
 import json
@@ -120,6 +121,20 @@ def write():
     jt.ocr.train(glyph_lines(600), workdir="ocr", **options)
 
     write_experiments()
+    write_days()
+
+
+def write_days():
+    """Long enough for a profile, with a season that is not the week, and with zeros."""
+    frame = with_promotions(weekly_sales("ab", days=500))
+    frame["y"] = (frame["y"] / 9 + 30 * (frame.index % 10) - 60).clip(lower=0).round()
+    history, actuals = split(frame[["unique_id", "ds", "y", "promo"]], 3)
+    history.to_parquet("days.parquet")
+    actuals.to_parquet("next-days.parquet")
+    options = {"model_options": {"width": 4}, "epochs": 1, "steps_per_epoch": 8, "lr": 0.05}
+    jt.forecast.train(
+        "days.parquet", horizon=3, known="promo", workdir="forecast/days", progress=False, **options
+    )
 
 
 def write_experiments():
@@ -149,7 +164,11 @@ def read_ensemble():
 
 def read_forecaster(name):
     future = "actuals.csv" if "known" in FORECASTERS[name] else None
-    frame = jt.forecast.load(f"forecast/{name}").predict("history.csv", future=future)
+    return forecast_of(name, "history.csv", future)
+
+
+def forecast_of(name, history, future):
+    frame = jt.forecast.load(f"forecast/{name}").predict(history, future=future)
     return frame.astype({"ds": str})[["unique_id", "ds", "forecast", "q0.1", "q0.9"]].to_dict(
         "list"
     )
@@ -180,6 +199,7 @@ READERS = {
     "ensemble": read_ensemble,
     "ocr": read_recognizer,
     "experiments": read_experiments,
+    "forecast/days": lambda: forecast_of("days", "days.parquet", "next-days.parquet"),
 } | {f"forecast/{name}": lambda name=name: read_forecaster(name) for name in FORECASTERS}
 
 
@@ -188,11 +208,14 @@ def main():
     socket.gethostname = lambda: "host"
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        write()
+        only_days = sys.argv[2:] == ["forecast/days"]
+        write_days() if only_days else write()
         shutil.copytree(scratch, folder, dirs_exist_ok=True)  # Reading also resumes.
         for note in folder.rglob("commit_success.txt"):
             note.write_text(note.read_text().replace(f"{scratch}/", ""))
-        results = {name: plain(read()) for name, read in READERS.items()}
+        results = {
+            name: plain(READERS[name]()) for name in (sys.argv[2:] if only_days else READERS)
+        }
     lines = (f"{json.dumps(name)}: {json.dumps(found)}" for name, found in results.items())
     (folder / "results.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

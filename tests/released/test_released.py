@@ -55,6 +55,28 @@ def test_a_run_that_a_release_left_unfinished_ends_like_an_unbroken_one(name, tm
     assert not [record for record in caplog.records if record.name == "jaxtrain"]
 
 
+def test_a_default_forecaster_of_format_1_trains_on_as_it_was_and_stays_readable(tmp_path):
+    folder = shutil.copytree(HERE / "format-1", tmp_path / "moved")
+    before = jt.load_run(folder / "forecast/blend").history
+    options = {"horizon": 3, "context": 14, "steps_per_epoch": 4, "lr": 0.05, "devices": 1}
+    forecaster = jt.forecast.train(
+        folder / "history.csv",
+        workdir=folder / "forecast/blend",
+        epochs=2,
+        resume=True,
+        refit=False,
+        progress=False,
+        **options,
+        **stored.FORECASTERS["blend"],
+    )
+    assert forecaster.run.history[:1] == before and len(forecaster.run.history) == 2
+    assert json.loads((folder / "forecast/blend/run.json").read_text())["format"] == 1
+
+
+def test_a_run_that_format_1_could_not_read_says_that_it_is_format_2():
+    assert json.loads((HERE / "format-2/forecast/days/run.json").read_text())["format"] == 2
+
+
 @pytest.mark.parametrize(
     ("named", "path"),
     [

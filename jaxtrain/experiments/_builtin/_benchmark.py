@@ -81,10 +81,13 @@ class Scored:
         baseline = _boards.score(task.board, panel, origins, task.season, naive)
         scores, parameters = baseline, 0
         if not self.entrant.is_baseline:
-            usable = trait(find_network(options["model"]), "covariates")
+            network = find_network(options["model"])
+            usable = trait(network, "covariates")
             unused: Any = {role: {} for role in COVARIATE_ROLES if role not in usable}
             training = dataclasses.replace(training, **unused)
-            if panel.clock.season == 1 < task.season:  # Otherwise the model finds its own.
+            # Boards give daily series a season of 1, which is no reason to ignore the week.
+            finds_its_own = trait(network, "finds_season") and panel.clock.season > 1
+            if task.season > 1 and not finds_its_own:
                 options = {"season": task.season} | options
             chosen = check_options(options | {"horizon": task.horizon}, workdir)
             forecaster = train_on(training, chosen, workdir)
