@@ -28,6 +28,7 @@ nav:
       - vgsl.md
       - kraken.md
   - Experiments:
+      - benchmarking.md
       - experiments.md
       - builtin-tasks.md
   - API:

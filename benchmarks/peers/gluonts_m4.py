@@ -1,6 +1,6 @@
 """Train a GluonTS estimator with its defaults on M4 Hourly. Runs in GluonTS's own environment.
 
-Usage: gluonts_m4.py TRAIN.csv deepar|deepar-alike|feedforward EPOCHS SEED [FORECASTS.csv]
+Usage: gluonts_m4.py TRAIN.csv deepar|deepar-alike|feedforward EPOCHS SEED
 
 `deepar-alike` has jaxtrain's lags and no calendar, as jaxtrain has on these undated series.
 The timings go to `probe.json`.
@@ -14,7 +14,6 @@ from typing import Any
 
 import gluonts
 import lightning
-import numpy as np
 import pandas as pd
 import torch
 from gluonts.dataset.common import ListDataset
@@ -23,7 +22,6 @@ from usage import gigabytes
 
 HORIZON = 48
 LAGS = [*range(1, 8), *(24 * day + near for day in range(1, 8) for near in (-1, 0, 1))]
-LEVELS = (0.025, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.975)
 
 
 class Clock(lightning.Callback):
@@ -34,7 +32,7 @@ class Clock(lightning.Callback):
         self.ends.append(time.time())
 
 
-def main(data: str, model: str, epochs: str, seed: str, out: str | None = None) -> None:
+def main(data: str, model: str, epochs: str, seed: str) -> None:
     lightning.seed_everything(int(seed))
     series = {
         name: row.dropna().to_numpy() for name, row in pd.read_csv(data, index_col=0).iterrows()
@@ -53,7 +51,7 @@ def main(data: str, model: str, epochs: str, seed: str, out: str | None = None) 
     predictor = estimator.train(dataset, cache_data=True)
     trained, peak = time.time(), gigabytes()
     predictor.batch_size = 96  # Quicker than its default.
-    forecasts = list(predictor.predict(dataset))
+    list(predictor.predict(dataset))
     seen = {
         "train s": trained - start,
         "after training s": time.time() - trained,
@@ -64,16 +62,6 @@ def main(data: str, model: str, epochs: str, seed: str, out: str | None = None) 
         "versions": {"gluonts": gluonts.__version__, "GluonTS's torch": torch.__version__},
     }
     Path("probe.json").write_text(json.dumps(seen))
-    if out is not None:
-        frames = [
-            pd.DataFrame(
-                {"unique_id": name, "ds": len(x) + 1 + np.arange(HORIZON)}
-                | {"seconds": trained - start, "forecast": forecast.quantile(0.5)}
-                | {f"q{level}": forecast.quantile(level) for level in LEVELS}
-            )
-            for (name, x), forecast in zip(series.items(), forecasts, strict=True)
-        ]
-        pd.concat(frames).to_csv(out, index=False)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,336 @@
+import importlib
+import json
+import shutil
+import sys
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from lines import TINY, glyph_lines, write_lines
+from series import weekly_sales, with_promotions
+
+import jaxtrain as jt
+from jaxtrain.experiments import run_benchmark
+from jaxtrain.experiments._benchmark._entrants import enter
+from jaxtrain.experiments._benchmark._fingerprint import fingerprint
+from jaxtrain.experiments._benchmark._report import Report
+from jaxtrain.experiments._benchmark._tasks import ForecastTask, find_tasks
+from jaxtrain.forecast import Forecaster
+
+pytestmark = pytest.mark.one_python
+
+BRIEFLY = "epochs=1 steps_per_epoch=3 batch_size=8 devices=1 refit=false"
+NETWORK = """
+import jaxtrain as jt
+from flax import nnx
+
+GAIN = 1.0
+
+def scaled(x):
+    return GAIN * x
+
+class Net(jt.zoo.ForecastNet):
+    train_defaults = {"lr": 0.01}
+
+    def __init__(self, spec, *, rngs, fails_on=0):
+        if spec.horizon == fails_on:
+            raise RuntimeError("not this one")
+        self.layer = nnx.LinearGeneral(spec.history, (spec.horizon, spec.outputs), rngs=rngs)
+
+    def __call__(self, window):
+        return self.layer(scaled(window.target))
+"""
+
+
+def benchmark(*arguments, **settings):
+    return jt.experiments.benchmark(*arguments, progress=False, **settings)
+
+
+@pytest.fixture
+def suite(tmp_path):
+    jt.experiments.make_task(weekly_sales(), tmp_path / "suite/week", horizon=7, windows=2)
+    jt.experiments.make_task(weekly_sales(seed=1), tmp_path / "suite/short", horizon=3)
+    return tmp_path / "suite"
+
+
+@pytest.fixture
+def define(tmp_path, monkeypatch):
+    """Writes the module `own_network`, imports it afresh, and gives its class."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def write(source=NETWORK):
+        (tmp_path / "own_network.py").write_text(source)
+        sys.modules.pop("own_network", None)
+        importlib.invalidate_caches()
+        return importlib.import_module("own_network").Net
+
+    yield write
+    sys.modules.pop("own_network", None)
+
+
+def test_seasonal_naive_has_the_published_scores_of_every_task(real_data):
+    folder = real_data / "series/suite"
+    found = benchmark(folder, "seasonal-naive").set_index("task")
+    published = pd.read_csv(folder / "published.csv").query("model == 'Seasonal naive'")
+    expected = published.set_index("task").loc[found.index, ["mase", "wql"]]
+    assert len(found) == 19
+    np.testing.assert_allclose(found[["mase", "wql"]], expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("board", "mase", "wql"),
+    [
+        # Forecasts 2, 8 and 10, 30 for 8, 4 and 30, 20. Units 1, 3.5 and 5, 12.5.
+        ("chronos-zeroshot", (6 / 1 + 4 / 3.5 + 20 / 5 + 10 / 12.5) / 4, 40 / 62),
+        ("fev-bench", (6 / 1 + 4 / 3.5 + 20 / 5 + 10 / 12.5) / 4, None),
+    ],
+)
+def test_scores_are_those_worked_out_by_hand(board, mase, wql, tmp_path):
+    series = {"a": [1, 2, 8, 4], "b": [5, 10, 30, 20]}
+    task = jt.experiments.make_task(series, tmp_path / "t", horizon=1, windows=2)
+    facts = json.loads((task / "task.json").read_text())
+    (task / "task.json").write_text(json.dumps(facts | {"board": board}))
+    row = benchmark(task, "seasonal-naive").iloc[0]
+    assert row["mase"] == pytest.approx(mase) and row["nd"] == pytest.approx(40 / 62)
+    assert wql is None or row["wql"] == pytest.approx(wql)
+
+
+def test_no_training_sees_a_test_window_and_no_forecast_a_later_value(tmp_path, monkeypatch):
+    """Long enough for the default's yearly profile, which is made from the values."""
+    forecasts, original = [], Forecaster._quantiles_at
+
+    def spy(*arguments):
+        forecasts.append(original(*arguments).reshape(2, 3, 7, -1))
+        return forecasts[-1].reshape(6, 7, -1)
+
+    monkeypatch.setattr(Forecaster, "_quantiles_at", spy)
+    sales = with_promotions(weekly_sales("ab", days=560))
+    left = sales.groupby("unique_id").cumcount(ascending=False)
+    for spoilt in (0, 21, 14):
+        frame = sales.copy()
+        frame.loc[left < spoilt, ["y", "visits"]] = -1e6
+        folder = tmp_path / f"spoilt-{spoilt}"
+        jt.experiments.make_task(frame, folder, horizon=7, windows=3, known="promo", past="visits")
+        benchmark(folder, f"blend width=8 {BRIEFLY}")
+    clean, all_three, last_two = forecasts
+    np.testing.assert_array_equal(all_three[:, 0], clean[:, 0])
+    np.testing.assert_array_equal(last_two[:, :2], clean[:, :2])
+    assert not np.allclose(all_three[:, 1], clean[:, 1])
+
+
+def test_only_what_is_new_or_edited_is_run_again(suite, define, tmp_path):
+    def runs(*models, **settings):
+        results = benchmark(suite / "short", models, workdir=tmp_path / "out", **settings)
+        assert results["error"].isna().all()
+        return results.set_index(["model", "seed"])[["run", "seconds"]]
+
+    define()
+    own = f"own_network:Net {BRIEFLY}"
+    first = runs(own)
+    define(f"# A comment.\n{NETWORK}\nclass Other(Net):\n    pass\n")
+    second = runs(own, "seasonal-naive", seeds=2)
+    assert second.loc[first.index].equals(first) and second.loc[own, "run"].nunique() == 2
+
+    define(NETWORK.replace("GAIN = 1.0", "GAIN = 2.0"))
+    third = runs(own, "seasonal-naive")
+    assert third.loc[(own, 0), "run"] != first.loc[(own, 0), "run"]
+    assert third.loc["seasonal-naive"].equals(second.loc["seasonal-naive"][:1])
+
+    frame = pd.read_parquet(suite / "short/series.parquet")
+    frame.assign(y=frame["y"] + 1).to_parquet(suite / "short/series.parquet")
+    assert runs("seasonal-naive")["run"].iloc[0] not in third["run"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("GAIN * x", "GAIN + x"),
+        ("0.01", "0.02"),
+        ("fails_on=0", "fails_on=1"),
+        ("window.target", "window.observed"),
+    ],
+)
+def test_an_edit_anywhere_that_a_network_reaches_is_noticed(old, new, define):
+    assert fingerprint(define()) == fingerprint(define())
+    assert fingerprint(define()) != fingerprint(define(NETWORK.replace(old, new)))
+
+
+def test_a_failed_task_is_shown_and_leaves_its_model_without_a_mean(suite, define, tmp_path):
+    define()
+    models = [f"own_network:Net name=mine fails_on=3 {BRIEFLY}", "seasonal-naive"]
+    report = run_benchmark(suite, models, 1, tmp_path / "out", progress=False, attempts=1)
+    results = report.results.set_index(["task", "model"])
+    assert "not this one" in results.loc[("short", "mine"), "error"]
+    assert results["mase"].notna().tolist() == [False, True, True, True]
+    mine, naive = report.summary()
+    assert np.isnan(mine["relative_mase"]) and mine["failed"] == 1
+    assert naive["relative_mase"] == naive["relative_wql"] == 1
+    assert "failed on 1" in str(report)
+    assert results.loc[("week", "mine"), "parameters"] == (35 + 1) * 7 * 11
+
+
+def test_a_class_and_its_options_can_be_a_dict_and_its_run_can_be_loaded(suite, define, tmp_path):
+    model = {"model": define(), "epochs": 1, "steps_per_epoch": 3, "refit": False, "devices": 1}
+    (row,) = benchmark(suite / "short", model, workdir=tmp_path / "out").to_dict("records")
+    assert row["model"] == "Net epochs=1 steps_per_epoch=3 refit=False devices=1"
+    assert len(jt.forecast.load(row["run"]).predict(weekly_sales())) == 9
+
+
+def test_validation_scores_the_windows_before_the_test_ones(suite, tmp_path):
+    sales = weekly_sales()
+    jt.experiments.make_task(
+        sales[sales["ds"] < "2024-04-16"], tmp_path / "t", horizon=7, windows=2
+    )
+    found = benchmark(suite / "week", "seasonal-naive", validation=True)
+    assert found["mase"].tolist() == benchmark(tmp_path / "t", "seasonal-naive")["mase"].tolist()
+
+
+def report_of(ratios, published=()):
+    """`ratios` gives each model's scores, by seed and then task. Seasonal naive has 2 on each."""
+    tasks = [ForecastTask(name=x, folder=x, horizon=1, windows=1, season=1) for x in "ab"]
+    rows = [
+        {"task": task, "model": model, "seed": seed, "mase": 2 * ratio, "wql": 2 * ratio}
+        for model, seeds in ratios.items()
+        for seed, pair in enumerate(seeds)
+        for task, ratio in zip("ab", pair, strict=True)
+    ]
+    same = {"naive_mase": 2, "naive_wql": 2, "coverage": 0.8, "seconds": 3, "parameters": 1200}
+    others = pd.DataFrame(published, columns=["task", "model", "mase", "wql"])
+    return Report(tasks, pd.DataFrame(rows).assign(**same, error=None), others)
+
+
+def test_means_are_geometric_and_a_difference_within_the_spread_is_pointed_out():
+    published = [(task, "Near", 1.1, 0.2) for task in "ab"] + [("a", "Partial", 0.1, 0.1)]
+    report = report_of(
+        {"mine": [(0.25, 1), (0.36, 1)], "other": [(0.8, 0.8), (0.82, 0.82)]}, published
+    )
+    assert report.summary()[0]["relative_mase"] == pytest.approx(0.55)
+    overall = str(report).split("\n\n")[-1]
+    assert "0.550 (0.500–0.600)" in overall and "1,200" in overall and "Partial" not in overall
+    assert overall.splitlines()[-1].startswith("In MASE, mine differs from Near by no more than")
+    assert overall.count("differs") == 1
+
+
+def test_names_stay_text_in_each_table(tmp_path):
+    report_of({"=a_b & $c|d%": [(0.5, 0.5)]}).write(tmp_path)
+    assert r"=a\_b \& \$c\textbar{}d\%" in (tmp_path / "table.tex").read_text()
+    assert r"=a_b \& \$c\|d%" in (tmp_path / "table.md").read_text()
+    assert ",'=a_b & $c|d%," in (tmp_path / "table.csv").read_text()
+    assert (tmp_path / "table.png").read_bytes().startswith(b"\x89PNG")
+
+
+def write_set(folder, freq, items, files=1):
+    """As Hugging Face's `save_to_disk` does."""
+    folder.mkdir(parents=True)
+    start = pa.scalar(pd.Timestamp("2020-01-31"), pa.timestamp("s"))
+    columns = {"item_id": [f"item_{n}" for n in range(len(items))], "start": [start] * len(items)}
+    table = pa.table(columns | {"freq": [freq] * len(items), "target": [x.tolist() for x in items]})
+    for number, rows in enumerate(np.array_split(np.arange(len(items)), files)):
+        name = f"data-{number:05}-of-{files:05}.arrow"
+        with pa.ipc.new_stream(folder / name, table.schema) as writer:
+            writer.write_table(table.take(rows))
+    (folder / "state.json").write_text("{}")
+
+
+@pytest.fixture
+def gift_eval(tmp_path):
+    rng, root = np.random.default_rng(0), tmp_path / "GiftEval"
+    write_set(root / "ett1/H", "H", [rng.normal(9, 1, (7, 7300))])
+    write_set(root / "ett1/W", "W-THU", [rng.normal(9, 1, (7, 103))])
+    write_set(root / "m4_yearly", "A-DEC", [np.arange(n) + 1.0 for n in (19, 30, 841)], files=2)
+    write_set(root / "car_parts_with_missing", "M", [np.append(np.arange(50.0), np.nan)])
+    write_set(root / "LOOP_SEATTLE/5T", "5T", [rng.normal(9, 1, 2000)])
+    return root
+
+
+def test_gift_evals_download_has_the_boards_tasks(gift_eval):
+    found = {x.name: (x.horizon, x.windows, x.season) for x in find_tasks([gift_eval])}
+    assert found == {
+        "car_parts/M/short": (12, 1, 12),
+        "ett1/H/short": (48, 16, 24),
+        "ett1/H/medium": (480, 2, 24),
+        "ett1/H/long": (720, 2, 24),
+        "ett1/W/short": (8, 2, 1),
+        "loop_seattle/5T/short": (48, 5, 288),
+        "loop_seattle/5T/medium": (480, 1, 288),
+        "loop_seattle/5T/long": (720, 1, 288),
+        "m4_yearly/A/short": (6, 1, 1),
+    }
+
+
+def test_gift_evals_results_file_is_written_and_can_be_compared_with(gift_eval, tmp_path):
+    benchmark(gift_eval, "seasonal-naive", workdir=tmp_path / "out")
+    file = tmp_path / "out/gift-eval/seasonal-naive/all_results.csv"
+    frame = pd.read_csv(file, index_col="dataset")
+    assert frame.shape == (9, 14)
+    yearly = frame.loc["m4_yearly/A/short"]  # A line, so the errors are 1 to 6.
+    assert yearly["eval_metrics/MASE[0.5]"] == yearly["eval_metrics/MAE[0.5]"] == 3.5
+    assert yearly["eval_metrics/MSE[mean]"] == pytest.approx(91 / 6)
+    assert frame.loc["ett1/H/long", ["domain", "num_variates"]].tolist() == ["Energy", 7]
+
+    copy = shutil.copy(file, tmp_path)
+    settings = {"term": "long", "published": copy, "progress": False}
+    text = str(run_benchmark(gift_eval, "seasonal-naive", 1, None, **settings))
+    assert "2 GIFT-Eval tasks" in text and "seasonal-naive (published)  1.000  1.000" in text
+
+    (gift_eval / "m4_yearly/data-00001-of-00002.arrow").unlink()
+    with pytest.raises(ValueError, match=r"m4_yearly is not a whole set .* 1 of its 2 files"):
+        find_tasks([gift_eval])
+
+
+def test_a_recognition_task_has_error_rates_beside_the_published_one(tmp_path):
+    folder = tmp_path / "glyphs"
+    for seed, name in enumerate(("train", "val", "test")):
+        write_lines(folder / name, glyph_lines(8, seed=seed))
+        names = sorted(f"{name}/{file.name}" for file in (folder / name).glob("*.png"))
+        (folder / f"{name}.txt").write_text("\n".join(names))
+    (folder / "published.csv").write_text("task,model,cer\nglyphs,Theirs,7.83%\n")
+    model = f"{TINY} name=tiny epochs=1 batch_size=4 devices=1 augment=false ngram=2"
+    report = run_benchmark(folder, model, 1, tmp_path / "out", progress=False)
+    (row,) = report.results.to_dict("records")
+    expected = jt.ocr.load(row["run"], devices=1).test(folder / "test.txt", ngram=2)
+    assert (row["cer"], row["wer"]) == (expected["cer"], expected["wer"]) and "mase" not in row
+    assert "Theirs (published)  7.83%" in str(report)
+
+
+def test_a_task_keeps_the_tables_times_gaps_and_covariates(tmp_path):
+    sales = with_promotions(weekly_sales("ab", days=30)).drop(index=[3, 4])
+    sales["code"] = sales["unique_id"].map({"a": 7, "b": 9})
+    columns = {"known": "promo", "past": "visits", "static": ["region", "code"]}
+    jt.experiments.make_task(sales, tmp_path / "t", horizon=2, categorical="code", **columns)
+    (task,) = find_tasks([tmp_path / "t"])
+    panel = task.read()
+    assert (task.season, panel.ids, panel.clock.freq) == (7, ("a", "b"), "D")
+    np.testing.assert_array_equal(panel.values, sales["y"].reindex(range(60)))
+    assert panel.static["code"].categories == ("7", "9") and list(panel.past) == ["visits"]
+    with pytest.raises(FileExistsError, match=r"task\.json exists"):
+        jt.experiments.make_task(sales, tmp_path / "t", horizon=2)
+    with pytest.raises(ValueError, match="take up 30 points"):
+        jt.experiments.make_task(sales, tmp_path / "u", horizon=10, windows=3, target="y")
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("nbeets", "Did you mean"),
+        ("nbeats widht=3", "no option 'widht'"),
+        ("nbeats horizon=3", "leave out horizon"),
+        ("nbeats known=promo", "up to the task"),
+        ("conformer", "it is for recognition"),
+    ],
+)
+def test_a_wrong_model_is_refused_before_anything_runs(model, message):
+    with pytest.raises(ValueError, match=f"The model '{model}'.*{message}"):
+        enter(model, {"forecasting"})
+
+
+def test_a_wrong_task_is_named_and_a_stray_folder_is_not_dropped_in_silence(suite, caplog):
+    (suite / "notes").mkdir()
+    assert len(find_tasks([suite])) == 2 and "left out: notes" in caplog.text
+    with pytest.raises(ValueError, match="notes has no tasks"):
+        find_tasks([suite / "notes"])
+    (suite / "week/task.json").write_text('{"horizon": "7 days"}')
+    with pytest.raises(jt.JaxtrainError, match=r"week/task\.json: horizon"):
+        find_tasks([suite])
