@@ -260,6 +260,13 @@ def test_gift_evals_download_has_the_boards_tasks(gift_eval):
     }
 
 
+def test_a_copy_beside_a_sets_frequencies_hides_none_of_them(tmp_path):
+    for name, freq in [("", "10T"), ("10T", "10T"), ("H", "H"), ("D", "D")]:
+        write_set(tmp_path / "jena_weather" / name, freq, [np.arange(800.0)])
+    short = [x.name for x in find_tasks([tmp_path]) if x.name.endswith("short")]
+    assert short == [f"jena_weather/{freq}/short" for freq in ("10T", "D", "H")]
+
+
 def test_gift_evals_results_file_is_written_and_can_be_compared_with(gift_eval, tmp_path):
     benchmark(gift_eval, "seasonal-naive", workdir=tmp_path / "out")
     file = tmp_path / "out/gift-eval/seasonal-naive/all_results.csv"

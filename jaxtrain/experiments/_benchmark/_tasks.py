@@ -142,7 +142,8 @@ def _tasks_below(folder: Path, depth: int) -> list[BenchmarkTask]:
         return [_described_in(folder)]
     if all((folder / name).is_file() for name in LISTS):
         return [RecognitionTask(name=folder.name, folder=folder)]
-    if _gift_eval.is_set(folder):
+    # jena_weather has a copy of one of its frequencies beside their folders.
+    if _gift_eval.is_set(folder) and not any(map(_gift_eval.is_set, folder.glob("*/"))):
         return [
             ForecastTask(folder=folder, name=terms["board_name"], board=GIFT_EVAL, **terms)
             for terms in _gift_eval.terms_of(folder)
