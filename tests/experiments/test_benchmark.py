@@ -333,6 +333,13 @@ def test_a_wrong_model_is_refused_before_anything_runs(model, message):
         enter(model, {"forecasting"})
 
 
+def test_a_misspelt_key_of_a_task_is_pointed_out(suite, caplog):
+    (suite / "week/task.json").write_text('{"horizon": 7, "window": 4, "source": "the till"}')
+    find_tasks([suite])
+    (warning,) = caplog.messages
+    assert warning.endswith("are ignored: window. Did you mean 'windows'?")
+
+
 def test_a_wrong_task_is_named_and_a_stray_folder_is_not_dropped_in_silence(suite, caplog):
     (suite / "notes").mkdir()
     assert len(find_tasks([suite])) == 2 and "left out: notes" in caplog.text

@@ -18,6 +18,7 @@ from jaxtrain._base import (
     check_count,
     local_path,
     some,
+    suggest,
     write_whole,
     writing,
 )
@@ -31,6 +32,9 @@ from jaxtrain.ocr import line_files
 
 DESCRIPTION, SERIES = "task.json", "series.parquet"
 LISTS = ("train.txt", "val.txt", "test.txt")
+_READ = {"horizon", "windows", "season", "freq", "categorical", "board", "board_name"}
+_READ |= {f"{role}_covariates" for role in COVARIATE_ROLES}
+_NOTES = {"source", "credit", "licence", "published_seasonal_naive"}  # The suite has these.
 _DEEPEST = 3  # A folder of folders of GIFT-Eval's sets, each with a folder a frequency.
 
 
@@ -162,6 +166,11 @@ def _described_in(folder: Path) -> ForecastTask:
     with located(str(folder / DESCRIPTION)):
         if not isinstance(facts, dict) or "horizon" not in facts:
             raise InputError('give at least the horizon, as in {"horizon": 12, "season": 12}.')
+        if unread := [key for key in facts if key not in _READ | _NOTES]:
+            LOG.warning(
+                f"{folder / DESCRIPTION}: these keys mean nothing here, and are ignored: "
+                f"{some(unread)}.{suggest(unread[0], _READ)}"
+            )
         columns = {role: facts.get(f"{role}_covariates") for role in COVARIATE_ROLES}
         columns |= {key: facts.get(key) for key in ("freq", "categorical")}
         return ForecastTask(
