@@ -213,6 +213,15 @@ def test_means_are_geometric_and_a_difference_within_the_spread_is_pointed_out()
     assert overall.count("differs") == 1
 
 
+def test_a_task_that_has_no_ratio_is_named_below_the_means():
+    report = report_of({"mine": [(0.25, 3)]})
+    report.results.loc[1, "naive_mase"] = 0
+    assert report.summary()[0]["relative_mase"] == pytest.approx(0.25)
+    assert str(report).endswith(
+        "chance.\nMASE leaves out b, where seasonal naive's is 0 or undefined."
+    )
+
+
 def test_names_stay_text_in_each_table(tmp_path):
     report_of({"=a_b & $c|d%": [(0.5, 0.5)]}).write(tmp_path)
     assert r"=a\_b \& \$c\textbar{}d\%" in (tmp_path / "table.tex").read_text()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxtrain._base import new_figure, saved, write_whole, writing
+from jaxtrain._base import new_figure, saved, some, write_whole, writing
 from jaxtrain._tables import write_table
 from jaxtrain.experiments._benchmark import _gift_eval
 from jaxtrain.experiments._benchmark._boards import GIFT_EVAL
@@ -137,6 +137,11 @@ def _overall(comparison: Comparison, seeds: int) -> _Section:
     notes = list(comparison.close_calls())
     if seeds == 1:
         notes = ["With one seed, the spread is unknown, and a small difference may be chance."]
+    notes += [
+        f"{NAMES[metric]} leaves out {some(names)}, where seasonal naive's is 0 or undefined."
+        for metric, names in comparison.left_out.items()
+        if names
+    ]
     ranges = f", with their range over {seeds} seeds" if seeds > 1 else ""
     return _Section(f"{comparison.title}: {_METHODS[comparison.kind]}{ranges}", rows, notes)
 

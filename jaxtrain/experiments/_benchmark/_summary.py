@@ -46,6 +46,7 @@ class Comparison:
     title: str
     kind: str
     standings: list[Standing]
+    left_out: dict[str, list[str]]  # The tasks that each metric's means are without.
 
     def close_calls(self) -> Iterator[str]:
         """Say which differences are no larger than the range of either model's seeds."""
@@ -80,7 +81,10 @@ def comparisons(
         for name, group in groups.items():
             title = f"{len(group)} {name}{'task' if len(group) == 1 else 'tasks'}"
             names = [task.name for task in group]
-            found.append(Comparison(title, kind, standings(kind, names, results, published)))
+            rows = results[results["task"].isin(names)]
+            ratios = METRICS[kind] if kind == "forecasting" else ()
+            left_out = {metric: _without_ratio(metric, rows) for metric in ratios}
+            found.append(Comparison(title, kind, standings(kind, names, rows, published), left_out))
     return found
 
 
@@ -115,12 +119,16 @@ def _mean(rows: pd.DataFrame, metric: str, results: pd.DataFrame) -> Mean:
     if metric in METRICS["recognition"]:
         means = _by_seed(rows[metric], rows["seed"])
     else:
-        # A task that seasonal naive gets exactly right has no ratio, for any model.
-        perfect = results["error"].isna() & ~(results[f"naive_{metric}"] > 0)
-        rows = rows[~rows["task"].isin(results.loc[perfect, "task"])]
+        rows = rows[~rows["task"].isin(_without_ratio(metric, results))]
         with np.errstate(divide="ignore"):
             means = np.exp(_by_seed(np.log(relative(rows, metric, results)), rows["seed"]))
     return Mean(means.mean(), means.min(), means.max())
+
+
+def _without_ratio(metric: str, results: pd.DataFrame) -> list[str]:
+    """Return the tasks where seasonal naive's score is 0 or undefined, as on constant series."""
+    lacking = results["error"].isna() & ~(results[f"naive_{metric}"] > 0)
+    return list(results.loc[lacking, "task"].unique())
 
 
 def relative(rows: pd.DataFrame, metric: str, results: pd.DataFrame) -> pd.Series:
