@@ -187,6 +187,12 @@ def test_validation_scores_the_windows_before_the_test_ones(suite, tmp_path):
     assert found["mase"].tolist() == benchmark(tmp_path / "t", "seasonal-naive")["mase"].tolist()
 
 
+def test_tables_of_validation_scores_say_so(suite, tmp_path):
+    report = run_benchmark(suite, "seasonal-naive", 1, tmp_path, validation=True, progress=False)
+    assert str(report).startswith("Each task (validation): ")
+    assert pd.read_csv(tmp_path / "table.csv")["tasks"][0] == "2 forecasting tasks (validation)"
+
+
 def report_of(ratios, published=()):
     """`ratios` gives each model's scores, by seed and then task. Seasonal naive has 2 on each."""
     tasks = [ForecastTask(name=x, folder=x, horizon=1, windows=1, season=1) for x in "ab"]

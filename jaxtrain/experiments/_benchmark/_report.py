@@ -47,9 +47,11 @@ class Report:
     tasks: Sequence[BenchmarkTask]
     results: pd.DataFrame
     published: pd.DataFrame
+    validation: bool = False  # Whether the scores are not those of the test data.
 
     def comparisons(self) -> list[Comparison]:
-        return comparisons(self.tasks, self.results, self.published)
+        found = comparisons(self.tasks, self.results, self.published)
+        return [dataclasses.replace(each, title=self._marked(each.title)) for each in found]
 
     def summary(self) -> list[dict[str, Any]]:
         """Return a record for each trained model, over all of its tasks."""
@@ -93,6 +95,9 @@ class Report:
                     scores = own.groupby("task").mean(numeric_only=True).rename(names)
                     write_table(_gift_eval.results_file(str(model), scores), file)
 
+    def _marked(self, title: str) -> str:
+        return f"{title} (validation)" if self.validation else title
+
     def _names_by_kind(self) -> Iterator[tuple[str, list[str]]]:
         for kind in METRICS:
             if names := [task.name for task in self.tasks if task.kind == kind]:
@@ -119,7 +124,7 @@ class Report:
         shown = ", ".join(NAMES[metric] for metric in metrics)
         if kind == "forecasting":
             shown += " relative to seasonal naive, and the 80% band's coverage"
-        return _Section(f"Each task: {shown}", rows, [])
+        return _Section(f"{self._marked('Each task')}: {shown}", rows, [])
 
 
 def _overall(comparison: Comparison, seeds: int) -> _Section:

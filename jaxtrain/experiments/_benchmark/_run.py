@@ -96,7 +96,9 @@ def run_benchmark(
         pool._retry([recorder.id for recorder in pool.add(list(jobs.values()))])
         recorders = pool.train(list(jobs.values()))
         results = _frame(dict(zip(jobs, recorders, strict=True)), {task.kind for task in found})
-    report = Report(found, results.assign(run=None) if workdir is None else results, others)
+    if workdir is None:
+        results = results.assign(run=None)
+    report = Report(found, results, others, validation)
     if workdir is not None:
         report.write(root)
         if not validation:
