@@ -302,6 +302,14 @@ def test_gift_evals_results_file_is_written_and_can_be_compared_with(gift_eval, 
         find_tasks([gift_eval])
 
 
+def test_models_whose_names_differ_late_each_keep_their_results_file(gift_eval, tmp_path):
+    names = ["long" * 25 + end for end in "ab"]
+    models = [{"model": "seasonal-naive", "name": name} for name in names]
+    benchmark(gift_eval / "m4_yearly", models, workdir=tmp_path / "out")
+    files = (tmp_path / "out").glob("gift-eval/*/all_results.csv")
+    assert sorted(pd.read_csv(file)["model"][0] for file in files) == names
+
+
 def test_a_recognition_task_has_error_rates_beside_the_published_one(tmp_path):
     folder = tmp_path / "glyphs"
     for seed, name in enumerate(("train", "val", "test")):

@@ -85,8 +85,12 @@ class Report:
         """Write each model's means over the seeds, unless it has failed on one of those tasks."""
         names = {x.name: x.board_name or x.name for x in self.tasks if x.board == GIFT_EVAL}
         rows = self.results[self.results["task"].isin(names)]
+        taken = {""}
         for number, (model, own) in enumerate(rows.groupby("model", sort=False), start=1):
-            name = re.sub(r"[^\w=.-]+", "_", str(model)).lstrip(".")[:100] or str(number)
+            name = re.sub(r"[^\w=.-]+", "_", str(model)).lstrip(".")[:100]
+            while name.casefold() in taken:
+                name += f"_{number}"
+            taken.add(name.casefold())
             file = folder / GIFT_EVAL / name / "all_results.csv"
             with writing(file):
                 file.unlink(missing_ok=True)
