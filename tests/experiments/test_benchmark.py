@@ -157,6 +157,78 @@ def test_an_edit_anywhere_that_a_network_reaches_is_noticed(old, new, define):
     assert fingerprint(define()) != fingerprint(define(NETWORK.replace(old, new)))
 
 
+PARTS = """
+import dataclasses, functools, logging, types
+import jax, numpy as np
+from flax import linen
+
+def doubled(function):
+    @functools.wraps(function)
+    def wrapper(x):
+        return 2 * function(x)
+    return wrapper
+
+def with_an_empty_cell(has_bias=False):
+    if has_bias:
+        bias = 1
+    return lambda x: x + bias if has_bias else x - 11
+
+@dataclasses.dataclass(slots=True)
+class Sizes:
+    width: int
+
+class Block(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        return linen.Dense(12)(x)
+
+@jax.custom_vjp
+def clipped(x):
+    return x
+
+clipped.defvjp(lambda x: (x, None), lambda _, gradient: (gradient.clip(-13, 13),))
+PARTS = [
+    doubled(scaled), with_an_empty_cell(), Sizes(14), Block, clipped, logging.getLogger("net"),
+    jax.jit(lambda x: x / 15), jax.random.key(16), np.array(["a" * 17, 0.5], object),
+    np.zeros((18, 1)), nnx.initializers.normal(0.19), types.SimpleNamespace(depth=20),
+    linen.Dense(21), slice(22), (nnx.relu, nnx.gelu, nnx.relu),
+]
+
+class Net(Net):
+    func = staticmethod(nnx.relu)
+
+    def parts(self):
+        return PARTS[23:]
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("2 * function", "3 * function"),
+        ("x - 11", "x + 11"),
+        ("Dense(12)", "Dense(1)"),
+        ("-13", "-1"),
+        ("Sizes(14)", "Sizes(1)"),
+        ("x / 15", "x * 15"),
+        ("key(16)", "key(1)"),
+        ("* 17", "* 1"),
+        ("(18, 1)", "(1, 18)"),
+        ("0.19", "0.1"),
+        ("depth=20", "depth=2"),
+        ("Dense(21)", "Dense(2)"),
+        ("slice(22)", "slice(2)"),
+        ("nnx.gelu, nnx.relu", "nnx.gelu, nnx.gelu"),
+        ("23:", "2:"),
+    ],
+)
+def test_an_edit_is_noticed_in_decorators_closures_and_objects_of_libraries(old, new, define):
+    source = NETWORK + PARTS
+    first, again = define(source), define(source)
+    assert fingerprint(first) == fingerprint(again)
+    assert fingerprint(again) != fingerprint(define(source.replace(old, new)))
+
+
 def test_a_failed_task_is_shown_and_leaves_its_model_without_a_mean(suite, define, tmp_path):
     define()
     models = [f"own_network:Net name=mine fails_on=3 {BRIEFLY}", "seasonal-naive"]

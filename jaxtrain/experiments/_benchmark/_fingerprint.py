@@ -1,17 +1,28 @@
 """Telling whether a network has been edited."""
 
+import argparse
+import contextlib
+import dataclasses
 import hashlib
 import inspect
+import site
 import sys
 import sysconfig
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_INSTALLED = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+)
 _PLAIN = (type(None), int, float, complex, str, bytes, range, type(...))
+# Where an object keeps the function that it decorates, binds or partly applies, or its derivatives.
+_WRAPPED = ("__wrapped__", "__func__", "func", "args", "keywords", "fwd", "bwd", "jvp")
 PYTHON = sys.implementation.cache_tag
 
 
@@ -38,9 +49,12 @@ class _Walk:
         elif isinstance(value, set | frozenset):
             yield from sorted("".join(self.parts(item)) for item in value)
         elif isinstance(value, tuple):
+            yield f"{len(value)} items"
             for item in value:
                 yield from self.parts(item)
-        elif id(value) not in self._seen:
+        elif id(value) in self._seen:
+            yield _name_of(value)
+        else:
             self._seen[id(value)] = value
             yield from self.parts(self._inside(value))
 
@@ -49,40 +63,74 @@ class _Walk:
             return tuple(value)
         if isinstance(value, Mapping):
             return tuple(value.items())
+        if isinstance(value, slice):
+            return value.start, value.stop, value.step
         if isinstance(value, types.CodeType):
             return value.co_code, value.co_consts, value.co_names
         if isinstance(value, property):
             return (value.fget,)
-        for name in ("__wrapped__", "__func__", "func"):  # Decorated, bound or partly applied.
-            if (inner := getattr(value, name, None)) is not None and not inspect.ismodule(value):
-                return inner, getattr(value, "args", None), getattr(value, "keywords", None)
-        if not self._is_followed(value):
-            if hasattr(value, "__array__") and not isinstance(value, type):
-                return np.asarray(value).tobytes()
-            return getattr(value, "__name__", type(value).__name__)
         if isinstance(value, types.FunctionType):
             return self._of_function(value)
-        if isinstance(value, type):
+        if isinstance(value, type) and self._is_followed(value.__module__):
             own = {name: x for name, x in vars(value).items() if _is_written(name, x)}
             return own, value.__bases__
-        return None if inspect.ismodule(value) else (type(value), getattr(value, "__dict__", None))
+        if isinstance(value, type | types.ModuleType):
+            return value.__name__
+        return self._of_object(value)
+
+    def _of_object(self, value: Any) -> Any:
+        if dataclasses.is_dataclass(value):
+            return type(value), [getattr(value, x.name, None) for x in dataclasses.fields(value)]
+        is_namespace = isinstance(value, types.SimpleNamespace | argparse.Namespace)
+        if is_namespace or self._is_followed(type(value).__module__):
+            return type(value), getattr(value, "__dict__", None)
+        if hasattr(value, "__array__"):
+            return _of_array(value)
+        # The rest of a library's object may be state, such as a cache or a logger's level.
+        return _name_of(value), [getattr(value, name, None) for name in _WRAPPED]
 
     def _of_function(self, function: types.FunctionType) -> Any:
+        enclosed = list(_enclosed_by(function))
+        # A decorator gives its wrapper the `__module__` of what it wraps, but not its globals.
+        if not self._is_followed(function.__globals__.get("__name__")):
+            # Such as an initialiser's scale. What else a library encloses may be state.
+            settings = [x for x in enclosed if isinstance(x, _PLAIN) or inspect.isfunction(x)]
+            return function.__name__, settings, getattr(function, "__wrapped__", None)
         names = sorted(_names_in(function.__code__))
         used = [function.__globals__[name] for name in names if name in function.__globals__]
-        used += [cell.cell_contents for cell in function.__closure__ or ()]
+        used += enclosed
         for module in used:  # It grows, as `package.module.helper` is followed.
-            if inspect.ismodule(module) and self._is_followed(module):
+            if inspect.ismodule(module) and self._is_followed(module.__name__):
                 found = [vars(module)[name] for name in names if name in vars(module)]
                 used += [x for x in found if not any(x is other for other in used)]
         return function.__code__, function.__defaults__, function.__kwdefaults__, used
 
-    def _is_followed(self, value: Any) -> bool:
-        name = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
-        if not isinstance(name, str) or name in sys.builtin_module_names:
+    def _is_followed(self, module: str | None) -> bool:
+        if not isinstance(module, str) or module in sys.builtin_module_names:
             return False
-        file = getattr(sys.modules.get(name), "__file__", None) or ""
-        return name.partition(".")[0] in self._packages or not file.startswith(_INSTALLED)
+        file = getattr(sys.modules.get(module), "__file__", None) or ""
+        return module.partition(".")[0] in self._packages or not file.startswith(_INSTALLED)
+
+
+def _name_of(value: Any) -> str:
+    return (
+        value.__name__ if callable(value) and hasattr(value, "__name__") else type(value).__name__
+    )
+
+
+def _of_array(value: Any) -> Any:
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    array = np.asarray(value)
+    if array.dtype.hasobject:  # Its bytes are addresses.
+        return array.tolist()
+    return array.shape, array.dtype.name, array.tobytes()
+
+
+def _enclosed_by(function: types.FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # The variable was never set.
+            yield cell.cell_contents
 
 
 def _names_in(code: types.CodeType) -> set[str]:
