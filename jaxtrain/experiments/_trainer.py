@@ -2,6 +2,7 @@
 
 import abc
 import logging
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,8 @@ Function = Callable[..., Any] | None
 
 class Trainer(abc.ABC):
     """Trains tasks in two phases. With `delay`, the first only records and the second fits."""
+
+    _how_to_retry = "A failed task runs again only after `jaxtrain tasks retry`."
 
     def __init__(
         self,
@@ -117,13 +120,13 @@ class Trainer(abc.ABC):
                 "%d of %d tasks failed. Each one's traceback is its recorder's `error`.%s\n  %s",
                 len(failed),
                 len(distinct),
-                " A failed task runs again only after `jaxtrain tasks retry`." * self.has_worker(),
+                f" {self._how_to_retry}" * self.has_worker(),
                 some((f"{x.name} ({x.path}): {gist(x.error or '')}" for x in failed), 10, "\n  "),
             )
 
 
 def gist(traceback: str) -> str:
-    """Return the part of a traceback that follows its last frame."""
-    lines = traceback.strip().splitlines()
+    """Return the part of a traceback that follows its last frame, without JAX's footnote."""
+    lines = re.sub(r"-+\nFor simplicity, JAX .*", "", traceback).strip().splitlines()
     last = max((i for i, line in enumerate(lines) if line.startswith('  File "')), default=-1)
     return " ".join(line for line in lines[last + 1 :] if not line.startswith("    "))[:500]

@@ -229,12 +229,15 @@ def test_an_edit_is_noticed_in_decorators_closures_and_objects_of_libraries(old,
     assert fingerprint(again) != fingerprint(define(source.replace(old, new)))
 
 
-def test_a_failed_task_is_shown_and_leaves_its_model_without_a_mean(suite, define, tmp_path):
+def test_a_failed_task_is_shown_and_leaves_its_model_without_a_mean(
+    suite, define, tmp_path, caplog
+):
     define()
     models = [f"own_network:Net name=mine fails_on=3 {BRIEFLY}", "seasonal-naive"]
     report = run_benchmark(suite, models, 1, tmp_path / "out", progress=False, attempts=1)
     results = report.results.set_index(["task", "model"])
-    assert "not this one" in results.loc[("short", "mine"), "error"]
+    assert results.loc[("short", "mine"), "error"] == "RuntimeError: not this one"
+    assert "The same benchmark tries them again." in caplog.text
     assert results["mase"].notna().tolist() == [False, True, True, True]
     mine, naive = report.summary()
     assert np.isnan(mine["relative_mase"]) and mine["failed"] == 1

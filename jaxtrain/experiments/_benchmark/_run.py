@@ -92,6 +92,7 @@ def run_benchmark(
             for name in FILES:
                 check_not_an_input(root / name, files)
         pool = PoolTrainer(EXPERIMENT, root, **{"lease": _LEASE} | settings)
+        pool._how_to_retry = "The same benchmark tries them again."
         stack.callback(pool._pool.database.close)
         pool._retry([recorder.id for recorder in pool.add(list(jobs.values()))])
         recorders = pool.train(list(jobs.values()))
