@@ -19,7 +19,7 @@ def find_season(panel: Panel, usual: int) -> int:
         return usual
     chosen = np.flatnonzero(lengths >= 2 * longest)
     chosen = chosen[:: -(-len(chosen) // _MOST_SERIES)]
-    ends = (panel.series(index)[: lengths[index]][-_MOST_POINTS:] for index in chosen)
+    ends = (panel.series(index)[: lengths[index]][-_MOST_POINTS:] for index in chosen.tolist())
     curves = [curve for end in ends if (curve := _changes(end, longest + 1)) is not None]
     if not curves:
         return usual

@@ -114,14 +114,12 @@ class Smoothers:
         columns = join([*residuals, *masks], axis=1)
         usable = jnp.stack([each.known[context:, 0].mean(0) >= 0.5 for each in families])
         rows = x.shape[1] if self.robust else 1
-        spread = [
-            jnp.broadcast_to(each.spread, (*each.values.shape[:2], rows)) for each in families
-        ]
-        spread = jnp.concatenate(spread, axis=1)
+        parts = [jnp.broadcast_to(each.spread, (*each.values.shape[:2], rows)) for each in families]
+        spread = jnp.concatenate(parts, axis=1)
         growth = np.concatenate([each.growth for each in families]).astype(np.float32)
         return Bank(
             bases=jnp.concatenate([each.values[context:] for each in families], axis=1).T,
-            growth=growth * spread[context:].T,
+            growth=spread[context:].T * growth,
             levels=self._levels(columns, mask_of, np.array([context]))[0][0].T,
             log_errors=self._log_errors(jax.lax.stop_gradient(columns), mask_of, spread),
             usable=usable[mask_of - self.bases].T,

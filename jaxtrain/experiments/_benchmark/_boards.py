@@ -45,7 +45,8 @@ def score(
     at = dict(zip(SCORED_LEVELS, np.moveaxis(quantiles, -1, 0), strict=True))
     units = mase_units(panel, origins, season)[:, None]
     error, size = np.abs(y - at[0.5]), np.abs(y)
-    pinball = sum((y - at[level]) * (level - (y < at[level])) for level in DECILES)
+    losses = ((y - at[level]) * (level - (y < at[level])) for level in DECILES)
+    pinball = sum(losses, np.zeros(y.shape))
     loss, scaled = 2 * pinball / len(DECILES), _ratio(error, units)
     misses = np.maximum(at[0.025] - y, 0) + np.maximum(y - at[0.975], 0)
     is_inside = (at[0.1] <= y) & (y <= at[0.9])

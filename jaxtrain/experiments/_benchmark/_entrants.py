@@ -106,7 +106,8 @@ def _parts_of(model: Any) -> tuple[str, Any, dict[str, Any]]:
     model, label = options.pop("model", DEFAULT), options.pop("name", None)
     if not isinstance(model, str | type):
         raise InputTypeError(f"A model is a name, a class or a dict; got {model!r:.60}.")
-    words = [getattr(model, "__name__", model), *(f"{key}={x}" for key, x in options.items())]
+    name = model if isinstance(model, str) else model.__name__
+    words = [name, *(f"{key}={x}" for key, x in options.items())]
     return str(label or " ".join(words)), model, options
 
 

@@ -43,8 +43,8 @@ def _read(file: Path) -> pd.DataFrame:
         "model": table.require("model", "whose result it is"),
     }
     frame = pd.DataFrame(index=range(len(table)))
-    for key, column in keys.items():
-        codes, labels = table.labels(column)
+    for key, name in keys.items():
+        codes, labels = table.labels(name)
         frame[key] = np.array(labels, object)[codes]
     for metric in METRICS:
         column = table.find(metric) or table.find(_ON_GIFT_EVAL.get(metric, metric))

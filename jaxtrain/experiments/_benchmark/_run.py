@@ -91,7 +91,8 @@ def run_benchmark(
             root = local_path(workdir)
             for name in FILES:
                 check_not_an_input(root / name, files)
-        pool = PoolTrainer(EXPERIMENT, root, **{"lease": _LEASE} | settings)
+        settings.setdefault("lease", _LEASE)
+        pool = PoolTrainer(EXPERIMENT, root, **settings)
         pool._how_to_retry = "The same benchmark tries them again."
         stack.callback(pool._pool.database.close)
         pool._retry([recorder.id for recorder in pool.add(list(jobs.values()))])

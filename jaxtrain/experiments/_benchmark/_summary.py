@@ -74,6 +74,7 @@ def comparisons(
     found = []
     for kind in METRICS:
         own = [task for task in tasks if task.kind == kind]
+        groups: dict[str, list[BenchmarkTask]]
         groups = {f"{name} ": [x for x in own if x.board == key] for key, name in BOARDS.items()}
         groups = {name: group for name, group in groups.items() if group}
         if own and own not in groups.values():

@@ -39,7 +39,8 @@ class TaskData:
 
     def __init__(self, kind: str, checksum: str, validation: bool, **fields: Any) -> None:
         made = ForecastTask if kind == ForecastTask.kind else RecognitionTask
-        self.task: BenchmarkTask = made(**fields | {"folder": Path(fields["folder"])})
+        fields["folder"] = Path(fields["folder"])
+        self.task: BenchmarkTask = made(**fields)
         self.checksum, self.validation = checksum, validation
 
 
@@ -60,7 +61,7 @@ class Scored:
         task = dataset.task
         if checksum_of(task) != dataset.checksum:
             raise InputError(f"{task.folder} has changed since. Run the benchmark again.")
-        options = _QUIETLY | self.entrant.training_options() | {"seed": self.seed}
+        options: dict[str, Any] = _QUIETLY | self.entrant.training_options() | {"seed": self.seed}
         started = time.perf_counter()
         if isinstance(task, ForecastTask):
             panel = task.before_test(task.read()) if dataset.validation else task.read()
