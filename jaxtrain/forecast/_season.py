@@ -9,6 +9,7 @@ _FEWEST_POINTS = 48  # Fewer repeat by chance too often.
 _CYCLES_SEEN = 3
 # Values a season apart differ by at most this share of what nearer ones do, in mean squares.
 _CLEAR = 0.5
+_STANDARD_ERRORS = 6  # And by less still, where few pairs of values are that far apart.
 
 
 def find_season(panel: Panel, usual: int) -> int:
@@ -23,12 +24,13 @@ def find_season(panel: Panel, usual: int) -> int:
     curves = [curve for end in ends if (curve := _changes(end, longest + 1)) is not None]
     if not curves:
         return usual
-    changes = np.mean(curves, axis=0)
+    changes, pairs = np.mean(curves, axis=0)
     lags = np.arange(len(changes))
     dips = changes / np.maximum(np.cumsum(changes) / np.maximum(lags, 1), 1e-12)
     dips[:2] = np.inf
+    by_chance = np.exp(-_STANDARD_ERRORS * np.sqrt(2 / np.maximum(pairs * len(curves), 1)))
     # Multiples of a season repeat about as well as it does, so the shortest good lag is taken.
-    good = dips <= min(1.5 * dips.min() + 0.05, _CLEAR)
+    good = dips <= np.minimum(by_chance, min(1.5 * dips.min() + 0.05, _CLEAR))
     if not good.any():
         return usual
     first = int(good.argmax())
@@ -40,7 +42,10 @@ def find_season(panel: Panel, usual: int) -> int:
 
 
 def _changes(values: np.ndarray, lags: int) -> np.ndarray | None:
-    """Return the mean squared change over each lag from 0 to `lags`, relative to its own mean."""
+    """Return the mean squared change over each lag from 0 to `lags`, relative to its own mean.
+
+    The second row has the number of pairs behind each.
+    """
     seen = ~np.isnan(values)
     if len(values) <= lags + 1 or not seen.any():
         return None
@@ -54,4 +59,4 @@ def _changes(values: np.ndarray, lags: int) -> np.ndarray | None:
     totals, pairs = np.fft.irfft(spectra)[:, : lags + 1]
     means = np.maximum(totals, 0) / np.maximum(pairs, 1)
     means = np.where(pairs > 0.5, means, means.max())
-    return means / means.mean() if means.any() else None
+    return np.array([means / means.mean(), pairs]) if means.any() else None

@@ -49,6 +49,13 @@ def test_a_season_is_found_only_where_the_values_clearly_show_another(values, us
     assert find_season(read_panel(values), usual) == expected
 
 
+@pytest.mark.parametrize("length", [60, 100])
+def test_noise_with_many_gaps_has_no_season(length):
+    rng = np.random.default_rng(0)
+    series = np.where(rng.random((20, length)) < 0.5, np.nan, rng.normal(size=(20, length)))
+    assert {find_season(read_panel(values), 1) for values in series} == {1}
+
+
 def test_a_cycle_that_the_frequency_does_not_suggest_is_forecast(tmp_path):
     series = dated((50 + NOISE / 5 + 20 * (STEPS % 90 < 30))[:900], "10s")
     forecaster = jt.forecast.train(series[:-90], horizon=45, workdir=tmp_path, **BRIEFLY)
