@@ -25,7 +25,7 @@ from jaxtrain.forecast._recipe import FIRST_BLEND, choose_head, make_recipe
 from jaxtrain.forecast._sources import VALIDATION_WINDOWS, Pool, Windows, training_lengths
 from jaxtrain.forecast._strata import columns_in
 from jaxtrain.forecast._windows import Batch
-from jaxtrain.zoo import find_network, trait
+from jaxtrain.zoo import ForecastNet, find_network, trait
 
 _DEFAULTS = {
     "epochs": 30,
@@ -151,9 +151,13 @@ def _train(
     windows = Windows(panel, recipe, lengths)
     assert options.batch_size is not None and options.validation_windows is not None
     training = windows.training()
-    validation = windows.validation(options.validation_windows, limit=_limit(options, folder))
-    steps = int(np.clip(len(training.origins) // options.batch_size, 2, _MOST_STEPS_PER_EPOCH))
-    options = options.with_defaults(steps_per_epoch=steps)
+    earlier = _resumed_config(options, folder)
+    validation = windows.validation(options.validation_windows, limit=_limit(options, earlier))
+    steps = min(len(training.origins) // options.batch_size, _MOST_STEPS_PER_EPOCH)
+    fewest = trait(network, "fewest_steps")
+    if earlier.get("train", {}).get("steps") == max(steps, ForecastNet.fewest_steps):
+        fewest = ForecastNet.fewest_steps  # A run that began with those keeps them.
+    options = options.with_defaults(steps_per_epoch=max(steps, fewest))
     options = options.with_defaults(warmup=options.steps_per_epoch)
 
     forecaster = Forecaster(recipe, network, options.seed, options.devices, options.ensemble)
@@ -230,13 +234,16 @@ def _calibrated(held_out: HeldOut, models: list[Any], may_fall_back: bool) -> li
     return calibrations
 
 
-def _limit(options: ForecastOptions, folder: RunFolder | None) -> float:
+def _resumed_config(options: ForecastOptions, folder: RunFolder | None) -> dict[str, Any]:
+    if not options.resume or folder is None:
+        return {}
+    return on_leader(lambda: folder.read_info()["config"] if folder.holds_run() else {})
+
+
+def _limit(options: ForecastOptions, earlier: dict[str, Any]) -> float:
     """Return the most validation windows. A run that is resumed keeps as many as it had."""
     limit = _MOST_VALIDATION_WINDOWS * max(options.validation_windows or 0, VALIDATION_WINDOWS)
-    if options.resume and folder is not None:
-        config = on_leader(lambda: folder.read_info()["config"] if folder.holds_run() else {})
-        return math.inf if config.get("valid", {}).get("windows", 0) > limit else limit
-    return limit
+    return math.inf if earlier.get("valid", {}).get("windows", 0) > limit else limit
 
 
 def _has_diverged(forecaster: Forecaster, run: Run, held_out: HeldOut) -> bool:

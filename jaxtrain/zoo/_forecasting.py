@@ -123,6 +123,7 @@ class ForecastNet(nnx.Module):
         train_defaults: Training options that suit it, such as `lr` and `batch_size`.
         falls_back: Seasonal naive gets half of the forecast, or all, if that is clearly better on
             the validation windows.
+        fewest_steps: In an epoch, unless the user says, however few windows there are.
         exact_zeros: For a series that has zeros and nothing below, a forecast that is nearer to 0
             than to any other value seen is 0.
         exact_target: Get `window.target` in float32 also in mixed-precision training, as a
@@ -148,6 +149,7 @@ class ForecastNet(nnx.Module):
     covariates: ClassVar[tuple[str, ...]] = ()
     train_defaults: ClassVar[Mapping[str, Any]] = {}
     exact_target: ClassVar[bool] = False
+    fewest_steps: ClassVar[int] = 2
     exact_zeros: ClassVar[bool] = False
     finds_season: ClassVar[bool] = False
     falls_back: ClassVar[bool] = False

@@ -22,6 +22,7 @@ class PatchTST(ForecastNet):
 
     default_head = "mse"
     train_defaults: ClassVar[Mapping[str, Any]] = {"lr": 1e-3, "batch_size": 64, "epochs": 20}
+    fewest_steps = 20  # With fewer, it has learnt little of one short series when training ends.
 
     def __init__(
         self,

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from series import DECILES, LINEAR, split, weekly_sales, with_promotions
+from series import DECILES, LINEAR, Linear, split, weekly_sales, with_promotions
 
 import jaxtrain as jt
 from jaxtrain.forecast import _train
@@ -153,3 +153,15 @@ def test_a_day_of_seconds_does_not_become_the_context():
     options = check_options({"horizon": 60, "season": 86_400, "progress": False}, None)
     panel = read_for_training(np.arange(200_000.0), options)
     assert make_recipe(panel, options).context < 1000
+
+
+class Slow(Linear):
+    fewest_steps = 20
+
+
+def test_a_network_may_ask_for_more_steps_but_a_resumed_run_keeps_those_it_had(tmp_path):
+    sales, options = weekly_sales("a", days=60), LINEAR | {"model": Slow, "steps_per_epoch": None}
+    assert jt.forecast.train(sales, **options).run.history[0]["step"] == 20
+    jt.forecast.train(sales, workdir=tmp_path, **options | {"epochs": 1, "steps_per_epoch": 2})
+    resumed = jt.forecast.train(sales, workdir=tmp_path, resume=True, **options)
+    assert [record["step"] for record in resumed.run.history] == [2, 4]
