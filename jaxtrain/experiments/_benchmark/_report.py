@@ -212,7 +212,7 @@ def _as_latex(section: _Section) -> str:
 
 
 def _plot(found: Sequence[Comparison]) -> Any:
-    heights = [len(comparison.standings) + 3 for comparison in found]
+    heights = [len(comparison.standings) + 4 for comparison in found]
     figure = new_figure(10, 0.25 * sum(heights) + 0.5)
     grid = figure.subplots(len(found), 2, squeeze=False, sharey="row", height_ratios=heights)
     for row, comparison in zip(grid, found, strict=True):
@@ -225,5 +225,6 @@ def _plot(found: Sequence[Comparison]) -> Any:
             axes.barh(range(len(shown)), np.nan_to_num(value), xerr=ranges, color=colours)
             axes.set_yticks(range(len(shown)), labels, parse_math=False)
             relative = " relative to seasonal naive" * (comparison.kind == "forecasting")
-            axes.set_title(f"{comparison.title}: {NAMES[metric]}{relative}", fontsize=10)
+            axes.set_title(comparison.title, fontsize=10)
+            axes.set_xlabel(NAMES[metric] + relative)
     return figure
