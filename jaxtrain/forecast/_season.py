@@ -38,7 +38,15 @@ def find_season(panel: Panel, usual: int) -> int:
     # A week of hours, or a year of days, is no reason to give up the day or the week.
     multiples = dips[usual : found + usual + 1 : usual]
     is_usual_as_good = usual > 1 and (_CLEAR * multiples <= dips[found] + 0.01).any()
-    return usual if is_usual_as_good or found == longest + 1 else found
+    # A cycle that a known covariate shares may be its effect, and end when the plans change.
+    is_planned = any(_repeats(column.values, found) for column in panel.known.values())
+    return usual if is_usual_as_good or is_planned or found == longest + 1 else found
+
+
+def _repeats(values: np.ndarray, lag: int) -> bool:
+    recent = values[-_MOST_POINTS:].astype(float)
+    curve = _changes(recent, lag + 1)
+    return curve is not None and bool(curve[0, lag] <= _CLEAR * curve[0, 1 : lag + 1].mean())
 
 
 def _changes(values: np.ndarray, lags: int) -> np.ndarray | None:

@@ -204,9 +204,9 @@ def _train(
 
     predictor, source = forecaster._predictor, _saved.fingerprint(forecaster.model)
     if not recipe.output_head.has_samples:
-        predictor.calibrations = _calibrated(
-            held_out, predictor.models, trait(network, "falls_back")
-        )
+        # Seasonal naive would ignore a plan that differs from the past.
+        may_fall_back = trait(network, "falls_back") and not panel.known
+        predictor.calibrations = _calibrated(held_out, predictor.models, may_fall_back)
     refits = bool(options.refit) and options.quit != "fixed"
     if folder is not None:
         on_leader(lambda: _saved.finish(folder, source, predictor.calibrations, refits=refits))

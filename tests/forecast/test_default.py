@@ -147,3 +147,13 @@ def test_validation_falls_back_to_seasonal_naive_where_it_is_better_and_says_so(
 def test_the_default_does_not_fall_back_where_it_is_better(caplog):
     jt.forecast.train(weekly_sales(), horizon=7, **BRIEFLY)
     assert caplog.messages == []
+
+
+def test_a_cycle_of_discounts_is_not_taken_for_a_season_when_the_plan_changes(caplog):
+    discount = np.append(STEPS[:56] * 3 % 11 * 2.5, [11, 13.5, 24])
+    frame = pd.DataFrame({"ds": dated(discount).index, "y": 100 + 2 * discount, "off": discount})
+    options = {"known": "off", "refit": False, "devices": 1, "progress": False}
+    forecaster = jt.forecast.train(frame[:56], horizon=3, **options)
+    forecast = forecaster.predict(frame[:56], future=frame[56:][["ds", "off"]])["forecast"]
+    np.testing.assert_allclose(forecast, [122, 127, 148], atol=2)
+    assert caplog.messages == []
