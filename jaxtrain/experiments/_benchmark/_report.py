@@ -95,7 +95,6 @@ class Report:
             with writing(file):
                 file.unlink(missing_ok=True)
                 if own["error"].isna().all():
-                    file.parent.mkdir(parents=True, exist_ok=True)
                     scores = own.groupby("task").mean(numeric_only=True).rename(names)
                     write_table(_gift_eval.results_file(str(model), scores), file)
 
