@@ -35,7 +35,7 @@ from jaxtrain.forecast import (
 from jaxtrain.zoo import FeedForward
 
 _MOST_ROWS_ON_ONE_THREAD, _LEAST_ROWS_ON_A_DEVICE = 64, 8
-_TABLES = "CSV, TSV, Parquet or .xlsx"
+_TABLES = "CSV, TSV, Parquet, Arrow or .xlsx"
 
 
 def _levels(_: click.Context, __: click.Parameter, text: str | None) -> tuple[float, ...]:
