@@ -1,6 +1,6 @@
-"""How fast do `feedforward` and `deepar` train and sample on M4 Hourly, beside GluonTS?
+"""How fast do forecasters train and forecast on M4 Hourly, beside GluonTS and Chronos's own code?
 
-Rates are in steps of 32 windows a second or, for sampling, in series a second.
+Rates are in training steps a second or, for sampling and `chronos-2`, in series a second.
 """
 
 import argparse
@@ -17,6 +17,8 @@ import synthetic
 
 HORIZON, BATCH, EPOCHS, STEPS_PER_EPOCH, PATHS = 48, 32, 100, 50, 100
 CONTEXTS = {"feedforward": 480, "deepar": 48}
+PEER_BATCH = 16  # The quickest for chronos-forecasting, of 4 to 256.
+LORA_BATCH, LORA_CONTEXT, LORA_STEPS = 16, 512, 12
 
 
 def trained(flags: argparse.Namespace, model: str, epochs: int, folder: Path) -> tuple[Path, dict]:
@@ -71,6 +73,42 @@ def sampling(flags: argparse.Namespace) -> race.Rows:
         }
 
 
+def chronos_peer(flags: argparse.Namespace, *arguments: object) -> dict:
+    python = harness.peer_environment(flags, "chronos") / "python"
+    return race.measure(python, harness.HERE / "peers/chronos2.py", *arguments)
+
+
+def pretrained(flags: argparse.Namespace) -> race.Rows:
+    """Our side is two commands, and each of them loads the weights."""
+    data = harness.data(flags, "series/m4_hourly/Hourly-train.csv")
+    with tempfile.TemporaryDirectory() as scratch:
+        train = ("train", data, "--model", "chronos-2", "--horizon", HORIZON, "--out", "run")
+        first, second = (
+            race.measure(*race.JAXTRAIN, "forecast", *words, folder=Path(scratch))
+            for words in (train, ("predict", "run", data, "--out", "forecast.csv"))
+        )
+    both = {"total s": first["total s"] + second["total s"]}
+    both["peak GB"] = max(first["peak GB"], second["peak GB"])
+    yield race.row("chronos-2", race.OURS, second | both)
+    yield race.row("chronos-2", f"{race.OURS}, predict alone", second)
+    if not flags.no_peer:
+        seen = chronos_peer(flags, "forecast", data, PEER_BATCH)
+        yield race.row("chronos-2", "chronos-forecasting", seen)
+
+
+def lora(flags: argparse.Namespace) -> race.Rows:
+    """Both sides adapt the same layers with rank 8. Our rate includes validating on one window."""
+    data = harness.data(flags, "series/m4_hourly/Hourly-train.csv")
+    settings = f"""--model chronos-2 --horizon {HORIZON} --context {LORA_CONTEXT} --epochs 2
+        --steps-per-epoch {LORA_STEPS} --batch-size {LORA_BATCH} --validation-windows 1 --out run"""
+    seen = race.measure(*race.JAXTRAIN, "forecast", "train", data, *settings.split())
+    seen["epoch_ends"] = seen["epoch_ends"][-2:]
+    yield race.row("lora", race.OURS, seen, LORA_STEPS) | {"total s": None}
+    if not flags.no_peer:
+        seen = chronos_peer(flags, "lora", data, LORA_BATCH, LORA_CONTEXT, LORA_STEPS)
+        yield race.row("lora", "chronos-forecasting", seen) | {"total s": None}
+
+
 def products_per_place(run: Path) -> float:
     """Count the multiplications for one window or, in DeepAR, for one step of one."""
     import jaxtrain as jt
@@ -105,12 +143,15 @@ def sample(run: str, data: str) -> None:
 
 def main() -> None:
     parts = {x: partial(training, model=x) for x in CONTEXTS} | {"sampling": sampling}
-    parser = race.parser(__doc__, list(parts))
+    downloading = {"chronos-2": pretrained, "lora": lora}
+    parser = race.parser(__doc__, [*parts, *downloading])
     parser.add_argument("--sample", nargs=2, help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if flags.sample:
         return sample(*flags.sample)
-    return race.run(flags, parts)
+    if flags.quick:  # It has neither their weights nor their data.
+        flags.only = [name for name in flags.only if name in parts]
+    return race.run(flags, parts | downloading)
 
 
 if __name__ == "__main__":

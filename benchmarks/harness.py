@@ -16,7 +16,11 @@ import pandas as pd
 
 HERE = Path(__file__).resolve().parent
 PEERS_FOLDER = HERE / ".peers"
-PEERS = {"gluonts": ["gluonts[torch]==0.17.*", "torch==2.13.0"], "kraken": ["kraken==7.1.1"]}
+PEERS = {
+    "gluonts": ["gluonts[torch]==0.17.*", "torch==2.13.0"],
+    "kraken": ["kraken==7.1.1"],
+    "chronos": ["chronos-forecasting==3.0.*", "torch==2.13.0", "peft", "pyarrow"],
+}
 
 
 def parser(

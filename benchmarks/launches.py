@@ -6,6 +6,7 @@ network's speed. The exit status is 1 if a count is over its budget.
 """
 
 import argparse
+import functools
 import json
 import sys
 from collections.abc import Callable, Iterator
@@ -65,11 +66,18 @@ def forecaster(options: dict[str, Any]) -> Costs:
     values = 100 + 9 * np.sin(2 * np.pi * hours / SEASON) + rng.normal(size=(32, len(hours)))
     times = pd.date_range("2024-01-01", periods=len(hours), freq="h")
     series = pd.DataFrame(values.T, times).add_prefix("series ")
-    return train_and_predict(
-        jt.forecast.Forecaster,
-        lambda: jt.forecast.train(series, horizon=HORIZON, season=SEASON, **options),
-        series,
-    )
+    options |= {"horizon": HORIZON, "season": SEASON}
+    if not issubclass(find_network(options["model"]), jt.zoo.PretrainedNet):
+        train = functools.partial(jt.forecast.train, series, **options)
+        yield from train_and_predict(jt.forecast.Forecaster, train, series)
+        return
+    # Fine-tuning would begin with a forecast, of the validation windows.
+    with (
+        mock.patch("jaxtrain._train._loop.Loop._evaluate"),
+        mock.patch("jaxtrain._train._loop.Loop._report"),
+    ):
+        yield "train", first_program(lambda: jt.forecast.train(series, epochs=1, **options))
+    yield "predict", first_program(lambda: jt.forecast.train(series, **options).predict(series))
 
 
 def recognizer(options: dict[str, Any]) -> Costs:

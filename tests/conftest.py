@@ -73,3 +73,12 @@ def real_data():
 def no_bucket_is_ever_opened(monkeypatch):
     """Orbax installs a bucket's client, so a `gs://` path in a test would reach the network."""
     monkeypatch.setattr("jaxtrain._run._storage._BUCKET_CLIENTS", ())
+
+
+@pytest.fixture(scope="session")
+def tiny_chronos(tmp_path_factory):
+    """The options of `forecast.train` for a tiny Chronos-2 with random weights."""
+    from pretrained import write_model
+
+    folder = write_model(tmp_path_factory.mktemp("chronos"))
+    return {"model": "chronos-2", "model_options": {"repository": str(folder)}, "progress": False}

@@ -31,6 +31,7 @@ from jaxtrain.forecast import (
     ForecastOptions,
     column_of,
     files_of,
+    has_pretrained,
 )
 from jaxtrain.zoo import FeedForward
 
@@ -77,6 +78,12 @@ def _set_up_cpu(options: dict[str, Any], threads: int | None, resuming: str | No
     )
 
 
+def _load(run: str) -> library.Forecaster:
+    """Each device would need its own copy of a pretrained network, so that gets threads instead."""
+    set_up_cpu() if has_pretrained(run) else set_up_cpu_to_predict()
+    return library.load(run)
+
+
 @click.group()
 def forecast() -> None:
     """Train, use and test forecasters."""
@@ -120,8 +127,7 @@ def predict(
     """Forecast the steps after each series in DATA, and print them as CSV."""
     check_limit("samples", 1 if samples is None else samples, MOST_PATHS)
     check_outputs([out, plot], files_of(data, inputs["future"]), run)
-    set_up_cpu_to_predict()
-    forecaster = library.load(run)
+    forecaster = _load(run)
     if samples is None:
         frame = forecaster.predict(data, quantiles=quantiles, paths=paths, seed=seed, **inputs)
     else:
@@ -153,8 +159,7 @@ def test(
 ) -> None:
     """Forecast from DATA, and score that against ACTUALS, beside seasonal naive."""
     check_outputs([per_series, plot], files_of(data, actuals, inputs["future"]), run)
-    set_up_cpu_to_predict()
-    forecaster = library.load(run)
+    forecaster = _load(run)
     scores = forecaster.test(data, actuals, **inputs)
     print_json(scores) if as_json else click.echo(scores)
     if per_series:

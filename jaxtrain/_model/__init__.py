@@ -2,11 +2,14 @@
 
 from jaxtrain._model._model import (
     Model,
+    as_left_out,
     assign,
+    constant_names,
     count_unwritten_steps,
     describe_model,
     frozen_names,
     has_chosen_mode,
+    left_out,
     same_scope,
     set_frozen,
     statistics_held,
@@ -17,6 +20,7 @@ from jaxtrain._model._variables import (
     Arrays,
     RecurrentState,
     RowMask,
+    digest_of,
     mismatches,
     signature,
     stored,

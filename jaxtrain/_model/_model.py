@@ -178,14 +178,19 @@ class Model:
             blend = jax.tree.map(jnp.copy, theirs) if tau == 1 else _blend(theirs, mine, tau)
             assign(self, blend)
 
-    def freeze(self, *paths: str) -> None:
+    def freeze(self, *paths: str, store: bool = True) -> None:
         """Keep training from changing the parameters and statistics at or below each path.
 
         A path is a name from `get_parameters`, its first parts (`"encoder"`) or a pattern
         (`"*/bias"`). With no path, the whole model is frozen.
+
+        A run stores frozen parameters once. With `store=False` it keeps only their checksums, for
+        pretrained weights that you will load again before you resume or restore it.
         """
         for variable in self._below(paths):
             variable.set_metadata(frozen=True)
+            if not store and _variables.is_constant(variable):
+                variable.set_metadata(loaded=_variables.digest_of(variable.get_value()))
 
     def unfreeze(self, *paths: str) -> None:
         """Undo `freeze` for these paths, or with no path for the whole model."""
@@ -405,3 +410,33 @@ def set_frozen(model: Model, names: list[str]) -> None:
     for name, variable in _variables.stored(model.module).items():
         if name in names:
             variable.set_metadata(frozen=True)
+
+
+def constant_names(model: Model) -> list[str]:
+    """Return the names of the frozen parameters, without any frozen statistics."""
+    variables = _variables.stored(model.module)
+    return [name for name, x in variables.items() if _variables.is_constant(x)]
+
+
+def left_out(model: Model, arrays: Arrays) -> dict[str, str]:
+    """Return the checksums of those `arrays` that still are what `freeze(store=False)` saw."""
+    variables = _variables.stored(model.module).items()
+    loaded = {
+        name: x.get_metadata().get("loaded") for name, x in variables if _variables.is_frozen(x)
+    }
+    return {
+        x: seen for x, seen in loaded.items() if seen and _variables.digest_of(arrays[x]) == seen
+    }
+
+
+def as_left_out(model: Model, checksums: Mapping[str, str], run: object) -> Arrays:
+    """Return the model's own parameters of these names. Raises unless they have these checksums."""
+    own = model.get_parameters(grad_only=False) if checksums else {}
+    if other := [
+        x for x in checksums if x not in own or _variables.digest_of(own[x]) != checksums[x]
+    ]:
+        raise InputError(
+            f"{run} does not store its frozen parameters, and model {model.scope_name!r} has other "
+            f"values for {some(other, 3)}. First load the weights that the run started from."
+        )
+    return {name: own[name] for name in checksums}

@@ -1,5 +1,7 @@
 """The kinds of variable in a module, their flat names, and the safetensors file of them."""
 
+import weakref
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +15,7 @@ from jaxtrain._base import InputError, MissingFileError, PathLike, local_path, w
 from jaxtrain._parallel import AXIS
 
 _FILE_FORMAT = 1
+_DIGESTS: dict[int, str] = {}  # By the id of each array that is still alive.
 
 Arrays = dict[str, Any]
 """A flat dict from names such as `"a/b/kernel"` to NumPy or JAX arrays."""
@@ -112,11 +115,18 @@ def is_frozen(variable: nnx.Variable) -> bool:
     return bool(variable.get_metadata().get("frozen", False))
 
 
+def is_constant(variable: nnx.Variable) -> bool:
+    """Say whether a variable is a parameter that only its freezing keeps from being trained."""
+    return is_frozen(variable) and _has_gradient(variable)
+
+
 def is_trainable(variable: nnx.Variable) -> bool:
-    return (
-        isinstance(variable, nnx.Param)
-        and not is_frozen(variable)
-        and jnp.issubdtype(jnp.result_type(variable.get_value()), jnp.inexact)
+    return not is_frozen(variable) and _has_gradient(variable)
+
+
+def _has_gradient(variable: nnx.Variable) -> bool:
+    return isinstance(variable, nnx.Param) and jnp.issubdtype(
+        jnp.result_type(variable.get_value()), jnp.inexact
     )
 
 
@@ -155,6 +165,18 @@ def reseed(module: nnx.Module, salt: int) -> None:
 def signature(array: Any) -> str:
     """Describe an array as `float32[8, 1]`."""
     return f"{array.dtype}{list(np.shape(array))}"
+
+
+def digest_of(array: Any) -> str:
+    """Return a checksum of an array. A JAX array never changes, so it is read only once."""
+    if id(array) in _DIGESTS:
+        return _DIGESTS[id(array)]
+    content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    digest = f"{zlib.crc32(content.data, zlib.crc32(signature(array).encode())):08x}"
+    if isinstance(array, jax.Array):
+        _DIGESTS[id(array)] = digest
+        weakref.finalize(array, _DIGESTS.pop, id(array), None)
+    return digest
 
 
 def mismatches(expected: Arrays, given: Arrays, place: str = "the model") -> list[str]:

@@ -1,7 +1,14 @@
 """What a run keeps: the stopper, its history, checkpoints, its folder and its logs."""
 
 from jaxtrain._run._checkpoints import Checkpoints, named_arrays, with_arrays
-from jaxtrain._run._folder import CALIBRATION, FORMAT_KEY, REFIT, TRAINING_TEXT, RunFolder
+from jaxtrain._run._folder import (
+    CALIBRATION,
+    FORMAT_KEY,
+    REFIT,
+    TRAINING_TEXT,
+    RunFolder,
+    cant_resume,
+)
 from jaxtrain._run._history import (
     RESERVED,
     Progress,
@@ -19,8 +26,9 @@ from jaxtrain._run._history import (
 )
 from jaxtrain._run._orbax import Stored
 from jaxtrain._run._progress_bar import ProgressBar
+from jaxtrain._run._recording import recording_run
 from jaxtrain._run._run import Run, load_run, make_run
 from jaxtrain._run._stopper import EarlyStopping
 from jaxtrain._run._storage import changing, exists, read_file, run_path, write_file
 from jaxtrain._run._tensorboard import is_media
-from jaxtrain._run._writer import RunWriter, Snapshot
+from jaxtrain._run._writer import LEFT_OUT, RunWriter, Snapshot

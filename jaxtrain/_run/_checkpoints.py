@@ -1,6 +1,7 @@
 """`jt.Checkpoints`: numbered pytrees in a folder. `_orbax.py` has the files of each."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -19,17 +20,20 @@ from jaxtrain._base import (
     locked,
     some,
 )
-from jaxtrain._model import Arrays, mismatches
+from jaxtrain._model import Arrays, digest_of, mismatches
 from jaxtrain._parallel import from_leader, on_leader
 from jaxtrain._run import _orbax, _storage
 from jaxtrain._run._orbax import Stored
+
+_FEWEST_BYTES_APART = 65_536
 
 
 class Checkpoints:
     """Saves pytrees with Orbax, in the background, and keeps the best and the latest.
 
     A kill at any moment leaves the last finished save whole. With several processes, all make the
-    same calls, and the first does the writing.
+    same calls, and the first does the writing. Large arrays that are the very ones of the save
+    before, as a state's frozen parameters are, are not written again and again.
 
     Args:
         folder: Local or `gs://`. It is made by the first save.
@@ -57,6 +61,7 @@ class Checkpoints:
         self._manager: Any = None
         self._is_waited_for = True
         self._to_close = contextlib.ExitStack()
+        self._last_saved: Any = weakref.WeakValueDictionary()  # The JAX arrays, by name.
 
     def __enter__(self) -> Self:
         return self
@@ -75,7 +80,11 @@ class Checkpoints:
         check_count("A checkpoint's number", number, 0)
         if not is_leader():
             return
-        stored = tree if isinstance(tree, Stored) else _flatten(tree)
+        stored = (
+            tree
+            if isinstance(tree, Stored)
+            else _flatten(tree)._replace(constant=self._unchanged(tree))
+        )
         self._wait()
         self._open()
         if (latest := self._manager.latest_step()) is not None and number <= latest:
@@ -83,10 +92,11 @@ class Checkpoints:
                 f"{self._series.parent} already has checkpoint {latest}, so it can't take "
                 f"{number}. Go on from saved.latest(tree), or use another folder."
             )
+        apart = self._set_apart(stored) if stored.constant else {}
         self._best = int(number) if best else self._best
         self._is_waited_for = False
         with self._saving():
-            _orbax.write(self._manager, int(number), stored, self._best)
+            _orbax.write(self._manager, int(number), stored, self._best, apart)
 
     def latest(self, tree: Any) -> Any:
         """Return the latest whole checkpoint, or `tree` itself if nothing is saved yet.
@@ -109,6 +119,37 @@ class Checkpoints:
                 self._wait()
         finally:
             self._manager = None
+
+    def _unchanged(self, tree: Any) -> dict[str, str]:
+        leaves = {jax.tree_util.keystr(at): x for at, x in jax.tree.leaves_with_path(tree)}
+        same = {name: name for name, x in self._last_saved.items() if leaves.get(name) is x}
+        arrays = {name: x for name, x in leaves.items() if isinstance(x, jax.Array)}
+        self._last_saved = weakref.WeakValueDictionary(arrays)
+        return same
+
+    def _set_apart(self, stored: Stored) -> dict[str, tuple[int, str]]:
+        """Write the constant arrays that are new, and return where each one is.
+
+        A name is written only once, so nothing there is ever deleted. An array that has changed
+        since stays in its checkpoint.
+        """
+        frozen = _Frozen(self._series.parent, keep=None)
+        with _orbax.saving(frozen._series):
+            known = _orbax.frozen_in(frozen._series)
+            number = max(_orbax.numbers_in(frozen._series), default=0) + 1
+        new = {
+            name: stored.arrays[key] for key, name in stored.constant.items() if name not in known
+        }
+        if is_worth_setting_apart(new):
+            digests = {name: digest_of(array) for name, array in new.items()}
+            with frozen:
+                frozen.save(number, Stored(new, digests))
+            known |= {name: (number, digest) for name, digest in digests.items()}
+        return {
+            key: (known[name][0], name)
+            for key, name in stored.constant.items()
+            if name in known and known[name][1] == digest_of(stored.arrays[key])
+        }
 
     def _read(self, tree: Any, *, best: bool) -> Any:
         found = Stored({}, None)
@@ -173,6 +214,15 @@ class Checkpoints:
             with contextlib.suppress(Exception):
                 self._to_close.close()
             raise
+
+
+class _Frozen(Checkpoints):
+    _SERIES = _orbax.FROZEN
+
+
+def is_worth_setting_apart(arrays: Arrays) -> bool:
+    """A few small arrays are written again more quickly than a checkpoint of their own."""
+    return sum(array.nbytes for array in arrays.values()) >= _FEWEST_BYTES_APART
 
 
 def named_arrays(tree: Any) -> Arrays:

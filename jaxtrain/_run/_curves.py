@@ -18,8 +18,8 @@ Member = tuple[Sequence[Record], Record | None]
 
 def draw_curves(members: Sequence[Member], metrics: Sequence[str], monitor: str | None) -> Any:
     """Return a figure with a plot for each metric, of its training and its validation values."""
-    first = members[0][0][0]
-    known = [x for x in first if x not in ("epoch", "step") and np.ndim(first[x]) == 0]
+    seen = members[0][0][0] | members[0][0][-1]
+    known = [x for x in seen if x not in ("epoch", "step") and np.ndim(seen[x]) == 0]
     names = list(dict.fromkeys(name.removeprefix("val_") for name in metrics))
     for name in names:
         if name not in known and f"val_{name}" not in known:
@@ -56,7 +56,7 @@ def _draw_member(
     places = [record[along] for record in history]
     style = {"marker": "." if len(places) <= _MOST_DOTS else "", "alpha": 1 if alone else 0.6}
     for label, (prefix, colour) in _KINDS.items():
-        if prefix + name in history[0]:
+        if prefix + name in history[0] | history[-1]:
             values = np.ma.masked_invalid([record.get(prefix + name, np.nan) for record in history])
             axes.plot(places, values, color=colour, label=label, **style)
     if best is None:

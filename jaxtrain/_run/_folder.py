@@ -13,8 +13,10 @@ from jaxtrain._base import (
     MissingFileError,
     OccupiedError,
     PathLike,
+    differences,
     locked,
     plain,
+    some,
     versions,
 )
 from jaxtrain._run import _orbax, _storage
@@ -30,11 +32,12 @@ from jaxtrain._run._storage import (
 )
 from jaxtrain._version import __version__
 
-FORMAT = 2  # The newest.
+FORMAT = 3  # The newest.
 # A job's configuration has this if it needs more than format 1, which more releases can open.
 FORMAT_KEY = "jaxtrain_format"
 REFIT = "refit"  # The folder and the kind of a run that goes on from this one, and belongs to it.
 CALIBRATION, TRAINING_TEXT = "calibration.json", "training-text.txt.gz"  # Of the two jobs.
+_MAY_CHANGE = {"epochs": None, "steps": None}  # To extend a run.
 # A file manager's or a notebook's litter does not make a folder occupied.
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", ".run.json.partial"}
 
@@ -48,6 +51,9 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.snapshots = self.checkpoints / "state"
         self.kept_epochs = self.checkpoints / "epochs"
+        self.frozen = self.checkpoints / _orbax.FROZEN
+        self._series = self.snapshots, self.kept_epochs, self.frozen
+        self._members = self.checkpoints / "members"
         self.tensorboard = self.path / "tensorboard"
         self._info = self.path / "run.json"
         self._history = self.path / "history.jsonl"
@@ -66,6 +72,15 @@ class RunFolder:
     def replaced(self) -> "RunFolder":
         """Holds the run that is being overwritten, until the new one has a model."""
         return RunFolder(self.checkpoints / "replaced")
+
+    def member(self, index: int) -> "RunFolder":
+        """Holds the run of one network of a combination."""
+        return RunFolder(self._members / str(index))
+
+    @property
+    def members(self) -> list["RunFolder"]:
+        indices = sorted(int(x.name) for x in children(self._members) if x.name.isdigit())
+        return [member for member in map(self.member, indices) if member.holds_run()]
 
     @property
     def shown(self) -> Any:
@@ -97,6 +112,14 @@ class RunFolder:
             )
         return info
 
+    def info_to_resume(self, info: dict[str, Any]) -> dict[str, Any]:
+        """Return the content of run.json. Raises unless `info` describes the same run."""
+        recorded = self.read_info()
+        fixed = [{"kind": x["kind"], **x["config"], **_MAY_CHANGE} for x in (recorded, info)]
+        if changes := differences(*fixed):
+            raise cant_resume("its configuration differs", changes, self.name)
+        return recorded
+
     def logged_records(self) -> int:
         return read_file(self._history).count(b"\n") if exists(self._history) else 0
 
@@ -116,7 +139,8 @@ class RunFolder:
     def write_info(self, info: dict[str, Any]) -> None:
         task = info["config"].get("task")
         needed = task.get(FORMAT_KEY, 1) if isinstance(task, dict) else 1
-        text = json.dumps(plain({"format": needed, **info, "versions": versions()}), indent=2)
+        fields = {"format": needed, **info, "versions": versions()}
+        text = json.dumps(plain(fields | {"format": max(needed, fields["format"])}), indent=2)
         write_file(self._info, f"{text}\n".encode())
 
     def mark_failed(self) -> None:
@@ -141,7 +165,7 @@ class RunFolder:
                 )
             self.read_info()
             return
-        for part in (self._history, self.snapshots, self.kept_epochs):
+        for part in (self._history, *self._series):
             if exists(part) and (not part.is_dir() or _orbax.own_folders(part)):
                 raise OccupiedError(
                     f"{self.name} has no run.json, so {part.relative_to(self.path)} may not be "
@@ -158,7 +182,8 @@ class RunFolder:
         if not self.holds_run():
             return []
         files = [self._history, self.path / CALIBRATION, self.path / TRAINING_TEXT]
-        files += [*_orbax.own_files(self.snapshots), *_orbax.own_files(self.kept_epochs)]
+        files += [file for series in self._series for file in _orbax.own_files(series)]
+        files += [file for member in self.members for file in member.own_files()]
         files += self.refit.own_files() if self._has_refit() else []
         return [*filter(exists, files), *self._event_files(), self._info]
 
@@ -166,7 +191,8 @@ class RunFolder:
         """Remove what an earlier run wrote, and nothing else. If it has a model, keep a copy."""
         if not self.holds_run():
             return
-        if _orbax.numbers_in(self.snapshots) and not self.replaced.holds_run():
+        has_model = _orbax.numbers_in(self.snapshots) or self.read_info()["status"] == "finished"
+        if has_model and not self.replaced.holds_run():
             self.drop_replaced()
             for file in self.own_files():
                 _storage.copy_file(file, self.replaced.path / file.relative_to(self.path))
@@ -226,8 +252,12 @@ class RunFolder:
         if self._has_refit():
             self.refit.remove()
         with changing(self.name):
-            _orbax.clear(self.snapshots)
-            _orbax.clear(self.kept_epochs)
+            for member in self.members:
+                (member.path / CALIBRATION).unlink(missing_ok=True)
+                member.remove()
+            _storage.remove_if_empty(self._members)
+            for series in self._series:
+                _orbax.clear(series)
             for file in self._event_files():
                 file.unlink()
 
@@ -240,6 +270,14 @@ class RunFolder:
 
     def _event_files(self) -> list[epath.Path]:
         return [x for x in children(self.tensorboard) if x.match("events.out.tfevents.*.jaxtrain")]
+
+
+def cant_resume(reason: str, changes: list[str], run: str = "The run") -> InputError:
+    listing = some(changes, 12, "\n  ")
+    return InputError(
+        f"{run} can't be resumed, because {reason}:\n  {listing}\n"
+        "Use the earlier settings, or start afresh in another folder or with overwrite."
+    )
 
 
 def history_line(record: Record) -> bytes:

@@ -132,7 +132,8 @@ class Progress:
 
     def next_record(self, epoch: int, scores: Record) -> Record:
         """Describe the steps since the last evaluation, with this one's `scores`."""
-        record = {"epoch": epoch, "step": self.step, **means(self.totals), **scores}
+        trained = means(self.totals) or {"loss": np.nan, "grad_norm": np.nan}  # Before any step.
+        record = {"epoch": epoch, "step": self.step, **trained, **scores}
         if self.learning_rate is not None:
             record["learning_rate"] = self.learning_rate
         record["grad_norm"] = record.pop("grad_norm")

@@ -7,7 +7,7 @@ import os
 import re
 import time
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -22,6 +22,7 @@ from jaxtrain._run import _storage
 from jaxtrain._run._storage import children, exists
 from jaxtrain.data import checksum
 
+FROZEN = "frozen"  # The series that holds what the checkpoints of those beside it have in common.
 _TRASH = "deleted"
 _COMMIT = "commit_success.txt"  # In a bucket, Orbax writes a step in place, and then this file.
 _OWN_FOLDER = re.compile(rf"(damaged-|{_TRASH}-)?\d+(\.orbax-checkpoint-tmp.*)?|{_TRASH}")
@@ -44,6 +45,9 @@ class Stored(NamedTuple):
 
     arrays: Arrays
     notes: Any  # JSON data, or None where there is no checkpoint.
+    # In saving: the arrays that later checkpoints are likely to have too, each with a name under
+    # which it is stored only once. Two may have the same.
+    constant: Mapping[str, str] = {}
 
 
 class DamagedError(StorageError):
@@ -96,11 +100,26 @@ def read(step: Path) -> Stored:
 def best_number(series: Path, damaged: Collection[int]) -> int | None:
     """Each checkpoint names the best so far, so one commit covers both."""
     for number in reversed(numbers_in(series)):
-        notes = series / str(number) / "notes" / "metadata"
-        if number not in damaged and exists(notes):
-            with contextlib.suppress(ValueError):
-                return json.loads(_storage.read_file(notes)).get("best")
+        if number not in damaged and (notes := _notes_of(series / str(number))):
+            return notes.get("best")
     return None
+
+
+def frozen_in(series: Path) -> dict[str, tuple[int, str]]:
+    """Return the number and the checksum of each array in a series of frozen ones."""
+    notes = {number: _notes_of(series / str(number)) for number in numbers_in(series)}
+    return {
+        name: (number, digest)
+        for number, own in notes.items()
+        for name, digest in json.loads(own.get("json", "{}")).items()
+    }
+
+
+def _notes_of(step: Path) -> dict[str, Any]:
+    file = step / "notes" / "metadata"
+    with contextlib.suppress(ValueError):
+        return json.loads(_storage.read_file(file)) if exists(file) else {}
+    return {}
 
 
 @contextlib.contextmanager
@@ -136,11 +155,18 @@ def open_manager(series: Path, damaged: Collection[int], to_keep: Callable) -> I
             yield manager
 
 
-def write(manager: Any, number: int, stored: Stored, best: int | None) -> None:
+def write(
+    manager: Any, number: int, stored: Stored, best: int | None, apart: dict[str, Any]
+) -> None:
+    """`apart` has the number and the name, in the frozen series, of each array that is there."""
     import orbax.checkpoint as ocp
 
     # Orbax confuses names with dots, and refuses empty arrays and an empty tree.
-    named = {x.replace("%", "%25").replace(".", "%2E"): y for x, y in stored.arrays.items()}
+    named = {
+        x.replace("%", "%25").replace(".", "%2E"): y
+        for x, y in stored.arrays.items()
+        if x not in apart
+    }
     named = {name or "%": np.asarray(array) for name, array in named.items()}
     arrays = {name: x for name, x in named.items() if x.size} or {"%%": np.zeros(1)}
     notes = {
@@ -149,7 +175,7 @@ def write(manager: Any, number: int, stored: Stored, best: int | None) -> None:
         "empty": {name: [x.dtype.name, x.shape] for name, x in named.items() if not x.size},
         "checksum": checksum(arrays),
         "best": best,
-    }
+    } | ({"apart": apart} if apart else {})
     items = ocp.args.Composite(arrays=ocp.args.PyTreeSave(arrays), notes=ocp.args.JsonSave(notes))
     if not manager.save(number, args=items, force=True):
         raise OSError(f"Orbax declined to save {number}")
@@ -247,6 +273,10 @@ def _restore(step: Path) -> Stored:
     arrays |= {name: np.zeros(shape, dtype) for name, (dtype, shape) in notes["empty"].items()}
     arrays.pop("%%", None)
     named = {unquote(name.removesuffix("%")): np.asarray(x) for name, x in arrays.items()}
+    apart = notes.get("apart", {})
+    for number in {number for number, _ in apart.values()}:
+        frozen = _restore(step.parent.parent / FROZEN / str(number)).arrays
+        named |= {key: frozen[name] for key, (place, name) in apart.items() if place == number}
     return Stored(named, json.loads(notes["json"]))
 
 

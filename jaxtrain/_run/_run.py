@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrain._base import LOG, InputError, MissingFileError, PathLike, check_choice, saved, some
-from jaxtrain._model import Arrays, Model, assign, under
+from jaxtrain._model import Arrays, Model, as_left_out, assign, under
 from jaxtrain._run import _orbax
 from jaxtrain._run._curves import draw_curves
 from jaxtrain._run._folder import RunFolder
 from jaxtrain._run._history import Progress, Record
-from jaxtrain._run._writer import Snapshot
+from jaxtrain._run._writer import LEFT_OUT, Snapshot
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -26,7 +26,8 @@ class Run:
         kind: `forecast`, `ocr`, or `custom` for your own objective.
         config: The recorded configuration.
         workdir: The run folder, if there is one.
-        members: For an ensemble, each member's own run. One that diverged has `failed`.
+        members: Each member's own run, in an ensemble or a combination. If it diverged, it has
+            `failed`.
 
     Examples:
         >>> model = jt.Model("q", nnx.Linear(3, 1, rngs=nnx.Rngs(0)))
@@ -48,10 +49,11 @@ class Run:
     members: list["Run"]
     _variables: dict[str, Arrays]
     _member: int | None = None
+    _left_out: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def best_epoch(self) -> int | None:
-        """The stopper's best epoch, counting from 1."""
+        """The stopper's best epoch, counting from 1. With `evaluate_first`, it may be 0."""
         return None if self.best is None else self.best["epoch"]
 
     @property
@@ -71,6 +73,7 @@ class Run:
             model: A model with the same layers as the one that was trained.
             epoch: `"best"` (the latest if there is no best), `"latest"`, or a kept epoch.
         """
+        checksums = self._left_out
         if isinstance(epoch, str):
             check_choice("epoch", epoch, ("best", "latest"))
             arrays = self._variables.get("latest", {}) | self._variables.get(epoch, {})
@@ -81,10 +84,12 @@ class Run:
         elif self.workdir is None:
             raise InputError("Only a run with a workdir and keep_every keeps numbered epochs.")
         else:
-            arrays = _read_epoch(RunFolder(self.workdir), epoch)
+            arrays, checksums = _read_epoch(RunFolder(self.workdir), epoch)
         if self._member is not None:
-            arrays = under(self._member, arrays)
-        assign(model, arrays, source=str(self.workdir or "The run"))
+            arrays, checksums = under(self._member, arrays), under(self._member, checksums)
+        source = str(self.workdir or "The run")
+        missing = {name: digest for name, digest in checksums.items() if name not in arrays}
+        assign(model, arrays | as_left_out(model, missing, source), source=source)
 
     def plot(self, metrics: str | Sequence[str] = (), *, file: PathLike | None = None) -> Any:
         """Draw the training and validation curves, with the best epoch marked.
@@ -134,6 +139,7 @@ def make_run(info: dict[str, Any], snapshot: Snapshot | None, folder: RunFolder 
             members=[make(own, index) for index, own in enumerate(progress.members)],
             _variables={"best": snapshot.best, "latest": snapshot.latest} if snapshot else {},
             _member=member,
+            _left_out=snapshot.left_out if snapshot else {},
         )
 
     return make(snapshot.progress if snapshot else Progress(), None)
@@ -166,16 +172,18 @@ def load_run(workdir: PathLike, *, kind: str | None = None) -> Run:
     info = folder.read_info()
     if kind not in (None, info["kind"]):
         raise InputError(f"{workdir} holds a run of kind {info['kind']!r}, not {kind!r}.")
-    return make_run(info, read_snapshot(folder), folder)
+    run = make_run(info, read_snapshot(folder), folder)
+    return dataclasses.replace(run, members=run.members or list(map(load_run, folder.members)))
 
 
 def read_snapshot(folder: RunFolder) -> Snapshot | None:
     return Snapshot.of(_orbax.read_latest(folder.snapshots)[0])
 
 
-def _read_epoch(folder: RunFolder, epoch: int) -> Arrays:
+def _read_epoch(folder: RunFolder, epoch: int) -> tuple[Arrays, dict[str, str]]:
     kept = _orbax.numbers_in(folder.kept_epochs)
     if epoch not in kept:
         advice = f"It has {some(kept, 20)}." if kept else "Train with keep_every=N to keep epochs."
         raise MissingFileError(f"{folder} does not have epoch {epoch}. {advice}")
-    return under("latest", _orbax.read(folder.kept_epochs / str(epoch)).arrays)
+    stored = _orbax.read(folder.kept_epochs / str(epoch))
+    return under("latest", stored.arrays), stored.notes.get(LEFT_OUT, {})

@@ -5,12 +5,12 @@ import copy
 import dataclasses
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
-from jaxtrain._model import Arrays, under
+from jaxtrain._model import Arrays, Model, constant_names, digest_of, left_out, under
 from jaxtrain._run import _orbax, _storage
-from jaxtrain._run._checkpoints import Checkpoints
+from jaxtrain._run._checkpoints import Checkpoints, is_worth_setting_apart
 from jaxtrain._run._folder import RunFolder, history_line
 from jaxtrain._run._history import Progress, Record
 from jaxtrain._run._orbax import Stored
@@ -21,6 +21,8 @@ from jaxtrain._run._tensorboard import Board
 SECONDS_BETWEEN_SAVES = 3.0
 SECONDS_BETWEEN_SAVES_WITHIN_AN_EPOCH = 120.0
 _GROUPS = ("latest", "best", "trainer")
+LEFT_OUT = "left_out"  # In a checkpoint's notes.
+_FORMAT_WITH_FROZEN = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,10 +34,16 @@ class Snapshot:
     best: Arrays  # The same at the stopper's best epoch, or empty.
     trainer: Arrays  # The optimiser's state and the rest of the step's.
     notes: dict[str, Any]  # What else a resume restores or checks, as JSON data.
+    constant: Collection[str] = ()  # The frozen parameters' names, in any of the three.
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        """The checksums of the frozen parameters that the run does not store."""
+        return self.notes.get(LEFT_OUT, {})
 
     def stored(self) -> Stored:
-        arrays = {f"{x}/{name}": array for x in _GROUPS for name, array in vars(self)[x].items()}
-        return Stored(arrays, self.notes | {"ledger": self.progress.as_data()})
+        groups = {group: vars(self)[group] for group in _GROUPS}
+        return _stored(groups, self.notes | {"ledger": self.progress.as_data()}, self.constant)
 
     @classmethod
     def of(cls, stored: Stored) -> "Snapshot | None":
@@ -43,6 +51,18 @@ class Snapshot:
             return None
         latest, best, trainer = (under(group, stored.arrays) for group in _GROUPS)
         return cls(Progress.from_data(stored.notes["ledger"]), latest, best, trainer, stored.notes)
+
+
+def _stored(groups: dict[str, Arrays], notes: dict[str, Any], constant: Collection[str]) -> Stored:
+    arrays, once, checksums = {}, {}, notes.get(LEFT_OUT, {})
+    for group, own in groups.items():
+        for name, array in own.items():
+            if name not in checksums or digest_of(array) != checksums[name]:
+                arrays[f"{group}/{name}"] = array
+                if name in constant:
+                    once[f"{group}/{name}"] = name
+    # Of two values under one name, the last is stored once, and that is to be the latest.
+    return Stored(arrays, notes, dict(reversed(once.items())))
 
 
 class _KeptEpochs(Checkpoints):
@@ -62,7 +82,7 @@ class RunWriter:
         self.has_model = False  # Whether an evaluation has been sound. The loop sets this.
         self._is_saving_model, self._may_replace = False, True
         self._opened, self._saved_at = time.monotonic(), -math.inf
-        if not progress.step:
+        if not progress.step and not progress.history:
             folder.make_room()
         self._write_info(info["status"])
         # A killed run may have logged and kept epochs that its last snapshot does not have.
@@ -82,9 +102,10 @@ class RunWriter:
         for name, item in media.items():
             self._board.show(name, item, record["step"])
 
-    def keep_epoch(self, epoch: int, variables: Arrays) -> None:
-        arrays = {f"latest/{name}": array for name, array in variables.items()}
-        self._start_saving(self._kept_epochs, epoch, Stored(arrays, {}))
+    def keep_epoch(self, epoch: int, model: Model, variables: Arrays) -> None:
+        notes = {LEFT_OUT: checksums} if (checksums := left_out(model, variables)) else {}
+        stored = _stored({"latest": variables}, notes, set(constant_names(model)))
+        self._start_saving(self._kept_epochs, epoch, stored)
 
     def save_if_due(self, snapshot: Callable[[], Snapshot]) -> None:
         """Start a save if it is time for one. Raises if an earlier one failed."""
@@ -136,14 +157,19 @@ class RunWriter:
         self._uploads.wait()
         self._checkpoints._wait()
         self._kept_epochs._wait()
+        constant = {name: stored.arrays[key] for key, name in stored.constant.items()}
+        is_newer = LEFT_OUT in stored.notes or is_worth_setting_apart(constant)
+        if is_newer and self._info.get("format", 1) < _FORMAT_WITH_FROZEN:
+            self._info = self._info | {"format": _FORMAT_WITH_FROZEN}
+            self._write_info("running")
         if not _storage.is_bucket(self._folder.path):
             series.save(number, stored)
             return
         # Orbax waits for requests before it goes into the background, so that needs a thread too.
-        frozen = Stored(stored.arrays, copy.deepcopy(stored.notes))
+        as_it_is_now = stored._replace(notes=copy.deepcopy(stored.notes))
 
         def upload() -> None:
-            series.save(number, frozen)
+            series.save(number, as_it_is_now)
             series._wait()
 
         self._uploads.start(upload)

@@ -16,6 +16,7 @@ from jaxtrain._model import (
     Arrays,
     Model,
     assign,
+    constant_names,
     count_unwritten_steps,
     has_chosen_mode,
     mismatches,
@@ -45,6 +46,7 @@ class ChangeTracker:
     Attributes:
         arrays: The model's variables, as the step last wrote or read them.
         trainable: The names of those to train.
+        constant: Those of the frozen parameters.
         traces: Of the objective, by mode and source of batches.
         optimizer_digest: Changes with an Optax optimiser's code and settings.
     """
@@ -196,6 +198,7 @@ class ChangeTracker:
         """List anew all that the step depends on."""
         pure = self._objective.pure
         self.trainable = set(pure.model.get_parameters())
+        self.constant = constant_names(pure.model)
         self._variables = stored(self.model.module)
         self._other_variables = {label: stored(x.module) for label, x in pure.others.items()}
         self.optimizer_digest = _optimizer_digest(self._optimizer, pure.model.get_parameters())

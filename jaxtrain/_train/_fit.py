@@ -90,6 +90,7 @@ def fit(
     max_nonfinite: int = 20,
     eval_every: int | None = None,
     evaluate: Callable[[Model], Mapping[str, Any]] | None = None,
+    evaluate_first: bool = False,
     on_step: Callable[[Record], object] | None = None,
     on_step_every: int = 1,
     on_epoch: Callable[[Record], object] | None = None,
@@ -135,6 +136,8 @@ def fit(
         evaluate: `evaluate(model)` returns more `val_` metrics, computed on the host. Any text
             or Pillow image among them goes to TensorBoard. A `(value, weight)` pair is averaged
             over the processes by its weight.
+        evaluate_first: Also evaluate before the first step, as epoch 0. The stopper can then keep a
+            pretrained model that training does not improve.
         on_step: Called with a dict of the step's metrics.
         on_step_every: Steps between calls of `on_step`. Fewer calls are faster.
         on_epoch: Called after each evaluation, with its record in the history. Any callback may
@@ -187,6 +190,8 @@ def fit(
     settings |= {"stopper": stopper, **step_options, "eval_every": eval_every}
     if steps is not None:
         settings["steps"] = steps
+    if evaluate_first:
+        settings["evaluate_first"] = True
     if ensemble:
         settings |= {"members": len(members), "learning_rates": ensemble.learning_rates}
     if labels is not None:
@@ -213,7 +218,7 @@ def fit(
 
         # 3. Trace the objective on the data, and make or restore the state.
         if resumed:
-            _resume.prepare_to_resume(step, source, resumed)
+            resumed = _resume.prepare_to_resume(step, source, resumed, folder)
         step.set_schedule(info["schedule_steps"])
         training = _for_training(step, source, estimator, labels, len(members))
         validation = _validation(
@@ -258,6 +263,7 @@ def fit(
             plateau_factor=getattr(step.optimizer, "factor", 1.0),
             max_nonfinite=max_nonfinite,
             eval_every=eval_every,
+            evaluate_first=evaluate_first,
             keep_every=keep_every,
             on_step=on_step,
             on_step_every=on_step_every,

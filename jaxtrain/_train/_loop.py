@@ -82,6 +82,7 @@ class Loop:
     stopper: EarlyStopping | None
     max_nonfinite: int
     eval_every: int | None
+    evaluate_first: bool
     keep_every: int | None
     on_step: Callable[[Record], object] | None
     on_step_every: int
@@ -102,6 +103,8 @@ class Loop:
         """Train. Whatever happens, save the state and leave the model in a usable one."""
         with self._signals:
             try:
+                if self.evaluate_first and not self.progress.history:
+                    self._report(self._evaluate(epoch=0))
                 while self._still_training():
                     self._train_epoch(self.progress.epoch + 1)
                 self._stop_if_asked()
@@ -138,7 +141,7 @@ class Loop:
         evaluation = self._evaluate(epoch) if is_due else None
         progress.end_epoch(epoch, members)
         if self.writer and self.keep_every and epoch % self.keep_every == 0:
-            self.writer.keep_epoch(epoch, self.step.host_variables(self.state))
+            self.writer.keep_epoch(epoch, self.step.model, self.step.host_variables(self.state))
         if evaluation is not None:  # Last, so that an error in `on_epoch` leaves a whole epoch.
             self._report(evaluation)
 
@@ -198,6 +201,8 @@ class Loop:
             # `evaluate` may have raised `Stop` in some process, and so have given no metrics.
             if self.stopper.monitor not in record and any(from_all_hosts(self._stop_raised)):
                 record[self.stopper.monitor] = math.nan
+            if not record["step"] and not self.stopper.monitor.startswith("val_"):
+                record.setdefault(self.stopper.monitor, math.nan)  # No step has measured it yet.
             member.stopper = update_stopper(self.stopper, member.stopper, record)
         member.add_record(record)
         if member.best is record:

@@ -141,7 +141,12 @@ class Objective:
         return self.pure.apply(lambda net: function(net, batch), arrays, others, forward)
 
     def loss_function(
-        self, rows_of: Callable[[Any], Any], others: dict[str, Arrays], *, training: bool
+        self,
+        rows_of: Callable[[Any], Any],
+        others: dict[str, Arrays],
+        *,
+        training: bool,
+        frozen: Arrays | None = None,
     ) -> LossFunction:
         """`rows_of(inputs)` makes the batch, on the device."""
 
@@ -153,7 +158,7 @@ class Objective:
             key: jax.Array,
             step: jax.Array,
         ) -> tuple[jax.Array, tuple[Sums, Arrays]]:
-            arrays, batch = params | variables, rows_of(inputs)
+            arrays, batch = params | variables | (frozen or {}), rows_of(inputs)
             result, statistics = self.apply(
                 arrays, others, batch, weights != 0, key, step, training
             )

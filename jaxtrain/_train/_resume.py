@@ -1,6 +1,7 @@
 """From a run's state to a snapshot and back, and checking that a resumed run is the same run."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -8,14 +9,25 @@ import jax
 import numpy as np
 
 from jaxtrain._base import LOG, InputError, differences, some
-from jaxtrain._model import Arrays, assign, frozen_names, mismatches, set_frozen
+from jaxtrain._model import (
+    Arrays,
+    as_left_out,
+    assign,
+    constant_names,
+    frozen_names,
+    left_out,
+    mismatches,
+    set_frozen,
+)
 from jaxtrain._parallel import from_all_hosts, host_count, on_leader, to_host
 from jaxtrain._run import (
+    LEFT_OUT,
     Checkpoints,
     Progress,
     RunFolder,
     Snapshot,
     Stored,
+    cant_resume,
     named_arrays,
     with_arrays,
 )
@@ -28,8 +40,6 @@ from jaxtrain.optim import has_evaluation_point, injected_settings
 
 Info = dict[str, Any]
 """What run.json holds."""
-
-_MAY_CHANGE = {"epochs": None, "steps": None}  # To extend a run.
 
 
 @contextlib.contextmanager
@@ -53,7 +63,7 @@ def opened(
         if snapshot is not None:
             info = on_leader(lambda: _as_first_started(folder, info))
         elif resume:
-            on_leader(lambda: _check_nothing_is_lost(folder))
+            on_leader(lambda: _check_nothing_is_lost(folder, info))
         yield checkpoints, snapshot, info
 
 
@@ -64,16 +74,33 @@ def take_snapshot(
     notes = {"frozen": frozen_names(step.model), "code": _code(step)}
     if isinstance(source, Loader):
         notes["loader"] = source.position()
-    return Snapshot(progress, latest, best, named_arrays(_trainer(step, state)), notes)
+    if checksums := left_out(step.model, latest):
+        notes[LEFT_OUT] = checksums
+    others = {x: dict.fromkeys(constant_names(y), 0) for x, y in step.objective.pure.others.items()}
+    constant = {*constant_names(step.model), *named_arrays(_Trainer({}, companions=others))}
+    return Snapshot(progress, latest, best, named_arrays(_trainer(step, state)), notes, constant)
 
 
-def prepare_to_resume(step: FitStep, source: Source, snapshot: Snapshot) -> None:
-    """Before any batch is drawn: put the loader back, and freeze what callbacks had frozen."""
+def prepare_to_resume(step: FitStep, source: Source, snapshot: Snapshot, run: Any) -> Snapshot:
+    """Before any batch is drawn: put the loader back, and freeze what callbacks had frozen.
+
+    The model gets its frozen parameters, which the snapshot that is returned shares with it.
+    """
     if isinstance(source, Loader):
         place = snapshot.progress.epoch + 1, snapshot.progress.position
         source.restore(snapshot.notes.get("loader", {}), *place)
     if "frozen" in snapshot.notes:
         set_frozen(step.model, snapshot.notes["frozen"])
+    loaded = as_left_out(step.model, snapshot.left_out, run)
+    latest, best = loaded | snapshot.latest, snapshot.best and loaded | snapshot.best
+    if names := constant_names(step.model):
+        assign(
+            step.model, step.model.get_parameters(False) | {name: latest[name] for name in names}
+        )
+        own = step.model.get_parameters(grad_only=False)
+        best |= {name: own[name] for name in names if name in best and best[name] is latest[name]}
+        latest |= {name: own[name] for name in names}
+    return dataclasses.replace(snapshot, latest=latest, best=best)
 
 
 def restored(step: FitStep, fresh: State, snapshot: Snapshot) -> State:
@@ -84,7 +111,9 @@ def restored(step: FitStep, fresh: State, snapshot: Snapshot) -> State:
     if expected.params:  # Unless they were saved apart, the trained parameters are the model's.
         saved = named_arrays(_Trainer(params=model_params)) | saved
     if problems := mismatches(named_arrays(expected), saved):
-        _refuse("its optimiser, or another model that the objective uses, differs", problems)
+        raise cant_resume(
+            "its optimiser, or another model that the objective uses, differs", problems
+        )
     trainer = with_arrays(expected, saved)
 
     settings = zip(*map(injected_settings, (trainer.optimizer, fresh.optimizer)), strict=True)
@@ -93,7 +122,7 @@ def restored(step: FitStep, fresh: State, snapshot: Snapshot) -> State:
         for (name, old), (_, new) in settings
         if not np.array_equal(old, new)
     ]:
-        _refuse("its optimiser differs", changes)
+        raise cant_resume("its optimiser differs", changes)
 
     for label, other in step.objective.pure.others.items():
         arrays = to_host(trainer.companions[label])
@@ -111,7 +140,7 @@ def restored(step: FitStep, fresh: State, snapshot: Snapshot) -> State:
         seed=trainer.seed,
         extras={name: extras[name] for name in fresh.extras},
     )
-    return step.devices.replicate(state)
+    return step.placed(state, fresh)
 
 
 def warn_of_edited_code(step: FitStep, snapshot: Snapshot, folder: Any) -> None:
@@ -211,8 +240,10 @@ def _training_trace(step: FitStep) -> Trace:
     return next(found for (training, _), found in step.tracker.traces.items() if training)
 
 
-def _check_nothing_is_lost(folder: RunFolder) -> None:
+def _check_nothing_is_lost(folder: RunFolder, info: Info) -> None:
     """A run without a checkpoint starts afresh, which is right only if it never had one."""
+    if folder.holds_run() and folder.members:  # Theirs are its checkpoints.
+        folder.info_to_resume(info)
     if folder.holds_run() and folder.has_had_a_checkpoint():
         raise InputError(
             f"{folder} can't be resumed, because its checkpoints are missing from "
@@ -221,16 +252,5 @@ def _check_nothing_is_lost(folder: RunFolder) -> None:
 
 
 def _as_first_started(folder: RunFolder, info: Info) -> Info:
-    recorded = folder.read_info()
-    fixed = [{"kind": x["kind"], **x["config"], **_MAY_CHANGE} for x in (recorded, info)]
-    if changes := differences(*fixed):
-        _refuse("its configuration differs", changes, folder.name)
-    return info | {"schedule_steps": recorded["schedule_steps"]}
-
-
-def _refuse(reason: str, changes: list[str], run: str = "The run") -> None:
-    listing = some(changes, 12, "\n  ")
-    raise InputError(
-        f"{run} can't be resumed, because {reason}:\n  {listing}\n"
-        "Use the earlier settings, or start afresh in another folder or with overwrite."
-    )
+    recorded = folder.info_to_resume(info)
+    return info | {name: recorded[name] for name in ("schedule_steps", "format")}

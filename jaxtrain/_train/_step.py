@@ -1,7 +1,7 @@
 """`jt.Step`: the plain step with its extras, mapped over the devices, and tied to a model."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,7 @@ from jaxtrain._base import (
     check_number,
     check_seed,
 )
-from jaxtrain._model import Arrays, Model, count_unwritten_steps, frozen_names
+from jaxtrain._model import Arrays, Model, count_unwritten_steps
 from jaxtrain._parallel import (
     DeviceChoice,
     Devices,
@@ -45,6 +45,7 @@ class ReadOnly(NamedTuple):
     others: dict[str, Arrays]  # The variables of the other models that the objective calls.
     rates: Rates | None  # A named optimiser's schedule.
     sample: AnchorSample | None  # For SCSG and SCott.
+    frozen: Arrays  # The frozen parameters, which the host has taken out of the state.
 
 
 class Step:
@@ -110,6 +111,8 @@ class Step:
         self._rates: Rates | None = None
         self._sample: AnchorSample | None = None
         self._compiled: dict[Any, Callable] = {}  # Until the user changes something.
+        # Each frozen parameter as a state has it, and as the model had it. Neither is a copy.
+        self._frozen: dict[str, tuple[jax.Array, Any]] = {}
 
     def init(self, seed: int = 0) -> State:
         """Return a first state, made of the model's variables as they are now.
@@ -140,16 +143,21 @@ class Step:
     def write(self, state: State) -> None:
         """Give the model this state's variables, and evaluation mode unless it was told `train`."""
         _check_state(state)
-        variables = self._apply_to_state(_eval_variables, state)
-        self._tracker.write(self._unstacked(first_replica(variables)))
+        self._tracker.write(self._unstacked(self._variables(state, first_replica)))
 
     def read(self, state: State) -> State:
         """Return `state` with whatever has been changed in the model since `init` or `write`."""
         state = self._follow_changes(state)
         if (edits := self._tracker.take_edits()) is None:
             return state
-        before, after = (self._devices.replicate(self._stacked(x), copy=False) for x in edits)
-        return self._apply_to_state(with_edits, state, before, after)
+        before, after = (self._stacked(x) for x in edits)
+        same = [name for name in self._tracker.constant if before[name] is after[name]]
+        state, frozen = _split(state, same)
+        before, after = (
+            {x: y for x, y in each.items() if x not in frozen} for each in (before, after)
+        )
+        placed = self._devices.replicate((before, after), copy=False)
+        return _joined(self._apply_to_state(with_edits, state, *placed), frozen)
 
     # What each device runs.
 
@@ -157,7 +165,9 @@ class Step:
         self, given: ReadOnly, call: Call, *, cpu_may_loop: bool = False, donated: bool = False
     ) -> PureStep:
         """Wrap the plain step in the extras that were asked for."""
-        loss = self._objective.loss_function(call.rows_of, given.others, training=True)
+        loss = self._objective.loss_function(
+            call.rows_of, given.others, training=True, frozen=given.frozen
+        )
         optimizer = self._optax(given.rates)
         step = plain_step(loss, optimizer, clip_norm=self._clip_norm, cpu_may_loop=cpu_may_loop)
         if given.sample is not None:
@@ -169,8 +179,10 @@ class Step:
         return step
 
     def _train(self, state: State, given: ReadOnly, call: Call, **options: bool) -> Any:
-        def train_member(state: State, shard: Shard, rates: Any) -> tuple[State, PackedMetrics]:
-            step = self._pure_step(given._replace(rates=rates), call, **options)
+        def train_member(
+            state: State, shard: Shard, rates: Any, frozen: Arrays
+        ) -> tuple[State, PackedMetrics]:
+            step = self._pure_step(given._replace(rates=rates, frozen=frozen), call, **options)
             after, found = train_step(step, state, shard)
             # Only skipping needs the gradient's norm. If it is not logged, XLA leaves it out.
             logs = dict(found.logs) if self._skips else {}
@@ -180,7 +192,7 @@ class Step:
             return after, PackedMetrics.pack(found.sums, logs)
 
         def train_batch(state: State, shard: Shard, _: jax.Array) -> tuple[State, PackedMetrics]:
-            return self._for_each_member(train_member)(state, shard, given.rates)
+            return self._for_each_member(train_member)(state, shard, given.rates, given.frozen)
 
         return for_each_batch(train_batch, state, call)
 
@@ -234,18 +246,22 @@ class Step:
             self._rates = self._devices.replicate(_rates_without_fit(self._optimizer))
         pmapped = self._pmap(as_call(example), training=training, donate=False)
         warn_of_rounding(example, "batch")
-        frozen = frozen_names(self._tracker.model)
 
         def compute(state: State, given: ReadOnly, batch: Any) -> Any:
             after, packed = pmapped(state, given, as_call(batch))
-            return _without_constants(after, frozen) if training else None, packed.means()
+            # A program copies all that it returns, so leave out what no step changes.
+            return after._replace(seed=None, rate_scale=None) if training else None, packed.means()
 
         # Under `jit` it is all one quick dispatch, but it would sum within each process only.
         program = jax.jit(compute) if host_count() == 1 else compute
 
         def run(state: State, batch: Any) -> tuple[State, Any]:
-            after, metrics = program(state, self._read_only(), batch)
-            return _with_constants(after, state) if training else state, metrics
+            if not training:
+                return state, program(state, self._read_only(), batch)[1]
+            rest, frozen = _split(state, self._tracker.constant)
+            after, metrics = program(rest, self._read_only(frozen), batch)
+            after = after._replace(seed=state.seed, rate_scale=state.rate_scale)
+            return _joined(after, frozen), metrics
 
         return run
 
@@ -260,8 +276,18 @@ class Step:
         if {*state.params, *state.non_trainable} != set(self._objective.current_arrays()[0]):
             raise InputError("This state is another network's. Use one from this step's init().")
         still_trained = {name: x for name, x in state.params.items() if name in trainable}
-        fresh = self._first_state(self._apply_to_state(_eval_variables, state) | still_trained, 0)
-        return self._apply_to_state(with_edits, carried_over(state, fresh), {}, {})
+        fresh = self._first_state(self._variables(state, first_replica) | still_trained, 0)
+        fresh, frozen = _split(fresh, self._tracker.constant)
+        return _joined(self._apply_to_state(with_edits, carried_over(state, fresh), {}, {}), frozen)
+
+    def _variables(self, state: State, fetch: Callable[[Arrays], Arrays]) -> Arrays:
+        """Return the variables to evaluate and keep. `fetch` gets all but the model's own ones."""
+        own = {
+            name: given
+            for name, (placed, given) in self._frozen.items()
+            if state.non_trainable.get(name) is placed
+        }
+        return fetch(self._apply_to_state(_eval_variables, _split(state, own)[0])) | own
 
     def _optax(self, rates: Rates | None) -> optax.GradientTransformation:
         """Without `rates`, a named optimiser is good only for its `init`."""
@@ -269,21 +295,23 @@ class Step:
             return self._optimizer
         return self._optimizer.build(1) if rates is None else self._optimizer.at(rates)
 
-    def _read_only(self) -> ReadOnly:
-        return ReadOnly(self._tracker.others(), self._rates, self._sample)
+    def _read_only(self, frozen: Arrays | None = None) -> ReadOnly:
+        return ReadOnly(self._tracker.others(), self._rates, self._sample, frozen or {})
 
     def _first_state(self, arrays: Arrays, seed: int) -> State:
         trainable = self._tracker.trainable
         params = {name: x for name, x in arrays.items() if name in trainable}
         rest = {name: x for name, x in arrays.items() if name not in trainable}
-        given = self._devices.replicate((params, rest, self._seeds(seed)), copy=False)
-        return self._apply_to_state(_init, *given)
+        params, rest, seeds = self._devices.replicate((params, rest, self._seeds(seed)), copy=False)
+        frozen = {name: rest.pop(name) for name in self._tracker.constant}
+        self._frozen = {name: (placed, arrays[name]) for name, placed in frozen.items()}
+        return _joined(self._apply_to_state(_init, params, rest, seeds), frozen)
 
     def _apply_to_state(self, function: Callable, *arguments: Any) -> Any:
         """Run `function(pure_step, *arguments)`. Its result shares no memory, so may be donated."""
 
         def run(sample: AnchorSample | None, *arguments: Any) -> Any:
-            step = self._pure_step(ReadOnly({}, None, sample), Call(inputs=None, weights=None))
+            step = self._pure_step(ReadOnly({}, None, sample, {}), Call(inputs=None, weights=None))
             result = self._for_each_member(functools.partial(function, step))(*arguments)
             return jax.tree.map(lambda x: jnp.array(x, dtype=jnp.result_type(x)), result)
 
@@ -322,7 +350,9 @@ class FitStep(Step):
         state = self._follow_changes(state)
         self.tracker.warn_if_out_of_step()
         self.tracker.warn_of_padding(call)
-        return self.program(call, training=True)(state, self._read_only(), call)
+        rest, frozen = _split(state, self.tracker.constant)
+        after, metrics = self.program(call, training=True)(rest, self._read_only(frozen), call)
+        return _joined(after, frozen), metrics
 
     def evaluate_call(self, state: State, call: Call) -> PackedMetrics:
         self.tracker.warn_of_padding(call)
@@ -347,27 +377,32 @@ class FitStep(Step):
 
     def eval_variables(self, state: State) -> Arrays:
         """Return what `write` would give the model, but on the devices and stacked."""
-        return self._apply_to_state(_eval_variables, state)
+        return self._variables(state, dict)
 
     def host_variables(self, state: State) -> Arrays:
-        """Return what `write` would give the model, as NumPy arrays."""
-        return self._unstacked(to_host(self.eval_variables(state)))
+        """Return what `write` would give the model, as NumPy arrays unless they are frozen."""
+        return self._unstacked(self._variables(state, to_host))
+
+    def placed(self, state: State, fresh: State) -> State:
+        """Put a state on the devices, with the frozen parameters that `fresh` has."""
+        _, frozen = _split(fresh, self.tracker.constant)
+        return _joined(self.devices.replicate(_split(state, frozen)[0]), frozen)
 
     def from_host(self, variables: Arrays) -> Arrays:
         return self._stacked(variables)
 
 
-def _without_constants(state: State, frozen: list[str]) -> State:
-    """A program copies all that it returns, so leave out what no step changes."""
-    statistics = {name: x for name, x in state.non_trainable.items() if name not in frozen}
-    return state._replace(non_trainable=statistics, seed=None, rate_scale=None)  # type: ignore[arg-type]
+def _split(state: State, names: Collection[str]) -> tuple[State, Arrays]:
+    """Take frozen parameters out of a state, so that no program copies them or writes over them."""
+    if not names:
+        return state, {}
+    rest = dict(state.non_trainable)
+    frozen = {name: rest.pop(name) for name in names if name in rest}
+    return state._replace(non_trainable=rest), frozen
 
 
-def _with_constants(state: State, before: State) -> State:
-    non_trainable = before.non_trainable | state.non_trainable
-    return state._replace(
-        non_trainable=non_trainable, seed=before.seed, rate_scale=before.rate_scale
-    )
+def _joined(state: State, frozen: Arrays) -> State:
+    return state._replace(non_trainable=state.non_trainable | frozen) if frozen else state
 
 
 def _check_state(state: Any) -> None:

@@ -8,6 +8,7 @@ from jaxtrain.data._batches import (
     check_rows,
     checksum,
     count_rows,
+    padded_sizes,
     warn_of_rounding,
 )
 from jaxtrain.data._loader import Loader, Source, as_source

@@ -103,6 +103,22 @@ def checksum(tree: Any) -> str:
     return f"{crc:08x}"
 
 
+def padded_sizes(sizes: np.ndarray, penalty: float) -> np.ndarray:
+    """Choose the sizes to pad to, in order, if each new one costs as much as `penalty` padding."""
+    candidates, counts = np.unique(sizes, return_counts=True)
+    below = np.concatenate([[0], np.cumsum(counts)])
+    # cheapest[j] is the cost and the choice that covers the first j candidates.
+    cheapest: list[tuple[float, tuple[int, ...]]] = [(0.0, ())]
+    for end, size in enumerate(candidates, start=1):
+        cheapest.append(
+            min(
+                (cost + penalty + size * (below[end] - below[start]), (*chosen, size))
+                for start, (cost, chosen) in enumerate(cheapest)
+            )
+        )
+    return np.array(cheapest[-1][1])
+
+
 def _is_list_of_numbers(node: Any) -> bool:
     first = node
     while isinstance(first, list) and first:

@@ -12,6 +12,7 @@ from jaxtrain.forecast._panel import Covariate, Panel
 
 _LOG = logging.getLogger("jaxtrain")
 _MOST_DEVIATIONS = 20
+_LARGEST_RAW = 1e17  # Sums of its square still fit in float32.
 
 Encoding = Mapping[str, Mapping[str, Any]]
 """For each covariate of a role: its `categories`, or its `mean`, `std` and any `gaps`."""
@@ -60,10 +61,7 @@ def encode(panel: Panel, role: str, encoding: Encoding, *, warn: bool = True) ->
     rows = len(panel) if role == "static" else len(panel.values)
     numbers, codes, unseen = [], [], []
     for name, how in encoding.items():
-        column = getattr(panel, role)[name]
-        if ("categories" in how) != (column.categories is not None):
-            kind = "categories" if "categories" in how else "numbers"
-            raise InputError(f"{panel.name}: column {name!r} must hold {kind}, as in training.")
+        column = _as_in_training(panel, role, name, how)
         if column.categories is None:
             # A column that never varied has taught the network nothing.
             scaled = (column.values - how["mean"]) / (how["std"] or np.inf)
@@ -84,6 +82,32 @@ def encode(panel: Panel, role: str, encoding: Encoding, *, warn: bool = True) ->
             some(unseen),
         )
     return Columns(_side_by_side(numbers, rows, np.float32), _side_by_side(codes, rows, np.int32))
+
+
+def keep_raw(panel: Panel, role: str, encoding: Encoding) -> Columns:
+    """Lay out one role's covariates for a pretrained network, to which no category is new.
+
+    Each number is centred, and followed by 1 where it is there. Codes start at 1, for a missing
+    category. The zeros that fill a window beyond its series are thus told from any value.
+    """
+    rows = len(panel) if role == "static" else len(panel.values)
+    numbers, codes = [], []
+    for name, how in encoding.items():
+        column = _as_in_training(panel, role, name, how)
+        if column.categories is None:
+            centred = (column.values - how["mean"]).clip(-_LARGEST_RAW, _LARGEST_RAW)
+            numbers += [np.nan_to_num(centred), ~np.isnan(centred)]
+        else:
+            codes.append(column.values + 2)
+    return Columns(_side_by_side(numbers, rows, np.float32), _side_by_side(codes, rows, np.int32))
+
+
+def _as_in_training(panel: Panel, role: str, name: str, how: Mapping[str, Any]) -> Covariate:
+    column = getattr(panel, role)[name]
+    if ("categories" in how) != (column.categories is not None):
+        kind = "categories" if "categories" in how else "numbers"
+        raise InputError(f"{panel.name}: column {name!r} must hold {kind}, as in training.")
+    return column
 
 
 def _side_by_side(columns: list[np.ndarray], rows: int, dtype: type) -> np.ndarray:

@@ -33,8 +33,10 @@ from jaxtrain.forecast._metrics import DECILES, SCORED_LEVELS
 from jaxtrain.forecast._network import Forecasting
 from jaxtrain.forecast._panel import Origins, Panel
 from jaxtrain.forecast._predictor import MOST_PATHS, PATHS, Cases, Predictor
+from jaxtrain.forecast._pretrained import PretrainedForecasting
 from jaxtrain.forecast._recipe import Recipe
 from jaxtrain.forecast._scores import Scores, score_windows
+from jaxtrain.layers import add_lora
 
 _LOG = logging.getLogger("jaxtrain")
 _FAR_WORSE = 100  # A member whose score is so many times the best one's has diverged too.
@@ -81,7 +83,7 @@ class Forecaster:
     ) -> None:
         self._recipe = recipe
         rngs = (nnx.Rngs((seed + index) % 2**32) for index in range(members))
-        models = [Model("forecaster", Forecasting(recipe, network, each)) for each in rngs]
+        models = [_model_of(recipe, network, each, seed) for each in rngs]
         self.model = EnsembleModel(models) if members > 1 else models[0]
         self.model.module.eval()
         self._predictor = Predictor(self.model, recipe, devices)
@@ -136,11 +138,9 @@ class Forecaster:
         shown = check_levels(quantiles)
         levels = sorted({*shown, 0.5})
         _check_draws(paths, seed)
-        if self._predictor.models[0].module.is_autoregressive:
-            check_paths_fit(paths, 1, self.horizon)
-        cases = self._cases(data, columns, future=future)
-        values = self._predictor.quantiles(cases, levels, paths, seed)
-        return step_frame(cases.panel, cases.origins, quantile_columns(values, levels, shown))
+        panel, origins = self._windows(data, columns, future=future)
+        values = self._quantiles(panel, origins, levels, paths, seed)
+        return step_frame(panel, origins, quantile_columns(values, levels, shown))
 
     def sample(
         self, data: Any, paths: int = PATHS, *, future: Any = None, seed: int = 0, **columns: Any
@@ -162,13 +162,10 @@ class Forecaster:
         Raises:
             ValueError: The head describes no distribution to draw from.
         """
-        if not self._recipe.output_head.has_samples:
-            raise InputError(
-                f"The {self._recipe.head} head has no sample paths. Train with model='deepar', or "
-                "with the normal, student-t or negative-binomial head."
-            )
+        if reason := self._why_no_paths():
+            raise InputError(reason)
         _check_draws(paths, seed)
-        cases = self._cases(data, columns, future=future)
+        cases = Cases(*self._windows(data, columns, future=future), self._recipe)
         check_paths_fit(paths, len(cases), self.horizon)
         drawn = self._predictor.samples(cases, paths, seed)
         keys = step_frame(cases.panel, cases.origins, {"path0": drawn[:, 0]}).drop(columns="path0")
@@ -184,9 +181,9 @@ class Forecaster:
             future: The known covariates of those steps. By default, they come from `actuals`.
             **columns: How to read `data`, where that differs from training.
         """
-        cases = self._cases(data, columns, future=future, actuals=actuals)
-        values = self._predictor.quantiles(cases, SCORED_LEVELS)
-        return score_windows(cases.panel, cases.origins, values, SCORED_LEVELS, self.season)
+        panel, origins = self._windows(data, columns, future=future, actuals=actuals)
+        values = self._quantiles(panel, origins, SCORED_LEVELS)
+        return score_windows(panel, origins, values, SCORED_LEVELS, self.season)
 
     def backtest(
         self,
@@ -245,13 +242,15 @@ class Forecaster:
         """
         _check_draws(paths, seed)
         check_not_an_input(file, files_of(data, actuals, future))
-        cases = self._cases(data, columns, future=future, actuals=actuals, warn=False)
-        chosen = _plots.choose_series(cases.panel, series)
-        origins = Origins(chosen, cases.origins.positions[chosen])
-        few = Cases(cases.panel, origins, self._recipe, warn=False)
-        values = self._predictor.quantiles(few, _plots.LEVELS, paths, seed)
+        panel, every = self._windows(data, columns, future=future, actuals=actuals, warn=False)
+        chosen = _plots.choose_series(panel, series)
+        origins = Origins(chosen, every.positions[chosen])
+        if self._relates_series():
+            values = self._quantiles(panel, every, _plots.LEVELS, paths, seed, warn=False)[chosen]
+        else:
+            values = self._quantiles(panel, origins, _plots.LEVELS, paths, seed, warn=False)
         history = max(4 * self.horizon, 2 * self.season, 24)
-        return saved(_plots.draw(cases.panel, origins, values, history), file)
+        return saved(_plots.draw(panel, origins, values, history), file)
 
     def _set_runs(self, run: Run, refit: Run | None = None) -> None:
         """Also leave out an ensemble's members that diverged, or that never had a finite score."""
@@ -274,7 +273,7 @@ class Forecaster:
         counts = self._recipe.head == "negative-binomial"
         return read_panel(data, options, remembered=self._recipe.schema, counts=counts)
 
-    def _cases(
+    def _windows(
         self,
         data: Any,
         columns: dict[str, Any],
@@ -282,7 +281,7 @@ class Forecaster:
         future: Any,
         actuals: Any = None,
         warn: bool = True,
-    ) -> Cases:
+    ) -> tuple[Panel, Origins]:
         history, options = self._read(data, columns), DataOptions.from_keywords(columns)
         given = {"target": actuals, "known": future}
         following = {
@@ -293,21 +292,62 @@ class Forecaster:
         if future is not None and not history.known:
             _LOG.warning("This model has no known covariates, so the future values are not used.")
         panel, origins = with_future(history, self.horizon, **following)
-        cases = Cases(panel, origins, self._recipe, warn)
-        if warn and len(empty := np.flatnonzero(np.isnan(cases.reference))):
+        if warn and len(empty := np.flatnonzero(history.observed_lengths() == 0)):
             listing = some(panel.ids[index] for index in empty)
             _LOG.warning("%d series have no values, so no forecast: %s.", len(empty), listing)
-        return cases
+        return panel, origins
+
+    def _quantiles(
+        self,
+        panel: Panel,
+        origins: Origins,
+        levels: Sequence[float],
+        paths: int = PATHS,
+        seed: int = 0,
+        *,
+        warn: bool = True,
+    ) -> np.ndarray:
+        """Return shape (windows, horizon, levels). The panel reaches a horizon past each origin."""
+        if self._predictor.models[0].module.is_autoregressive:
+            check_paths_fit(paths, 1, self.horizon)
+        own = self._recipe.levels
+        if warn and own and not own[0] <= min(levels) <= max(levels) <= own[-1]:
+            _LOG.warning(
+                f"{self._recipe.network['model']} knows only quantiles from {own[0]:g} to "
+                f"{own[-1]:g}, so those stand in for any beyond."
+            )
+        cases = Cases(panel, origins, self._recipe, warn)
+        return self._predictor.quantiles(cases, levels, paths, seed)
 
     def _quantiles_at(self, panel: Panel, origins: Origins, levels: Sequence[float]) -> np.ndarray:
-        cases = Cases(panel.extended(self.horizon), origins, self._recipe)
-        return self._predictor.quantiles(cases, levels)
+        return self._quantiles(panel.extended(self.horizon), origins, levels)
+
+    def _relates_series(self) -> bool:
+        return self._recipe.together > 1
+
+    def _why_no_paths(self) -> str | None:
+        if self._recipe.output_head.has_samples:
+            return None
+        return (
+            f"The {self._recipe.head} head has no sample paths. Train with model='deepar', or "
+            "with the normal, student-t or negative-binomial head."
+        )
 
     def _rolling(self, panel: Panel, origins: Origins, shown: list[float]) -> pd.DataFrame:
         levels = sorted({*shown, 0.5})
         values = quantile_columns(self._quantiles_at(panel, origins, levels), levels, shown)
         actuals = {"y": panel.ahead(origins, self.horizon)}
         return step_frame(panel, origins, actuals | values, cutoff=True)
+
+
+def _model_of(recipe: Recipe, network: Any, rngs: nnx.Rngs, seed: int) -> Model:
+    if not recipe.is_pretrained:
+        return Model("forecaster", Forecasting(recipe, network, rngs))
+    model = Model("forecaster", PretrainedForecasting(recipe, network, rngs))
+    if recipe.lora_rank:
+        model.freeze(store=False)
+        add_lora(model, *network.lora_layers, rank=recipe.lora_rank, seed=seed)
+    return model
 
 
 def _ended_well(run: Run) -> bool:

@@ -38,6 +38,11 @@ def between_levels(values: np.ndarray, levels: Sequence[float]) -> np.ndarray:
     return values[..., left] + share * (values[..., left + 1] - values[..., left])
 
 
+def pinball(errors: Any, levels: np.ndarray) -> Any:
+    """Return the quantile loss of `y - quantiles`, whose last axis is `levels`."""
+    return 2 * (errors * (levels - (errors < 0))).mean(-1)
+
+
 class Head:
     """A head's parameters have shape (..., parameters), and are computed on the device."""
 
@@ -74,10 +79,28 @@ class Quantiles(Head):
 
     def loss(self, output: Output, y: jax.Array, std: jax.Array) -> jax.Array:
         errors, levels = y[..., None] - self.parameters(output), np.array(LEVELS, np.float32)
-        return 2 * (errors * (levels - (errors < 0))).mean(-1)
+        return pinball(errors, levels)
 
     def quantiles(self, parameters: np.ndarray, levels: Sequence[float]) -> np.ndarray:
         return between_levels(np.sort(parameters, axis=-1), levels)  # Rounding must not cross them.
+
+
+@dataclasses.dataclass(frozen=True)
+class OwnQuantiles(Head):
+    """Those of a pretrained network. Other levels lie on lines between them, and never beyond."""
+
+    levels: tuple[float, ...]
+
+    def parameters(self, output: Output) -> jax.Array:
+        return output.loc[..., None] + output.scale[..., None] * output.outputs
+
+    def loss(self, output: Output, y: jax.Array, std: jax.Array) -> jax.Array:
+        return pinball(y[..., None] - self.parameters(output), np.array(self.levels, np.float32))
+
+    def quantiles(self, parameters: np.ndarray, levels: Sequence[float]) -> np.ndarray:
+        shares = [np.interp(levels, self.levels, one) for one in np.eye(len(self.levels))]
+        with np.errstate(invalid="ignore"):  # A network that diverged is reported elsewhere.
+            return np.sort(parameters, axis=-1) @ np.array(shares)
 
 
 class Normal(Head):

@@ -5,15 +5,56 @@ import functools
 
 import numpy as np
 
+from jaxtrain._base import InputError
 from jaxtrain._model import Model
 from jaxtrain.forecast._calibration import Calibration, calibrate, naive_share
-from jaxtrain.forecast._heads import LEVELS
+from jaxtrain.forecast._heads import LEVELS, pinball
 from jaxtrain.forecast._metrics import SCORED_LEVELS, mase_units, measure
-from jaxtrain.forecast._panel import Origins, Panel
+from jaxtrain.forecast._panel import Origins, Panel, spans
 from jaxtrain.forecast._predictor import Cases, Predictor
 from jaxtrain.forecast._recipe import Recipe
+from jaxtrain.forecast._sources import VALIDATION_WINDOWS, sizes_of
 
 _ABSURD = 10
+_FEWEST_WINDOWS = 16
+
+
+def affordable_origins(
+    panel: Panel, lengths: np.ndarray, recipe: Recipe, steps: int, most: int | None
+) -> Origins:
+    """Spread windows over the steps after `lengths`: `most`, or as many as hold `steps` in all."""
+    ends, spec = panel.observed_lengths(), recipe.spec
+    if most is None:
+        series = 1 + spec.known + spec.past if recipe.is_pretrained else 1
+        size = series * (np.minimum(ends, spec.history).mean() + spec.horizon)
+        most = int(np.clip(steps / size, _FEWEST_WINDOWS, VALIDATION_WINDOWS))
+    last = np.maximum(ends - spec.horizon, lengths)
+    counts = np.minimum(-(-most // len(panel)), last - lengths + 1)
+    strides = np.repeat((last - lengths) / np.maximum(counts - 1, 1), counts)
+    back = np.repeat(counts - 1, counts) - spans(0 * counts, counts)
+    positions = np.repeat(last, counts) - np.round(back * strides).astype(int)
+    every = Origins(np.repeat(np.arange(len(panel)), counts), positions)
+    has_actuals = ~np.isnan(panel.ahead(every, spec.horizon)).all(1)
+    usable = np.flatnonzero(has_actuals & ~np.isnan(panel.last_values(every)))
+    if not len(usable):
+        raise InputError(
+            f"{panel.name}: the ends of the series have too few values to validate on. "
+            "Give longer series, or a longer --validation."
+        )
+    if len(panel) > most:
+        usable = np.sort(np.random.default_rng(0).permutation(usable)[:most])
+    return Origins(every.series[usable], every.positions[usable])
+
+
+def count_horizons(origins: Origins, horizon: int) -> float:
+    """Return how many windows these would fill without overlap. They come series by series."""
+    gaps = np.where(np.diff(origins.series) == 0, np.diff(origins.positions) / horizon, 1)
+    return 1 + np.minimum(gaps, 1).sum()
+
+
+def loss_units(panel: Panel, origins: Origins, season: int) -> np.ndarray:
+    """Return, for each window, a unit like that in which training measures its series' loss."""
+    return sizes_of(panel, panel.observed_lengths(), season)[1][origins.series]
 
 
 class HeldOut:
@@ -44,7 +85,15 @@ class HeldOut:
         values = self._cases.in_data_units(values)
         series = self._origins.series
         scores = measure(self._actuals, values, SCORED_LEVELS, self._units, series).overall
+        if self._recipe.is_pretrained:  # Its windows are too long for the step's own evaluation.
+            scores = {"loss": self._loss(values)} | scores
         return scores | {"coverage_error": abs(scores["coverage"] - 0.8)}
+
+    def _loss(self, quantiles: np.ndarray) -> float:
+        panel, origins, season = self._panel, self._origins, self._recipe.season
+        losses = pinball(self._actuals[..., None] - quantiles, np.array(SCORED_LEVELS))
+        scaled = losses / loss_units(panel, origins, season)[:, None]
+        return float(scaled[~np.isnan(self._actuals)].mean())
 
     def is_absurd(self, model: Model) -> bool:
         """Whether most of a model's forecasts are far beyond both the history and what followed."""
@@ -55,9 +104,7 @@ class HeldOut:
             return self._cases.share_beyond(excess, _ABSURD)[0] > 0.5
 
     def calibration(self, model: Model, *, may_fall_back: bool = False) -> Calibration:
-        series, positions = self._origins
-        gaps = np.where(np.diff(series) == 0, np.diff(positions) / self._recipe.horizon, 1)
-        horizons = 1 + np.minimum(gaps, 1).sum()
+        horizons = count_horizons(self._origins, self._recipe.horizon)
         parameters = self._predictor.parameters(self._cases, model)
         y = self._cases.in_window_units(self._actuals)
         bands = calibrate(self._recipe.output_head, parameters, y, horizons)

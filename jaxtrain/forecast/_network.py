@@ -21,7 +21,7 @@ _SMALLEST_SCALE = 0.3
 _LARGEST_PROFILE = 20
 
 
-class _Scaling(NamedTuple):
+class Scaling(NamedTuple):
     loc: jax.Array  # (rows, 1)
     scale: jax.Array
 
@@ -35,9 +35,10 @@ class Forecasting(nnx.Module):
     def __init__(self, recipe: Recipe, network: type, rngs: nnx.Rngs) -> None:
         self.spec, self.head, self.scaling = recipe.spec, recipe.output_head, recipe.scaling
         self.net = network(self.spec, rngs=rngs, **recipe.model_options)
-        self.known, self.past, self.static = (
-            _Embeddings(recipe.encodings[role], rngs) for role in ("known", "past", "static")
-        )
+        if not recipe.is_pretrained:
+            self.known, self.past, self.static = (
+                _Embeddings(recipe.encodings[role], rngs) for role in ("known", "past", "static")
+            )
         self.profile = recipe.profile
         self.dtype: Any = None  # `fit` sets this for mixed precision.
         self.deterministic = False
@@ -83,7 +84,7 @@ class Forecasting(nnx.Module):
         drawn = self.net.sample(window, draw, paths)
         return scaling.loc[..., None] + scaling.scale[..., None] * drawn
 
-    def _window(self, batch: Batch) -> tuple[Window, _Scaling]:
+    def _scaling(self, batch: Batch) -> Scaling:
         observed = ~jnp.isnan(batch.history)
         count = jnp.maximum(observed.sum(1, dtype=jnp.float32, keepdims=True), 1)
 
@@ -97,8 +98,10 @@ class Forecasting(nnx.Module):
             loc = mean(batch.history)
             scale = jnp.sqrt(mean((batch.history - loc) ** 2))
         floor = _SMALLEST_SCALE * jnp.where(batch.movement > 0, batch.movement, 1)
-        scaling = _Scaling(loc, jnp.maximum(scale, floor[:, None]))
-        features = batch.features
+        return Scaling(loc, jnp.maximum(scale, floor[:, None]))
+
+    def _window(self, batch: Batch) -> tuple[Window, Scaling]:
+        scaling, features = self._scaling(batch), batch.features
         known = self.known(features.known)
         if self.profile:
             unit = (
@@ -108,7 +111,7 @@ class Forecasting(nnx.Module):
             known = jnp.concatenate([known, profile], axis=-1)
         window = Window(
             target=scaling.apply(batch.history),
-            observed=observed,
+            observed=~jnp.isnan(batch.history),
             zero=scaling.apply(batch.zero[:, None])[:, 0],
             known=known,
             calendar=features.calendar / FULL_SCALE,
@@ -120,16 +123,17 @@ class Forecasting(nnx.Module):
             cast = cast._replace(target=window.target.astype(jnp.float32))
         return cast, scaling
 
-    def _output(self, result: Any, scaling: _Scaling, batch: Batch) -> Output:
+    def _output(self, result: Any, scaling: Scaling, batch: Batch) -> Output:
         outputs, loc, scale = result if isinstance(result, Scaled) else (result, 0.0, 1.0)
         rows, spec = len(batch.history), self.spec
-        if jnp.shape(outputs) == (rows, spec.horizon) and spec.outputs == 1:
+        horizon = spec.horizon if batch.future is None else batch.future.shape[1]
+        if jnp.shape(outputs) == (rows, horizon) and spec.outputs == 1:
             outputs = outputs[..., None]
-        steps = (spec.horizon, spec.context + spec.horizon)[: 1 + self.is_autoregressive]
+        steps = (horizon, spec.context + horizon)[: 1 + self.is_autoregressive]
         if jnp.shape(outputs) not in [(rows, each, spec.outputs) for each in steps]:
             raise InputError(
                 f"{type(self.net).__name__} must return shape (rows, spec.horizon, spec.outputs), "
-                f"here {(rows, spec.horizon, spec.outputs)}; got {jnp.shape(outputs)}."
+                f"here {(rows, horizon, spec.outputs)}; got {jnp.shape(outputs)}."
             )
         return Output(
             outputs=outputs.astype(jnp.float32),
@@ -138,6 +142,10 @@ class Forecasting(nnx.Module):
             zero=batch.zero[:, None],
             unit=batch.unit[:, None],
         )
+
+
+def objective(net: Forecasting, batch: Batch) -> Loss:
+    return net.loss(batch)
 
 
 class _Embeddings(nnx.Module):

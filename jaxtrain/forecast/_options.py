@@ -14,7 +14,7 @@ from jaxtrain.forecast._input._options import DataOptions
 from jaxtrain.optim import GRADIENTS, Estimator
 
 SCALINGS = ("standard", "mean")
-_MOST_MEMBERS, _LONGEST_SEASON = 1000, 10**12
+_MOST_MEMBERS, _LONGEST_SEASON, _HIGHEST_RANK = 1000, 10**12, 1024
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,7 +25,9 @@ class ForecastOptions(TrainOptions, DataOptions):
     clip_norm: float = 10.0
 
     horizon: int = option(dataclasses.MISSING, "Steps to forecast.", metavar="H")
-    model: Any = option("blend", "A network's name, or package.module:Class.", metavar="NAME")
+    model: Any = option(
+        "blend", "A network's name or package.module:Class, or several joined by +.", metavar="NAME"
+    )
     model_options: Mapping[str, Any] = option(
         None, "A setting of the network, such as width=128.", flags=("--model-option",)
     )
@@ -44,6 +46,13 @@ class ForecastOptions(TrainOptions, DataOptions):
     refit: bool | None = option(None, "Finish with a short fit that includes those steps.")
     ensemble: int = option(1, "Train this many networks at once, and average their quantiles.")
     member_lr: tuple[float, ...] = option((), "Each one's own rate, in turn.", metavar="RATE")
+    fine_tune: str = option(
+        "lora", "How --epochs trains a pretrained network.", choices=("lora", "full")
+    )
+    lora_rank: int = option(8, "The rank of its LoRA.")
+    together: int = option(
+        1, "Let it forecast up to this many series as related ones.", metavar="N"
+    )
     gradient: str = option("plain", "The gradient estimator.", choices=GRADIENTS)
     strata: Any = option(
         None,
@@ -66,6 +75,8 @@ class ForecastOptions(TrainOptions, DataOptions):
         if not isinstance(self.model_options or {}, Mapping):
             raise InputTypeError(f"model_options must be a dict; got {self.model_options!r:.60}.")
         object.__setattr__(self, "model_options", dict(self.model_options or {}))
+        check_limit("lora_rank", self.lora_rank, _HIGHEST_RANK)
+        check_count("together", self.together)
         check_limit("ensemble", self.ensemble, _MOST_MEMBERS)
         check_limit("season", self.season or 1, _LONGEST_SEASON)
         if len(np.atleast_1d(self.member_lr)):

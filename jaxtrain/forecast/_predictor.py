@@ -5,12 +5,14 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxtrain._base import LOG, DivergedError, some
 from jaxtrain._model import Model
 from jaxtrain._parallel import DeviceChoice
 from jaxtrain._train import Forward, members_of
+from jaxtrain.forecast._buckets import buckets_of
 from jaxtrain.forecast._calibration import Calibration
 from jaxtrain.forecast._heads import NegativeBinomial
 from jaxtrain.forecast._metrics import seasonal_naive
@@ -53,22 +55,24 @@ class Cases:
         return len(self._places)
 
     def batches(self, size: int) -> Iterator[Batch]:
-        spec, offsets = self._recipe.spec, self.panel.offsets
         for start in range(0, len(self), size):
-            rows = slice(start, start + size)
-            series, unit = self.origins.series[rows], self._unit[rows]
-            reference = np.nan_to_num(self.reference[rows])
-            cutter = Cutter(series, self._places[rows], offsets[series], offsets[series + 1])
-            history = cutter.steps(self.panel.values, -spec.history, spec.history, np.nan)
-            yield Batch(
-                history=((history - reference[:, None]) / unit[:, None]).astype(np.float32),
-                future=None,
-                movement=np.ones(len(series), np.float32),
-                zero=(-reference / unit).astype(np.float32),
-                unit=unit.clip(1e-30, 1e30).astype(np.float32),
-                std=None,
-                features=cutter.features(self._features, spec.history, spec.horizon),
-            )
+            yield self.batch(slice(start, start + size), self._recipe.spec.history)
+
+    def batch(self, rows: Any, history: int) -> Batch:
+        """Cut the windows that `rows` selects, each with `history` steps before its origin."""
+        series, unit, offsets = self.origins.series[rows], self._unit[rows], self.panel.offsets
+        reference = np.nan_to_num(self.reference[rows])
+        cutter = Cutter(series, self._places[rows], offsets[series], offsets[series + 1])
+        values = cutter.steps(self.panel.values, -history, history, np.nan)
+        return Batch(
+            history=((values - reference[:, None]) / unit[:, None]).astype(np.float32),
+            future=None,
+            movement=np.ones(len(series), np.float32),
+            zero=(-reference / unit).astype(np.float32),
+            unit=unit.clip(1e-30, 1e30).astype(np.float32),
+            std=None,
+            features=cutter.features(self._features, history, self._recipe.horizon),
+        )
 
     def seeds(self, seed: int) -> np.ndarray:
         """Return two words for each window, which the other series in the panel don't affect."""
@@ -129,6 +133,13 @@ def _least_positive(values: np.ndarray) -> np.ndarray:
     return np.fmin.accumulate(np.where(values > 0, values, np.nan), axis=1)
 
 
+def _in_groups(cases: Cases, rows: np.ndarray, history: int) -> Batch:
+    """Cut a batch whose arrays start with the shape of `rows`. A row of -1 has no values."""
+    batch = cases.batch(rows.ravel(), history)
+    batch.history[rows.ravel() < 0] = np.nan
+    return jax.tree.map(lambda x: x.reshape(*rows.shape, *x.shape[1:]), batch)
+
+
 class Predictor:
     """Keeps the compiled programs of one model, or of an ensemble's members.
 
@@ -139,6 +150,7 @@ class Predictor:
 
     def __init__(self, model: Model, recipe: Recipe, devices: DeviceChoice = None) -> None:
         self.models, self._head, self._devices = members_of(model), recipe.output_head, devices
+        self._recipe = recipe
         self._parameters = Forward(self.models[0], lambda net, x: net.parameters(x), devices)
         chosen = self._parameters.devices
         self._rows = _ROWS if chosen.platform == "cpu" else _ROWS * len(chosen)
@@ -151,8 +163,22 @@ class Predictor:
 
         `then` is applied to each batch of them, so that they need never all be in memory.
         """
+        if self._recipe.is_pretrained:
+            return self._bucket_by_bucket(cases, model, then)
         parts = self._parameters(cases.batches(self._rows), self._rows, model)
         return np.concatenate([then(np.asarray(part, float)) for part in parts])
+
+    def _bucket_by_bucket(self, cases: Cases, model: Model, then: Callable) -> np.ndarray:
+        found, order = [], []
+        for bucket in buckets_of(
+            cases.panel, cases.origins, self._recipe, self._parameters.devices
+        ):
+            batches = (_in_groups(cases, rows, bucket.history) for rows in bucket.batches)
+            parts = self._parameters(batches, len(bucket.batches[0]), model)
+            for rows, part in zip(bucket.batches, parts, strict=True):
+                found.append(then(np.asarray(part[rows >= 0], float)))
+                order.append(rows[rows >= 0])
+        return np.concatenate(found)[np.argsort(np.concatenate(order))]
 
     def quantiles(
         self, cases: Cases, levels: Sequence[float], paths: int = PATHS, seed: int = 0

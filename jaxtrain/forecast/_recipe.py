@@ -9,7 +9,7 @@ from jaxtrain._base import InputError
 from jaxtrain._run import FORMAT_KEY
 from jaxtrain.forecast import _calendar, _profiles
 from jaxtrain.forecast._encoding import Encoding, count_categories, count_numbers, learn_encodings
-from jaxtrain.forecast._heads import HEADS, Head
+from jaxtrain.forecast._heads import HEADS, Head, OwnQuantiles
 from jaxtrain.forecast._input._options import COVARIATE_ROLES
 from jaxtrain.forecast._options import ForecastOptions
 from jaxtrain.forecast._panel import Panel
@@ -48,6 +48,10 @@ class Recipe:
     found_season: int | None = None  # For the network. Scores still use `season`.
     profile: str | None = None
     exact_zeros: bool = False
+    # Format 3 has these, for a pretrained network.
+    levels: list[float] | None = None  # Of its own quantiles.
+    together: int = 1
+    lora_rank: int | None = None
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Recipe":
@@ -60,6 +64,10 @@ class Recipe:
         # How the file was read is only a note, so that the same data saved anew still resumes.
         fields = dict(vars(self))
         config = {"notes": fields.pop("schema"), "recipe": fields}
+        if self.is_pretrained:
+            return config | {FORMAT_KEY: 3}
+        for name in ("levels", "together", "lora_rank"):
+            del fields[name]
         newer = {name: fields.pop(name) for name in ("found_season", "profile", "exact_zeros")}
         if self.network == _BLEND or any(newer.values()) or _calendar.has_harmonics(self.calendar):
             return config | {"recipe": fields | newer, FORMAT_KEY: 2}
@@ -68,8 +76,12 @@ class Recipe:
         return config
 
     @property
+    def is_pretrained(self) -> bool:
+        return self.levels is not None
+
+    @property
     def output_head(self) -> Head:
-        return HEADS[self.head]
+        return OwnQuantiles(tuple(self.levels)) if self.levels else HEADS[self.head]
 
     @property
     def spec(self) -> ForecastSpec:
@@ -78,11 +90,13 @@ class Recipe:
             for role, each in self.encodings.items()
         }
         widths["known"] += _profiles.COLUMNS[self.profile]
+        if self.is_pretrained:
+            widths = {role: len(each) for role, each in self.encodings.items()}
         return ForecastSpec(
             context=self.context,
             horizon=self.horizon,
             season=self.found_season or self.season,
-            outputs=self.output_head.outputs,
+            outputs=len(self.levels) if self.levels else self.output_head.outputs,
             lookback=self.lookback,
             calendar=_calendar.count_features(self.calendar),
             **widths,

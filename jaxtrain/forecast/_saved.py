@@ -16,6 +16,7 @@ from jaxtrain._parallel import DeviceChoice
 from jaxtrain._run import (
     CALIBRATION,
     REFIT,
+    Run,
     RunFolder,
     exists,
     load_run,
@@ -25,6 +26,7 @@ from jaxtrain._run import (
 )
 from jaxtrain.data import checksum
 from jaxtrain.forecast._calibration import Calibration
+from jaxtrain.forecast._combination import Combination
 from jaxtrain.forecast._forecaster import Forecaster
 from jaxtrain.forecast._recipe import FIRST_BLEND, Recipe
 from jaxtrain.zoo import find_network
@@ -47,15 +49,50 @@ def load(workdir: PathLike, *, devices: DeviceChoice = None) -> Forecaster:
         >>> jt.forecast.load("runs/sales").predict(sales)["forecast"].round().tolist()
         [10.0, 20.0, 30.0, 40.0]
     """
-    run = load_run(workdir, kind=KIND)
+    return _forecaster_of(load_run(workdir, kind=KIND), devices)
+
+
+def has_pretrained(workdir: PathLike) -> bool:
+    """Whether the run has a pretrained network. Nothing is loaded, and JAX is not started."""
+    folder = RunFolder(workdir)
+    tasks = (
+        x.read_info()["config"].get("task") for x in (folder, *folder.members) if x.holds_run()
+    )
+    return any(isinstance(task, dict) and task.get("recipe", {}).get("levels") for task in tasks)
+
+
+def _combination_of(run: Run, devices: DeviceChoice) -> Combination:
+    assert run.workdir is not None
+    folder = RunFolder(run.workdir)
+    if (weights := folder.read_info().get("weights")) is None:
+        raise InputError(f"{folder} has not finished training. Wait for it, or resume it.")
+    runs = {str(each.workdir): each for each in run.members}
+    places = [folder.member(int(index)) for index in weights]  # One that diverged has no weight.
+    if missing := [place for place in places if str(place.shown) not in runs]:
+        raise InputError(
+            f"{folder} has lost {missing[0]}. Copy the whole folder again, or repeat the training "
+            "command with --resume."
+        )
+    members = [_forecaster_of(runs[str(place.shown)], devices) for place in places]
+    return Combination(members, list(weights.values()), run)
+
+
+def _forecaster_of(run: Run, devices: DeviceChoice) -> Forecaster:
+    if "members" in run.config["task"]:
+        return _combination_of(run, devices)
+    workdir = run.workdir
+    assert workdir is not None
     recipe = Recipe.from_config(run.config["task"])
     members = run.config.get("members", 1)
     forecaster = Forecaster(
         recipe, find_network(**recipe.network), devices=devices, members=members
     )
-    run.restore(forecaster.model)
     forecaster._set_runs(run)
-    folder, source = run_path(run.workdir or workdir), fingerprint(forecaster.model)
+    if "epochs" in run.config:  # Or else it is a pretrained network, as it is.
+        run.restore(forecaster.model)
+    if recipe.is_pretrained:
+        return forecaster
+    folder, source = run_path(workdir), fingerprint(forecaster.model)
     if calibrations := _read_calibrations(folder, source):
         forecaster._predictor.calibrations = calibrations
     elif recipe.output_head.is_point:
@@ -83,7 +120,7 @@ def _use_refit(forecaster: Forecaster, folder: Path) -> None:
 def has_first_blend(folder: RunFolder) -> bool:
     """Whether the folder has a run of the default network as format 1 had it."""
     info = folder.read_info() if folder.holds_run() else {}
-    if info.get("kind") != KIND:
+    if info.get("kind") != KIND or "members" in info["config"]["task"]:
         return False
     return Recipe.from_config(info["config"]["task"]).network["model"] == FIRST_BLEND
 

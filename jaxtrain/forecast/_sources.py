@@ -13,6 +13,7 @@ from jaxtrain._base import InputError
 from jaxtrain.data import Population, Resident, Rng, as_weights, checksum, in_batches
 from jaxtrain.forecast import _strata
 from jaxtrain.forecast._metrics import seasonal_errors
+from jaxtrain.forecast._options import ForecastOptions
 from jaxtrain.forecast._panel import Origins, Panel, blocks
 from jaxtrain.forecast._recipe import Recipe
 from jaxtrain.forecast._windows import Batch, Cutter, Features, features_of, movement
@@ -76,7 +77,7 @@ class Windows:
     def _data(self, limits: np.ndarray) -> _Data:
         """Express each series in the MASE unit of its first `limits[i]` points."""
         panel = self._panel
-        reference, unit, std = _sizes(panel, limits, self._spec.season)
+        reference, unit, std = sizes_of(panel, limits, self._spec.season)
 
         def in_units(values: np.ndarray) -> np.ndarray:
             values /= np.repeat(unit, panel.lengths)
@@ -252,6 +253,14 @@ class Pool:
         )
 
 
+def batches_of(pool: Pool, options: ForecastOptions, weights: Any) -> Resident:
+    assert options.batch_size is not None and options.steps_per_epoch is not None
+    balanced = options.sampling == "balanced"
+    return pool.sampled(
+        options.batch_size, options.steps_per_epoch, balanced=balanced, weights=weights
+    )
+
+
 def _gather(spec: ForecastSpec, data: _Data, indices: jax.Array) -> Batch:
     series, origins = jnp.unstack(indices, axis=-1)
     cutter = Cutter(series, origins, data.starts[series], data.ends[series])
@@ -269,7 +278,7 @@ def _gather(spec: ForecastSpec, data: _Data, indices: jax.Array) -> Batch:
     )
 
 
-def _sizes(panel: Panel, limits: np.ndarray, season: int) -> np.ndarray:
+def sizes_of(panel: Panel, limits: np.ndarray, season: int) -> np.ndarray:
     """Return the reference, unit and standard deviation of the first `limits[i]` points."""
     last, error, std = np.zeros((3, len(panel)))
     for series, places in blocks(panel.offsets[:-1], limits):

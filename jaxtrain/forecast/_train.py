@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 from collections.abc import Callable
@@ -12,20 +13,22 @@ import numpy as np
 from jaxtrain._base import DivergedError, InputError, PathLike, note, suggest
 from jaxtrain._parallel import on_leader, short_run
 from jaxtrain._run import REFIT, Run, RunFolder, has_blown_up, loss_of
-from jaxtrain._train import EnsembleModel, Loss, fit
+from jaxtrain._train import EnsembleModel, fit
 from jaxtrain.forecast import _saved
+from jaxtrain.forecast._combining import combine, options_of_members
+from jaxtrain.forecast._fine_tuning import check_pretrained, take_up
 from jaxtrain.forecast._footprint import check_training_fits
 from jaxtrain.forecast._forecaster import Forecaster
 from jaxtrain.forecast._held_out import HeldOut
 from jaxtrain.forecast._input._read import describe, read_panel
 from jaxtrain.forecast._metrics import METRICS
+from jaxtrain.forecast._network import objective
 from jaxtrain.forecast._options import ForecastOptions
 from jaxtrain.forecast._panel import Panel
 from jaxtrain.forecast._recipe import FIRST_BLEND, choose_head, make_recipe
-from jaxtrain.forecast._sources import VALIDATION_WINDOWS, Pool, Windows, training_lengths
+from jaxtrain.forecast._sources import VALIDATION_WINDOWS, Windows, batches_of, training_lengths
 from jaxtrain.forecast._strata import columns_in
-from jaxtrain.forecast._windows import Batch
-from jaxtrain.zoo import ForecastNet, find_network, trait
+from jaxtrain.zoo import ForecastNet, PretrainedNet, find_network, networks_in, trait
 
 _DEFAULTS = {
     "epochs": 30,
@@ -54,7 +57,7 @@ def train(
     on_epoch: Callable[[dict[str, Any]], object] | None = None,
     **options: Any,
 ) -> Forecaster:
-    """Train one network on all the series in `data`, and return it ready to predict.
+    """Train a network, or several, on all the series in `data`, and return it ready to predict.
 
     Args:
         data: A path, a pandas frame or series, an array, or a list or dict of arrays.
@@ -80,8 +83,24 @@ def train(
 def check_options(keywords: dict[str, Any], workdir: PathLike | None) -> ForecastOptions:
     """Return the options with the network's defaults. Raises for what would stop training later."""
     options = ForecastOptions.from_keywords(keywords)
-    # These two wait for the devices, which a process that only hands out tasks must not start.
-    options = options.with_defaults(**_usual(options) | {"batch_size": None, "lr": None})
+    if len(models := networks_in(options.model)) > 1:
+        for member in options_of_members(options):
+            _checked(member).check(None)
+        options.check(workdir)
+    else:
+        options = _checked(dataclasses.replace(options, model=models[0]))
+        options.check(workdir)
+    return options
+
+
+def _checked(options: ForecastOptions) -> ForecastOptions:
+    if issubclass(find_network(options.model), PretrainedNet):
+        check_pretrained(options)
+    elif options.together > 1:
+        raise InputError("--together is for a pretrained network, such as chronos-2. Leave it out.")
+    else:
+        # These two wait for the devices, which a process that only hands out tasks must not start.
+        options = options.with_defaults(**_usual(options) | {"batch_size": None, "lr": None})
     monitor = options.monitor if options.monitor == "loss" else options.monitor.removeprefix("val_")
     if monitor != "loss" and monitor not in METRICS:
         raise InputError(
@@ -91,9 +110,7 @@ def check_options(keywords: dict[str, Any], workdir: PathLike | None) -> Forecas
     if monitor != "loss":
         monitor = "coverage_error" if monitor == "coverage" else monitor
         options = dataclasses.replace(options, monitor=f"val_{monitor}")
-    options = dataclasses.replace(options, head=choose_head(options))
-    options.check(workdir)
-    return options
+    return dataclasses.replace(options, head=choose_head(options))
 
 
 def _usual(options: ForecastOptions) -> dict[str, Any]:
@@ -113,7 +130,9 @@ def train_on(
     workdir: PathLike | None,
     weights: Any = None,
     on_epoch: Any = None,
+    validated: Callable[[Forecaster], None] = lambda _: None,
 ) -> Forecaster:
+    """`validated` is shown the forecaster while it has not yet learnt from the validation steps."""
     folder = None if workdir is None else RunFolder(workdir)
     with contextlib.ExitStack() as stack:
         if folder is not None:  # Until the refit is done.
@@ -125,10 +144,20 @@ def train_on(
                 and on_leader(lambda: _saved.has_first_blend(folder))
             ):
                 options = dataclasses.replace(options, model=FIRST_BLEND)
+        if len(networks_in(options.model)) > 1:
+            member = functools.partial(_train_member, weights=weights, on_epoch=on_epoch)
+            return combine(panel, options, folder, member)
+        if issubclass(find_network(options.model), PretrainedNet):
+            validated(forecaster := take_up(panel, options, folder, weights, on_epoch))
+            return forecaster
         options = options.with_defaults_for_devices(_usual(options), folder)
         if _is_short(panel, options):
             stack.enter_context(short_run())
-        return _train(panel, options, folder, weights, on_epoch)
+        return _train(panel, options, folder, weights, on_epoch, validated)
+
+
+def _train_member(panel: Panel, options: ForecastOptions, folder: Any, **more: Any) -> Forecaster:
+    return train_on(panel, _checked(options), folder, **more)
 
 
 def _is_short(panel: Panel, options: ForecastOptions) -> bool:
@@ -142,7 +171,12 @@ def _is_short(panel: Panel, options: ForecastOptions) -> bool:
 
 
 def _train(
-    panel: Panel, options: ForecastOptions, folder: RunFolder | None, weights: Any, on_epoch: Any
+    panel: Panel,
+    options: ForecastOptions,
+    folder: RunFolder | None,
+    weights: Any,
+    on_epoch: Any,
+    validated: Callable[[Forecaster], None],
 ) -> Forecaster:
     lengths = training_lengths(panel, options.horizon, options.validation)
     recipe = make_recipe(panel, options)
@@ -177,7 +211,7 @@ def _train(
     run = fit(
         forecaster.model,
         objective,
-        _batches(training, options, weights),
+        batches_of(training, options, weights),
         validation.in_order(),
         evaluate=None if options.monitor.endswith("loss") else held_out.metrics,
         on_epoch=on_epoch,
@@ -207,11 +241,12 @@ def _train(
         # Seasonal naive would ignore a plan that differs from the past.
         may_fall_back = trait(network, "falls_back") and not panel.known
         predictor.calibrations = _calibrated(held_out, predictor.models, may_fall_back)
+    validated(forecaster)
     refits = bool(options.refit) and options.quit != "fixed"
     if folder is not None:
         on_leader(lambda: _saved.finish(folder, source, predictor.calibrations, refits=refits))
     if refits:
-        batches = _batches(windows.training(whole=True), options, weights)
+        batches = batches_of(windows.training(whole=True), options, weights)
         with contextlib.suppress(DivergedError):
             refit = _refit(forecaster, batches, options, folder)
             if not _has_diverged(forecaster, refit, held_out):
@@ -257,18 +292,6 @@ def _has_diverged(forecaster: Forecaster, run: Run, held_out: HeldOut) -> bool:
         return has_blown_up(own.history) or (is_doubtful and held_out.is_absurd(model))
 
     return all(map(has_diverged, run.members or [run], forecaster._predictor.models))
-
-
-def objective(net: Any, batch: Batch) -> Loss:
-    return net.loss(batch)
-
-
-def _batches(pool: Pool, options: ForecastOptions, weights: Any) -> Any:
-    assert options.batch_size is not None and options.steps_per_epoch is not None
-    balanced = options.sampling == "balanced"
-    return pool.sampled(
-        options.batch_size, options.steps_per_epoch, balanced=balanced, weights=weights
-    )
 
 
 def _refit(

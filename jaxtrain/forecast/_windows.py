@@ -4,6 +4,7 @@ A window is a series and an *origin*: the place of its first forecast step in th
 Nothing is stored for each window, so memory grows with the data alone.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ import numpy as np
 
 from jaxtrain._base import InputError
 from jaxtrain.forecast._calendar import calendar_features
-from jaxtrain.forecast._encoding import Columns, encode
+from jaxtrain.forecast._encoding import Columns, encode, keep_raw
 from jaxtrain.forecast._panel import Panel, filled_forward
 from jaxtrain.forecast._profiles import profile_of
 from jaxtrain.forecast._recipe import Recipe
@@ -46,9 +47,8 @@ def features_of(panel: Panel, recipe: Recipe, *, warn: bool = True) -> Features:
             f"{panel.name} has no dates, but this model was trained with calendar features. "
             "Give the series with a time column."
         )
-    columns = {
-        role: encode(panel, role, each, warn=warn) for role, each in recipe.encodings.items()
-    }
+    convert: Any = keep_raw if recipe.is_pretrained else functools.partial(encode, warn=warn)
+    columns = {role: convert(panel, role, each) for role, each in recipe.encodings.items()}
     profile = profile_of(panel, recipe.profile) if recipe.profile else None
     return Features(calendar_features(panel, recipe.calendar), **columns, profile=profile)
 

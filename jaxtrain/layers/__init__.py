@@ -1,6 +1,6 @@
 """Building blocks whose results do not depend on padding or on the number of devices."""
 
-from jaxtrain.layers._attention import SelfAttention
+from jaxtrain.layers._attention import SelfAttention, rotated
 from jaxtrain.layers._bits import uniform, zeros
 from jaxtrain.layers._conformer import ConformerBlock, GatedConvolution
 from jaxtrain.layers._convolution import convolve
@@ -8,6 +8,7 @@ from jaxtrain.layers._ctc import ctc_decode, ctc_loss, frames_needed
 from jaxtrain.layers._dense import dense
 from jaxtrain.layers._dropout import Dropout
 from jaxtrain.layers._joining import join
+from jaxtrain.layers._lora import add_lora, merge_lora
 from jaxtrain.layers._norms import BatchNorm, GroupNorm
 from jaxtrain.layers._pooling import max_pool
 from jaxtrain.layers._recurrent import GRU, LSTM
@@ -22,8 +23,10 @@ __all__ = [
     "GatedConvolution",
     "GroupNorm",
     "SelfAttention",
+    "add_lora",
     "ctc_decode",
     "ctc_loss",
     "max_pool",
+    "merge_lora",
     "stacked_lstms",
 ]

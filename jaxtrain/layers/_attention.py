@@ -45,7 +45,7 @@ class SelfAttention(nnx.Module):
         real = real_steps(x, lengths)
         split = self.project(jnp.where(real, x, 0)).reshape(rows, time, 3, self.heads, -1)
         queries, keys, values = split.transpose(2, 0, 3, 1, 4)  # (rows, heads, time, size)
-        scores = _rotated(queries * keys.shape[-1] ** -0.5) @ _rotated(keys).mT
+        scores = rotated(queries * keys.shape[-1] ** -0.5) @ rotated(keys).mT
         scores = jnp.where(real.mT[:, None], scores.astype(float), -1e30)
         attended = jax.nn.softmax(scores).astype(values.dtype) @ values
         return self.merge(attended.swapaxes(1, 2).reshape(rows, time, features))
@@ -58,10 +58,10 @@ def real_steps(x: jax.Array, lengths: jax.Array | None) -> jax.Array:
     return jnp.arange(x.shape[1])[:, None] < jnp.asarray(lengths)[:, None, None]
 
 
-def _rotated(x: jax.Array) -> jax.Array:
+def rotated(x: jax.Array, slowest_turn: float = _SLOWEST_TURN, *, first: int = 0) -> jax.Array:
     """Turn each pair of features of (..., time, size) by an angle that grows with the step."""
     time, pairs = x.shape[-2], x.shape[-1] // 2
-    angles = np.arange(time)[:, None] / _SLOWEST_TURN ** (np.arange(pairs) / pairs)
+    angles = np.arange(first, first + time)[:, None] / slowest_turn ** (np.arange(pairs) / pairs)
     cos, sin = np.cos(angles).astype(x.dtype), np.sin(angles).astype(x.dtype)
-    first, second = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1)
+    left, right = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([left * cos - right * sin, left * sin + right * cos], axis=-1)

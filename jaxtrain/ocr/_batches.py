@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain.data import Lazy, Rng, Stream, checksum, epoch_of
+from jaxtrain.data import Lazy, Rng, Stream, checksum, epoch_of, padded_sizes
 from jaxtrain.ocr._augment import share_in
 from jaxtrain.ocr._augmenters import Augmenters
 
@@ -18,21 +18,10 @@ _EPOCHS_TO_PAY_OFF = 6
 
 def bucket_widths(widths: np.ndarray) -> np.ndarray:
     """Choose the padded widths that cost least, in padding and in compilations."""
-    candidates, counts = np.unique(-(-widths // 16) * 16, return_counts=True)
-    below = np.concatenate([[0], np.cumsum(counts)])
-    # cheapest[j] is the cost and the choice that covers the first j candidates.
-    cheapest: list[tuple[float, tuple[int, ...]]] = [(0.0, ())]
     penalty = max(
         _COLUMNS_PER_COMPILATION / _EPOCHS_TO_PAY_OFF, widths.sum() / _ABOUT_MOST_SHAPES**2
     )
-    for end, width in enumerate(candidates, start=1):
-        cheapest.append(
-            min(
-                (cost + penalty + width * (below[end] - below[start]), (*chosen, width))
-                for start, (cost, chosen) in enumerate(cheapest)
-            )
-        )
-    return np.array(cheapest[-1][1])
+    return padded_sizes(-(-widths // 16) * 16, penalty)
 
 
 def ladder_width(width: int) -> int:

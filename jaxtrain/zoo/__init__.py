@@ -1,7 +1,15 @@
 """Networks, one a file, and the registry through which you add your own."""
 
 from jaxtrain.zoo._feedforward import FeedForward
-from jaxtrain.zoo._forecasting import ForecastNet, ForecastSpec, Scaled, Window, trait
+from jaxtrain.zoo._forecasting import (
+    ForecastNet,
+    ForecastSpec,
+    Pinned,
+    PretrainedNet,
+    Scaled,
+    Window,
+    trait,
+)
 from jaxtrain.zoo._mlp import MLP
 from jaxtrain.zoo._recognition import RecognizerNet, RecognizerSpec
 from jaxtrain.zoo._registry import (
@@ -9,6 +17,8 @@ from jaxtrain.zoo._registry import (
     find_network,
     identify_network,
     names,
+    networks_in,
+    options_of,
     register,
 )
 from jaxtrain.zoo._vgsl._network import VGSL
@@ -18,6 +28,8 @@ __all__ = [
     "VGSL",
     "ForecastNet",
     "ForecastSpec",
+    "Pinned",
+    "PretrainedNet",
     "RecognizerNet",
     "RecognizerSpec",
     "Scaled",

@@ -165,6 +165,68 @@ class ForecastNet(nnx.Module):
         return 0
 
 
+class Pinned(NamedTuple):
+    """What a pretrained network's files say, before they are loaded.
+
+    Attributes:
+        options: The network's options, with all that it takes to find the same weights again.
+        levels: Those of the quantiles that it returns, in order.
+        context: The most steps of history that it can use.
+        reach: The most steps that it forecasts in one pass. Fine-tuning uses no more.
+
+    Examples:
+        >>> jt.zoo.Pinned({"file": "weights.safetensors"}, (0.1, 0.5, 0.9), 512, 64).context
+        512
+    """
+
+    options: dict[str, Any]
+    levels: tuple[float, ...]
+    context: int
+    reach: int
+
+
+class PretrainedNet(ForecastNet):
+    """A forecasting network whose constructor loads trained weights.
+
+    It is used as it is, unless training is given `epochs`. It returns its own quantiles, shape
+    (rows, horizon, levels), and takes windows of any history and horizon up to those of its spec.
+    Each covariate is one column of the window, and is NaN where it is missing. A number is only
+    centred, and a category is replaced by the target's mean in that category.
+
+    With `together=True`, the rows of a window are series that may be related. A row with nothing
+    observed then only fills the group.
+
+    Attributes:
+        lora_layers: The layers to which fine-tuning adds LoRA, as `jt.layers.add_lora` takes them.
+
+    Examples:
+        >>> class Walk(jt.zoo.PretrainedNet):
+        ...     def __init__(self, spec, *, rngs):
+        ...         self.steps = nnx.Param(jnp.array([-1.0, 0.0, 1.0]))  # Or from a file.
+        ...
+        ...     @classmethod
+        ...     def pin(cls, **options):
+        ...         return jt.zoo.Pinned(options, (0.1, 0.5, 0.9), context=32, reach=8)
+        ...
+        ...     def __call__(self, window, *, together=False):
+        ...         horizon = window.known.shape[1] - window.target.shape[1]
+        ...         last = jnp.tile(window.target[:, -1:], horizon)
+        ...         return last[..., None] + self.steps[...]
+        >>> sales = np.array([10.0, 20.0, 30.0])
+        >>> forecaster = jt.forecast.train(sales, horizon=2, model=Walk, progress=False)
+        >>> forecaster.predict(sales)["forecast"].round().tolist()
+        [30.0, 30.0]
+    """
+
+    covariates: ClassVar[tuple[str, ...]] = ("known", "past")
+    lora_layers: ClassVar[tuple[str, ...]] = ("*",)
+
+    @classmethod
+    def pin(cls, **options: Any) -> Pinned:
+        """Find the weights that these options name, downloading them if need be."""
+        raise NotImplementedError(f"{cls.__name__} must define pin().")
+
+
 def trait(network: type, name: str) -> Any:
     """Return one of the attributes of `ForecastNet` as `network` has it."""
     return getattr(network, name, getattr(ForecastNet, name))

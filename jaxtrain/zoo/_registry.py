@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import inspect
+import os
 import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -25,7 +26,10 @@ _BUILT_IN = {
     "tide": "jaxtrain.zoo._tide:TiDE",
 }
 # Programs and runs that already use one of these names for a network of their own keep it.
-_YIELDING = {"conformer": "jaxtrain.zoo._conformer:Conformer"}
+_YIELDING = {
+    "chronos-2": "jaxtrain.zoo._chronos:Chronos2",
+    "conformer": "jaxtrain.zoo._conformer:Conformer",
+}
 # Unlisted, for the runs that were trained with them.
 _EARLIER = {"blend-1": "jaxtrain.zoo._blend:FirstBlend"}
 _REGISTERED: dict[str, type] = {}
@@ -94,6 +98,15 @@ def find_network(model: str | type, path: str | None = None) -> Any:
     )
 
 
+def networks_in(model: Any) -> list[Any]:
+    """Return the members of a combination, which is `"a+b"` or a list, or else the one network."""
+    if isinstance(model, list | tuple) and model:
+        return [network for part in model for network in networks_in(part)]
+    if isinstance(model, str) and "+" in model and model not in names():
+        return [part.strip() for part in model.split("+")]
+    return [model]
+
+
 def identify_network(model: str | type) -> dict[str, str]:
     """Return the arguments with which `find_network` gives this network in another process."""
     network = find_network(model)
@@ -103,6 +116,13 @@ def identify_network(model: str | type) -> dict[str, str]:
         return {"model": model} if is_ours else {"model": model, "path": path}
     registered = [name for name, other in _REGISTERED.items() if other is network]
     return {"model": registered[0] if registered else path, "path": path}
+
+
+def options_of(network: type, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of `options` that the network's constructor takes."""
+    parameters = inspect.signature(network.__init__).parameters  # type: ignore[misc]
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return {name: value for name, value in options.items() if takes_any or name in parameters}
 
 
 def check_network_options(network: type, options: Mapping[str, Any]) -> None:
@@ -118,8 +138,9 @@ def check_network_options(network: type, options: Mapping[str, Any]) -> None:
             listing = f"It takes {', '.join(known)}." if known else "It takes none."
             raise InputError(f"{network.__name__} has no option {name!r}. {listing}")
         if network.__module__.startswith("jaxtrain.") and not _is_like(value, known[name]):
+            kind = "text" if isinstance(known[name], str) else "a positive value"
             raise InputError(
-                f"{network.__name__}'s option {name} must be a positive value like its default, "
+                f"{network.__name__}'s option {name} must be {kind} like its default, "
                 f"{known[name]!r}; got {value!r}."
             )
 
@@ -130,6 +151,8 @@ def _is_like(value: Any, default: Any) -> bool:
         return is_list and all(_is_like(item, default[0]) for item in value)
     if isinstance(default, float):
         return isinstance(value, int | float) and value >= 0
+    if isinstance(default, str):
+        return isinstance(value, str | os.PathLike)
     return type(value) is type(default) and (type(value) is not int or value > 0)
 
 

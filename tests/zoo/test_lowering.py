@@ -18,17 +18,16 @@ class Lowered(Exception):
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-@pytest.mark.parametrize("network", [*_BUILT_IN, "recognizer", "kraken", "conformer"])
-def test_the_step_lowers_for_tpu_and_cuda(network, precision, monkeypatch):
+@pytest.mark.parametrize("network", [*_BUILT_IN, "chronos-2", "recognizer", "kraken", "conformer"])
+def test_the_step_lowers_for_tpu_and_cuda(network, precision, monkeypatch, tiny_chronos):
     def lower(loop):
         raise Lowered(lowered(loop, "tpu", "cuda"))
 
     monkeypatch.setattr(Loop, "run", lower)
     with pytest.raises(Lowered) as caught:
-        if network in _BUILT_IN:
-            jt.forecast.train(
-                weekly_sales(), horizon=7, model=network, precision=precision, **OPTIONS
-            )
+        if network in (*_BUILT_IN, "chronos-2"):
+            own = {"model": network} if network in _BUILT_IN else tiny_chronos | {"epochs": 1}
+            jt.forecast.train(weekly_sales(), horizon=7, precision=precision, **OPTIONS | own)
         else:
             chosen = {"kraken": {"spec": network}, "conformer": {"model": network}}.get(network, {})
             jt.ocr.train(glyph_lines(10), **chosen, precision=precision, **OPTIONS)

@@ -152,6 +152,32 @@ def test_the_default_learns_counters_as_well_in_mixed_precision_on_a_tpu():
 
 
 @each_chip
+def test_chronos_keeps_the_small_changes_of_large_values(chip, tiny_chronos):
+    def forecast():
+        series = list(1e9 + counters(4, 60))
+        forecaster = jt.forecast.train(series, horizon=HORIZON, **tiny_chronos)
+        return forecaster.predict(series, quantiles=[0.1, 0.9]).to_numpy()[:, 2:].astype(float)
+
+    expected = forecast()
+    with rounding_of(chip):
+        errors = np.abs(forecast() - expected) / (expected[:, 2:] - expected[:, 1:2])
+    assert 0 < errors.max() < 8 * 2.0 ** -FORMATS[chip][1]
+
+
+def test_chronos_is_fine_tuned_as_well_in_mixed_precision_on_a_tpu(tiny_chronos):
+    def losses(**options):
+        options |= {"horizon": 6, "epochs": 1, "batch_size": 8, "lr": 1e-2, **tiny_chronos}
+        return [
+            x["val_loss"] for x in jt.forecast.train(list(counters(4, 90)), **options).run.history
+        ]
+
+    expected = losses()
+    with rounding_of("tpu"):
+        np.testing.assert_allclose(losses(precision="bfloat16"), expected, rtol=0.05)
+    assert expected[1] < 0.9 * expected[0]
+
+
+@each_chip
 def test_a_recogniser_learns_and_reads(chip):
     spec = "[1,24,0,1 Cr3,3,8 Gn2 Mp2,2 S1(1x0)1,3 Lbx8]"
     images, texts = zip(*glyph_lines(8, seed=1), strict=True)

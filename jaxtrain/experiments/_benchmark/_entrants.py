@@ -18,6 +18,7 @@ from jaxtrain.zoo import (
     check_network_options,
     find_network,
     identify_network,
+    networks_in,
 )
 
 DEFAULT, BASELINE = "default", "seasonal-naive"
@@ -31,14 +32,15 @@ class Entrant:
     """A model with its options, for one kind of task. It is JSON data.
 
     Attributes:
-        network: The arguments of `find_network`, or nothing for a VGSL recogniser.
+        network: The arguments of `find_network`, or nothing for a VGSL recogniser. For a
+            combination, it has a list of them as `members`.
         options: Those of training.
         reading: Those with which a recogniser is tested, such as `ngram`.
         code: The network's fingerprint, so that an edit makes a new task.
     """
 
     kind: str
-    network: dict[str, str]
+    network: dict[str, Any]
     options: dict[str, Any]
     reading: dict[str, Any]
     code: str
@@ -51,18 +53,18 @@ class Entrant:
         """Raises if this process has another version of the network than the one entered."""
         if not self.network:
             return dict(self.options)
-        network = find_network(**self.network)
-        if network not in _FINGERPRINTS:
-            _FINGERPRINTS[network] = fingerprint(network)
-        if self.code.startswith(PYTHON) and self.code != _FINGERPRINTS[network]:
-            raise InputError(
-                f"{self.network['model']} has been edited since this task was added. "
-                "Run the benchmark again."
-            )
-        return {
-            "model": network if "path" in self.network else self.network["model"],
-            **self.options,
-        }
+        members, models = self.network.get("members", [self.network]), []
+        for arguments, code in zip(members, self.code.split("+"), strict=True):
+            network = find_network(**arguments)
+            if network not in _FINGERPRINTS:
+                _FINGERPRINTS[network] = fingerprint(network)
+            if code.startswith(PYTHON) and code != _FINGERPRINTS[network]:
+                raise InputError(
+                    f"{arguments['model']} has been edited since this task was added. "
+                    "Run the benchmark again."
+                )
+            models.append(network if "path" in arguments else arguments["model"])
+        return {"model": models if len(models) > 1 else models[0], **self.options}
 
 
 def enter(model: Any, kinds: set[str]) -> tuple[str, list[Entrant]]:
@@ -81,7 +83,7 @@ def enter(model: Any, kinds: set[str]) -> tuple[str, list[Entrant]]:
             )
         if isinstance(model, str) and (model == "kraken" or model.startswith("[")):
             entrant = _recogniser(None, options | {"spec": model})
-        elif _reads_lines(find_network(model), kinds):
+        elif len(networks_in(model)) == 1 and _reads_lines(find_network(model), kinds):
             entrant = _recogniser(model, options)
         else:
             entrant = _forecaster(model, options)
@@ -104,9 +106,10 @@ def _parts_of(model: Any) -> tuple[str, Any, dict[str, Any]]:
         return str(options.pop("name", model.strip())), name, options
     options = dict(model) if isinstance(model, Mapping) else {"model": model}
     model, label = options.pop("model", DEFAULT), options.pop("name", None)
-    if not isinstance(model, str | type):
+    if not all(isinstance(each, str | type) for each in networks_in(model)):
         raise InputTypeError(f"A model is a name, a class or a dict; got {model!r:.60}.")
-    name = model if isinstance(model, str) else model.__name__
+    name = "+".join(x if isinstance(x, str) else x.__name__ for x in networks_in(model))
+    model = networks_in(model)[0] if len(networks_in(model)) == 1 else model
     words = [name, *(f"{key}={x}" for key, x in options.items())]
     return str(label or " ".join(words)), model, options
 
@@ -137,14 +140,22 @@ def _entrant(kind: str, model: Any, options: dict[str, Any], reading: dict[str, 
         return Entrant(
             kind=kind, network={}, options=options, reading=reading, code=fingerprint(VGSL)
         )
+    members, codes = zip(*map(_identified, networks_in(model)), strict=True)
+    network = {"members": list(members)} if len(members) > 1 else members[0]
+    code = "+".join(codes)
+    return Entrant(kind=kind, network=network, options=options, reading=reading, code=code)
+
+
+def _identified(model: Any) -> tuple[dict[str, Any], str]:
+    """Return the arguments of `find_network`, and the network's fingerprint."""
     network, arguments = find_network(model), identify_network(model)
     if "<locals>" in arguments["model"]:
         raise InputError(
             "a class inside a function can't be found by its name. Define it at the top level, or "
             "give it one with @jt.zoo.register."
         )
-    code = _FINGERPRINTS[network] = fingerprint(network)
-    return Entrant(kind=kind, network=arguments, options=options, reading=reading, code=code)
+    _FINGERPRINTS[network] = fingerprint(network)
+    return arguments, _FINGERPRINTS[network]
 
 
 def _with_model_options(options: dict[str, Any], training: type) -> dict[str, Any]:

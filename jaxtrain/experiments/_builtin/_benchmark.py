@@ -22,7 +22,7 @@ from jaxtrain.experiments._benchmark._tasks import (
     checksum_of,
 )
 from jaxtrain.forecast import COVARIATE_ROLES, SCORED_LEVELS, Panel, check_options, train_on
-from jaxtrain.zoo import find_network, trait
+from jaxtrain.zoo import find_network, networks_in, trait
 
 _QUIETLY = {"progress": False, "resume": True}
 
@@ -82,13 +82,13 @@ class Scored:
         baseline = _boards.score(task.board, panel, origins, task.season, naive)
         scores, parameters = baseline, 0
         if not self.entrant.is_baseline:
-            network = find_network(options["model"])
-            usable = trait(network, "covariates")
+            networks = [find_network(model) for model in networks_in(options["model"])]
+            usable = {role for each in networks for role in trait(each, "covariates")}
             unused: Any = {role: {} for role in COVARIATE_ROLES if role not in usable}
             training = dataclasses.replace(training, **unused)
             # Boards give daily series a season of 1, which is no reason to ignore the week.
-            finds_its_own = trait(network, "finds_season") and panel.clock.season > 1
-            if task.season > 1 and not finds_its_own:
+            finds_its_own = any(trait(each, "finds_season") for each in networks)
+            if task.season > 1 and not (finds_its_own and panel.clock.season > 1):
                 options = {"season": task.season} | options
             chosen = check_options(options | {"horizon": task.horizon}, workdir)
             forecaster = train_on(training, chosen, workdir)

@@ -1,0 +1,88 @@
+"""Do `chronos-2`'s quantiles agree with those of chronos-forecasting, in each of its uses?
+
+Differences are in percent of the width of that step's 80% band.
+"""
+
+import argparse
+import json
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import harness
+import numpy as np
+import pandas as pd
+
+import jaxtrain as jt
+
+DECILES = [level / 10 for level in range(1, 10)]
+USES: dict[str, dict[str, Any]] = {
+    "plain": {"lengths": [700, 700, 960]},
+    "gaps": {"lengths": [300, 500], "gaps": True},
+    "short": {"lengths": [3, 5, 16, 17, 40]},
+    "long-context": {"lengths": [9000, 4100]},
+    "long-horizon": {"lengths": [600], "horizon": 1100, "known": ["price"], "past": ["visits"]},
+    "any-quantiles": {"lengths": [200], "levels": [0.001, 0.025, 0.1, 0.333, 0.9, 0.975]},
+    "covariates": {"lengths": [200, 330], "gaps": True, "known": ["price"], "past": ["visits"]},
+    "categories": {"lengths": [200, 330], "known": ["offer", "price"], "past": ["weather"]},
+    "together": {"lengths": [200, 200, 330, 90, 400], "known": ["price"], "together": 100},
+}
+
+
+def frames_of(use: dict[str, Any], horizon: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Make up hourly sales that follow their covariates. Return the past and the future."""
+    rng, past, future = np.random.default_rng(0), [], []
+    for index, length in enumerate(use["lengths"]):
+        steps = np.arange(length + horizon)
+        offer, weather = rng.integers(3, size=(2, len(steps)))
+        price = 5 + np.sin(steps / 7) + rng.normal(0, 0.3, len(steps))
+        y = 100 + 20 * np.sin(steps * np.pi / 12) - 6 * price + 9 * offer**2 + 2 * weather
+        y = 10**index * (y + rng.normal(0, 1, len(steps)).cumsum())
+        frame = pd.DataFrame({"unique_id": f"shop{index}", "y": y, "price": price})
+        frame["ds"] = pd.date_range(end="2024-06-30", periods=len(steps), freq="h")
+        frame["visits"] = np.roll(y, -3) / 7
+        frame["offer"] = np.array(["none", "flyer", "radio"])[offer]
+        frame["weather"] = np.array(["sun", "rain", "fog"])[weather]
+        if use.get("gaps"):
+            frame.loc[[*range(40, 90), *rng.integers(1, length, 30)], "y"] = np.nan
+            frame.loc[rng.integers(length, size=20), ["price", "visits"]] = np.nan
+        known = ["unique_id", "ds", *use.get("known", [])]
+        past.append(frame[[*known, "y", *use.get("past", [])]][:length])
+        future.append(frame[known][length:])
+    return pd.concat(past), pd.concat(future)
+
+
+def compare(flags: argparse.Namespace, folder: Path) -> list[dict[str, Any]]:
+    ours = {}
+    for name in flags.only:
+        use = {"horizon": 48, "levels": DECILES, "together": 1} | USES[name]
+        past, future = frames_of(use, use["horizon"])
+        past.to_parquet(folder / f"{name}.past")
+        future.to_parquet(folder / f"{name}.future")
+        (folder / f"{name}.json").write_text(json.dumps(use))
+        options = {x: use[x] for x in ("horizon", "known", "past", "together") if x in use}
+        forecaster = jt.forecast.train(past, model="chronos-2", progress=False, **options)
+        frame = forecaster.predict(
+            past, future=future if "known" in use else None, quantiles=use["levels"]
+        )
+        ours[name] = frame[[f"q{level}" for level in use["levels"]]]
+    python = harness.peer_environment(flags, "chronos") / "python"
+    subprocess.run([python, harness.HERE / "peers/chronos2.py", "uses", folder], check=True)
+    rows = []
+    for name, frame in ours.items():
+        theirs = pd.DataFrame(np.load(folder / f"{name}.npy"), columns=frame.columns)
+        widths = theirs["q0.9"] - theirs["q0.1"]
+        differences = 100 * (frame - theirs).abs().div(widths, axis=0).to_numpy()
+        rows.append({"use": name, "mean": differences.mean(), "largest": differences.max()})
+    return rows
+
+
+def main() -> None:
+    flags = harness.parser(__doc__, list(USES), data=False).parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        harness.report(compare(flags, Path(folder)), ["use"], flags.json)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,134 @@
+"""Training the members of a combination, and weighing them on the validation steps."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxtrain._base import LOG, DivergedError, InputError, note, plain
+from jaxtrain._parallel import from_all_hosts, on_leader
+from jaxtrain._run import FORMAT_KEY, RunFolder, recording_run
+from jaxtrain.forecast import _saved
+from jaxtrain.forecast._combination import Combination
+from jaxtrain.forecast._fine_tuning import FROM_SCRATCH
+from jaxtrain.forecast._forecaster import Forecaster
+from jaxtrain.forecast._held_out import affordable_origins, count_horizons, loss_units
+from jaxtrain.forecast._input._options import COVARIATE_ROLES
+from jaxtrain.forecast._metrics import DECILES
+from jaxtrain.forecast._options import ForecastOptions
+from jaxtrain.forecast._panel import Origins, Panel
+from jaxtrain.forecast._sources import training_lengths
+from jaxtrain.forecast._weights import weigh
+from jaxtrain.zoo import (
+    PretrainedNet,
+    find_network,
+    identify_network,
+    networks_in,
+    options_of,
+    trait,
+)
+
+_STEPS_TO_WEIGH_ON = 400_000
+
+TrainMember = Callable[..., Forecaster]
+"""`train(panel, options, folder, validated=f)` calls `f(forecaster)` before any refit."""
+
+
+def options_of_members(options: ForecastOptions) -> list[ForecastOptions]:
+    """Give each member the options and the covariates that it can use."""
+    members = [_for_member(options, model) for model in networks_in(options.model)]
+    for name in options.model_options:
+        if not any(name in each.model_options for each in members):
+            raise InputError(
+                f"No network of the combination has the option {name!r}. Leave it out."
+            )
+    for name in (*COVARIATE_ROLES, "together"):
+        if all(getattr(each, name) != getattr(options, name) for each in members):
+            raise InputError(f"No network of the combination can use --{name}. Leave it out.")
+    return members
+
+
+def _for_member(options: ForecastOptions, model: Any) -> ForecastOptions:
+    network = find_network(model)
+    unused: dict[str, Any] = dict.fromkeys(_roles_unread_by(network), ())
+    unused |= FROM_SCRATCH if issubclass(network, PretrainedNet) else {"together": 1}
+    own = options_of(network, options.model_options)
+    return dataclasses.replace(
+        options, model=model, model_options=own, resume=False, overwrite=False, **unused
+    )
+
+
+def _roles_unread_by(network: type) -> list[str]:
+    return [role for role in COVARIATE_ROLES if role not in trait(network, "covariates")]
+
+
+def combine(
+    panel: Panel, options: ForecastOptions, folder: RunFolder | None, train: TrainMember
+) -> Combination:
+    each = options_of_members(options)
+    validation = _Validation(panel, options)
+    task = {"members": [identify_network(own.model) for own in each], FORMAT_KEY: 3}
+    config = plain({"stopper": None, "task": task})
+    ways = {"resume": options.resume, "overwrite": options.overwrite}
+    networks, members = [find_network(own.model) for own in each], {}
+    with recording_run(folder, _saved.KIND, config, **ways) as finish:
+        # Pretrained members go first: they may be missing, and their cost limits the windows.
+        for index in sorted(
+            range(len(each)), key=lambda i: not issubclass(networks[i], PretrainedNet)
+        ):
+            unread: Any = {role: {} for role in _roles_unread_by(networks[index])}
+            try:
+                members[index] = train(
+                    dataclasses.replace(panel, **unread),
+                    dataclasses.replace(each[index], resume=folder is not None),
+                    folder and folder.member(index),
+                    validated=functools.partial(validation.forecast, index),
+                )
+            except DivergedError as error:
+                LOG.warning(
+                    "%s is left out of the combination. %s", networks[index].__name__, error
+                )
+        if not members:
+            raise DivergedError("Every network of the combination diverged. Give a lower --lr.")
+        members = dict(sorted(members.items()))
+        weights = from_all_hosts(validation.weights_of(members))[0]
+        if folder is not None:
+            on_leader(lambda: _saved.finish(folder, "", [None], refits=False))
+        runs = [member.run for member in members.values()]
+        run = finish(runs, weights=dict(zip(map(str, members), weights, strict=True)))
+    combination = Combination(list(members.values()), weights, run)
+    note(f"The validation steps give {combination}.", options.progress)
+    return combination
+
+
+class _Validation:
+    """The members' forecasts of the same windows."""
+
+    def __init__(self, panel: Panel, options: ForecastOptions) -> None:
+        self._panel, self._options = panel, options
+        self._lengths = training_lengths(panel, options.horizon, options.validation)
+        self._origins: Origins | None = None
+        self._forecasts: dict[int, np.ndarray] = {}
+
+    def forecast(self, index: int, member: Forecaster) -> None:
+        if self._origins is None:
+            most = self._options.validation_windows
+            self._origins = affordable_origins(
+                self._panel, self._lengths, member._recipe, _STEPS_TO_WEIGH_ON, most
+            )
+        count = len(self._origins.series)
+        note(f"Forecasting {count:,} validation windows to weigh it.", self._options.progress)
+        self._forecasts[index] = member._quantiles_at(self._panel, self._origins, DECILES)
+
+    def weights_of(self, members: dict[int, Forecaster]) -> list[float]:
+        panel, origins, horizon = self._panel, self._origins, self._options.horizon
+        assert origins is not None
+        return weigh(
+            np.array([self._forecasts[index] for index in members]),
+            panel.ahead(origins, horizon),
+            loss_units(panel, origins, self._options.season or panel.clock.season),
+            count_horizons(origins, horizon),
+            np.array([member._recipe.is_pretrained for member in members.values()]),
+        ).tolist()
