@@ -59,7 +59,7 @@ def test_a_users_network_combines_and_the_run_opens_where_it_is_moved(both, tmp_
     assert len(loaded.backtest(HISTORY, windows=2)) == 42 and len(loaded.plot(HISTORY).axes) == 3
     assert json.loads((moved / "run.json").read_text())["format"] == 3
     shutil.rmtree(moved / "checkpoints/members/0")
-    with pytest.raises(ValueError, match="has lost .*members/0"):
+    with pytest.raises(ValueError, match=r"has lost .*members/0"):
         jt.forecast.load(moved)
 
 
