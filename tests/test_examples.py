@@ -153,3 +153,12 @@ def test_the_search_prunes_some_trials_early_and_finds_a_good_one(tmp_path):
 def test_the_listener_reads_morse_code(tmp_path):
     output = run("morse", tmp_path)
     assert number("Letter error rate: #%", output) < 10 < 50 < number("untrained #%", output)
+
+
+def test_reconciled_means_add_up_at_every_level(real_data, capsys):
+    main = runpy.run_path(str(ROOT / "examples/reconcile.py"))["main"]
+    main(real_data / "series/stallion/stallion.parquet")
+    output = capsys.readouterr().out
+    assert len(set(numbers("as forecast: the sum is #", output))) == 4
+    assert np.ptp(sums := numbers("reconciled: the sum is #", output)) <= 1 and len(sums) == 4
+    assert max(numbers("the error #%", output)) < 30

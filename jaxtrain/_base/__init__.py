@@ -44,4 +44,5 @@ from jaxtrain._base._process import (
     note,
     usable_cores,
     versions,
+    warning_once,
 )

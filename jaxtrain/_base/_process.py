@@ -1,5 +1,6 @@
 """This process: what it prints, its cores, its library versions and the signals that it gets."""
 
+import contextlib
 import functools
 import logging
 import os
@@ -8,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,6 +29,23 @@ def note(line: str, enabled: bool = True) -> None:
     """Write a line on standard error."""
     if enabled and is_leader():
         print(line, file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def warning_once() -> Iterator[None]:
+    """Inside, a warning that has been given is not given again."""
+    said: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        before = len(said)
+        said.add(record.getMessage())
+        return len(said) > before
+
+    LOG.addFilter(is_new)
+    try:
+        yield
+    finally:
+        LOG.removeFilter(is_new)
 
 
 def usable_cores() -> int:

@@ -51,6 +51,10 @@ _future = click.option("--future", metavar="FILE", help="Known covariates of the
 _plot = plot_flag("a few series")
 _series = click.option("--series", multiple=True, metavar="ID", help="A series to draw.")
 _per_series = file_flag("--per-series", format_of, f"Write each series' scores, as {_TABLES}.")
+_mean = click.option(
+    "--mean", is_flag=True, help="Add a mean column. Unlike quantiles, it adds up."
+)
+_total = click.option("--total", type=int, metavar="N", help="Forecast the sum of each N steps.")
 _quantiles = click.option(
     "--quantiles", callback=_levels, metavar="Q,...", help="Levels to print.  [default: deciles]"
 )
@@ -78,6 +82,14 @@ def _set_up_cpu(options: dict[str, Any], threads: int | None, resuming: str | No
     )
 
 
+def _as_given(options: dict[str, Any]) -> dict[str, Any]:
+    """With --load, the defaults are the run's settings, and not those of the flags."""
+    source = click.get_current_context().get_parameter_source
+    if options["load"] is None:
+        return options
+    return {x: y for x, y in options.items() if source(x) is not click.core.ParameterSource.DEFAULT}
+
+
 def _load(run: str) -> library.Forecaster:
     """Each device would need its own copy of a pretrained network, so that gets threads instead."""
     set_up_cpu() if has_pretrained(run) else set_up_cpu_to_predict()
@@ -97,7 +109,7 @@ def forecast() -> None:
 def train(data: str, out: str, threads: int | None, as_json: bool, **options: Any) -> None:
     """Train a forecaster on the series in DATA."""
     _set_up_cpu(options, threads, out if options["resume"] else None)
-    print_summary(run_summary(library.train(data, workdir=out, **options).run), as_json)
+    print_summary(run_summary(library.train(data, workdir=out, **_as_given(options)).run), as_json)
 
 
 @forecast.command()
@@ -105,6 +117,8 @@ def train(data: str, out: str, threads: int | None, as_json: bool, **options: An
 @click.argument("data")
 @_future
 @_quantiles
+@_mean
+@_total
 @click.option("--samples", type=int, metavar="N", help="Print N sample paths instead.")
 @click.option("--paths", default=PATHS, show_default=True, help="Paths behind DeepAR's quantiles.")
 @click.option("--seed", default=0, help="Seeds the sample paths.")
@@ -116,6 +130,8 @@ def predict(
     run: str,
     data: str,
     quantiles: tuple[float, ...],
+    mean: bool,
+    total: int | None,
     samples: int | None,
     paths: int,
     seed: int,
@@ -126,10 +142,16 @@ def predict(
 ) -> None:
     """Forecast the steps after each series in DATA, and print them as CSV."""
     check_limit("samples", 1 if samples is None else samples, MOST_PATHS)
+    if samples is not None and (mean or total is not None):
+        raise click.UsageError(
+            "--samples prints the paths' own steps. Leave out --mean and --total."
+        )
     check_outputs([out, plot], files_of(data, inputs["future"]), run)
     forecaster = _load(run)
     if samples is None:
-        frame = forecaster.predict(data, quantiles=quantiles, paths=paths, seed=seed, **inputs)
+        frame = forecaster.predict(
+            data, quantiles=quantiles, mean=mean, total=total, paths=paths, seed=seed, **inputs
+        )
     else:
         frame = forecaster.sample(data, samples, seed=seed, **inputs)
     write_table(frame, out) if out else print_pieces(as_csv(frame))
@@ -142,6 +164,7 @@ def predict(
 @click.argument("data")
 @click.argument("actuals")
 @_future
+@_total
 @_per_series
 @_plot
 @_series
@@ -151,6 +174,7 @@ def test(
     run: str,
     data: str,
     actuals: str,
+    total: int | None,
     per_series: str | None,
     plot: str | None,
     series: tuple[str, ...],
@@ -160,7 +184,7 @@ def test(
     """Forecast from DATA, and score that against ACTUALS, beside seasonal naive."""
     check_outputs([per_series, plot], files_of(data, actuals, inputs["future"]), run)
     forecaster = _load(run)
-    scores = forecaster.test(data, actuals, **inputs)
+    scores = forecaster.test(data, actuals, total=total, **inputs)
     print_json(scores) if as_json else click.echo(scores)
     if per_series:
         write_table(scores.per_series, per_series)
@@ -180,12 +204,15 @@ def test(
 )
 @click.option("--out", "workdir", metavar="DIR", help="Keep the runs in this folder.")
 @_quantiles
+@_mean
+@_total
 @_per_series
 @option_flags(ForecastOptions)
 @training_flags
 def backtest(
     data: str,
     quantiles: tuple[float, ...],
+    mean: bool,
     per_series: str | None,
     threads: int | None,
     as_json: bool,
@@ -199,16 +226,18 @@ def backtest(
     resuming = options["resume"] and options["workdir"]
     first = f"{options['workdir']}/window-1" if resuming else None
     _set_up_cpu(options, threads, first)
-    frame = library.backtest(data, quantiles={*quantiles, *SCORED_LEVELS}, **options)
+    frame = library.backtest(
+        data, quantiles={*quantiles, *SCORED_LEVELS}, mean=True, **_as_given(options)
+    )
     if not is_leader():
         return
     columns = {field.name: options[field.name] for field in dataclasses.fields(DataOptions)}
-    scores = library.score(frame, data, season=options["season"], **columns)
+    scores = library.score(frame, data, season=options["season"], total=options["total"], **columns)
     if as_json:
         print_json(scores)
     else:
         unasked = [column_of(level) for level in SCORED_LEVELS if level not in quantiles]
-        print_pieces(as_csv(frame.drop(columns=unasked)))
+        print_pieces(as_csv(frame.drop(columns=unasked if mean else [*unasked, "mean"])))
         click.echo(scores, err=True)
     if per_series:  # Last, so that a file that can't be written costs nothing else.
         write_table(scores.per_series, per_series)
@@ -220,7 +249,7 @@ def backtest(
 @click.option("--horizon", required=True, type=int, metavar="H", help="Steps to forecast.")
 @click.option("--windows", default=1, show_default=True, help="Horizons at the end to test on.")
 @click.option("--season", type=int, help="The lag of MASE's unit.  [default: from the frequency]")
-@option_flags(DataOptions)
+@option_flags(DataOptions, without=("outliers",))
 def make_task(data: str, out: str, **options: Any) -> None:
     """Make a task for `jaxtrain benchmark` from the series in DATA."""
     from jaxtrain import experiments

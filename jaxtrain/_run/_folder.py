@@ -73,6 +73,11 @@ class RunFolder:
         """Holds the run that is being overwritten, until the new one has a model."""
         return RunFolder(self.checkpoints / "replaced")
 
+    @property
+    def usable(self) -> "RunFolder":
+        """The folder that a reader is to open: this one, unless it is yet to replace another."""
+        return self.replaced if self.holds_run() and self.replaced.holds_run() else self
+
     def member(self, index: int) -> "RunFolder":
         """Holds the run of one network of a combination."""
         return RunFolder(self._members / str(index))
@@ -143,8 +148,11 @@ class RunFolder:
         text = json.dumps(plain(fields | {"format": max(needed, fields["format"])}), indent=2)
         write_file(self._info, f"{text}\n".encode())
 
+    def add_info(self, **fields: Any) -> None:
+        self.write_info(self.read_info() | fields)
+
     def mark_failed(self) -> None:
-        self.write_info(self.read_info() | {"status": "failed"})
+        self.add_info(status="failed")
 
     def start_history(self, history: list[Record]) -> GrowingFile:
         return GrowingFile(self._history, b"".join(map(history_line, history)))

@@ -163,7 +163,7 @@ def load_run(workdir: PathLike, *, kind: str | None = None) -> Run:
         ('finished', 2)
     """
     folder = RunFolder(workdir)
-    if folder.holds_run() and folder.replaced.holds_run():
+    if folder.usable is not folder:
         LOG.warning(
             "The latest run in %s has no sound model yet, so the one that it replaces is used.",
             workdir,

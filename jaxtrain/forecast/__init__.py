@@ -11,6 +11,7 @@ from jaxtrain.forecast._input._read import read_panel
 from jaxtrain.forecast._input._sources import files_of, open_source
 from jaxtrain.forecast._metrics import DECILES, METRICS, SCORED_LEVELS, mase_units
 from jaxtrain.forecast._options import ForecastOptions
+from jaxtrain.forecast._outlook import Request
 from jaxtrain.forecast._panel import Origins, Panel, spans
 from jaxtrain.forecast._predictor import MOST_PATHS, PATHS
 from jaxtrain.forecast._saved import has_pretrained, load

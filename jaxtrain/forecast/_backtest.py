@@ -9,20 +9,22 @@ import pandas as pd
 from jaxtrain._base import PathLike, note
 from jaxtrain._run import run_path
 from jaxtrain.forecast import _cutoffs
-from jaxtrain.forecast._frames import check_levels
 from jaxtrain.forecast._metrics import DECILES
+from jaxtrain.forecast._outlook import Request
 from jaxtrain.forecast._train import check_options, read_for_training, train_on
 
 
 def backtest(
     data: Any,
     *,
-    horizon: int,
+    horizon: int | None = None,
     windows: int,
     step: int | None = None,
     retrain: bool = False,
     cutoffs: str | None = None,
     quantiles: Iterable[float] = DECILES,
+    mean: bool = False,
+    total: int | None = None,
     workdir: PathLike | None = None,
     **options: Any,
 ) -> pd.DataFrame:
@@ -39,6 +41,8 @@ def backtest(
         cutoffs: `"shared"` cuts all series at the same times, and `"own"` counts back from the end
             of each. The default is shared for dated series.
         quantiles: The levels to return.
+        mean: Add a `mean` column.
+        total: Give one row for the sum of each so many steps.
         workdir: Keeps each run, in `window-1`, `window-2` and so on.
         **options: As for `train`.
 
@@ -56,8 +60,8 @@ def backtest(
     """
     root = None if workdir is None else run_path(workdir)
     chosen = check_options(options | {"horizon": horizon}, root and root / "window-1")
-    shown = check_levels(quantiles)
-    panel = read_for_training(data, chosen)
+    request = Request.of(quantiles, mean, total, horizon := chosen.horizon)
+    panel = read_for_training(data, chosen, root and root / "window-1")
     lengths = _cutoffs.rolling_lengths(panel, horizon, windows, step, cutoffs)
     _cutoffs.warn_of_absent(panel, _cutoffs.origins_of(panel, lengths).series)
     frames, series = [], []
@@ -67,7 +71,7 @@ def backtest(
         if not len(origins.series):
             continue
         forecaster = train_on(panel.head(group[0]), chosen, root and root / f"window-{number}")
-        frames.append(forecaster._rolling(panel, origins, shown))
-        series.append(np.repeat(origins.series, horizon))
+        frames.append(forecaster._rolling(panel, origins, request))
+        series.append(np.repeat(origins.series, horizon // request.total))
     order = np.argsort(np.concatenate(series), kind="stable")
     return pd.concat(frames).iloc[order].reset_index(drop=True)

@@ -82,7 +82,7 @@ class Clock:
             return [str(time) for time in np.asarray(times, np.int64)]
         codes, distinct = pd.DatetimeIndex(times).factorize()
         starts = self.step.from_axis(self.origins)
-        dates_only = self.step.follows_wall_clock and not np.any(starts % DAY)
+        dates_only = self.step.grain >= DAY and not np.any(starts % DAY)
         texts = [(time.date() if dates_only else time).isoformat() for time in distinct]
         return [texts[code] for code in codes]
 

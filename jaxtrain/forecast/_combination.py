@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 from flax import nnx
 
+from jaxtrain._base import warning_once
 from jaxtrain._model import Model
 from jaxtrain._run import Run
 from jaxtrain.forecast._forecaster import Forecaster
 from jaxtrain.forecast._panel import Origins, Panel
 from jaxtrain.forecast._predictor import PATHS
+from jaxtrain.forecast._recipe import Recipe
 from jaxtrain.forecast._weights import BAND, mixed
 
 
@@ -33,6 +35,7 @@ class Combination(Forecaster):
         self.members, self.weights, self.run = list(members), list(weights), run
         self.model = Model("forecaster", nnx.List([each.model.module for each in members]))
         self._recipe = members[0]._recipe  # For what they share, such as how the data is read.
+        self._errors = {}
 
     @property
     def context(self) -> int:
@@ -55,10 +58,11 @@ class Combination(Forecaster):
         warn: bool = True,
     ) -> np.ndarray:
         needed, weights = sorted({*levels, *BAND}), np.array(self.weights)
-        forecasts = [
-            self.members[index]._quantiles(panel, origins, needed, paths, seed, warn=warn)
-            for index in np.flatnonzero(weights)
-        ]
+        with warning_once():
+            forecasts = [
+                self.members[index]._quantiles(panel, origins, needed, paths, seed, warn=warn)
+                for index in np.flatnonzero(weights)
+            ]
         total = mixed(np.array(forecasts), needed, weights[weights > 0])
         total = total[..., np.searchsorted(needed, levels)]
         if any(each._recipe.non_negative for each in self.members):
@@ -66,8 +70,8 @@ class Combination(Forecaster):
             total[lowest >= 0] = np.maximum(total[lowest >= 0], 0)
         return total
 
-    def _relates_series(self) -> bool:
-        return any(each._relates_series() for each in self.members)
+    def _recipes(self) -> list[Recipe]:
+        return [each._recipe for each in self.members]
 
-    def _why_no_paths(self) -> str | None:
-        return "A combination has no sample paths. Draw them from one of its `members`."
+    def _has_own_paths(self) -> bool:
+        return False

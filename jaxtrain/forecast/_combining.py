@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,21 @@ from jaxtrain.forecast import _saved
 from jaxtrain.forecast._combination import Combination
 from jaxtrain.forecast._fine_tuning import FROM_SCRATCH
 from jaxtrain.forecast._forecaster import Forecaster
-from jaxtrain.forecast._held_out import affordable_origins, count_horizons, loss_units
+from jaxtrain.forecast._held_out import (
+    affordable_origins,
+    count_horizons,
+    errors_by_kind,
+    loss_units,
+)
 from jaxtrain.forecast._input._options import COVARIATE_ROLES
+from jaxtrain.forecast._job import Job
 from jaxtrain.forecast._metrics import DECILES
 from jaxtrain.forecast._options import ForecastOptions
+from jaxtrain.forecast._outliers import without_wild_values
 from jaxtrain.forecast._panel import Origins, Panel
 from jaxtrain.forecast._sources import training_lengths
-from jaxtrain.forecast._weights import weigh
+from jaxtrain.forecast._totals import GRID, Errors
+from jaxtrain.forecast._weights import mixed, weigh
 from jaxtrain.zoo import (
     PretrainedNet,
     find_network,
@@ -32,8 +40,7 @@ from jaxtrain.zoo import (
 
 _STEPS_TO_WEIGH_ON = 400_000
 
-TrainMember = Callable[..., Forecaster]
-"""`train(panel, options, folder, validated=f)` calls `f(forecaster)` before any refit."""
+_LEVELS = sorted({*DECILES, *GRID})
 
 
 def options_of_members(options: ForecastOptions) -> list[ForecastOptions]:
@@ -65,9 +72,13 @@ def _roles_unread_by(network: type) -> list[str]:
 
 
 def combine(
-    panel: Panel, options: ForecastOptions, folder: RunFolder | None, train: TrainMember
+    panel: Panel,
+    options: ForecastOptions,
+    jobs: list[Job],
+    folder: RunFolder | None,
+    train: Callable[[Panel, Job, RunFolder | None], Forecaster],
 ) -> Combination:
-    each = options_of_members(options)
+    each = [job.options for job in jobs]
     validation = _Validation(panel, options)
     task = {"members": [identify_network(own.model) for own in each], FORMAT_KEY: 3}
     config = plain({"stopper": None, "task": task})
@@ -79,13 +90,13 @@ def combine(
             range(len(each)), key=lambda i: not issubclass(networks[i], PretrainedNet)
         ):
             unread: Any = {role: {} for role in _roles_unread_by(networks[index])}
+            job = jobs[index]._replace(
+                options=dataclasses.replace(each[index], resume=folder is not None),
+                validated=functools.partial(validation.forecast, index),
+            )
             try:
-                members[index] = train(
-                    dataclasses.replace(panel, **unread),
-                    dataclasses.replace(each[index], resume=folder is not None),
-                    folder and folder.member(index),
-                    validated=functools.partial(validation.forecast, index),
-                )
+                own = dataclasses.replace(panel, **unread)
+                members[index] = train(own, job, folder and folder.member(index))
             except DivergedError as error:
                 LOG.warning(
                     "%s is left out of the combination. %s", networks[index].__name__, error
@@ -97,8 +108,14 @@ def combine(
         if folder is not None:
             on_leader(lambda: _saved.finish(folder, "", [None], refits=False))
         runs = [member.run for member in members.values()]
-        run = finish(runs, weights=dict(zip(map(str, members), weights, strict=True)))
+        errors = validation.errors_of(members, weights)
+        run = finish(
+            runs,
+            weights=dict(zip(map(str, members), weights, strict=True)),
+            errors={kind: vars(own) for kind, own in errors.items()},
+        )
     combination = Combination(list(members.values()), weights, run)
+    combination._errors = errors
     note(f"The validation steps give {combination}.", options.progress)
     return combination
 
@@ -108,7 +125,9 @@ class _Validation:
 
     def __init__(self, panel: Panel, options: ForecastOptions) -> None:
         self._panel, self._options = panel, options
-        self._lengths = training_lengths(panel, options.horizon, options.validation)
+        self._season = options.season or panel.clock.season
+        self._clean = without_wild_values(panel, self._season, warn=False)
+        self._lengths = training_lengths(self._clean, options.horizon, options.validation)
         self._origins: Origins | None = None
         self._forecasts: dict[int, np.ndarray] = {}
 
@@ -116,19 +135,32 @@ class _Validation:
         if self._origins is None:
             most = self._options.validation_windows
             self._origins = affordable_origins(
-                self._panel, self._lengths, member._recipe, _STEPS_TO_WEIGH_ON, most
+                self._clean, self._lengths, member._recipe, _STEPS_TO_WEIGH_ON, most
             )
         count = len(self._origins.series)
         note(f"Forecasting {count:,} validation windows to weigh it.", self._options.progress)
-        self._forecasts[index] = member._quantiles_at(self._panel, self._origins, DECILES)
+        self._forecasts[index] = member._quantiles_at(
+            self._panel, self._origins, _LEVELS, warn=False
+        )
 
     def weights_of(self, members: dict[int, Forecaster]) -> list[float]:
-        panel, origins, horizon = self._panel, self._origins, self._options.horizon
+        panel, origins, horizon = self._clean, self._origins, self._options.horizon
         assert origins is not None
         return weigh(
-            np.array([self._forecasts[index] for index in members]),
+            self._at(DECILES, members),
             panel.ahead(origins, horizon),
-            loss_units(panel, origins, self._options.season or panel.clock.season),
+            loss_units(panel, origins, self._season),
             count_horizons(origins, horizon),
             np.array([member._recipe.is_pretrained for member in members.values()]),
         ).tolist()
+
+    def errors_of(self, members: dict[int, Forecaster], weights: list[float]) -> dict[str, Errors]:
+        assert self._origins is not None
+        together = mixed(self._at(_LEVELS, members), _LEVELS, np.array(weights))
+        grid = together[..., np.searchsorted(_LEVELS, GRID)]
+        return errors_by_kind(grid, self._clean, self._origins)
+
+    def _at(self, levels: Sequence[float], members: Iterable[int]) -> np.ndarray:
+        return np.array(
+            [self._forecasts[i][..., np.searchsorted(_LEVELS, levels)] for i in members]
+        )

@@ -15,7 +15,10 @@ _MOST_DEVIATIONS = 20
 _LARGEST_RAW = 1e17  # Sums of its square still fit in float32.
 
 Encoding = Mapping[str, Mapping[str, Any]]
-"""For each covariate of a role: its `categories`, or its `mean`, `std` and any `gaps`."""
+"""For each covariate of a role: its `categories`, or its `mean`, `std` and any `gaps`.
+
+If an update has added categories, `size` is that of their embedding.
+"""
 
 
 class Columns(NamedTuple):
@@ -52,8 +55,17 @@ def count_numbers(encoding: Encoding) -> int:
     return sum(1 + how["gaps"] for how in encoding.values() if "categories" not in how)
 
 
-def count_categories(encoding: Encoding) -> list[int]:
-    return [len(how["categories"]) for how in encoding.values() if "categories" in how]
+def embedding_shapes(encoding: Encoding) -> list[tuple[int, int]]:
+    """Return each categorical covariate's number of categories, and the size of its vectors."""
+    return [
+        (len(how["categories"]), how.get("size", embedding_size(len(how["categories"]))))
+        for how in encoding.values()
+        if "categories" in how
+    ]
+
+
+def embedding_size(categories: int) -> int:
+    return min(max(categories, 1), round(2 * categories**0.4) + 1, 16)
 
 
 def encode(panel: Panel, role: str, encoding: Encoding, *, warn: bool = True) -> Columns:

@@ -7,15 +7,17 @@ import numpy as np
 
 from jaxtrain._base import LOG, InputError, note, plain
 from jaxtrain._parallel import on_leader
-from jaxtrain._run import RunFolder, recording_run
+from jaxtrain._run import Run, RunFolder, recording_run
 from jaxtrain._train import fit
-from jaxtrain.forecast import _saved
+from jaxtrain.forecast import _saved, _updating
 from jaxtrain.forecast._encoding import learn_encodings
 from jaxtrain.forecast._forecaster import Forecaster
 from jaxtrain.forecast._held_out import HeldOut, affordable_origins
+from jaxtrain.forecast._job import Job
 from jaxtrain.forecast._network import objective
 from jaxtrain.forecast._options import ForecastOptions
 from jaxtrain.forecast._panel import Panel
+from jaxtrain.forecast._preparing import for_training
 from jaxtrain.forecast._recipe import Recipe
 from jaxtrain.forecast._sources import Windows, batches_of, training_lengths
 from jaxtrain.zoo import Pinned, find_network, identify_network, trait
@@ -44,15 +46,20 @@ def check_pretrained(options: ForecastOptions) -> None:
             )
 
 
-def take_up(
-    panel: Panel, options: ForecastOptions, folder: RunFolder | None, weights: Any, on_epoch: Any
-) -> Forecaster:
-    network = find_network(options.model)
+def take_up(panel: Panel, job: Job, folder: RunFolder | None) -> Forecaster:
+    options, network = job.options, find_network(job.options.model)
     pinned = network.pin(**options.model_options)
+    panel = for_training(panel, options)
     recipe = _recipe(panel, options, pinned)
+    if job.start:
+        recipe = dataclasses.replace(
+            recipe, schema=_updating.updated_recipe(job.start, panel).schema
+        )
     forecaster = Forecaster(recipe, network, options.seed, options.devices)
+    if job.start and options.epochs:
+        _updating.copy_parameters(job.start, forecaster.model)
     if options.epochs is None:
-        if options.lr or options.steps_per_epoch or options.fine_tune != "lora" or weights:
+        if options.lr or options.steps_per_epoch or options.fine_tune != "lora" or job.weights:
             LOG.warning(
                 "%s is used as it is. To fine-tune it, give --epochs.", recipe.network["model"]
             )
@@ -62,10 +69,11 @@ def take_up(
         with recording_run(folder, _saved.KIND, config, **ways) as finish:
             run = finish()
     else:
-        run = _fine_tune(forecaster, panel, options, pinned, folder, weights, on_epoch)
+        run = _fine_tune(forecaster, panel, job, pinned, folder)
     forecaster._set_runs(run)
     if folder is not None:
         on_leader(lambda: _saved.finish(folder, "", [None], refits=False))
+    job.validated(forecaster)
     return forecaster
 
 
@@ -89,6 +97,7 @@ def _recipe(panel: Panel, options: ForecastOptions, pinned: Pinned) -> Recipe:
         encodings=learn_encodings(panel),
         non_negative=False,  # Its forecasts are left as its makers' code gives them.
         schema=panel.schema,
+        holidays=options.holidays,
         levels=list(pinned.levels),
         together=options.together,
         lora_rank=options.lora_rank if has_lora else None,
@@ -96,18 +105,15 @@ def _recipe(panel: Panel, options: ForecastOptions, pinned: Pinned) -> Recipe:
 
 
 def _fine_tune(
-    forecaster: Forecaster,
-    panel: Panel,
-    options: ForecastOptions,
-    pinned: Pinned,
-    folder: RunFolder | None,
-    weights: Any,
-    on_epoch: Any,
-) -> Any:
+    forecaster: Forecaster, panel: Panel, job: Job, pinned: Pinned, folder: RunFolder | None
+) -> Run:
     """Train on short windows, and validate by forecasting just as `predict` will."""
-    recipe = forecaster._recipe
+    recipe, options = forecaster._recipe, job.options
     lengths = training_lengths(panel, options.horizon, options.validation)
-    history = min(options.context or _LONGEST_TRAINING_HISTORY, recipe.context, int(lengths.max()))
+    most = recipe.context if recipe.context < pinned.context else _LONGEST_TRAINING_HISTORY
+    history = min(
+        most if job.start else options.context or most, recipe.context, int(lengths.max())
+    )
     shorter = dataclasses.replace(
         recipe, context=history, horizon=min(recipe.horizon, pinned.reach)
     )
@@ -134,10 +140,10 @@ def _fine_tune(
     run = fit(
         forecaster.model,
         objective,
-        batches_of(training, options, weights),
+        batches_of(training, options, job.weights),
         evaluate=held_out.metrics,
         evaluate_first=True,
-        on_epoch=on_epoch,
+        on_epoch=job.on_epoch,
         workdir=folder,
         config=recipe.as_config() | {"validation_windows": len(origins.series)},
         kind=_saved.KIND,
@@ -145,7 +151,7 @@ def _fine_tune(
     )
     if run.best_epoch == 0:
         LOG.warning(
-            "Fine-tuning did not improve %s on the validation steps, so it is used as it is.",
+            "Fine-tuning did not improve %s on the validation steps, so it is used as it was.",
             recipe.network["model"],
         )
     return run

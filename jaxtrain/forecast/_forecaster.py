@@ -1,5 +1,7 @@
 """A trained forecaster."""
 
+import contextlib
+import functools
 import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -23,22 +25,30 @@ from jaxtrain._run import Run, has_blown_up
 from jaxtrain._train import EnsembleModel
 from jaxtrain.forecast import _cutoffs, _plots
 from jaxtrain.forecast._footprint import check_paths_fit
-from jaxtrain.forecast._frames import check_levels, quantile_columns, step_frame
-from jaxtrain.forecast._future import with_future
+from jaxtrain.forecast._frames import quantile_columns, step_frame
+from jaxtrain.forecast._future import Ahead, at_steps, with_future
+from jaxtrain.forecast._heads import normal_scores
+from jaxtrain.forecast._held_out import affordable_origins, errors_by_kind
 from jaxtrain.forecast._input._following import read_following
 from jaxtrain.forecast._input._options import DataOptions
 from jaxtrain.forecast._input._read import read_panel
 from jaxtrain.forecast._input._sources import files_of
 from jaxtrain.forecast._metrics import DECILES, SCORED_LEVELS
 from jaxtrain.forecast._network import Forecasting
+from jaxtrain.forecast._outliers import without_wild_values
+from jaxtrain.forecast._outlook import Outlook, Request, generators, outlook_of, paths_of
 from jaxtrain.forecast._panel import Origins, Panel
 from jaxtrain.forecast._predictor import MOST_PATHS, PATHS, Cases, Predictor
+from jaxtrain.forecast._preparing import forecast_of
 from jaxtrain.forecast._pretrained import PretrainedForecasting
 from jaxtrain.forecast._recipe import Recipe
 from jaxtrain.forecast._scores import Scores, score_windows
+from jaxtrain.forecast._sources import training_lengths
+from jaxtrain.forecast._totals import GRID, Errors
 from jaxtrain.layers import add_lora
 
 _LOG = logging.getLogger("jaxtrain")
+_STEPS_TO_MEASURE_ON = 400_000
 _FAR_WORSE = 100  # A member whose score is so many times the best one's has diverged too.
 
 
@@ -87,6 +97,7 @@ class Forecaster:
         self.model = EnsembleModel(models) if members > 1 else models[0]
         self.model.module.eval()
         self._predictor = Predictor(self.model, recipe, devices)
+        self._errors: dict[str, Errors] = {}  # For each kind of series that validation had.
 
     @property
     def horizon(self) -> int:
@@ -116,6 +127,8 @@ class Forecaster:
         *,
         future: Any = None,
         quantiles: Iterable[float] = DECILES,
+        mean: bool = False,
+        total: int | None = None,
         paths: int = PATHS,
         seed: int = 0,
         **columns: Any,
@@ -125,8 +138,10 @@ class Forecaster:
         Args:
             data: The histories.
             future: The known covariates of those steps. Without it, they are taken from rows at
-                the end of `data` that have no target.
+                the end of `data` that have no target. If it skips a time, so does the forecast.
             quantiles: Any levels between 0 and 1.
+            mean: Add a `mean` column. Unlike quantiles, means add up.
+            total: Give one row for the sum of each so many steps, dated by the last of them.
             paths: The sample paths from which an autoregressive network's quantiles come.
             seed: Seeds those paths.
             **columns: How to read `data`, where that differs from training.
@@ -135,19 +150,18 @@ class Forecaster:
             A row for each series and step, with `unique_id`, `ds`, `forecast` (the median), and a
             column such as `q0.1` for each level.
         """
-        shown = check_levels(quantiles)
-        levels = sorted({*shown, 0.5})
+        request = Request.of(quantiles, mean, total, self.horizon)
         _check_draws(paths, seed)
-        panel, origins = self._windows(data, columns, future=future)
-        values = self._quantiles(panel, origins, levels, paths, seed)
-        return step_frame(panel, origins, quantile_columns(values, levels, shown))
+        ahead = self._ahead(data, columns, future=future)
+        return _frame(ahead, request, self._outlook(ahead, request, paths, seed))
 
     def sample(
         self, data: Any, paths: int = PATHS, *, future: Any = None, seed: int = 0, **columns: Any
     ) -> pd.DataFrame:
         """Draw possible futures of each series.
 
-        Only an autoregressive network makes the steps of a path depend on each other.
+        With the quantile head or a point head, a path's steps go together as the errors did on the
+        validation windows. With a distribution's head, only an autoregressive network's do.
 
         Args:
             data: The histories.
@@ -158,32 +172,48 @@ class Forecaster:
 
         Returns:
             A row for each series and step, with `unique_id`, `ds`, `path0`, `path1` and so on.
-
-        Raises:
-            ValueError: The head describes no distribution to draw from.
         """
-        if reason := self._why_no_paths():
-            raise InputError(reason)
         _check_draws(paths, seed)
-        cases = Cases(*self._windows(data, columns, future=future), self._recipe)
-        check_paths_fit(paths, len(cases), self.horizon)
-        drawn = self._predictor.samples(cases, paths, seed)
-        keys = step_frame(cases.panel, cases.origins, {"path0": drawn[:, 0]}).drop(columns="path0")
+        ahead = self._ahead(data, columns, future=future)
+        check_paths_fit(paths, len(ahead.steps), self.horizon)
+        if self._has_own_paths() and not ahead.skips:
+            drawn = self._own_paths(ahead, paths, seed)
+        else:
+            grid = self._at_steps(ahead, GRID, PATHS, seed)
+            drawn = paths_of(ahead, grid, functools.partial(self._errors_of, ahead), paths, seed)
         names = [f"path{path}" for path in range(paths)]
-        return keys.join(pd.DataFrame(drawn.swapaxes(1, 2).reshape(-1, paths), columns=names))
+        return step_frame(*ahead, {}).join(pd.DataFrame(drawn[ahead.steps >= 0], columns=names))
 
-    def test(self, data: Any, actuals: Any, *, future: Any = None, **columns: Any) -> Scores:
+    def test(
+        self,
+        data: Any,
+        actuals: Any,
+        *,
+        future: Any = None,
+        total: int | None = None,
+        **columns: Any,
+    ) -> Scores:
         """Forecast from `data`, and score that against `actuals`, beside seasonal naive.
 
         Args:
             data: The histories.
             actuals: The values of the steps that follow them.
             future: The known covariates of those steps. By default, they come from `actuals`.
+            total: Score the sums of each so many steps.
             **columns: How to read `data`, where that differs from training.
         """
-        panel, origins = self._windows(data, columns, future=future, actuals=actuals)
-        values = self._quantiles(panel, origins, SCORED_LEVELS)
-        return score_windows(panel, origins, values, SCORED_LEVELS, self.season)
+        request = Request.of(SCORED_LEVELS, True, total, self.horizon)
+        ahead = self._ahead(data, columns, future=future, actuals=actuals)
+        found = self._outlook(ahead, request)
+        return score_windows(
+            ahead.panel,
+            ahead.origins,
+            found.quantiles,
+            SCORED_LEVELS,
+            self.season,
+            found.mean,
+            request.total,
+        )
 
     def backtest(
         self,
@@ -193,6 +223,8 @@ class Forecaster:
         step: int | None = None,
         cutoffs: str | None = None,
         quantiles: Iterable[float] = DECILES,
+        mean: bool = False,
+        total: int | None = None,
         **columns: Any,
     ) -> pd.DataFrame:
         """Like `jt.forecast.backtest`, but with this model as it is.
@@ -205,16 +237,19 @@ class Forecaster:
             step: Steps between cutoffs. By default, the horizon.
             cutoffs: `"shared"` or `"own"`, as for `jt.forecast.backtest`.
             quantiles: The levels to return.
+            mean: As for `predict`.
+            total: As for `predict`.
             **columns: How to read `data`, where that differs from training.
 
         Returns:
             The columns of `predict`, with `cutoff` (the last time seen) and the actual `y`.
         """
+        request = Request.of(quantiles, mean, total, self.horizon)
         panel = self._read(data, columns)
         lengths = _cutoffs.rolling_lengths(panel, self.horizon, windows, step, cutoffs)
         origins = _cutoffs.origins_of(panel, lengths)
         _cutoffs.warn_of_absent(panel, origins.series)
-        return self._rolling(panel, origins, check_levels(quantiles))
+        return self._rolling(panel, origins, request)
 
     def plot(
         self,
@@ -242,10 +277,10 @@ class Forecaster:
         """
         _check_draws(paths, seed)
         check_not_an_input(file, files_of(data, actuals, future))
-        panel, every = self._windows(data, columns, future=future, actuals=actuals, warn=False)
+        panel, every, _ = self._ahead(data, columns, future=future, actuals=actuals, warn=False)
         chosen = _plots.choose_series(panel, series)
         origins = Origins(chosen, every.positions[chosen])
-        if self._relates_series():
+        if any(recipe.together > 1 for recipe in self._recipes()):
             values = self._quantiles(panel, every, _plots.LEVELS, paths, seed, warn=False)[chosen]
         else:
             values = self._quantiles(panel, origins, _plots.LEVELS, paths, seed, warn=False)
@@ -273,7 +308,7 @@ class Forecaster:
         counts = self._recipe.head == "negative-binomial"
         return read_panel(data, options, remembered=self._recipe.schema, counts=counts)
 
-    def _windows(
+    def _ahead(
         self,
         data: Any,
         columns: dict[str, Any],
@@ -281,7 +316,7 @@ class Forecaster:
         future: Any,
         actuals: Any = None,
         warn: bool = True,
-    ) -> tuple[Panel, Origins]:
+    ) -> Ahead:
         history, options = self._read(data, columns), DataOptions.from_keywords(columns)
         given = {"target": actuals, "known": future}
         following = {
@@ -289,13 +324,30 @@ class Forecaster:
             for want, source in given.items()
             if source is not None and (want == "target" or history.known)
         }
-        if future is not None and not history.known:
+        if future is not None and not history.known and actuals is None:
+            with contextlib.suppress(InputError):  # It may still have times that skip a step.
+                following["known"] = read_following(future, history, options, want="known")
+        ahead = with_future(history, self.horizon, **following)
+        if future is not None and not history.known and not ahead.skips:
             _LOG.warning("This model has no known covariates, so the future values are not used.")
-        panel, origins = with_future(history, self.horizon, **following)
         if warn and len(empty := np.flatnonzero(history.observed_lengths() == 0)):
-            listing = some(panel.ids[index] for index in empty)
+            listing = some(history.ids[index] for index in empty)
             _LOG.warning("%d series have no values, so no forecast: %s.", len(empty), listing)
-        return panel, origins
+        return ahead
+
+    def _outlook(
+        self, ahead: Ahead, request: Request, paths: int = PATHS, seed: int = 0
+    ) -> Outlook:
+        for recipe in self._recipes():
+            _warn_of_levels_beyond(recipe, request.levels)
+        forecast = functools.partial(self._at_steps, ahead, paths=paths, seed=seed)
+        return outlook_of(ahead, request, forecast, functools.partial(self._errors_of, ahead), seed)
+
+    def _at_steps(self, ahead: Ahead, levels: Sequence[float], paths: int, seed: int) -> np.ndarray:
+        def forecast(panel: Panel, origins: Origins) -> np.ndarray:
+            return self._quantiles(panel, origins, levels, paths, seed, warn=panel is ahead.panel)
+
+        return at_steps(ahead, levels, forecast)
 
     def _quantiles(
         self,
@@ -310,34 +362,72 @@ class Forecaster:
         """Return shape (windows, horizon, levels). The panel reaches a horizon past each origin."""
         if self._predictor.models[0].module.is_autoregressive:
             check_paths_fit(paths, 1, self.horizon)
-        own = self._recipe.levels
-        if warn and own and not own[0] <= min(levels) <= max(levels) <= own[-1]:
-            _LOG.warning(
-                f"{self._recipe.network['model']} knows only quantiles from {own[0]:g} to "
-                f"{own[-1]:g}, so those stand in for any beyond."
-            )
-        cases = Cases(panel, origins, self._recipe, warn)
-        return self._predictor.quantiles(cases, levels, paths, seed)
-
-    def _quantiles_at(self, panel: Panel, origins: Origins, levels: Sequence[float]) -> np.ndarray:
-        return self._quantiles(panel.extended(self.horizon), origins, levels)
-
-    def _relates_series(self) -> bool:
-        return self._recipe.together > 1
-
-    def _why_no_paths(self) -> str | None:
-        if self._recipe.output_head.has_samples:
-            return None
-        return (
-            f"The {self._recipe.head} head has no sample paths. Train with model='deepar', or "
-            "with the normal, student-t or negative-binomial head."
+        network = functools.partial(
+            self._predictor.quantiles, levels=levels, paths=paths, seed=seed
         )
+        scores = normal_scores(levels)
+        return forecast_of(panel, origins, self._recipe, network, lambda _: scores, warn=warn)
 
-    def _rolling(self, panel: Panel, origins: Origins, shown: list[float]) -> pd.DataFrame:
-        levels = sorted({*shown, 0.5})
-        values = quantile_columns(self._quantiles_at(panel, origins, levels), levels, shown)
-        actuals = {"y": panel.ahead(origins, self.horizon)}
-        return step_frame(panel, origins, actuals | values, cutoff=True)
+    def _quantiles_at(
+        self, panel: Panel, origins: Origins, levels: Sequence[float], *, warn: bool = True
+    ) -> np.ndarray:
+        return self._quantiles(panel.extended(self.horizon), origins, levels, warn=warn)
+
+    def _own_paths(self, ahead: Ahead, paths: int, seed: int) -> np.ndarray:
+        """Return shape (windows, horizon, paths), as the head draws them."""
+
+        def network(cases: Cases) -> np.ndarray:
+            return self._predictor.samples(cases, paths, seed).swapaxes(1, 2)
+
+        def scores(rows: np.ndarray) -> np.ndarray:
+            each = generators(ahead, seed, rows)
+            return np.array([rng.standard_normal((self.horizon, paths)) for rng in each])
+
+        return forecast_of(ahead.panel, ahead.origins, self._recipe, network, scores, warn=True)
+
+    def _errors_of(self, ahead: Ahead, kind: str) -> Errors:
+        """If the run has not validated on such series, the end of these histories has to serve."""
+        if kind in self._errors:
+            return self._errors[kind]
+        with contextlib.suppress(InputError):  # They are too short.
+            history = ahead.panel.before_first(ahead.origins)
+            lengths = training_lengths(history, self.horizon, None)
+            return self._measure_errors(history, lengths).get(kind, Errors())
+        return Errors()
+
+    def _measure_errors(self, panel: Panel, lengths: np.ndarray) -> dict[str, Errors]:
+        """Learn from forecasts of what follows the first `lengths[i]` points of each series."""
+        costliest = max(self._recipes(), key=lambda recipe: recipe.context)
+        origins = affordable_origins(panel, lengths, costliest, _STEPS_TO_MEASURE_ON, None)
+        grid = self._quantiles_at(panel, origins, GRID, warn=False)
+        return errors_by_kind(grid, without_wild_values(panel, self.season, warn=False), origins)
+
+    def _rolling(self, panel: Panel, origins: Origins, request: Request) -> pd.DataFrame:
+        ahead = Ahead.of(panel.extended(self.horizon), origins, self.horizon)
+        return _frame(ahead, request, self._outlook(ahead, request), with_actuals=True)
+
+    def _recipes(self) -> list[Recipe]:
+        return [self._recipe]
+
+    def _has_own_paths(self) -> bool:
+        return self._recipe.output_head.has_samples
+
+
+def _frame(
+    ahead: Ahead, request: Request, found: Outlook, *, with_actuals: bool = False
+) -> pd.DataFrame:
+    columns = {"y": found.actuals} if with_actuals else {}
+    columns |= quantile_columns(found.quantiles, request.levels, request.shown)
+    columns |= {} if found.mean is None else {"mean": found.mean}
+    return step_frame(ahead.panel, ahead.origins, found.steps, columns, cutoff=with_actuals)
+
+
+def _warn_of_levels_beyond(recipe: Recipe, levels: Sequence[float]) -> None:
+    if (own := recipe.levels) and not own[0] <= min(levels) <= max(levels) <= own[-1]:
+        _LOG.warning(
+            f"{recipe.network['model']} knows only quantiles from {own[0]:g} to {own[-1]:g}, so "
+            "those stand in for any beyond."
+        )
 
 
 def _model_of(recipe: Recipe, network: Any, rngs: nnx.Rngs, seed: int) -> Model:

@@ -1,6 +1,7 @@
 """Forecasts as pandas frames."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -28,21 +29,24 @@ def levels_in(frame: pd.DataFrame) -> dict[float, str]:
 
 
 def step_frame(
-    panel: Panel, origins: Origins, columns: Mapping[str, np.ndarray], *, cutoff: bool = False
+    panel: Panel,
+    origins: Origins,
+    steps: np.ndarray,
+    columns: Mapping[str, np.ndarray],
+    *,
+    cutoff: bool = False,
 ) -> pd.DataFrame:
-    """Lay out arrays of shape (origins, horizon) with one row a step."""
-    horizon = next(iter(columns.values())).shape[1]
-    series = np.repeat(origins.series, horizon)
-    places = origins.positions[:, None] + np.arange(horizon)
+    """Lay out arrays of the shape of `steps`, (origins, rows), without any row whose step is -1."""
+    kept: Any = slice(None) if steps.min(initial=0) >= 0 else steps.ravel() >= 0
+    series = np.repeat(origins.series, steps.shape[1])[kept]
     keys = {
         "unique_id": pd.Index(panel.ids).take(series),
-        "ds": panel.clock.times(series, places.ravel()),
+        "ds": panel.clock.times(series, (origins.positions[:, None] + steps).ravel()[kept]),
     }
     if cutoff:
-        keys["cutoff"] = panel.clock.times(origins.series, origins.positions - 1).repeat(horizon)
-    return pd.DataFrame(
-        keys | {name: column.ravel() for name, column in columns.items()}, copy=False
-    )
+        cutoffs = panel.clock.times(origins.series, origins.positions - 1)
+        keys["cutoff"] = cutoffs.repeat(steps.shape[1])[kept]
+    return pd.DataFrame(keys | {name: x.ravel()[kept] for name, x in columns.items()}, copy=False)
 
 
 def quantile_columns(

@@ -11,6 +11,7 @@ import pandas as pd
 from pandas.tseries.frequencies import to_offset
 
 from jaxtrain._base import InputError
+from jaxtrain.forecast import _opening_hours
 
 # Times are int64 microseconds ("ticks"), which reach any year that a user can type.
 SECOND = 1_000_000
@@ -70,9 +71,9 @@ _FIRST_MONDAY = pd.Timestamp("2001-01-01").as_unit("us")
 class Frequency:
     """`count` units. Ticks are absolute time; days, months and rules follow the wall clock.
 
-    A rule is an alias of pandas with uneven steps, such as `B` for business days. Each unit has an
-    axis on which its steps are equally long. That of months gives every month 31 days, and that of
-    a rule has only the rule's own days or hours.
+    A rule is an alias of pandas with uneven steps, such as `B` for business days, or else a step
+    with opening hours. Each unit has an axis on which its steps are equally long. That of months
+    gives every month 31 days, and that of a rule has only the rule's own days or hours.
     """
 
     unit: Unit
@@ -82,6 +83,10 @@ class Frequency:
     @classmethod
     def parse(cls, name: Any) -> "Frequency":
         """Read a pandas alias, old or new, or a word. The data gives anchors such as `-SAT`."""
+        if match := _opening_hours.PATTERN.fullmatch(str(name).strip()):
+            step = cls.parse(match[1])
+            if step.unit in ("tick", "day") and not (DAY % step.span or step.span % MINUTE):
+                return cls("rule", rule=f"{step} {match[2]}")
         text = re.sub(r"[\s_]|(?<=alf)-", "", str(getattr(name, "freqstr", name)))
         if re.fullmatch(r"[1-9]\d{0,8}", text):
             return cls("number", int(text))
@@ -101,7 +106,8 @@ class Frequency:
             raise InputError(f"{name!r} is finer than a microsecond. Give the times as integers.")
         raise InputError(
             f"{name!r} is not a frequency. Give --freq one of pandas's, such as s, 15min, h, D, "
-            "B (business days), W, M, BME (a month's last business day), Q or Y."
+            "B (business days), W, M, BME (a month's last business day), Q or Y. Opening hours "
+            "are written as in '30min Mon-Fri 09:30-15:30'."
         )
 
     def __str__(self) -> str:
@@ -110,8 +116,14 @@ class Frequency:
         return f"{self.count // size}{names[size]}" if self.count > size else names[size] or "1"
 
     @property
+    def has_opening_hours(self) -> bool:
+        return " " in self.rule
+
+    @property
     def grain(self) -> int:
         """The length of one unit on the axis."""
+        if self.has_opening_hours:
+            return Frequency.parse(self.rule.split()[0]).span
         if self.unit == "rule":
             return HOUR if self.rule == "bh" else DAY
         return {"day": DAY, "month": MONTH}.get(self.unit, 1)
@@ -127,7 +139,7 @@ class Frequency:
 
     @property
     def seconds(self) -> float:
-        if self.unit == "month" or (self.rule and self.rule not in _WEEKLY_RULES):
+        if self.unit == "month" or (self.rule and not _is_weekly(self.rule)):
             return self.count * 365.25 * 86400 / self._cycle
         return self.span / SECOND
 
@@ -140,6 +152,9 @@ class Frequency:
     def _cycle(self) -> int:
         if self.unit != "rule":
             return _CYCLES.get(self.unit, 1)
+        if self.has_opening_hours:  # The cycle is a day if all days are alike, and else a week.
+            _, counts = np.unique(_points(self.rule)[:-1] // DAY, return_counts=True)
+            return int(counts[0] if counts.min() == counts.max() > 1 else counts.sum())
         return _WEEKLY_RULES.get(self.rule) or round((len(_points(self.rule)) - 1) / 400)
 
     def to_axis(self, ticks: np.ndarray) -> np.ndarray:
@@ -204,9 +219,17 @@ def _offset(text: str) -> tuple[int, Any]:
     return times * offset.n, offset
 
 
+def _is_weekly(rule: str) -> bool:
+    return rule in _WEEKLY_RULES or " " in rule
+
+
 @functools.cache
 def _points(rule: str) -> np.ndarray:
     """Return a rule's ticks over the period after which it repeats, with both ends."""
+    step, _, hours = rule.partition(" ")
+    if hours:
+        times = _opening_hours.times_of(hours, Frequency.parse(step).span)
+        return _FIRST_MONDAY.value // 1000 + np.append(times, times[0] + 7 * DAY)
     period = np.timedelta64(7 if rule in _WEEKLY_RULES else 146_097, "D")
     first = to_offset(rule).rollforward(_FIRST_MONDAY)
     return pd.date_range(first, first + period, freq=rule, unit="us").asi8

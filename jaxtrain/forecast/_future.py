@@ -1,29 +1,62 @@
 """Joining a history with the steps to forecast: their known covariates, and any actuals."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxtrain._base import InputError
 from jaxtrain.forecast._panel import Origins, Panel
 
+_SPARE_STEPS = 14  # A future frame may span so many more than twice the horizon.
+
+
+class Ahead(NamedTuple):
+    """The forecasts that are wanted. The panel reaches as far as they do.
+
+    Attributes:
+        steps: Each one's steps from its origin, shape (windows, horizon), and then any -1s. They
+            count up from 0, unless a future frame skips some.
+    """
+
+    panel: Panel
+    origins: Origins
+    steps: np.ndarray
+
+    @classmethod
+    def of(cls, panel: Panel, origins: Origins, horizon: int) -> "Ahead":
+        return cls(
+            panel, origins, np.broadcast_to(np.arange(horizon), (len(origins.series), horizon))
+        )
+
+    @property
+    def skips(self) -> bool:
+        return bool((self.steps != np.arange(self.steps.shape[1])).any())
+
+    def actuals(self) -> np.ndarray:
+        values = self.panel.ahead(self.origins, int(self.steps.max()) + 1)
+        return np.where(self.steps >= 0, np.take_along_axis(values, self.steps, axis=1), np.nan)
+
 
 def with_future(
     history: Panel, horizon: int, target: Panel | None = None, known: Panel | None = None
-) -> tuple[Panel, Origins]:
-    """Return a panel that reaches a horizon past each series' origin, and those origins.
+) -> Ahead:
+    """Return a forecast from the end of each series.
 
     Args:
         history: If nothing else gives its known covariates, its last rows without a target do.
         horizon: Steps to forecast.
         target: The actuals that follow the history, perhaps with known covariates.
-        known: The known covariates that follow it.
+        known: The known covariates that follow it. Its values are NaN where it has no row.
     """
-    origins = Origins(np.arange(len(history)), history.lengths)
-    panel = history.extended(horizon, target)
-    source = known or target
+    ahead = Ahead.of(history, Origins(np.arange(len(history)), history.lengths), horizon)
+    if known is not None and target is None:
+        ahead = ahead._replace(steps=_steps_in(known, horizon))
+    reach = horizon * (int(ahead.steps.max()) // horizon + 1)
+    panel, origins = history.extended(reach, target), ahead.origins
     if known is not None:
-        panel = dataclasses.replace(panel, known=history.extended(horizon, known).known)
+        panel = dataclasses.replace(panel, known=history.extended(reach, known).known)
     elif history.known and target is None:
         origins = origins._replace(positions=history.observed_lengths())
         if (origins.positions == history.lengths).all():
@@ -32,25 +65,62 @@ def with_future(
                 f"{horizon} steps after the end of {history.name}. Give them with --future FILE "
                 "(future=frame), or as further rows with an empty target."
             )
+    ahead = ahead._replace(panel=panel, origins=origins)
     # A step that is not scored, or a series that can't be forecast, needs nothing.
-    needed = ~np.isnan(panel.ahead(origins, horizon)) if target else np.array(True)
+    needed = ~np.isnan(ahead.actuals()) if target else ahead.steps >= 0
     needed = needed & (history.observed_lengths() > 0)[:, None]
-    _check_known(panel, origins, horizon, needed, (source or history).name)
-    return panel, origins
+    _check_known(ahead, needed, (known or target or history).name)
+    return ahead
 
 
-def _check_known(
-    panel: Panel, origins: Origins, horizon: int, needed: np.ndarray, name: str
-) -> None:
-    places = (panel.offsets[:-1] + origins.positions)[:, None] + np.arange(horizon)
+def _steps_in(future: Panel, horizon: int) -> np.ndarray:
+    """Return each series' first rows. Where they end short of the horizon, all steps are wanted."""
+    starts = Origins(np.arange(len(future)), np.zeros(len(future), int))
+    has_row = ~np.isnan(
+        future.ahead(starts, min(2 * horizon + _SPARE_STEPS, max(future.lengths.max(), horizon)))
+    )
+    steps = np.argsort(~has_row, axis=1, kind="stable")[:, :horizon]
+    steps = np.where(np.take_along_axis(has_row, steps, axis=1), steps, -1)
+    return np.where(steps.max(1, keepdims=True) >= horizon - 1, steps, np.arange(horizon))
+
+
+def _check_known(ahead: Ahead, needed: np.ndarray, name: str) -> None:
+    panel, origins, steps = ahead
+    places = (panel.offsets[:-1] + origins.positions)[:, None] + steps
     for label, column in panel.known.items():
         values = column.values[places]
         missing = needed & (np.isnan(values) if column.categories is None else values < 0)
         if missing.any():
-            series, step = np.argwhere(missing)[:1].T
-            time = panel.clock.format(panel.clock.times(series, origins.positions[series] + step))
+            series, row = np.argwhere(missing)[:1].T
+            position = origins.positions[series] + steps[series, row]
+            time = panel.clock.format(panel.clock.times(series, position))
             raise InputError(
                 f"{name}: series {panel.ids[series[0]]!r} has no value of the known covariate "
                 f"{label!r} for {time[0]} ({missing.sum()} such values are missing). Give each "
-                f"series all {horizon} steps ahead, in --future FILE (future=frame)."
+                f"series all {steps.shape[1]} steps ahead, in --future FILE (future=frame)."
             )
+
+
+def at_steps(
+    ahead: Ahead, levels: Sequence[float], forecast: Callable[[Panel, Origins], np.ndarray]
+) -> np.ndarray:
+    """Return the quantiles of the wanted steps, from a `forecast` of the horizon after any origin.
+
+    For steps beyond the horizon it goes on from the medians, and keeps what the bands have grown.
+    """
+    (panel, origins, steps), parts = ahead, [forecast(ahead.panel, ahead.origins)]
+    if not ahead.skips:
+        return parts[0]
+    horizon, middle = steps.shape[1], list(levels).index(0.5)
+    first = parts[0] - parts[0][..., middle, None]
+    grown = np.maximum(first[:, -1:] ** 2 - first[:, :1] ** 2, 0)
+    panel = dataclasses.replace(panel, values=panel.values.copy())
+    for passes in range(1, int(steps.max()) // horizon + 1):
+        origins = origins._replace(positions=origins.positions + horizon)
+        ends = panel.offsets[origins.series] + origins.positions
+        panel.values[ends[:, None] - np.arange(horizon, 0, -1)] = parts[-1][..., middle]
+        own = forecast(panel, origins)
+        median, side = own[..., middle, None], np.sign(np.array(levels) - 0.5)
+        wider = np.sort(median + side * np.sqrt((own - median) ** 2 + passes * grown))
+        parts.append(np.where(own >= 0, np.maximum(wider, 0), wider))
+    return np.take_along_axis(np.concatenate(parts, axis=1), steps[..., None], axis=1)

@@ -14,6 +14,7 @@ from jaxtrain.forecast._panel import Origins, Panel, spans
 from jaxtrain.forecast._predictor import Cases, Predictor
 from jaxtrain.forecast._recipe import Recipe
 from jaxtrain.forecast._sources import VALIDATION_WINDOWS, sizes_of
+from jaxtrain.forecast._totals import Errors, kinds_of, learn_errors
 
 _ABSURD = 10
 _FEWEST_WINDOWS = 16
@@ -50,6 +51,18 @@ def count_horizons(origins: Origins, horizon: int) -> float:
     """Return how many windows these would fill without overlap. They come series by series."""
     gaps = np.where(np.diff(origins.series) == 0, np.diff(origins.positions) / horizon, 1)
     return 1 + np.minimum(gaps, 1).sum()
+
+
+def errors_by_kind(grid: np.ndarray, panel: Panel, origins: Origins) -> dict[str, Errors]:
+    """Learn from forecasts with quantiles at `GRID`, for each kind of series that they have."""
+    kinds, actuals = kinds_of(panel, origins), panel.ahead(origins, grid.shape[1])
+    usable = np.isfinite(grid).all((1, 2))
+    found = {}
+    for kind in np.unique(kinds[usable]).tolist():
+        rows = usable & (kinds == kind)
+        horizons = count_horizons(Origins(*(x[rows] for x in origins)), grid.shape[1])
+        found[kind] = learn_errors(grid[rows], actuals[rows], horizons, kind)
+    return found
 
 
 def loss_units(panel: Panel, origins: Origins, season: int) -> np.ndarray:

@@ -72,6 +72,7 @@ def measure(
     levels: Sequence[float],
     units: np.ndarray,
     series: np.ndarray,
+    expected: np.ndarray | None = None,
 ) -> Measured:
     """Score forecasts. A metric that needs a level that is not there is NaN.
 
@@ -83,6 +84,7 @@ def measure(
         levels: They include 0.5.
         units: Each window's MASE unit.
         series: Each window's series, numbered from 0.
+        expected: The forecasts' means, to measure `bias` too.
     """
     at = dict(zip(levels, np.moveaxis(quantiles, -1, 0), strict=True))
     low95, low, median, high, high95 = (
@@ -119,7 +121,8 @@ def measure(
         means["nd"] = _ratio(means["mae"], means["size"])
         means["wql"] = _ratio(means["pinball"], means["size"])
         means["rmse"] = np.sqrt(means["mse"])
-        return {name: means[name] for name in METRICS}
+        bias = {} if expected is None else {"bias": _ratio(mean(expected - y), means["size"])}
+        return {name: means[name] for name in METRICS} | bias
 
     per_series = by_group(series)
     overall = {name: float(x[0]) for name, x in by_group(np.zeros_like(series)).items()}

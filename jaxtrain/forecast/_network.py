@@ -9,9 +9,9 @@ from flax import nnx
 from jaxtrain._base import InputError
 from jaxtrain._train import Loss
 from jaxtrain.forecast._calendar import FULL_SCALE
-from jaxtrain.forecast._encoding import Columns, Encoding, count_categories
+from jaxtrain.forecast._encoding import Columns, Encoding, embedding_shapes
 from jaxtrain.forecast._heads import Output
-from jaxtrain.forecast._recipe import Recipe, embedding_size
+from jaxtrain.forecast._recipe import Recipe
 from jaxtrain.forecast._windows import Batch
 from jaxtrain.layers import uniform
 from jaxtrain.zoo import Scaled, Window, trait
@@ -152,7 +152,7 @@ class _Embeddings(nnx.Module):
     """Appends a learnt vector for each category to the numbers. An unknown category has zeros."""
 
     def __init__(self, encoding: Encoding, rngs: nnx.Rngs) -> None:
-        shapes = [(max(count, 1), embedding_size(count)) for count in count_categories(encoding)]
+        shapes = [(max(count, 1), size) for count, size in embedding_shapes(encoding)]
         self.tables = nnx.List([nnx.Param(uniform(0.5)(rngs.params(), x)) for x in shapes])
 
     def __call__(self, columns: Columns) -> jax.Array:

@@ -10,6 +10,7 @@ from jaxtrain._base import InputTypeError, check_count, check_limit
 from jaxtrain._train import TrainOptions, check_ensemble, check_learning_rates, option
 from jaxtrain.data import DEFAULT_POLICY
 from jaxtrain.forecast._heads import HEADS
+from jaxtrain.forecast._holidays import checked_code
 from jaxtrain.forecast._input._options import DataOptions
 from jaxtrain.optim import GRADIENTS, Estimator
 
@@ -24,12 +25,20 @@ class ForecastOptions(TrainOptions, DataOptions):
     patience: int | None = None  # type: ignore[assignment]
     clip_norm: float = 10.0
 
-    horizon: int = option(dataclasses.MISSING, "Steps to forecast.", metavar="H")
+    horizon: int = option(
+        None, "Steps to forecast.  [required, unless --load gives it]", metavar="H"
+    )
     model: Any = option(
         "blend", "A network's name or package.module:Class, or several joined by +.", metavar="NAME"
     )
     model_options: Mapping[str, Any] = option(
         None, "A setting of the network, such as width=128.", flags=("--model-option",)
+    )
+    load: Any = option(None, "Start from this run's parameters and settings.", metavar="RUN")
+    holidays: str | None = option(
+        None,
+        "Learn the holidays of a country, subdivision or market: US, DE-BY, NYSE.",
+        metavar="CODE",
     )
     head: str | None = option(None, "What the network predicts.", choices=tuple(HEADS))
     scaling: str = option("standard", "How each window is scaled.", choices=SCALINGS)
@@ -68,7 +77,11 @@ class ForecastOptions(TrainOptions, DataOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.horizon is None:
+            raise InputTypeError("Give --horizon (horizon=), the number of steps to forecast.")
         check_count("horizon", self.horizon)
+        if self.holidays is not None:
+            object.__setattr__(self, "holidays", checked_code(self.holidays))
         for name in ("context", "season", "steps_per_epoch", "validation", "validation_windows"):
             if (count := getattr(self, name)) is not None:
                 check_count(name, count, 2 if name == "context" else 1)

@@ -138,6 +138,30 @@ class Panel:
             past={name: column.take(rows) for name, column in self.past.items()},
         )
 
+    def first_origins(self, origins: Origins) -> np.ndarray:
+        """Return how many points of each series come before all of its windows: 0 without any."""
+        first = np.full(len(self), np.iinfo(int).max)
+        np.minimum.at(first, origins.series, origins.positions)
+        return np.where(first > self.lengths, 0, first)
+
+    def before_first(self, origins: Origins) -> "Panel":
+        return self.head(self.first_origins(origins))
+
+    def take(self, series: np.ndarray) -> "Panel":
+        """Return these series, in this order. One may come twice."""
+        rows = spans(self.offsets[series], self.lengths[series])
+        return dataclasses.replace(
+            self,
+            ids=tuple(self.ids[index] for index in series),
+            offsets=offsets_of(self.lengths[series]),
+            values=self.values[rows],
+            clock=dataclasses.replace(self.clock, origins=self.clock.origins[series]),
+            known={name: column.take(rows) for name, column in self.known.items()},
+            past={name: column.take(rows) for name, column in self.past.items()},
+            static={name: column.take(series) for name, column in self.static.items()},
+            groups={name: column.take(series) for name, column in self.groups.items()},
+        )
+
 
 def blocks(starts: np.ndarray, lengths: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield some series of one length, and the places of their points, shape (series, length).

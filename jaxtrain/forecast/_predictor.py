@@ -45,7 +45,7 @@ class Cases:
         )
         self._movement = np.nan_to_num(panel.before(origins, movement))
         self._unit = np.where(self._movement > 0, self._movement, 1)
-        self._floor = np.where((lowest >= 0) & recipe.non_negative, 0, -np.inf)
+        self.floor = np.where((lowest >= 0) & recipe.non_negative, 0, -np.inf)
         self._nearly_zero = np.zeros(len(lowest))
         if recipe.exact_zeros and (has_zeros := (lowest == 0) & recipe.non_negative).any():
             least = np.nan_to_num(panel.before(origins, _least_positive))
@@ -87,7 +87,7 @@ class Cases:
         values += self.reference[:, None, None]
         if isinstance(self._recipe.output_head, NegativeBinomial):
             np.round(values, out=values)
-        np.maximum(values, self._floor[:, None, None], out=values)
+        np.maximum(values, self.floor[:, None, None], out=values)
         if self._nearly_zero.any():
             values[np.abs(values) < self._nearly_zero[:, None, None]] = 0
         values += 0.0  # No negative zeros.

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtrain._base import InputError
 from jaxtrain._run import FORMAT_KEY
 from jaxtrain.forecast import _calendar, _profiles
-from jaxtrain.forecast._encoding import Encoding, count_categories, count_numbers, learn_encodings
+from jaxtrain.forecast._encoding import Encoding, count_numbers, embedding_shapes, learn_encodings
 from jaxtrain.forecast._heads import HEADS, Head, OwnQuantiles
 from jaxtrain.forecast._input._options import COVARIATE_ROLES
 from jaxtrain.forecast._options import ForecastOptions
@@ -48,7 +48,8 @@ class Recipe:
     found_season: int | None = None  # For the network. Scores still use `season`.
     profile: str | None = None
     exact_zeros: bool = False
-    # Format 3 has these, for a pretrained network.
+    # Format 3 has these. All but the first are for a pretrained network.
+    holidays: str | None = None
     levels: list[float] | None = None  # Of its own quantiles.
     together: int = 1
     lora_rank: int | None = None
@@ -64,9 +65,11 @@ class Recipe:
         # How the file was read is only a note, so that the same data saved anew still resumes.
         fields = dict(vars(self))
         config = {"notes": fields.pop("schema"), "recipe": fields}
-        if self.is_pretrained:
+        has_grown = any("size" in how for each in self.encodings.values() for how in each.values())
+        has_opening_hours = " " in (self.schema.get("freq") or "")
+        if self.is_pretrained or self.holidays or has_grown or has_opening_hours:
             return config | {FORMAT_KEY: 3}
-        for name in ("levels", "together", "lora_rank"):
+        for name in ("holidays", "levels", "together", "lora_rank"):
             del fields[name]
         newer = {name: fields.pop(name) for name in ("found_season", "profile", "exact_zeros")}
         if self.network == _BLEND or any(newer.values()) or _calendar.has_harmonics(self.calendar):
@@ -86,7 +89,7 @@ class Recipe:
     @property
     def spec(self) -> ForecastSpec:
         widths = {
-            role: count_numbers(each) + sum(map(embedding_size, count_categories(each)))
+            role: count_numbers(each) + sum(size for _, size in embedding_shapes(each))
             for role, each in self.encodings.items()
         }
         widths["known"] += _profiles.COLUMNS[self.profile]
@@ -101,10 +104,6 @@ class Recipe:
             calendar=_calendar.count_features(self.calendar),
             **widths,
         )
-
-
-def embedding_size(categories: int) -> int:
-    return min(max(categories, 1), round(2 * categories**0.4) + 1, 16)
 
 
 def choose_head(options: ForecastOptions) -> str:
@@ -160,6 +159,7 @@ def make_recipe(panel: Panel, options: ForecastOptions) -> Recipe:
         encodings=learn_encodings(panel),
         non_negative=bool(np.nanmin(panel.values) >= 0),
         schema=panel.schema,
+        holidays=options.holidays,
         exact_zeros=trait(network, "exact_zeros"),
         found_season=None if own_season == season else own_season,
         profile=_profiles.useful_profile(panel, horizon) if has_profile else None,

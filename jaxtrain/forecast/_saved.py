@@ -29,6 +29,7 @@ from jaxtrain.forecast._calibration import Calibration
 from jaxtrain.forecast._combination import Combination
 from jaxtrain.forecast._forecaster import Forecaster
 from jaxtrain.forecast._recipe import FIRST_BLEND, Recipe
+from jaxtrain.forecast._totals import Errors
 from jaxtrain.zoo import find_network
 
 KIND = "forecast"
@@ -52,6 +53,29 @@ def load(workdir: PathLike, *, devices: DeviceChoice = None) -> Forecaster:
     return _forecaster_of(load_run(workdir, kind=KIND), devices)
 
 
+def networks_of(folder: RunFolder) -> list[tuple[str, dict[str, Any]]]:
+    """Return the folder and the configuration of a run's network, or of each in a combination."""
+    info = folder.usable.read_info()
+    if info["kind"] != KIND:
+        raise InputError(f"{folder} holds a run of kind {info['kind']!r}, not {KIND!r}.")
+    if "members" not in info["config"]["task"]:
+        return [(str(folder), info["config"])]
+    return [(str(x), x.read_info()["config"]) for x in _weighted_members(folder.usable)]
+
+
+def _weighted_members(folder: RunFolder) -> dict[RunFolder, float]:
+    if (weights := folder.read_info().get("weights")) is None:
+        raise InputError(f"{folder} has not finished training. Wait for it, or resume it.")
+    # A member that diverged has no weight.
+    members = {folder.member(int(index)): weight for index, weight in weights.items()}
+    if missing := [member for member in members if not member.holds_run()]:
+        raise InputError(
+            f"{folder} has lost {missing[0]}. Copy the whole folder again, or repeat the training "
+            "command with --resume."
+        )
+    return members
+
+
 def has_pretrained(workdir: PathLike) -> bool:
     """Whether the run has a pretrained network. Nothing is loaded, and JAX is not started."""
     folder = RunFolder(workdir)
@@ -61,27 +85,21 @@ def has_pretrained(workdir: PathLike) -> bool:
     return any(isinstance(task, dict) and task.get("recipe", {}).get("levels") for task in tasks)
 
 
-def _combination_of(run: Run, devices: DeviceChoice) -> Combination:
+def _forecaster_of(run: Run, devices: DeviceChoice) -> Forecaster:
     assert run.workdir is not None
     folder = RunFolder(run.workdir)
-    if (weights := folder.read_info().get("weights")) is None:
-        raise InputError(f"{folder} has not finished training. Wait for it, or resume it.")
-    runs = {str(each.workdir): each for each in run.members}
-    places = [folder.member(int(index)) for index in weights]  # One that diverged has no weight.
-    if missing := [place for place in places if str(place.shown) not in runs]:
-        raise InputError(
-            f"{folder} has lost {missing[0]}. Copy the whole folder again, or repeat the training "
-            "command with --resume."
-        )
-    members = [_forecaster_of(runs[str(place.shown)], devices) for place in places]
-    return Combination(members, list(weights.values()), run)
-
-
-def _forecaster_of(run: Run, devices: DeviceChoice) -> Forecaster:
     if "members" in run.config["task"]:
-        return _combination_of(run, devices)
-    workdir = run.workdir
-    assert workdir is not None
+        weights, runs = _weighted_members(folder), {str(x.workdir): x for x in run.members}
+        members = [_forecaster_of(runs[str(place.shown)], devices) for place in weights]
+        forecaster: Forecaster = Combination(members, list(weights.values()), run)
+    else:
+        forecaster = _network_of(run, run.workdir, devices)
+    errors = folder.read_info().get("errors", {})
+    forecaster._errors = {kind: Errors(**fields) for kind, fields in errors.items()}
+    return forecaster
+
+
+def _network_of(run: Run, workdir: PathLike, devices: DeviceChoice) -> Forecaster:
     recipe = Recipe.from_config(run.config["task"])
     members = run.config.get("members", 1)
     forecaster = Forecaster(
@@ -123,6 +141,13 @@ def has_first_blend(folder: RunFolder) -> bool:
     if info.get("kind") != KIND or "members" in info["config"]["task"]:
         return False
     return Recipe.from_config(info["config"]["task"]).network["model"] == FIRST_BLEND
+
+
+def how_it_was_read(folder: RunFolder) -> dict[str, Any]:
+    """Return what a resumed run must keep, though a new run might choose otherwise."""
+    info = folder.read_info() if folder.holds_run() else {}
+    notes = info["config"]["task"].get("notes") if info.get("kind") == KIND else None
+    return {"freq": notes["freq"], "outliers": notes.get("outliers", "keep")} if notes else {}
 
 
 def check_free(folder: RunFolder) -> None:

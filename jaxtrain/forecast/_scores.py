@@ -8,15 +8,18 @@ import pandas as pd
 
 from jaxtrain._base import InputError
 from jaxtrain.forecast._metrics import METRICS, SCORED_LEVELS, mase_units, measure, seasonal_naive
+from jaxtrain.forecast._outlook import summed
 from jaxtrain.forecast._panel import Origins, Panel
+
+_MIDDLE = SCORED_LEVELS.index(0.5)
 
 
 class Scores(dict[str, Any]):
     """A dict of the overall metrics, which prints as a table. `score` and `test` make one.
 
-    The metrics are `mase`, `smape`, `nd`, `mae`, `mse`, `rmse`, `wql`, `msis`, `coverage` and
-    `pearson`. Besides them it has `seasonal_naive` (the same metrics for that baseline), `season`,
-    `series`, `points` and `mase_undefined` (series left out of MASE and MSIS).
+    The metrics are `mase`, `smape`, `nd`, `mae`, `mse`, `rmse`, `wql`, `msis`, `coverage`,
+    `pearson` and `bias`. Besides them it has `seasonal_naive` (the same metrics for that baseline),
+    `season`, `series`, `points` and `mase_undefined` (series left out of MASE and MSIS).
 
     Attributes:
         per_series: One row a series, with the baseline's columns prefixed by `seasonal_naive_`.
@@ -40,7 +43,8 @@ class Scores(dict[str, Any]):
     def __repr__(self) -> str:
         lines = [f"{'':10}{'model':>12}{'seasonal naive':>16}"]
         lines += [
-            f"{name:10}{self[name]:12.5g}{self['seasonal_naive'][name]:16.5g}" for name in METRICS
+            f"{name:10}{self[name]:12.5g}{self['seasonal_naive'][name]:16.5g}"
+            for name in (*METRICS, "bias")
         ]
         lines.append(
             f"{self['points']} points of {self['series']} series, season {self['season']}."
@@ -54,20 +58,28 @@ class Scores(dict[str, Any]):
 
 
 def score_windows(
-    panel: Panel, origins: Origins, quantiles: np.ndarray, levels: Sequence[float], season: int
+    panel: Panel,
+    origins: Origins,
+    quantiles: np.ndarray,
+    levels: Sequence[float],
+    season: int,
+    mean: np.ndarray | None = None,
+    total: int = 1,
 ) -> Scores:
-    """Score forecasts, shape (origins, horizon, levels), against the values of `panel`."""
-    horizon = quantiles.shape[1]
-    y = panel.ahead(origins, horizon)
-    y[np.isnan(quantiles[..., list(levels).index(0.5)])] = np.nan
+    """Score forecasts, shape (origins, rows, levels), against the values of `panel`.
+
+    Each row is the sum of `total` steps. Without a `mean`, the bias is the median's.
+    """
+    horizon, median = total * quantiles.shape[1], quantiles[..., list(levels).index(0.5)]
+    y = summed(panel.ahead(origins, horizon), total)
+    y[np.isnan(median)] = np.nan
     if np.isnan(y).all():
         raise InputError(f"{panel.name} has no actual value for any step that was forecast.")
-    units = mase_units(panel, origins, season)
+    units = total * mase_units(panel, origins, season)
     indices, series = np.unique(origins.series, return_inverse=True)
-    model = measure(y, quantiles, levels, units, series)
-    naive = measure(
-        y, seasonal_naive(panel, origins, season, horizon), SCORED_LEVELS, units, series
-    )
+    model = measure(y, quantiles, levels, units, series, median if mean is None else mean)
+    baseline = _summed_as_independent(seasonal_naive(panel, origins, season, horizon), total)
+    naive = measure(y, baseline, SCORED_LEVELS, units, series, baseline[..., _MIDDLE])
     points = np.bincount(series, (~np.isnan(y)).sum(1)).astype(int)
     table = pd.DataFrame(
         {"unique_id": [panel.ids[index] for index in indices], "points": points}
@@ -81,3 +93,11 @@ def score_windows(
         "mase_undefined": int(table["mase"].isna().sum()),
     }
     return Scores(model.overall | {"seasonal_naive": naive.overall} | counts, table)
+
+
+def _summed_as_independent(quantiles: np.ndarray, total: int) -> np.ndarray:
+    """Add up normal bands whose errors have nothing to do with each other."""
+    if total == 1:
+        return quantiles
+    median, side = quantiles[..., _MIDDLE, None], np.sign(np.array(SCORED_LEVELS) - 0.5)
+    return summed(median, total) + side * np.sqrt(summed((quantiles - median) ** 2, total))

@@ -15,15 +15,21 @@ from jaxtrain.forecast._scores import Scores, score_windows
 
 
 def score(
-    forecasts: pd.DataFrame, data: Any, *, season: int | None = None, **columns: Any
+    forecasts: pd.DataFrame,
+    data: Any,
+    *,
+    season: int | None = None,
+    total: int | None = None,
+    **columns: Any,
 ) -> Scores:
     """Score a frame like those of `predict` and `backtest`, whatever made it.
 
     Args:
-        forecasts: `unique_id`, `ds` and `forecast`, and optionally `cutoff` and `q0.1` and so on.
-            MSIS needs `q0.025` and `q0.975`.
+        forecasts: `unique_id`, `ds` and `forecast`, and optionally `cutoff`, `mean`, `q0.1` and so
+            on. MSIS needs `q0.025` and `q0.975`.
         data: The whole series, with the history and the actuals.
         season: For MASE and the baseline. By default, from the frequency.
+        total: Each row is the sum of so many steps, and is dated by the last.
         **columns: How to read `data`, as for `train`.
 
     Returns:
@@ -45,18 +51,19 @@ def score(
         raise InputError("The forecasts have no rows.")
     if season is not None:
         check_count("season", season)
+    check_count("total", total := 1 if total is None else total)
     panel = read_panel(data, DataOptions.from_keywords(columns))
-    names = forecasts["unique_id"].astype(str)
-    series = pd.Index(panel.ids).get_indexer(names)
+    ids = forecasts["unique_id"].astype(str)
+    series = pd.Index(panel.ids).get_indexer(ids)
     if (series < 0).any():  # They may have been read from our CSV.
-        series = pd.Index(panel.ids).get_indexer(names.map(unescaped))
+        series = pd.Index(panel.ids).get_indexer(ids.map(unescaped))
     if (series < 0).any():
-        raise InputError(f"{panel.name} has no series {some(names[series < 0].unique())}.")
+        raise InputError(f"{panel.name} has no series {some(ids[series < 0].unique())}.")
     places = _positions(panel, series, forecasts["ds"])
     if "cutoff" in forecasts:
         starts = _positions(panel, series, forecasts["cutoff"]) + 1
     else:
-        starts = pd.Series(places).groupby(series).transform("min").to_numpy()
+        starts = pd.Series(places).groupby(series).transform("min").to_numpy() - (total - 1)
     if ((places < starts) | (starts < 1) | (starts > panel.lengths[series])).any():
         raise InputError(f"Each forecast must start after a point of its series in {panel.name}.")
     if (repeated := pd.MultiIndex.from_arrays([series, starts, places]).duplicated()).any():
@@ -65,15 +72,21 @@ def score(
             f"Series {str(row['unique_id'])!r} has two forecasts for {row['ds']}. Score each "
             "model on its own, and tell the windows of a backtest apart by a `cutoff` column."
         )
+    if ((places - starts + 1) % total).any():
+        raise InputError(
+            f"With total={total}, each row must end a sum of {total} steps from its cutoff."
+        )
     rows, windows = pd.MultiIndex.from_arrays([series, starts]).factorize()
     levels = levels_in(forecasts)
     # Steps after the data can't be scored, and a mistyped year would take all the memory.
     inside = places < panel.lengths[series]
-    steps = (places - starts)[inside]
-    values = np.full((len(windows), steps.max(initial=0) + 1, len(levels)), np.nan)
-    values[rows[inside], steps] = _numbers(forecasts[list(levels.values())])[inside]
+    steps = (places - starts)[inside] // total
+    names = [*levels.values(), "mean" if "mean" in forecasts else "forecast"]
+    values = np.full((len(windows), steps.max(initial=0) + 1, len(names)), np.nan)
+    values[rows[inside], steps] = _numbers(forecasts[names])[inside]
     origins = Origins(*(windows.get_level_values(level).to_numpy() for level in (0, 1)))
-    return score_windows(panel, origins, values, list(levels), season or panel.clock.season)
+    quantiles, mean, season = values[..., :-1], values[..., -1], season or panel.clock.season
+    return score_windows(panel, origins, quantiles, list(levels), season, mean, total)
 
 
 def _positions(panel: Panel, series: np.ndarray, column: pd.Series) -> np.ndarray:

@@ -15,7 +15,7 @@ from series import LINEAR, weekly_sales
 import jaxtrain as jt
 from jaxtrain._base import _limits
 from jaxtrain._text import _unpacking
-from jaxtrain.forecast import _train
+from jaxtrain.forecast import _fitting
 
 pytestmark = pytest.mark.one_python
 
@@ -175,7 +175,7 @@ def test_a_damaged_refit_gives_way_to_the_validated_model(jaxtrain, forecast, lo
 def test_a_refit_that_diverges_gives_way_too(jaxtrain, sales, monkeypatch):
     jaxtrain(f"{TRAIN} --no-refit")
     validated = jaxtrain(PREDICT).out
-    monkeypatch.setattr(_train, "_REFIT_RATE", 1e9)
+    monkeypatch.setattr(_fitting, "_REFIT_RATE", 1e9)
     outcome = jaxtrain(TRAIN)
     assert outcome.status == 0 and "The refit diverged" in outcome.err
     assert jaxtrain(PREDICT).out == validated

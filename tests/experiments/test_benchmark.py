@@ -101,9 +101,11 @@ def test_no_training_sees_a_test_window_and_no_forecast_a_later_value(tmp_path, 
     """Long enough for the default's yearly profile, which is made from the values."""
     forecasts, original = [], Forecaster._quantiles_at
 
-    def spy(*arguments):
-        forecasts.append(original(*arguments).reshape(2, 3, 7, -1))
-        return forecasts[-1].reshape(6, 7, -1)
+    def spy(*arguments, warn=True):
+        found = original(*arguments, warn=warn)
+        if warn:  # Or they are of validation windows.
+            forecasts.append(found.reshape(2, 3, 7, -1))
+        return found
 
     monkeypatch.setattr(Forecaster, "_quantiles_at", spy)
     sales = with_promotions(weekly_sales("ab", days=560))

@@ -133,8 +133,3 @@ def test_a_plot_shows_history_bands_median_and_actuals(plain, tmp_path):
     np.testing.assert_allclose(lines["median"], plain.predict(HISTORY)["forecast"][-7:], rtol=1e-6)
     assert (lines["history"][-1], len(axes.collections)) == (HISTORY["y"].iloc[-1], 3)
     assert (tmp_path / "plots/c.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_a_model_without_paths_says_which_have_them(plain):
-    with pytest.raises(jt.JaxtrainError, match="deepar"):
-        plain.sample(HISTORY)

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from series import LINEAR
 
 import jaxtrain as jt
-from jaxtrain.forecast import _panel, _train, read_panel
+from jaxtrain.forecast import _fitting, _panel, read_panel
 from jaxtrain.forecast._metrics import SCORED_LEVELS, mase_units, seasonal_naive
 from jaxtrain.forecast._panel import Origins
-from jaxtrain.forecast._sources import _sizes
+from jaxtrain.forecast._sources import sizes_of
 from jaxtrain.forecast._windows import movement
 
 SERIES = st.lists(st.just(np.nan) | st.integers(-9, 9).map(lambda x: x / 7), min_size=1, max_size=7)
@@ -53,7 +53,7 @@ def test_a_deviation_is_the_same_to_the_last_bit_so_that_runs_resume():
     rng = np.random.default_rng(0)
     series = rng.normal(size=(6, 20_000))
     series[:3, ::7] = np.nan
-    deviations = _sizes(read_panel(list(series)), np.full(6, 19_000), 1)[2]
+    deviations = sizes_of(read_panel(list(series)), np.full(6, 19_000), 1)[2]
     assert list(deviations) == [x[~np.isnan(x)].std() for x in series[:, :19_000]]
 
 
@@ -67,6 +67,6 @@ def test_very_many_series_are_validated_on_a_sample_unless_the_run_began_with_al
         return jt.forecast.train(series, **options | more).run.config["valid"]["windows"]
 
     assert windows() == 40
-    monkeypatch.setattr(_train, "VALIDATION_WINDOWS", 5)
+    monkeypatch.setattr(_fitting, "VALIDATION_WINDOWS", 5)
     assert windows(resume=True, epochs=3) == 40
     assert windows(overwrite=True) == windows(resume=True, epochs=3) == 20

@@ -6,7 +6,7 @@ import pytest
 from series import DECILES, LINEAR, Linear, split, weekly_sales, with_promotions
 
 import jaxtrain as jt
-from jaxtrain.forecast import _train
+from jaxtrain.forecast import _fitting
 from jaxtrain.forecast._recipe import make_recipe
 from jaxtrain.forecast._train import check_options, read_for_training
 
@@ -81,7 +81,7 @@ def test_an_interrupted_refit_is_not_used_until_it_is_resumed(tmp_path, monkeypa
         return jt.fit(*arguments, kind=kind, on_epoch=on_epoch, **keywords)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(_train, "fit", fit)
+        patch.setattr(_fitting, "fit", fit)
         jt.forecast.train(HISTORY, workdir=tmp_path, **REFITTING)
     unrefitted = jt.forecast.train(HISTORY, **REFITTING | {"refit": False})
     same_forecasts(jt.forecast.load(tmp_path), unrefitted)

@@ -2,7 +2,7 @@
 
 `python tests/released/stored.py NAME` writes the folder NAME beside this file. Add one for each new
 format, and never write an old one again: each stands for what users of that release have on disk.
-After `NAME`, `forecast/days` writes that run alone, which is all that format 2 changed.
+After `NAME`, the names of some of `NEWER` write those alone, which is all that a format changed.
 """
 
 import json
@@ -15,11 +15,14 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pandas as pd
 import regression
+from flax import nnx
 from lines import QUICK, glyph_lines, write_lines
+from pretrained import write_model
 from series import split, weekly_sales, with_promotions
 
 import jaxtrain as jt
@@ -101,8 +104,7 @@ def pool():
 
 
 def write():
-    np.savez("train.npz", **regression.table())
-    np.savez("valid.npz", **regression.table(seed=1))
+    write_rows()
     train_custom(2)[0].save_parameters("parameters.safetensors")
     train_ensemble(1)
 
@@ -121,7 +123,8 @@ def write():
     jt.ocr.train(glyph_lines(600), workdir="ocr", **options)
 
     write_experiments()
-    write_days()
+    for writer in NEWER.values():
+        writer()
 
 
 def write_days():
@@ -135,6 +138,56 @@ def write_days():
     jt.forecast.train(
         "days.parquet", horizon=3, known="promo", workdir="forecast/days", progress=False, **options
     )
+
+
+def write_combination():
+    write_model(Path("chronos"))
+    weekly_sales("ab", days=60).round({"y": 1}).to_csv("sales.csv", index=False)
+    options = {"epochs": 1, "steps_per_epoch": 30, "batch_size": 8, "lr": 0.01, "refit": False}
+    jt.forecast.train(
+        "sales.csv",
+        horizon=3,
+        model="dlinear+chronos-2",
+        model_options={"repository": "chronos"},
+        workdir="forecast/combination",
+        progress=False,
+        **options,
+    )
+    shutil.rmtree("forecast/combination/checkpoints/members/1/tensorboard")  # It has our path.
+
+
+def write_update():
+    """With opening hours, a holiday, and a category that the first run did not have."""
+    times = pd.date_range("2024-06-03", "2024-07-04", freq="h", inclusive="left")
+    times = times[(times.day_of_week < 5) & np.isin(times.hour, [9, 10, 11])]
+    y = np.random.default_rng(0).poisson(5 * times.hour * (times.normalize() != "2024-06-19"))
+    hours = pd.DataFrame({"ds": times, "y": y})
+    hours = pd.concat([hours.assign(unique_id=name, kind=name) for name in "ab"])
+    hours.to_csv("hours.csv", index=False)
+    options = {"epochs": 1, "steps_per_epoch": 4, "lr": 0.05, "refit": False, "progress": False}
+    options["workdir"] = "forecast/update"
+    first = {"horizon": 6, "holidays": "US", "static": "kind", "model_options": {"width": 4}}
+    jt.forecast.train(hours[hours["kind"] == "a"], **first, **options)
+    jt.forecast.train("hours.csv", load="forecast/update", overwrite=True, **options)
+
+
+def train_frozen(epochs):
+    """Its frozen parameters are large enough to be stored apart."""
+    model = regression.linear()
+    model.module.table = nnx.Param(jnp.arange(2**14, dtype=jnp.float32) % 8)
+    model.freeze("table")
+    data = {"train": rows("train", batch_size=16), "valid": rows("valid")}
+    return regression.fit(model, **data, epochs=epochs, devices=1, workdir="frozen", resume=True)
+
+
+def write_frozen():
+    write_rows()
+    train_frozen(1)
+
+
+def write_rows():
+    np.savez("train.npz", **regression.table())
+    np.savez("valid.npz", **regression.table(seed=1))
 
 
 def write_experiments():
@@ -174,6 +227,12 @@ def forecast_of(name, history, future):
     )
 
 
+def plans_of(name, history):
+    forecaster = jt.forecast.load(f"forecast/{name}")
+    totals = forecaster.predict(history, mean=True, total=3)[["mean", "q0.9"]]
+    return forecast_of(name, history, None) | {"totals": totals.to_dict("list")}
+
+
 def read_recognizer():
     recognizer = jt.ocr.load("ocr")
     return [recognizer.predict("lines", ngram=order) for order in (0, 3)]
@@ -194,12 +253,21 @@ def read_experiments():
     }
 
 
+NEWER = {
+    "forecast/days": write_days,
+    "forecast/combination": write_combination,
+    "forecast/update": write_update,
+    "frozen": write_frozen,
+}
 READERS = {
     "custom": read_custom,
     "ensemble": read_ensemble,
     "ocr": read_recognizer,
     "experiments": read_experiments,
     "forecast/days": lambda: forecast_of("days", "days.parquet", "next-days.parquet"),
+    "forecast/combination": lambda: plans_of("combination", "sales.csv"),
+    "forecast/update": lambda: plans_of("update", "hours.csv"),
+    "frozen": lambda: train_frozen(2).history,
 } | {f"forecast/{name}": lambda name=name: read_forecaster(name) for name in FORECASTERS}
 
 
@@ -208,14 +276,13 @@ def main():
     socket.gethostname = lambda: "host"
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        only_days = sys.argv[2:] == ["forecast/days"]
-        write_days() if only_days else write()
+        chosen = sys.argv[2:]
+        for writer in [NEWER[name] for name in chosen] or [write]:
+            writer()
         shutil.copytree(scratch, folder, dirs_exist_ok=True)  # Reading also resumes.
-        for note in folder.rglob("commit_success.txt"):
+        for note in (*folder.rglob("commit_success.txt"), *folder.rglob("run.json")):
             note.write_text(note.read_text().replace(f"{scratch}/", ""))
-        results = {
-            name: plain(READERS[name]()) for name in (sys.argv[2:] if only_days else READERS)
-        }
+        results = {name: plain(READERS[name]()) for name in chosen or READERS}
     lines = (f"{json.dumps(name)}: {json.dumps(found)}" for name, found in results.items())
     (folder / "results.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

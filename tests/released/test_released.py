@@ -73,8 +73,10 @@ def test_a_default_forecaster_of_format_1_trains_on_as_it_was_and_stays_readable
     assert json.loads((folder / "forecast/blend/run.json").read_text())["format"] == 1
 
 
-def test_a_run_that_format_1_could_not_read_says_that_it_is_format_2():
-    assert json.loads((HERE / "format-2/forecast/days/run.json").read_text())["format"] == 2
+@pytest.mark.parametrize("name", stored.NEWER)
+def test_a_run_that_an_earlier_format_could_not_hold_says_which_it_is(name):
+    (file,) = HERE.glob(f"format-*/{name}/run.json")
+    assert file.is_relative_to(HERE / f"format-{json.loads(file.read_text())['format']}")
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from jaxtrain.forecast import (
     SCORED_LEVELS,
     DataOptions,
     Panel,
+    Request,
     check_options,
     origins_of,
     read_for_training,
@@ -107,8 +108,8 @@ class ForecastModel(RunModel):
     def fit(self, dataset: Series, *, workdir: Path, reweighter: Any = None, **more: Any) -> None:
         check_dataset(dataset, Series, "series")
         given = self.options | dataset.columns | more
-        panel = read_for_training(dataset.data, check_options(given, workdir))
-        panel, implied = dataset.training(panel, given["horizon"])
+        panel = read_for_training(dataset.data, chosen := check_options(given, workdir), workdir)
+        panel, implied = dataset.training(panel, chosen.horizon)
         options = check_options(implied | given, workdir)
         self.forecaster = train_on(panel, options, workdir, weights_from(reweighter))
         self._run = self.forecaster.run
@@ -121,7 +122,9 @@ class ForecastModel(RunModel):
         panel = self.forecaster._read(dataset.data, dataset.columns)
         origins = origins_of(panel, dataset.cutoffs(panel, self.forecaster.horizon))
         warn_of_absent(panel, origins.series)
-        return dataset.tested(panel, self.forecaster._rolling(panel, origins, [*SCORED_LEVELS]))
+        return dataset.tested(
+            panel, self.forecaster._rolling(panel, origins, Request(SCORED_LEVELS))
+        )
 
     def load(self, folder: Path) -> None:
         self.forecaster = forecast.load(folder)

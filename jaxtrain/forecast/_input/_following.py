@@ -46,6 +46,8 @@ def read_following(
             f"{records.name} has nothing after the end of {history.name}. Series "
             f"{history.ids[first[0]]!r}, for one, should go on from {expected}."
         )
+    if want == "known":  # Its values then tell which steps have a row.
+        records = dataclasses.replace(records, values=np.zeros(len(positions)))
     panel = to_panel(records.take(later), positions[later], clock, loaded.options)
     return dataclasses.replace(panel, static=history.static, schema=history.schema)
 

@@ -37,6 +37,11 @@ class DataOptions(Options):
     duplicates: str | None = option(
         None, "How to combine rows with the same series and time.", choices=("sum", "mean", "last")
     )
+    outliers: str | None = option(
+        None,
+        "Read wild values as missing, or keep them.  [default: mask]",
+        choices=("mask", "keep"),
+    )
     decimal: str | None = option(None, "The decimal mark.", choices=(".", ","))
     date_format: str | None = option(
         None,
@@ -49,7 +54,7 @@ class DataOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("id", "target", *COVARIATE_ROLES, "categorical"):
-            object.__setattr__(self, name, _names(getattr(self, name)))
+            object.__setattr__(self, name, names_in(getattr(self, name)))
         if self.time is not None:
             object.__setattr__(self, "time", str(self.time))
         if self.freq is not None:
@@ -73,7 +78,7 @@ class DataOptions(Options):
         return (*self.known, *self.past, *self.static)
 
 
-def _names(value: object) -> tuple[str, ...]:
+def names_in(value: object) -> tuple[str, ...]:
     if value is None:
         return ()
     several = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]

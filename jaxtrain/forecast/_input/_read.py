@@ -58,8 +58,9 @@ def read_panel(
     else:
         positions = locate(records, clock, ticks_for(clock.step, records.times))
     panel = to_panel(records, positions, clock, loaded.options)
-    spacing = {"freq": clock.freq, "step": None if clock.dated else clock.step.count}
-    return _set_apart(dataclasses.replace(panel, schema=loaded.schema | spacing), groups)
+    more: dict[str, Any] = {"freq": clock.freq, "step": None if clock.dated else clock.step.count}
+    more["outliers"] = options.outliers or remembered.get("outliers", "mask")
+    return _set_apart(dataclasses.replace(panel, schema=loaded.schema | more), groups)
 
 
 def _set_apart(panel: Panel, groups: Sequence[str]) -> Panel:

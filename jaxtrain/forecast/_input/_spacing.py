@@ -10,6 +10,7 @@ import pandas as pd
 
 from jaxtrain._base import InputError
 from jaxtrain._tables import Times
+from jaxtrain.forecast import _opening_hours
 from jaxtrain.forecast._clock import Clock
 from jaxtrain.forecast._frequency import (
     BUSINESS_DAILY,
@@ -100,8 +101,12 @@ def times_from_starts(
 
 def _dated_step(name: str, gaps: _Gaps, earlier: Frequency | None) -> Frequency:
     step = _infer(gaps)
+    if earlier and earlier.has_opening_hours and (step is None or step.span == earlier.span):
+        return earlier
     if step and (earlier is None or earlier.rule):
         step = _rule_for(gaps) or step
+    if step and earlier is None:
+        step = _with_opening_hours(step, gaps.times) or step
     if earlier is None or step == earlier:
         if step is None:
             raise InputError(f"{name}: no series has two times to show the step. Give --freq.")
@@ -172,6 +177,16 @@ def _rule_for(gaps: _Gaps) -> Frequency | None:
             if gaps.share(gaps.in_steps(step) == 1) > 0.75 and step.count in (1, 3, 6, 12):
                 return step
     return None
+
+
+def _with_opening_hours(step: Frequency, times: Times) -> Frequency | None:
+    """Times of the week that the data never has are not steps."""
+    repeats_an_hour = len(np.unique(times.wall)) < len(times.wall)  # As the clocks go back.
+    if step.unit not in ("tick", "day") or repeats_an_hour:
+        return None
+    if (found := _opening_hours.find_times(times.wall, step.span)) is None:
+        return None
+    return Frequency("rule", rule=f"{step} {_opening_hours.text_of(found, step.span)}")
 
 
 def _commonest(gaps: _Gaps, unit: Unit, rule: str = "") -> Frequency:

@@ -1,0 +1,230 @@
+"""Public holidays: as known covariates, and as an effect that is measured around any network.
+
+A holiday comes once a year, which is too seldom for a network to learn much of it. So its effect is
+measured against the same time of the weeks around it, taken out of the history, and put back into
+the forecast, as seasonal adjustment does.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jaxtrain._base import InputError, suggest
+from jaxtrain.forecast._frequency import DAY, MINUTE
+from jaxtrain.forecast._panel import Covariate, Origins, Panel
+
+COLUMN = "(holiday)"
+_DAYS_AROUND = (2, -2, 1, -1, 0)  # Where two holidays claim a day, the later of these has it.
+_WEEKS = (1, 2, 3)
+# Each effect is of what those before it have left.
+_EFFECTS = (
+    ("day", "weekend"),
+    ("day", "weekend", "minute"),
+    ("name", "day"),
+    ("name", "day", "weekend"),
+    ("name", "day", "minute"),
+)
+
+Effects = list[dict[str, float]]
+"""JSON data: for each of `_EFFECTS`, the effect that all series share, by its key."""
+
+
+def checked_code(code: str) -> str:
+    """Return a country (`US`), a subdivision (`US-CA`) or a market (`NYSE`), spelt properly."""
+    import holidays
+
+    place, _, part = str(code).strip().replace("_", "-").partition("-")
+    known = holidays.list_supported_countries() | holidays.list_supported_financial()
+    if (place := place.upper()) not in known:
+        raise InputError(
+            f"There are no holidays for {code!r}.{suggest(place, known)} Give an ISO country code "
+            "such as US or DE, a subdivision such as US-CA, or a market such as NYSE."
+        )
+    parts = {name.upper(): name for name in known[place]}
+    if part and part.upper() not in parts:
+        raise InputError(
+            f"{place} has no subdivision {part!r}. It has {', '.join(parts) or 'none'}."
+        )
+    return f"{place}-{parts[part.upper()]}" if part else place
+
+
+def has_daily_steps(panel: Panel) -> bool:
+    """Whether the steps are days or parts of them, so that a holiday's own effect shows."""
+    return _steps_in_a_week(panel) > 1
+
+
+def with_holidays(panel: Panel, code: str) -> Panel:
+    """Add the known covariate: how many holidays a step has, or has right beside it."""
+    if not panel.clock.dated:
+        raise InputError(f"{panel.name} has no dates, and --holidays needs them. Give --time.")
+    series, positions = _points(panel)
+    starts, stops = (_wall_ticks(panel, series, positions + step) // DAY for step in (0, 1))
+    if has_daily_steps(panel):
+        labels = _labels(code, starts)
+        column = 0.25 ** np.abs(labels["day"].to_numpy(float))
+    else:
+        if panel.clock.step.unit == "month":  # A date anywhere in a month stands for that month.
+            starts, stops = (
+                x.astype("M8[D]").astype("M8[M]").astype("M8[D]") for x in (starts, stops)
+            )
+        days = np.array(sorted(_names(code, np.append(starts, stops).astype(int))))
+        column = np.diff(days.searchsorted(np.array([starts, stops]).astype(int)), axis=0)[0]
+    known = panel.known | {COLUMN: Covariate(np.nan_to_num(column.astype(float)))}
+    return dataclasses.replace(panel, known=known)
+
+
+def learn_effects(panel: Panel, code: str, *, relative: bool) -> Effects:
+    days = _Days.of(panel, code, relative=relative)
+    terms = days.terms(panel.lengths)
+    return [_estimate(terms, _keys(days.labels, fields)) for fields in _EFFECTS]
+
+
+class Adjusted(NamedTuple):
+    """A panel without its holidays' effects. `factors` and `shifts` bring them back."""
+
+    panel: Panel
+    factors: np.ndarray  # One for each point.
+    shifts: np.ndarray
+
+    def restored(self, values: np.ndarray, origins: Origins) -> np.ndarray:
+        """`values` has shape (windows, horizon, ...)."""
+        starts = self.panel.offsets[origins.series] + origins.positions
+        places = starts[:, None, None] + np.arange(values.shape[1])[:, None]
+        return values * self.factors[places] + self.shifts[places]
+
+
+def adjusted(
+    panel: Panel, seen: np.ndarray, code: str, shared: Effects, *, relative: bool
+) -> Adjusted:
+    """Add to the shared effects what each series shows of its own, in its first `seen` points."""
+    days = _Days.of(panel, code, relative=relative)
+    terms, effects = days.terms(seen), np.zeros(len(days.labels))
+    for fields, table in zip(_EFFECTS, shared, strict=True):
+        effects += _keys(days.labels, fields).map(table).fillna(0).to_numpy(float)
+    terms["excess"] -= effects * terms["scale"]
+    for fields in _EFFECTS:
+        keys = _keys(days.labels, ("series", *fields))
+        effects += keys.map(_estimate(terms, keys)).to_numpy(float)
+    values = panel.values.copy()
+    factors, shifts = np.ones(len(values)), np.zeros(len(values))
+    if relative:
+        factors[days.places] += (effects := np.maximum(effects, -1))
+        # Only earlier weeks are used, so that no later value reaches a forecast.
+        usual = days.usual(panel.lengths, [-week for week in _WEEKS])[days.places]
+        values[days.places] = np.maximum(values[days.places] - effects * usual, 0)
+    else:
+        shifts[days.places] = effects * days.sizes(seen)[days.labels["series"]]
+        values -= shifts
+    return Adjusted(dataclasses.replace(panel, values=values), factors, shifts)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Days:
+    """The points of a panel that lie on or around a holiday."""
+
+    panel: Panel
+    places: np.ndarray
+    labels: pd.DataFrame
+    relative: bool  # Whether an effect is a share of the usual value, or an amount.
+
+    @classmethod
+    def of(cls, panel: Panel, code: str, *, relative: bool) -> "_Days":
+        series, positions = _points(panel)
+        days, ticks = np.divmod(_wall_ticks(panel, series, positions), DAY)
+        labels = _labels(code, days)
+        labels = labels.assign(series=series, minute=ticks // MINUTE, weekend=(days + 3) % 7 > 4)
+        places = np.flatnonzero(labels["name"].notna())
+        return cls(panel, places, labels.iloc[places].reset_index(drop=True), relative)
+
+    def usual(self, seen: np.ndarray, weeks: list[int]) -> np.ndarray:
+        """Return each point's mean over the ordinary points that are so many weeks from it."""
+        (series, positions), week = _points(self.panel), _steps_in_a_week(self.panel)
+        ordinary = np.where(positions < seen[series], self.panel.values, np.nan)
+        ordinary[self.places] = np.nan
+
+        def others() -> Iterator[np.ndarray]:
+            for lag in week * np.array(weeks):
+                inside = (positions + lag >= 0) & (positions + lag < seen[series])
+                yield np.where(inside, np.roll(ordinary, -lag), np.nan)
+
+        return pd.DataFrame(dict(enumerate(others()))).mean(axis=1).to_numpy()
+
+    def sizes(self, seen: np.ndarray) -> np.ndarray:
+        """Return each series' own unit, so that large ones don't outvote the rest."""
+        series, positions = _points(self.panel)
+        values = pd.Series(np.where(positions < seen[series], self.panel.values, np.nan))
+        sizes = values.groupby(series).agg("mean" if self.relative else "std")
+        return np.nan_to_num(sizes.reindex(range(len(self.panel))).to_numpy())
+
+    def terms(self, seen: np.ndarray) -> pd.DataFrame:
+        """For each of these points: its excess, the variance of that by chance, and its scale."""
+        series, positions = _points(self.panel)
+        sizes = self.sizes(seen)
+        sizes = np.where(sizes > 0, sizes, np.nan)[series]
+        usual = self.usual(seen, [sign * week for week in _WEEKS for sign in (-1, 1)])
+        excess = np.where(positions < seen[series], (self.panel.values - usual) / sizes, np.nan)
+        squares = excess**2
+        squares[self.places] = np.nan
+        variance = pd.Series(squares).groupby(series).transform("mean").to_numpy()
+        scale = usual / sizes if self.relative else np.ones(len(usual))
+        terms = pd.DataFrame({"excess": excess, "variance": variance, "scale": scale})
+        terms = terms.iloc[self.places].reset_index(drop=True)
+        return terms.where(terms.notna().all(axis=1), 0, axis=0)
+
+
+def _estimate(terms: pd.DataFrame, keys: pd.Series) -> dict[str, float]:
+    """Return the effect for each key, and take it out of `terms`.
+
+    One that stands clear of chance counts in full, as when a shop is shut, and a faint one hardly.
+    """
+    sums = terms.groupby(keys).sum()
+    evidence = (sums["excess"] ** 2 / (sums["variance"] + 1e-12)) ** 2
+    effects = (sums["excess"] / sums["scale"].where(sums["scale"] > 0)).fillna(0)
+    effects *= evidence / (evidence + 2**4)  # It counts half at two standard errors.
+    terms["excess"] -= keys.map(effects).astype(float) * terms["scale"]
+    return effects.round(5).to_dict()
+
+
+def _keys(labels: pd.DataFrame, fields: tuple[str, ...]) -> pd.Series:
+    first, *rest = (labels[field].astype(str) for field in fields)
+    return first.str.cat(rest, sep="|")
+
+
+def _labels(code: str, days: np.ndarray) -> pd.DataFrame:
+    """Return, for days since 1970, the `name` of any holiday nearby, and the `day` from it."""
+    names = _names(code, days)
+    near = {day + gap: (name, gap) for gap in _DAYS_AROUND for day, name in names.items()}
+    table = pd.DataFrame(list(near.values()), list(near), ["name", "day"]).astype({"day": float})
+    return table.reindex(days).reset_index(drop=True)
+
+
+def _names(code: str, days: np.ndarray) -> dict[int, str]:
+    import holidays
+
+    place, _, part = code.partition("-")
+    first, last = np.array([days.min() - 7, days.max() + 7], "M8[D]").astype("M8[Y]").astype(int)
+    kind, years = getattr(holidays, place), range(max(1970 + first, 1), min(1971 + last, 9999))
+    # The names are keys of what a run stores, so they must not follow the machine's language.
+    found = kind(subdiv=part or None, years=years, language=kind().default_language)
+    return {int(np.datetime64(date, "D").astype(int)): found[date] for date in sorted(found)}
+
+
+def _points(panel: Panel) -> Origins:
+    series = np.repeat(np.arange(len(panel)), panel.lengths)
+    return Origins(series, np.arange(len(series)) - panel.offsets[series])
+
+
+def _wall_ticks(panel: Panel, series: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    return panel.clock.times(series, positions).tz_localize(None).as_unit("us").asi8
+
+
+def _steps_in_a_week(panel: Panel) -> int:
+    """Return 0 if a week is not a whole number of them."""
+    step = panel.clock.step
+    if step.unit in ("number", "month") or step.seconds > 86_400:
+        return 0
+    week = np.diff(step.to_axis(np.array([0, 7 * DAY])))[0]
+    return 0 if week % step.span else int(week // step.span)

@@ -1,0 +1,38 @@
+import io
+
+import pandas as pd
+import pytest
+from series import split, weekly_sales
+
+pytestmark = pytest.mark.one_python
+
+QUICK = "--epochs 2 --steps-per-epoch 5 --devices 1 --no-progress"
+
+
+def table(outcome):
+    assert outcome.status == 0, outcome.err
+    return pd.read_csv(io.StringIO(outcome.out))
+
+
+def test_a_planners_week(jaxtrain):
+    sales = weekly_sales()
+    sales.loc[100, "y"] = 99_999
+    history, actuals = split(sales, 7)
+    for name, frame in {"all": sales, "sales": history, "week": actuals}.items():
+        frame.to_csv(f"{name}.csv", index=False)
+    settings = f"--horizon 7 --model series:Linear --context 14 --holidays US {QUICK}"
+    trained = jaxtrain(f"forecast train sales.csv --out run {settings}")
+    assert trained.status == 0 and "99999 in 'a' at 2024-04-10" in trained.err
+
+    totals = table(jaxtrain("forecast predict run sales.csv --total 7 --mean"))
+    scores = jaxtrain("forecast test run sales.csv week.csv --total 7 --json").json
+    assert scores["bias"] == pytest.approx(totals["mean"].sum() / actuals["y"].sum() - 1, abs=1e-5)
+
+    assert jaxtrain(f"forecast train all.csv --load run --out run --overwrite {QUICK}").status == 0
+    assert table(jaxtrain("forecast predict run all.csv --total 7"))["ds"][0] == "2024-05-06"
+    refused = jaxtrain("forecast train all.csv --load run --out other --horizon 8")
+    assert refused.status == 2 and "horizon is 8" in refused.err
+
+    line = f"forecast backtest all.csv --load run --windows 2 --total 7 --mean {QUICK}"
+    frame = table(jaxtrain(line))
+    assert len(frame) == 6 and "mean" in frame

@@ -1,0 +1,112 @@
+"""Opening hours, futures that skip a day, and holidays."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from dateutil.easter import easter
+from series import LINEAR, QUICK, split, weekly_sales, with_promotions
+
+import jaxtrain as jt
+from jaxtrain.forecast import read_panel
+
+NAIVE = QUICK | {"model": "seasonal-naive", "epochs": 1}
+
+
+def open_at(freq, keep, weeks=4):
+    """A frame that ends on a Sunday, whose values tell the time of day."""
+    times = pd.date_range(
+        pd.Timestamp("2024-04-01") - pd.Timedelta(weeks=weeks), "2024-04-01", freq=freq
+    )
+    times = times[:-1][keep(times[:-1])]
+    return pd.DataFrame({"ds": times, "y": 100 + times.hour + times.minute / 100})
+
+
+def office(t):
+    return (t.day_of_week < 5) & (t.hour >= 8) & (t.hour <= 17) & (t.hour != 12)
+
+
+def exchange(t):
+    return (t.day_of_week < 5) & (t.hour + t.minute / 60 >= 9.5) & (t.hour < 16)
+
+
+def shop(t):
+    return (t.hour >= 10) & (t.hour < np.array([18] * 5 + [13, 0])[t.day_of_week])
+
+
+@pytest.mark.parametrize(
+    ("freq", "keep", "name", "season"),
+    [
+        ("h", office, "h Mon-Fri 08:00-11:00 13:00-17:00", 9),
+        ("30min", exchange, "30min Mon-Fri 09:30-15:30", 13),
+        ("h", shop, "h Mon-Fri 10:00-17:00, Sat 10:00-12:00", 43),
+        ("h", lambda t: t.hour >= 6, "h Mon-Sun 06:00-23:00", 18),
+        ("D", lambda t: t.day_of_week < 6, "D Mon-Sat", 6),
+    ],
+)
+def test_times_that_the_data_never_has_are_not_steps(freq, keep, name, season):
+    frame = open_at(freq, keep)
+    panel = read_panel(frame)
+    assert (panel.clock.freq, panel.clock.season) == (name, season)
+    assert len(panel.values) == len(frame)
+
+
+def test_random_gaps_are_not_closing_times():
+    rng = np.random.default_rng(0)
+    assert read_panel(open_at("h", lambda t: rng.random(len(t)) < 0.5)).clock.freq == "h"
+
+
+def test_a_forecast_goes_on_at_the_next_opening_even_from_one_day(tmp_path):
+    frame = open_at("30min", exchange)
+    jt.forecast.train(frame, horizon=2, workdir=tmp_path, **NAIVE)
+    forecast = jt.forecast.load(tmp_path).predict(frame[-13:])
+    assert forecast["ds"].astype(str).tolist() == ["2024-04-01 09:30:00", "2024-04-01 10:00:00"]
+    np.testing.assert_allclose(forecast["forecast"], [109.3, 110], rtol=1e-5)
+
+
+@pytest.mark.parametrize("known", ["promo", None])
+def test_a_future_that_skips_a_day_says_which_steps_are_wanted(known):
+    history, ahead = split(with_promotions(weekly_sales()), 8)
+    forecaster = jt.forecast.train(history, known=known, **LINEAR)
+    future = ahead[ahead["ds"] != "2024-04-28"].drop(columns="y")
+    forecast = forecaster.predict(history, future=future)
+    assert forecast["ds"].tolist() == future["ds"].tolist()
+    usual = forecaster.predict(history, future=ahead.drop(columns="y"))
+    before = [x[x["ds"] < "2024-04-28"]["forecast"] for x in (forecast, usual)]
+    np.testing.assert_allclose(*before, rtol=0.2 if known else 1e-6)
+    assert np.isfinite(forecast["q0.9"]).all()
+
+
+@pytest.mark.parametrize("model", ["seasonal-naive", "series:Linear"])
+def test_a_shop_that_shuts_on_ascension_day_is_forecast_as_shut(model, tmp_path):
+    days = pd.date_range("2021-01-01", "2024-05-16")
+    shut = [pd.Timestamp(easter(year)) + pd.Timedelta(days=39) for year in range(2021, 2025)]
+    noise = np.random.default_rng(0).normal(100, 2, len(days))
+    sales = pd.DataFrame({"ds": days, "y": np.where(days.isin(shut), 0, noise)})
+    options = LINEAR | {"model": model, "holidays": "de", "workdir": tmp_path}
+    jt.forecast.train(sales[:-14], **options)
+    forecaster = jt.forecast.load(tmp_path)
+    forecast = forecaster.backtest(sales, windows=2).set_index("ds")["forecast"]
+    assert forecast.pop("2024-05-09") < 3
+    np.testing.assert_allclose(forecast, 100, rtol=0.15)  # And so is the Thursday after it.
+
+
+@pytest.mark.parametrize(
+    ("data", "code", "message"),
+    [
+        (weekly_sales(), "Narnia", "no holidays for 'Narnia'"),
+        (weekly_sales(), "DE-XX", "DE has no subdivision 'XX'. It has BB, BE"),
+        (np.arange(100.0), "US", "has no dates"),
+    ],
+)
+def test_holidays_that_cant_be_had_are_refused(data, code, message):
+    with pytest.raises(ValueError, match=message):
+        jt.forecast.train(data, holidays=code, **LINEAR)
+
+
+def test_months_have_their_holidays_as_a_covariate():
+    months = pd.date_range("2010-01-01", "2024-12-01", freq="MS")
+    has_easter = np.array([easter(x.year).month == x.month for x in months])
+    sales = pd.DataFrame({"ds": months, "y": 100.0 + 10 * has_easter})
+    forecaster = jt.forecast.train(sales, holidays="NYSE", **LINEAR)
+    assert list(forecaster._recipe.encodings["known"]) == ["(holiday)"]
+    assert forecaster.predict(sales)["ds"].iloc[0] == pd.Timestamp("2025-01-01")

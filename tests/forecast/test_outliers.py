@@ -1,0 +1,82 @@
+import numpy as np
+import pandas as pd
+import pytest
+from series import LINEAR, weekly_sales
+
+import jaxtrain as jt
+from jaxtrain.forecast import read_panel
+from jaxtrain.forecast._input._options import DataOptions
+from jaxtrain.forecast._outliers import without_wild_values
+
+SALES = weekly_sales()
+NOISE = np.random.default_rng(0).normal(100, 3, 800)
+
+
+@pytest.fixture(scope="module")
+def forecaster():
+    return jt.forecast.train(SALES, **LINEAR | {"epochs": 10, "lr": 0.03})
+
+
+def with_values(values, changes):
+    values = np.array(values, float)
+    values[list(changes)] = list(changes.values())
+    return values
+
+
+def masked(values, **known):
+    frame = pd.DataFrame({"ds": pd.date_range("2020-01-01", periods=len(values)), "y": values})
+    panel = read_panel(frame.assign(**known), DataOptions(known=tuple(known)))
+    return np.flatnonzero(np.isnan(without_wild_values(panel, 7).values)).tolist()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{797: 1e6}, {799: 1000}, {0: -9999}, {5: 1e4, 333: 99_999, 790: -999}, {400: 5e3, 401: 5e3}],
+)
+def test_wild_values_are_found_wherever_they_are(changes):
+    assert masked(with_values(NOISE, changes)) == list(changes)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        pytest.param(with_values(NOISE, {797: 2000, 798: 2010, 799: 1990}), id="a new level"),
+        pytest.param(with_values(NOISE, {358: 2000, 724: 2200}), id="a yearly peak"),
+        pytest.param(NOISE + 3000 * 0.6 ** np.abs(np.arange(800) - 500.0), id="a flood"),
+        pytest.param(with_values(np.zeros(800), {30: 1, 410: 2, 795: 40}), id="a rare sale"),
+        pytest.param(with_values(NOISE, {358: 0, 724: 0}), id="shut at Christmas"),
+        pytest.param(1.02 ** np.arange(800), id="growth"),
+    ],
+)
+def test_what_really_happens_is_not_wild(values):
+    assert masked(values) == []
+
+
+def test_a_peak_that_a_known_covariate_explains_is_not_wild():
+    values = with_values(NOISE, {300: 2000})
+    assert masked(values, promo=1.0 * (np.arange(800) == 300)) == []
+    assert masked(values, promo=1.0 * (np.arange(800) == 200)) == [300]
+
+
+def test_a_late_typing_error_is_named_and_hardly_moves_the_forecast(forecaster, caplog):
+    dirty = SALES.assign(y=with_values(SALES["y"], {117: 1e6}))
+    found = forecaster.predict(dirty)["forecast"]
+    assert "1000000 in 'a' at 2024-04-27" in caplog.text
+    np.testing.assert_allclose(found, forecaster.predict(SALES)["forecast"], rtol=0.01)
+    assert forecaster.predict(dirty, outliers="keep")["forecast"].abs().max() > 1000
+
+
+def test_training_reads_a_wild_value_as_missing(caplog):
+    dirty, gap = (SALES.assign(y=with_values(SALES["y"], {20: x})) for x in (1e6, np.nan))
+    one, other = (jt.forecast.train(data, **LINEAR) for data in (dirty, gap))
+    assert caplog.text.count("wild value") == 1
+    pd.testing.assert_frame_equal(one.predict(SALES), other.predict(SALES))
+
+
+def test_a_backtest_judges_a_value_only_by_what_came_before_the_cutoff(forecaster):
+    """The first high value looks wild, until the next ones show that the level has changed."""
+    spike = SALES.assign(y=with_values(SALES["y"], {112: 5000}))
+    level = SALES.assign(y=with_values(SALES["y"], dict.fromkeys(range(112, 120), 5000)))
+    one, other = (forecaster.backtest(data, windows=1) for data in (spike, level))
+    pd.testing.assert_series_equal(one["forecast"], other["forecast"])
+    assert other["y"][0] == 5000

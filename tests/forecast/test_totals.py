@@ -1,0 +1,126 @@
+"""Means, totals, sample paths and new items' bands."""
+
+from statistics import NormalDist
+
+import numpy as np
+import pandas as pd
+import pytest
+from series import LINEAR, split, weekly_sales
+
+import jaxtrain as jt
+from jaxtrain.forecast._totals import GRID, Errors, learn_errors
+
+HISTORY, ACTUALS = split(weekly_sales(), 7)
+SCORES = np.array([NormalDist().inv_cdf(level) for level in GRID])
+Z = NormalDist().inv_cdf(0.9)
+
+
+@pytest.fixture(scope="module")
+def forecaster(tmp_path_factory):
+    return jt.forecast.train(HISTORY, workdir=tmp_path_factory.mktemp("run"), **LINEAR)
+
+
+def test_the_mean_of_a_skewed_forecast_is_not_its_median():
+    assert Errors().mean(np.exp(SCORES / 2)) == pytest.approx(np.exp(1 / 8), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("errors", "deviations", "of_the_sum"),
+    [
+        pytest.param(lambda x: x, np.ones(8), 8**0.5, id="independent"),
+        pytest.param(lambda x: x.cumsum(1), np.arange(1, 9) ** 0.5, 204**0.5, id="a random walk"),
+        pytest.param(lambda x: x[:, :1].repeat(8, 1), np.ones(8), 8, id="all alike"),
+    ],
+)
+def test_a_totals_band_follows_how_errors_went_together(errors, deviations, of_the_sum):
+    actuals = 100 + errors(np.random.default_rng(0).normal(size=(2000, 8)))
+    forecasts = np.broadcast_to(100 + deviations[:, None] * SCORES, (2000, 8, len(GRID)))
+    learnt = learn_errors(forecasts, actuals, 2000, "other")
+    band = learnt.totals(forecasts[:1], 8, [0.1, 0.5, 0.9], seed=0)[0, 0] - 800
+    np.testing.assert_allclose(band, [-Z * of_the_sum, 0, Z * of_the_sum], rtol=0.07, atol=0.1)
+    paths = learnt.paths(forecasts[0], np.random.default_rng(1), 4000)
+    assert paths.sum(1).std() == pytest.approx(of_the_sum, rel=0.1)
+
+
+def test_means_and_totals_of_intermittent_demand_are_right_though_its_median_is_zero():
+    rng = np.random.default_rng(0)
+    demand = (rng.random((134, 300)) < 0.2) * (1 + rng.poisson(2, (134, 300)))
+    history, actuals = demand[:-14], demand[-14:]
+    options = LINEAR | {"horizon": 14, "epochs": 10, "steps_per_epoch": 30, "batch_size": 64}
+    trained = jt.forecast.train(history, **options | {"lr": 0.01})
+    steps = trained.predict(history, mean=True)
+    assert steps["forecast"].mean() < 0.2 and steps["mean"].mean() == pytest.approx(0.6, rel=0.1)
+    scores = trained.test(history, actuals, total=14)
+    assert scores["bias"] == pytest.approx(steps["mean"].sum() / actuals.sum() - 1)
+    assert 0.72 < scores["coverage"] < 0.88 and scores["points"] == 300
+
+
+def test_a_total_is_dated_by_its_last_step_and_its_mean_is_the_sum(forecaster, caplog):
+    steps, totals = (forecaster.predict(HISTORY, mean=True, total=n) for n in (None, 3))
+    assert list(totals.columns) == list(steps.columns)
+    assert totals["ds"].dt.strftime("%m-%d").tolist() == ["04-25", "04-28"] * 3
+    sums = steps["mean"].to_numpy().reshape(3, 7)[:, :6].reshape(6, 3).sum(1)
+    np.testing.assert_allclose(totals["mean"], sums)
+    assert "The last 1 of the 7 steps" in caplog.text
+
+
+def test_a_loaded_run_gives_the_same_totals(forecaster):
+    loaded = jt.forecast.load(forecaster.run.workdir)
+    pd.testing.assert_frame_equal(*(x.predict(HISTORY, total=7) for x in (loaded, forecaster)))
+
+
+@pytest.mark.parametrize(("total", "message"), [(8, "horizon is only 7"), (0, "total")])
+def test_a_total_must_fit_in_the_horizon(forecaster, total, message):
+    with pytest.raises(ValueError, match=message):
+        forecaster.predict(HISTORY, total=total)
+
+
+def test_a_backtests_totals_have_the_actual_sums(forecaster):
+    sales = pd.concat([HISTORY, ACTUALS])
+    frame = forecaster.backtest(sales, windows=1, total=7, mean=True)
+    np.testing.assert_allclose(frame["y"], ACTUALS.groupby("unique_id")["y"].sum())
+    tested = forecaster.test(HISTORY, ACTUALS, total=7)
+    scores = jt.forecast.score(frame, sales, total=7)
+    assert (scores["wql"], scores["bias"]) == pytest.approx((tested["wql"], tested["bias"]))
+
+
+def test_the_quantile_heads_paths_have_its_quantiles(forecaster):
+    paths = forecaster.sample(HISTORY, 2000).filter(like="path").to_numpy()
+    bands = forecaster.predict(HISTORY)
+    for column, share in {"q0.1": 0.1, "forecast": 0.5, "q0.9": 0.9}.items():
+        assert (paths < bands[[column]].to_numpy()).mean() == pytest.approx(share, abs=0.02)
+
+
+def test_new_items_borrow_a_band_and_a_long_constant_does_not(forecaster):
+    new = {"one": [70.0], "equal": [70.0] * 5, "unsold": [0.0] * 5, "constant": [70.0] * 100}
+    frames = [
+        pd.DataFrame(
+            {"unique_id": name, "ds": pd.date_range(end="2024-04-22", periods=len(y)), "y": y}
+        )
+        for name, y in new.items()
+    ]
+    first = forecaster.predict(pd.concat(frames)).groupby("unique_id").first()
+    widths = first["q0.9"] - first["q0.1"]
+    change = HISTORY.groupby("unique_id")["y"].diff().abs().mean()
+    assert 6 * change > widths["one"] > widths["equal"] > change
+    assert first.loc["unsold", "q0.1"] == 0 < widths["unsold"] < widths["equal"]
+    assert widths["constant"] == 0 and first.loc["one", "forecast"] == 70
+
+
+SMALL = {"deepar": {"width": 4}, "blend": {"width": 4}}
+
+
+@pytest.mark.one_python
+@pytest.mark.parametrize("model", ["blend", "deepar", "chronos-2", "series:Linear+seasonal-naive"])
+def test_each_kind_of_network_has_means_totals_holidays_and_updates(model, tiny_chronos, tmp_path):
+    options = LINEAR | {"model": model, "model_options": SMALL.get(model, {}), "holidays": "US"}
+    if model == "chronos-2":
+        options = tiny_chronos | {"horizon": 7, "holidays": "US"}
+    jt.forecast.train(HISTORY, workdir=tmp_path, **options)
+    sales = pd.concat([HISTORY, ACTUALS])
+    quick = {x: options[x] for x in ("devices", "steps_per_epoch", "refit") if x in options}
+    frame = jt.forecast.backtest(
+        sales, load=tmp_path, windows=1, mean=True, total=7, progress=False, **quick
+    )
+    assert len(frame) == 3 and (frame["q0.1"] < frame["q0.9"]).all()
+    np.testing.assert_allclose(frame["mean"], frame["y"], rtol=0.5)
