@@ -54,6 +54,8 @@ def totals(flags: argparse.Namespace) -> Rows:
     sets = {f"simulated {x.__name__}": (*daily(x(rng)), 4) for x in (intermittent, trending)}
     for name in ("car_parts", "hospital", "tourism_quarterly", "m3_yearly", "covid_deaths"):
         sets[name] = (*task(flags, name), 1)
+    beer = pd.read_parquet(harness.data(flags, "series/stallion/stallion.parquet"))
+    sets["stallion"] = beer, {"horizon": 6, "id": ["agency", "sku"], "target": "volume"}, 1
     for name, (data, options, windows) in sets.items():
         with tempfile.TemporaryDirectory() as runs:
             given = train_options(flags, options) | {"workdir": runs}
@@ -112,11 +114,13 @@ def updates(flags: argparse.Namespace) -> Rows:
             context = jt.forecast.train(earlier, workdir=run, **options).context
             update = jt.forecast.train(data, load=run, refit=False, **options).run
         fresh = jt.forecast.train(data, context=context, refit=False, **options).run
+        steps = fresh.history[-1]["step"]
+        early = min(x["val_loss"] for x in update.history if x["step"] <= steps / 3)
         yield {
             "data": name,
             "fresh val_loss": fresh.best_value,
-            "fresh steps": fresh.history[-1]["step"],
-            "update val_loss": update.best_value,
+            "fresh steps": steps,
+            "update's in a third of those": early,
             "update steps": update.history[-1]["step"],
         }
 

@@ -27,7 +27,7 @@ from jaxtrain.forecast._options import ForecastOptions
 from jaxtrain.forecast._outliers import without_wild_values
 from jaxtrain.forecast._panel import Origins, Panel
 from jaxtrain.forecast._sources import training_lengths
-from jaxtrain.forecast._totals import GRID, Errors
+from jaxtrain.forecast._totals import GRID, Errors, after_refit
 from jaxtrain.forecast._weights import mixed, weigh
 from jaxtrain.zoo import (
     PretrainedNet,
@@ -138,7 +138,7 @@ class _Validation:
                 self._clean, self._lengths, member._recipe, _STEPS_TO_WEIGH_ON, most
             )
         count = len(self._origins.series)
-        note(f"Forecasting {count:,} validation windows to weigh it.", self._options.progress)
+        note(f"Forecasting {count:,} validation windows.", self._options.progress)
         self._forecasts[index] = member._quantiles_at(
             self._panel, self._origins, _LEVELS, warn=False
         )
@@ -155,10 +155,19 @@ class _Validation:
         ).tolist()
 
     def errors_of(self, members: dict[int, Forecaster], weights: list[float]) -> dict[str, Errors]:
-        assert self._origins is not None
-        together = mixed(self._at(_LEVELS, members), _LEVELS, np.array(weights))
-        grid = together[..., np.searchsorted(_LEVELS, GRID)]
-        return errors_by_kind(grid, self._clean, self._origins)
+        def measure() -> dict[str, Errors]:
+            assert self._origins is not None
+            together = mixed(self._at(_LEVELS, members), _LEVELS, np.array(weights))
+            grid = together[..., np.searchsorted(_LEVELS, GRID)]
+            return errors_by_kind(grid, self._clean, self._origins)
+
+        def measure_again() -> dict[str, Errors]:
+            for index, member in members.items():
+                if member.refit_run is not None:
+                    self.forecast(index, member)
+            return measure()
+
+        return after_refit(measure(), measure_again)
 
     def _at(self, levels: Sequence[float], members: Iterable[int]) -> np.ndarray:
         return np.array(

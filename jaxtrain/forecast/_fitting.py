@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 from typing import Any
@@ -23,6 +24,7 @@ from jaxtrain.forecast._panel import Panel
 from jaxtrain.forecast._preparing import for_training
 from jaxtrain.forecast._recipe import FIRST_BLEND, make_recipe
 from jaxtrain.forecast._sources import VALIDATION_WINDOWS, Windows, batches_of, training_lengths
+from jaxtrain.forecast._totals import Errors, after_refit
 from jaxtrain.zoo import ForecastNet, find_network, trait
 
 _DEFAULTS = {
@@ -140,27 +142,35 @@ def _train(raw: Panel, job: Job, folder: RunFolder | None) -> Forecaster:
         # Seasonal naive would ignore a plan that differs from the past.
         may_fall_back = trait(network, "falls_back") and not panel.known
         predictor.calibrations = _calibrated(held_out, predictor.models, may_fall_back)
-    if not predictor.models[0].module.is_autoregressive:  # Its paths take too long.
-        with contextlib.suppress(InputError, DivergedError):
-            forecaster._errors = forecaster._measure_errors(raw, lengths)
+    forecaster._errors = _errors_of(forecaster, raw, lengths)
     job.validated(forecaster)
     refits = bool(options.refit) and options.quit != "fixed"
     if folder is not None:
         on_leader(lambda: _saved.finish(folder, source, predictor.calibrations, refits=refits))
-        errors = {kind: vars(own) for kind, own in forecaster._errors.items()}
-        on_leader(lambda: folder.add_info(errors=errors))
+    _saved.store_errors(folder, forecaster)
     if refits:
         batches = batches_of(windows.training(whole=True), options, weights)
         with contextlib.suppress(DivergedError):
             refit = _refit(forecaster, batches, options, folder, start)
             if not _has_diverged(forecaster, refit, held_out):
                 forecaster._set_runs(run, refit)
+                measure = functools.partial(_errors_of, forecaster, raw, lengths)
+                forecaster._errors = after_refit(forecaster._errors, measure)
+                _saved.store_errors(folder and folder.refit, forecaster)
                 return forecaster
         _LOG.warning("The refit diverged, so the validated model is used.")
         run.restore(forecaster.model)
         if folder is not None:
             on_leader(folder.refit.mark_failed)
     return forecaster
+
+
+def _errors_of(forecaster: Forecaster, panel: Panel, lengths: np.ndarray) -> dict[str, Errors]:
+    """Where this finds none, they are measured when they are first needed."""
+    if not forecaster._predictor.models[0].module.is_autoregressive:  # Its paths take too long.
+        with contextlib.suppress(InputError, DivergedError):
+            return forecaster._measure_errors(panel, lengths)
+    return {}
 
 
 def _calibrated(held_out: HeldOut, models: list[Any], may_fall_back: bool) -> list[Any]:

@@ -12,7 +12,7 @@ from etils.epath import Path
 
 from jaxtrain._base import InputError, JaxtrainError, OccupiedError, PathLike, writing
 from jaxtrain._model import Model
-from jaxtrain._parallel import DeviceChoice
+from jaxtrain._parallel import DeviceChoice, on_leader
 from jaxtrain._run import (
     CALIBRATION,
     REFIT,
@@ -95,8 +95,16 @@ def _forecaster_of(run: Run, devices: DeviceChoice) -> Forecaster:
     else:
         forecaster = _network_of(run, run.workdir, devices)
     errors = folder.read_info().get("errors", {})
+    if forecaster.refit_run is not None:
+        errors = folder.refit.read_info().get("errors", errors)
     forecaster._errors = {kind: Errors(**fields) for kind, fields in errors.items()}
     return forecaster
+
+
+def store_errors(folder: RunFolder | None, forecaster: Forecaster) -> None:
+    if folder is not None:
+        errors = {kind: vars(own) for kind, own in forecaster._errors.items()}
+        on_leader(lambda: folder.add_info(errors=errors))
 
 
 def _network_of(run: Run, workdir: PathLike, devices: DeviceChoice) -> Forecaster:

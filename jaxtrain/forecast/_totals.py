@@ -8,7 +8,7 @@ here have shape (windows, horizon, `GRID`).
 import dataclasses
 import itertools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -127,6 +127,19 @@ def learn_errors(forecasts: np.ndarray, y: np.ndarray, horizons: float, kind: st
     totals = np.minimum(2 ** np.arange(1, (y.shape[1] - 1).bit_length() + 1), y.shape[1])
     stretches = [_stretch(errors, forecasts, y, total) ** trust for total in totals]
     return dataclasses.replace(errors, stretches=[1.0, *map(float, stretches)])
+
+
+def after_refit(
+    errors: dict[str, Errors], measure: Callable[[], dict[str, Errors]]
+) -> dict[str, Errors]:
+    """A refit moves the means, so their factor is measured again.
+
+    It has seen the validation steps, and errs too little there for the rest to be.
+    """
+    if "intermittent" not in errors or "intermittent" not in (later := measure()):
+        return errors
+    factor = later["intermittent"].factor
+    return errors | {"intermittent": dataclasses.replace(errors["intermittent"], factor=factor)}
 
 
 def _scores_of(forecasts: np.ndarray, y: np.ndarray) -> np.ndarray:

@@ -124,3 +124,13 @@ def test_each_kind_of_network_has_means_totals_holidays_and_updates(model, tiny_
     )
     assert len(frame) == 3 and (frame["q0.1"] < frame["q0.9"]).all()
     np.testing.assert_allclose(frame["mean"], frame["y"], rtol=0.5)
+
+
+def test_intermittent_means_are_scaled_for_the_refitted_model(tmp_path):
+    """Demand halves in the validation steps, which only the refit learns from."""
+    rng = np.random.default_rng(0)
+    demand = 3.0 * (rng.random((84, 300)) < np.where(np.arange(84) < 70, 0.4, 0.2)[:, None])
+    options = LINEAR | {"epochs": 6, "steps_per_epoch": 30, "lr": 0.02, "refit": True}
+    jt.forecast.train(demand, validation=7, workdir=tmp_path, **options)
+    frame = jt.forecast.load(tmp_path).backtest(demand, windows=1, mean=True)
+    assert frame["mean"].sum() == pytest.approx(frame["y"].sum(), rel=0.05)
