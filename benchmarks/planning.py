@@ -73,7 +73,7 @@ def totals(flags: argparse.Namespace) -> Rows:
 def outliers(flags: argparse.Namespace) -> Rows:
     """Each series gets three values that are 100 times too large, one of them in its last five."""
     rng = np.random.default_rng(flags.seed)
-    for name in ("hospital", "m_dense_d"):
+    for name in ("tourism_quarterly", "m4_hourly"):
         clean, options = task(flags, name)
         dirty = clean.astype({"y": float})
         for rows in clean.groupby("unique_id").groups.values():

@@ -20,7 +20,8 @@ _FAR_FOR_A_SALE = 100  # In a series that is often 0.
 _ABSURD = 1000  # No covariate or recurrence explains that.
 _SMALLEST_REACH = 0.1  # Of the median. An ordinary value may always lie this far from it.
 _MOSTLY_ZEROS = 0.3
-_RECURRING_DAYS = ((28, 31), (89, 92), (350, 385))  # The last allows for moving feasts.
+_MONTH, _QUARTER = (28, 29, 30, 31, 35), (89, 90, 91, 92)  # In days, to a date or a weekday.
+_YEAR = (364, 365, 366, 371, 350, 357, 378, 385, 354, 355, 383, 384)  # Easter and lunar feasts too.
 
 
 def without_wild_values(panel: Panel, season: int, *, warn: bool = True) -> Panel:
@@ -106,29 +107,37 @@ def _distances(values: np.ndarray) -> np.ndarray:
 
 
 def _unexplained(panel: Panel, series: int, distances: np.ndarray, season: int) -> tuple[int, ...]:
-    far, wild = np.flatnonzero(distances), []
-    last = np.flatnonzero(~np.isnan(panel.series(series)[: len(distances)]))[-1]
+    far, length, wild = np.flatnonzero(distances), len(distances), []
+    last = np.flatnonzero(~np.isnan(panel.series(series)[:length]))[-1]
     for run in np.split(far, np.flatnonzero(np.diff(far) > 1) + 1):
         is_a_new_level = len(run) > _LONGEST_RUN or (len(run) > 1 and run[-1] == last)
         for at in () if is_a_new_level else run.tolist():
             alike = far[np.abs(np.log(np.abs(distances[far] / distances[at]))) < 1.5]
             if abs(distances[at]) > _ABSURD or not (
-                _recurs(panel, at, alike, season) or _is_planned(panel, series, at, len(distances))
+                _recurs(panel, at, alike, season, length) or _is_planned(panel, series, at, length)
             ):
                 wild.append(at)
     return tuple(wild)
 
 
-def _recurs(panel: Panel, at: int, alike: np.ndarray, season: int) -> bool:
-    """Whether a value like this one is a season, a month, a quarter or a year from it."""
-    lags, spacings = np.abs(alike - at), np.diff(alike)
-    if (season > 1 and season in lags) or (len(alike) > 2 and 1 < spacings.min() == spacings.max()):
+def _recurs(panel: Panel, at: int, alike: np.ndarray, season: int, length: int) -> bool:
+    """Whether values like this one come each season, month, quarter or year, or evenly."""
+    spacings, own = np.diff(alike), alike == at
+    if len(alike) > 2 and 1 < spacings.min() == spacings.max():
+        return True
+    if season > 1 and _comes_every((season,), alike, own, length):
         return True
     if not panel.clock.dated:
         return False
-    times = panel.clock.times(np.zeros(len(alike) + 1, int), np.append(at, alike))
-    days = np.abs((times[1:] - times[0]).total_seconds() / 86_400)[lags > _LONGEST_RUN]
-    return any(((low <= days) & (days <= high)).any() for low, high in _RECURRING_DAYS)
+    times = panel.clock.times(np.zeros(len(alike) + 2, int), np.array([0, *alike, length]))
+    days = ((times - times[0]).total_seconds() / 86_400).to_numpy()
+    return any(_comes_every(x, days[1:-1], own, days[-1]) for x in (_MONTH, _QUARTER, _YEAR))
+
+
+def _comes_every(lags: tuple[int, ...], times: np.ndarray, own: np.ndarray, span: float) -> bool:
+    """Two errors may be such a lag apart by chance, so a long history must show three."""
+    linked = np.isin(np.abs(times[:, None] - times).round(), lags).any(1)
+    return bool(linked[own].any() and (linked.sum() > 2 or span < 4 * lags[0]))
 
 
 def _is_planned(panel: Panel, series: int, at: int, length: int) -> bool:

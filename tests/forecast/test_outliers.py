@@ -52,6 +52,12 @@ def test_what_really_happens_is_not_wild(values):
     assert masked(values) == []
 
 
+@pytest.mark.parametrize("lag", [7, 30, 91])
+def test_two_errors_are_no_pattern_in_a_long_history_but_three_peaks_are(lag):
+    assert masked(with_values(NOISE, {790 - lag: 2000, 790: 2000})) == [790 - lag, 790]
+    assert masked(with_values(NOISE, {790 - n * lag: 2000 for n in (0, 1, 3, 4)})) == []
+
+
 def test_a_peak_that_a_known_covariate_explains_is_not_wild():
     values = with_values(NOISE, {300: 2000})
     assert masked(values, promo=1.0 * (np.arange(800) == 300)) == []
