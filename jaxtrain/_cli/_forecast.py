@@ -1,6 +1,5 @@
 """`jaxtrain forecast`."""
 
-import dataclasses
 from typing import Any
 
 import click
@@ -226,13 +225,12 @@ def backtest(
     resuming = options["resume"] and options["workdir"]
     first = f"{options['workdir']}/window-1" if resuming else None
     _set_up_cpu(options, threads, first)
-    frame = library.backtest(
+    frame, score = library.scorable_backtest(
         data, quantiles={*quantiles, *SCORED_LEVELS}, mean=True, **_as_given(options)
     )
     if not is_leader():
         return
-    columns = {field.name: options[field.name] for field in dataclasses.fields(DataOptions)}
-    scores = library.score(frame, data, season=options["season"], total=options["total"], **columns)
+    scores = score()
     if as_json:
         print_json(scores)
     else:

@@ -1,6 +1,6 @@
 """Probabilistic forecasting of one series or many."""
 
-from jaxtrain.forecast._backtest import backtest
+from jaxtrain.forecast._backtest import backtest, scorable_backtest
 from jaxtrain.forecast._combination import Combination
 from jaxtrain.forecast._cutoffs import CUTOFFS, origins_of, rolling_lengths, warn_of_absent
 from jaxtrain.forecast._forecaster import Forecaster

@@ -1,6 +1,6 @@
 """Rolling-origin evaluation."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ from jaxtrain._run import run_path
 from jaxtrain.forecast import _cutoffs
 from jaxtrain.forecast._metrics import DECILES
 from jaxtrain.forecast._outlook import Request
+from jaxtrain.forecast._scores import Scores
+from jaxtrain.forecast._scoring import score_on
 from jaxtrain.forecast._train import check_options, read_for_training, train_on
 
 
@@ -30,7 +32,8 @@ def backtest(
 ) -> pd.DataFrame:
     """Train on the data up to a cutoff, forecast, move the cutoff on, and repeat.
 
-    No forecast depends on a target or a past covariate after its cutoff.
+    No forecast depends on a target or a past covariate after its cutoff, unless `load` names a
+    run that has seen one.
 
     Args:
         data: As for `train`.
@@ -58,8 +61,28 @@ def backtest(
         >>> frame["cutoff"].tolist()
         [64, 64, 64, 64, 68, 68, 68, 68]
     """
+    rolling = {"windows": windows, "step": step, "retrain": retrain, "cutoffs": cutoffs}
+    wanted = {"quantiles": quantiles, "mean": mean, "total": total}
+    given: Any = options | rolling | wanted
+    return scorable_backtest(data, horizon=horizon, workdir=workdir, **given)[0]
+
+
+def scorable_backtest(
+    data: Any,
+    *,
+    windows: int,
+    quantiles: Iterable[float],
+    mean: bool,
+    total: int | None = None,
+    step: int | None = None,
+    retrain: bool = False,
+    cutoffs: str | None = None,
+    workdir: PathLike | None = None,
+    **options: Any,
+) -> tuple[pd.DataFrame, Callable[[], Scores]]:
+    """Also return a function that scores it, on the data as training read it."""
     root = None if workdir is None else run_path(workdir)
-    chosen = check_options(options | {"horizon": horizon}, root and root / "window-1")
+    chosen = check_options(options, root and root / "window-1")
     request = Request.of(quantiles, mean, total, horizon := chosen.horizon)
     panel = read_for_training(data, chosen, root and root / "window-1")
     lengths = _cutoffs.rolling_lengths(panel, horizon, windows, step, cutoffs)
@@ -74,4 +97,5 @@ def backtest(
         frames.append(forecaster._rolling(panel, origins, request))
         series.append(np.repeat(origins.series, horizon // request.total))
     order = np.argsort(np.concatenate(series), kind="stable")
-    return pd.concat(frames).iloc[order].reset_index(drop=True)
+    frame = pd.concat(frames).iloc[order].reset_index(drop=True)
+    return frame, lambda: score_on(frame, panel, forecaster.season, request.total)

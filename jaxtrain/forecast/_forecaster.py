@@ -213,6 +213,7 @@ class Forecaster:
             self.season,
             found.mean,
             request.total,
+            ahead.steps,
         )
 
     def backtest(
@@ -324,7 +325,7 @@ class Forecaster:
             for want, source in given.items()
             if source is not None and (want == "target" or history.known)
         }
-        if future is not None and not history.known and actuals is None:
+        if future is not None and not history.known:
             with contextlib.suppress(InputError):  # It may still have times that skip a step.
                 following["known"] = read_following(future, history, options, want="known")
         ahead = with_future(history, self.horizon, **following)

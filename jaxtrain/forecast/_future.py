@@ -9,7 +9,9 @@ import numpy as np
 from jaxtrain._base import InputError
 from jaxtrain.forecast._panel import Origins, Panel
 
-_SPARE_STEPS = 14  # A future frame may span so many more than twice the horizon.
+# A future frame may span twice the horizon, and so many more steps or days.
+_SPARE_STEPS, _SPARE_DAYS = 14, 10
+_MOST_HORIZONS = 200  # Each of them is one more forecast.
 
 
 class Ahead(NamedTuple):
@@ -51,7 +53,7 @@ def with_future(
         known: The known covariates that follow it. Its values are NaN where it has no row.
     """
     ahead = Ahead.of(history, Origins(np.arange(len(history)), history.lengths), horizon)
-    if known is not None and target is None:
+    if known is not None:
         ahead = ahead._replace(steps=_steps_in(known, horizon))
     reach = horizon * (int(ahead.steps.max()) // horizon + 1)
     panel, origins = history.extended(reach, target), ahead.origins
@@ -74,14 +76,18 @@ def with_future(
 
 
 def _steps_in(future: Panel, horizon: int) -> np.ndarray:
-    """Return each series' first rows. Where they end short of the horizon, all steps are wanted."""
+    """Return each series' first rows, or all steps if those end too soon or lie too far off."""
+    spare = _SPARE_STEPS
+    if future.clock.dated:
+        spare = max(spare, int(_SPARE_DAYS * 86_400 / future.clock.step.seconds))
+    limit = min(2 * horizon + spare, _MOST_HORIZONS * horizon)
     starts = Origins(np.arange(len(future)), np.zeros(len(future), int))
-    has_row = ~np.isnan(
-        future.ahead(starts, min(2 * horizon + _SPARE_STEPS, max(future.lengths.max(), horizon)))
-    )
+    has_row = ~np.isnan(future.ahead(starts, int(np.clip(future.lengths.max(), horizon, limit))))
     steps = np.argsort(~has_row, axis=1, kind="stable")[:, :horizon]
     steps = np.where(np.take_along_axis(has_row, steps, axis=1), steps, -1)
-    return np.where(steps.max(1, keepdims=True) >= horizon - 1, steps, np.arange(horizon))
+    is_cut_off = (steps[:, -1] < 0) & (future.lengths > limit)
+    skips = (steps.max(1) >= horizon - 1) & ~is_cut_off
+    return np.where(skips[:, None], steps, np.arange(horizon))
 
 
 def _check_known(ahead: Ahead, needed: np.ndarray, name: str) -> None:

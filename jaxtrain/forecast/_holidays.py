@@ -114,7 +114,9 @@ def adjusted(
         factors[days.places] += (effects := np.maximum(effects, -1))
         # Only earlier weeks are used, so that no later value reaches a forecast.
         usual = days.usual(panel.lengths, [-week for week in _WEEKS])[days.places]
-        values[days.places] = np.maximum(values[days.places] - effects * usual, 0)
+        own = values[days.places]
+        usual = np.where(np.isnan(usual), own / np.maximum(1 + effects, 0.1), usual)
+        values[days.places] = np.maximum(own - effects * usual, np.where(own < 0, -np.inf, 0))
     else:
         shifts[days.places] = effects * days.sizes(seen)[days.labels["series"]]
         values -= shifts

@@ -33,6 +33,12 @@ def times_of(hours: str, step: int) -> np.ndarray:
     return np.unique(np.concatenate(found))
 
 
+def is_within(hours: str, wall: np.ndarray, step: int) -> np.ndarray:
+    """Say which of these ticks fall in a step that `hours` has."""
+    times, own = times_of(hours, step), (wall + 3 * _DAY) % (7 * _DAY)
+    return (own - times[times.searchsorted(own, "right") - 1]) % (7 * _DAY) < step
+
+
 def text_of(times: np.ndarray, step: int) -> str:
     """Undo `times_of`."""
 

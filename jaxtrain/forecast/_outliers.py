@@ -9,6 +9,7 @@ import dataclasses
 import numpy as np
 
 from jaxtrain._base import LOG, some
+from jaxtrain.forecast._holidays import COLUMN as HOLIDAY
 from jaxtrain.forecast._panel import Origins, Panel, blocks
 
 _FEWEST_POINTS = 8
@@ -16,11 +17,13 @@ _LONGEST_RUN = 3
 _RECENT_STEPS = 5
 # These are distances from the median, in multiples of that of the furthest ordinary value.
 _FAR = 8
-_FAR_FOR_A_SALE = 100  # In a series that is often 0.
-_ABSURD = 1000  # No covariate or recurrence explains that.
+_FAR_FOR_A_SALE = 100  # In a series that is often 0, and has had few sales.
+_FURTHER_FOR_MANY = 12  # Times those, for up to a tenth of the values.
+_ABSURD = 1000  # No covariate explains that, nor a single repeat.
 _SMALLEST_REACH = 0.1  # Of the median. An ordinary value may always lie this far from it.
-_MOSTLY_ZEROS = 0.3
-_MONTH, _QUARTER = (28, 29, 30, 31, 35), (89, 90, 91, 92)  # In days, to a date or a weekday.
+_MOSTLY_ZEROS, _FEW_SALES = 0.3, 100
+# In days, to the same date or weekday.
+_WEEK, _MONTH, _QUARTER = (7,), (28, 29, 30, 31, 35), (89, 90, 91, 92)
 _YEAR = (364, 365, 366, 371, 350, 357, 378, 385, 354, 355, 383, 384)  # Easter and lunar feasts too.
 
 
@@ -96,58 +99,72 @@ def _distances(values: np.ndarray) -> np.ndarray:
     median = np.sort(values, axis=1)[rows, counts // 2, None]
     deviations = np.nan_to_num(values - median)
     few = np.minimum(counts // _FEWEST_POINTS, 5) + counts // 200
-    largest = np.sort(np.abs(deviations), axis=1)[:, ::-1][:, : few.max() + 2]
+    most = np.maximum(few, counts // 10)
+    largest = np.sort(np.abs(deviations), axis=1)[:, ::-1][:, : most.max() + 2]
     reach = np.maximum(largest[:, 1:], _SMALLEST_REACH * np.abs(median))
-    far = np.where((values == 0).sum(1) >= _MOSTLY_ZEROS * counts, _FAR_FOR_A_SALE, _FAR)
-    gaps = (largest[:, :-1] > far[:, None] * reach) & (reach > 0)
-    gaps &= np.arange(gaps.shape[1]) < few[:, None]
+    zeros, ranks = (values == 0).sum(1), np.arange(reach.shape[1])
+    sells_rarely = (zeros >= _MOSTLY_ZEROS * counts) & (counts - zeros < _FEW_SALES)
+    far = np.where(sells_rarely, _FAR_FOR_A_SALE, _FAR)[:, None]
+    far = np.where(ranks < few[:, None], far, _FURTHER_FOR_MANY * far)
+    gaps = (largest[:, :-1] > far * reach) & (reach > 0) & (ranks < most[:, None])
     last_gap = gaps.shape[1] - 1 - gaps[:, ::-1].argmax(1)
     ordinary = np.where(gaps.any(1), reach[rows, last_gap], np.inf)[:, None]
     return np.where(np.abs(deviations) > ordinary, deviations / ordinary, 0)
 
 
 def _unexplained(panel: Panel, series: int, distances: np.ndarray, season: int) -> tuple[int, ...]:
-    far, length, wild = np.flatnonzero(distances), len(distances), []
-    last = np.flatnonzero(~np.isnan(panel.series(series)[:length]))[-1]
-    for run in np.split(far, np.flatnonzero(np.diff(far) > 1) + 1):
-        is_a_new_level = len(run) > _LONGEST_RUN or (len(run) > 1 and run[-1] == last)
+    far, wild = np.flatnonzero(distances), []
+    values = panel.series(series)[: len(distances)]
+    present = np.flatnonzero(~np.isnan(values))
+    for run in np.split(far, np.flatnonzero(np.diff(present.searchsorted(far)) > 1) + 1):
+        is_absurd = bool(np.abs(distances[run]).min() > _ABSURD)
+        if run[-1] == present[-1]:
+            is_a_new_level = len(run) > 1
+        else:  # A meter that is out of order repeats one value.
+            is_a_new_level = len(run) > _LONGEST_RUN and np.ptp(values[run]) > 0 and not is_absurd
         for at in () if is_a_new_level else run.tolist():
             alike = far[np.abs(np.log(np.abs(distances[far] / distances[at]))) < 1.5]
-            if abs(distances[at]) > _ABSURD or not (
-                _recurs(panel, at, alike, season, length) or _is_planned(panel, series, at, length)
-            ):
+            recurs = _recurs(panel, at, alike, season, len(values), may_be_a_pair=not is_absurd)
+            if not recurs and (is_absurd or not _is_planned(panel, series, at, distances)):
                 wild.append(at)
     return tuple(wild)
 
 
-def _recurs(panel: Panel, at: int, alike: np.ndarray, season: int, length: int) -> bool:
-    """Whether values like this one come each season, month, quarter or year, or evenly."""
-    spacings, own = np.diff(alike), alike == at
+def _recurs(
+    panel: Panel, at: int, alike: np.ndarray, season: int, length: int, *, may_be_a_pair: bool
+) -> bool:
+    """Whether most values like this one come each season, week, month, quarter, year, or evenly."""
+
+    def comes_every(lags: tuple[int, ...], times: np.ndarray, span: float) -> bool:
+        linked = np.isin(np.abs(times[:, None] - times).round(), lags).any(1)
+        # Two errors may be such a lag apart by chance, so a long history must show three.
+        is_enough = linked.sum() > 2 or (may_be_a_pair and span < 4 * lags[0])
+        is_linked = linked[np.abs(alike - at) < _LONGEST_RUN].any()  # A peak may last longer.
+        return bool(is_enough and is_linked and linked.mean() > 0.6)
+
+    spacings = np.diff(alike)
     if len(alike) > 2 and 1 < spacings.min() == spacings.max():
         return True
-    if season > 1 and _comes_every((season,), alike, own, length):
+    if season > 1 and comes_every((season,), alike, length):
         return True
     if not panel.clock.dated:
         return False
     times = panel.clock.times(np.zeros(len(alike) + 2, int), np.array([0, *alike, length]))
     days = ((times - times[0]).total_seconds() / 86_400).to_numpy()
-    return any(_comes_every(x, days[1:-1], own, days[-1]) for x in (_MONTH, _QUARTER, _YEAR))
+    return any(comes_every(x, days[1:-1], days[-1]) for x in (_WEEK, _MONTH, _QUARTER, _YEAR))
 
 
-def _comes_every(lags: tuple[int, ...], times: np.ndarray, own: np.ndarray, span: float) -> bool:
-    """Two errors may be such a lag apart by chance, so a long history must show three."""
-    linked = np.isin(np.abs(times[:, None] - times).round(), lags).any(1)
-    return bool(linked[own].any() and (linked.sum() > 2 or span < 4 * lags[0]))
-
-
-def _is_planned(panel: Panel, series: int, at: int, length: int) -> bool:
-    """Whether a known covariate is unusual then, as on the day of a promotion."""
-    for column in panel.known.values():
-        values = column.values[panel.offsets[series] :][:length]
-        is_rare = 0 < (values == values[at]).mean() < 0.25
-        is_a_flag = column.categories is not None or len(np.unique(values)) < length / 4
-        is_extreme = min((values < values[at]).mean(), (values > values[at]).mean()) < 0.02
-        if is_rare and (is_a_flag or is_extreme):
+def _is_planned(panel: Panel, series: int, at: int, distances: np.ndarray) -> bool:
+    """Whether the series is mostly far out when a known covariate is as it is then."""
+    for name, column in panel.known.items():
+        values = column.values[panel.offsets[series] :][: len(distances)]
+        if name == HOLIDAY and values[at] > 0 and distances[at] < 0 <= panel.series(series)[at]:
+            return True  # It is shut.
+        if column.categories is None:
+            peers = [values >= values[at], values <= values[at]]
+        else:
+            peers = [values == values[at]]
+        if any(each.any() and (distances[each] != 0).mean() >= 0.5 for each in peers):
             return True
     return False
 

@@ -63,6 +63,8 @@ def outlook_of(
     steps, actuals, total = ahead.steps, ahead.actuals(), request.total
     if not request.mean and total == 1:
         return Outlook(steps, actuals, forecast(request.levels), None)
+    if (steps[:, total - 1] < 0).all():
+        raise InputError(f"The future has too few rows for a total of {total}. Give it more.")
     levels = sorted({*request.levels, *GRID})
     values = forecast(levels)
     quantiles, grid = (values[..., np.searchsorted(levels, x)] for x in (request.levels, GRID))

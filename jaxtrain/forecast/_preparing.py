@@ -16,6 +16,8 @@ from jaxtrain.forecast._predictor import Cases
 from jaxtrain.forecast._recipe import Recipe
 from jaxtrain.zoo import find_network, identify_network, trait
 
+_RETURNS = 0.05  # With so few negative values, a holiday's effect is still a share of the usual.
+
 
 def for_training(panel: Panel, options: ForecastOptions, *, warn: bool = True) -> Panel:
     """Return the panel that the network learns from. Its schema has what prediction will need."""
@@ -26,7 +28,7 @@ def for_training(panel: Panel, options: ForecastOptions, *, warn: bool = True) -
     notes: dict[str, Any] = {"spreads": learn_spreads(panel, options.horizon)}
     reads_known = "known" in trait(find_network(options.model), "covariates")
     if code and _holidays.has_daily_steps(panel):
-        relative = bool(np.nanmin(panel.values) >= 0)
+        relative = bool((panel.values < 0).sum() <= _RETURNS * (panel.values > 0).sum())
         shared = _holidays.learn_effects(panel, code, relative=relative)
         notes["holidays"] = {"shared": shared, "relative": relative}
         panel = _holidays.adjusted(panel, panel.lengths, code, **notes["holidays"]).panel

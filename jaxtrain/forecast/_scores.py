@@ -7,7 +7,9 @@ import numpy as np
 import pandas as pd
 
 from jaxtrain._base import InputError
+from jaxtrain.forecast._future import Ahead
 from jaxtrain.forecast._metrics import METRICS, SCORED_LEVELS, mase_units, measure, seasonal_naive
+from jaxtrain.forecast._outliers import without_wild_histories
 from jaxtrain.forecast._outlook import summed
 from jaxtrain.forecast._panel import Origins, Panel
 
@@ -65,20 +67,27 @@ def score_windows(
     season: int,
     mean: np.ndarray | None = None,
     total: int = 1,
+    steps: np.ndarray | None = None,
 ) -> Scores:
     """Score forecasts, shape (origins, rows, levels), against the values of `panel`.
 
-    Each row is the sum of `total` steps. Without a `mean`, the bias is the median's.
+    Each row is the sum of `total` of the `steps`, which by default count up from 0. Without a
+    `mean`, the bias is the median's.
     """
     horizon, median = total * quantiles.shape[1], quantiles[..., list(levels).index(0.5)]
-    y = summed(panel.ahead(origins, horizon), total)
+    ahead = Ahead.of(panel, origins, horizon) if steps is None else Ahead(panel, origins, steps)
+    y = summed(ahead.actuals(), total)
     y[np.isnan(median)] = np.nan
     if np.isnan(y).all():
         raise InputError(f"{panel.name} has no actual value for any step that was forecast.")
-    units = total * mase_units(panel, origins, season)
+    histories = without_wild_histories(panel, origins, season, warn=False)
+    units = total * mase_units(*histories, season)
     indices, series = np.unique(origins.series, return_inverse=True)
     model = measure(y, quantiles, levels, units, series, median if mean is None else mean)
-    baseline = _summed_as_independent(seasonal_naive(panel, origins, season, horizon), total)
+    baseline = seasonal_naive(*histories, season, int(ahead.steps.max()) + 1)
+    if ahead.skips:
+        baseline = np.take_along_axis(baseline, ahead.steps[..., None], axis=1)
+    baseline = _summed_as_independent(baseline, total)
     naive = measure(y, baseline, SCORED_LEVELS, units, series, baseline[..., _MIDDLE])
     points = np.bincount(series, (~np.isnan(y)).sum(1)).astype(int)
     table = pd.DataFrame(

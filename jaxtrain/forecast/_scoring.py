@@ -52,7 +52,10 @@ def score(
     if season is not None:
         check_count("season", season)
     check_count("total", total := 1 if total is None else total)
-    panel = read_panel(data, DataOptions.from_keywords(columns))
+    return score_on(forecasts, read_panel(data, DataOptions.from_keywords(columns)), season, total)
+
+
+def score_on(forecasts: pd.DataFrame, panel: Panel, season: int | None, total: int) -> Scores:
     ids = forecasts["unique_id"].astype(str)
     series = pd.Index(panel.ids).get_indexer(ids)
     if (series < 0).any():  # They may have been read from our CSV.

@@ -12,6 +12,7 @@ from jaxtrain._run import RunFolder
 from jaxtrain.forecast import _saved
 from jaxtrain.forecast._encoding import Encoding, embedding_size, learn_encodings
 from jaxtrain.forecast._forecaster import Forecaster
+from jaxtrain.forecast._frequency import Frequency
 from jaxtrain.forecast._holidays import checked_code
 from jaxtrain.forecast._input._options import COVARIATE_ROLES, names_in
 from jaxtrain.forecast._options import ForecastOptions
@@ -40,20 +41,24 @@ def with_model_of(workdir: PathLike, given: dict[str, Any]) -> dict[str, Any]:
                 _check(workdir, key, x, [own.get(key, "its default") for own in theirs])
         elif name in COVARIATE_ROLES:
             _check(workdir, name, sorted(names_in(value)), list(map(sorted, theirs)))
+        elif name == "freq" and (freq := recipes[0].schema.get("freq")):
+            _check(workdir, name, str(Frequency.parse(value)), [freq])
         elif theirs:
             _check(workdir, name, checked_code(value) if name == "holidays" else value, theirs)
     shared = {role: max((own[role] for own in each), key=len) for role in COVARIATE_ROLES}
     shared |= {"horizon": recipes[0].horizon, "holidays": recipes[0].holidays}
-    return given | shared | {"model": models}
+    # These have defaults of their own, so later on nothing tells whether they were given.
+    trained = next((config for config in configs if "epochs" in config), None)
+    usual = {} if trained is None else _optimising(trained)
+    return usual | given | shared | {"model": models}
 
 
 def with_settings_of(options: ForecastOptions) -> ForecastOptions:
     """Take over the settings of the one network that `options.load` has."""
     ((_, config),) = networks_of(options.load)
     recipe = Recipe.from_config(config["task"])
-    usual = _training(config, recipe).items()
-    unset = {x: y for x, y in usual if getattr(options, x) == getattr(ForecastOptions, x)}
-    return dataclasses.replace(options, **unset | _settings(recipe, config))
+    options = options.with_defaults(**_training(config, recipe))
+    return dataclasses.replace(options, **_settings(recipe, config))
 
 
 def networks_of(workdir: PathLike) -> list[tuple[str, dict[str, Any]]]:
@@ -74,6 +79,14 @@ def _settings(recipe: Recipe, config: dict[str, Any]) -> dict[str, Any]:
     return settings | {"ensemble": config.get("members", 1)}
 
 
+def _optimising(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "optimizer": config["optimizer"]["name"],
+        "clip_norm": config["clip_norm"] or 0,
+        "monitor": config["stopper"]["monitor"],
+    }
+
+
 def _training(config: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
     """Return the options that the run was trained with, but for a shorter time."""
     if "epochs" not in config:
@@ -83,12 +96,10 @@ def _training(config: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
     return {
         "epochs": max(int(_SHARE_OF_THE_EPOCHS * fresh), 1),
         "patience": _PATIENCE,
-        "optimizer": optimizer["name"],
         "lr": optimizer["lr"],
         "weight_decay": optimizer["weight_decay"],
         "batch_size": train["batch_size"],
         "sampling": "balanced" if train.get("balanced") else "uniform",
-        "monitor": config["stopper"]["monitor"],
         "ema": config["ema"] or 0,
     }
 

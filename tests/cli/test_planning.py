@@ -36,3 +36,11 @@ def test_a_planners_week(jaxtrain):
     line = f"forecast backtest all.csv --load run --windows 2 --total 7 --mean {QUICK}"
     frame = table(jaxtrain(line))
     assert len(frame) == 6 and "mean" in frame
+
+
+def test_a_backtest_of_an_update_is_scored_on_the_runs_column_and_season(jaxtrain):
+    weekly_sales().rename(columns={"y": "sold"}).assign(value=1e6).to_csv("sales.csv", index=False)
+    settings = f"--horizon 7 --model series:Linear --context 14 --target sold --season 4 {QUICK}"
+    jaxtrain(f"forecast train sales.csv --out run {settings}")
+    scores = jaxtrain(f"forecast backtest sales.csv --load run --windows 1 --json {QUICK}").json
+    assert scores["season"] == 4 and scores["mae"] < 100

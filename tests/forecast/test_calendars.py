@@ -63,6 +63,37 @@ def test_a_forecast_goes_on_at_the_next_opening_even_from_one_day(tmp_path):
     np.testing.assert_allclose(forecast["forecast"], [109.3, 110], rtol=1e-5)
 
 
+@pytest.mark.parametrize("freq", [None, "D"])
+def test_a_rare_sunday_opening_is_left_out_with_a_warning(freq, caplog):
+    frame = open_at("D", lambda t: t.day_of_week >= 0).assign(
+        y=lambda x: 10.0 * x["ds"].dt.day_of_week
+    )
+    forecaster = jt.forecast.train(frame[frame["y"] < 60], horizon=2, **NAIVE)
+    forecast = forecaster.predict(frame[(frame["y"] < 60) | (frame.index == 20)], freq=freq)
+    np.testing.assert_allclose(forecast["forecast"], [0, 10], atol=1e-3)
+    assert "2024-03-24 is outside the opening hours (D Mon-Sat)" in caplog.text
+
+
+def test_a_future_may_skip_a_day_of_many_steps():
+    frame = open_at("30min", lambda t: t.hour >= 0)
+    forecaster = jt.forecast.train(frame, horizon=6, **NAIVE)
+    future = pd.DataFrame({"ds": pd.date_range("2024-04-02", periods=6, freq="30min")})
+    forecast = forecaster.predict(frame, future=future)
+    assert forecast["ds"].tolist() == future["ds"].tolist()
+    np.testing.assert_allclose(forecast["forecast"], frame["y"][:6], rtol=1e-5)
+
+
+def test_a_total_across_a_skipped_day_is_scored():
+    history, ahead = split(weekly_sales(), 8)
+    ahead = ahead[ahead["ds"] != "2024-04-25"]
+    forecaster, future = jt.forecast.train(history, **LINEAR), ahead[["unique_id", "ds"]]
+    totals = forecaster.predict(history, future=future, total=7)["forecast"].to_numpy()
+    scores = forecaster.test(history, ahead, future=future, total=7)
+    assert scores["mae"] == pytest.approx(
+        abs(ahead.groupby("unique_id")["y"].sum() - totals).mean()
+    )
+
+
 @pytest.mark.parametrize("known", ["promo", None])
 def test_a_future_that_skips_a_day_says_which_steps_are_wanted(known):
     history, ahead = split(with_promotions(weekly_sales()), 8)
@@ -82,11 +113,12 @@ def test_a_shop_that_shuts_on_ascension_day_is_forecast_as_shut(model, tmp_path)
     shut = [pd.Timestamp(easter(year)) + pd.Timedelta(days=39) for year in range(2021, 2025)]
     noise = np.random.default_rng(0).normal(100, 2, len(days))
     sales = pd.DataFrame({"ds": days, "y": np.where(days.isin(shut), 0, noise)})
+    sales.loc[5, "y"] = -1  # A return.
     options = LINEAR | {"model": model, "holidays": "de", "workdir": tmp_path}
     jt.forecast.train(sales[:-14], **options)
     forecaster = jt.forecast.load(tmp_path)
     forecast = forecaster.backtest(sales, windows=2).set_index("ds")["forecast"]
-    assert forecast.pop("2024-05-09") < 3
+    assert abs(forecast.pop("2024-05-09")) < 1
     np.testing.assert_allclose(forecast, 100, rtol=0.15)  # And so is the Thursday after it.
 
 
@@ -110,3 +142,9 @@ def test_months_have_their_holidays_as_a_covariate():
     forecaster = jt.forecast.train(sales, holidays="NYSE", **LINEAR)
     assert list(forecaster._recipe.encodings["known"]) == ["(holiday)"]
     assert forecaster.predict(sales)["ds"].iloc[0] == pd.Timestamp("2025-01-01")
+
+
+def test_an_item_that_began_on_a_holiday_has_a_forecast():
+    forecaster = jt.forecast.train(weekly_sales(), holidays="US", **LINEAR)
+    new = pd.DataFrame({"unique_id": "new", "ds": pd.date_range("2024-05-26", periods=2), "y": 50})
+    np.testing.assert_allclose(forecaster.predict(new)["forecast"], 50, rtol=0.1)

@@ -1,7 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from series import LINEAR, weekly_sales
+from series import LINEAR, split, weekly_sales
 
 import jaxtrain as jt
 from jaxtrain.forecast import read_panel
@@ -26,12 +26,22 @@ def with_values(values, changes):
 def masked(values, **known):
     frame = pd.DataFrame({"ds": pd.date_range("2020-01-01", periods=len(values)), "y": values})
     panel = read_panel(frame.assign(**known), DataOptions(known=tuple(known)))
-    return np.flatnonzero(np.isnan(without_wild_values(panel, 7).values)).tolist()
+    return np.flatnonzero(
+        np.isnan(without_wild_values(panel, 7).values) & ~np.isnan(values)
+    ).tolist()
 
 
 @pytest.mark.parametrize(
     "changes",
-    [{797: 1e6}, {799: 1000}, {0: -9999}, {5: 1e4, 333: 99_999, 790: -999}, {400: 5e3, 401: 5e3}],
+    [
+        {797: 1e6},
+        {799: 1000},
+        {0: -9999},
+        {5: 1e4, 333: 99_999, 790: -999},
+        {400: 5e3, 401: 5e3},
+        dict.fromkeys([3, 40, 41, 155, 230, 301, 418, 477, 529, 590, 666, 702, 751, 795], 999_999),
+        dict.fromkeys(range(780, 790), 9999),
+    ],
 )
 def test_wild_values_are_found_wherever_they_are(changes):
     assert masked(with_values(NOISE, changes)) == list(changes)
@@ -45,6 +55,10 @@ def test_wild_values_are_found_wherever_they_are(changes):
         pytest.param(NOISE + 3000 * 0.6 ** np.abs(np.arange(800) - 500.0), id="a flood"),
         pytest.param(with_values(np.zeros(800), {30: 1, 410: 2, 795: 40}), id="a rare sale"),
         pytest.param(with_values(NOISE, {358: 0, 724: 0}), id="shut at Christmas"),
+        pytest.param(
+            with_values(NOISE, {796: 2e3, 797: 2e3, 798: np.nan, 799: 2e3}), id="with a gap"
+        ),
+        pytest.param(with_values(NOISE, dict.fromkeys(range(9, 800, 30), 1e6)), id="payroll"),
         pytest.param(1.02 ** np.arange(800), id="growth"),
     ],
 )
@@ -62,6 +76,25 @@ def test_a_peak_that_a_known_covariate_explains_is_not_wild():
     values = with_values(NOISE, {300: 2000})
     assert masked(values, promo=1.0 * (np.arange(800) == 300)) == []
     assert masked(values, promo=1.0 * (np.arange(800) == 200)) == [300]
+
+
+def test_a_covariate_that_usually_does_nothing_explains_nothing():
+    values, steps = with_values(NOISE, {300: 9999}), np.arange(800)
+    assert masked(values, month=steps // 30 % 12, weekday=np.array(list("mtwTfsS"))[steps % 7]) == [
+        300
+    ]
+
+
+def test_a_code_is_wild_in_a_series_that_is_zero_every_night():
+    sun = np.maximum(500 * np.sin(np.arange(800) * np.pi / 12), 0).round()
+    assert masked(with_values(sun, {701: -9999})) == [701]
+
+
+def test_scores_take_their_unit_and_baseline_from_the_clean_history(forecaster):
+    dirty = SALES.assign(y=with_values(SALES["y"], {20: 1e6}))
+    one, other = (forecaster.test(*split(data, 7)) for data in (dirty, SALES))
+    assert one["mase"] == pytest.approx(other["mase"], rel=0.03)
+    assert one["seasonal_naive"]["wql"] == pytest.approx(other["seasonal_naive"]["wql"], rel=0.03)
 
 
 def test_a_late_typing_error_is_named_and_hardly_moves_the_forecast(forecaster, caplog):

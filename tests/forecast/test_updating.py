@@ -42,6 +42,7 @@ def test_a_new_category_is_learnt_and_the_old_ones_keep_their_meaning(first, tmp
         ({"model": "dlinear"}, "model is 'dlinear'"),
         ({"known": "visits"}, r"known is \['visits'\]"),
         ({"holidays": "US"}, "holidays is 'US'"),
+        ({"freq": "W"}, "freq is 'W'"),
         ({"head": "normal"}, "head is 'normal'"),
         ({"model_options": {"width": 3}}, "width is 3"),
     ],
@@ -70,3 +71,9 @@ def test_an_interrupted_update_resumes_exactly(first, tmp_path):
         jt.forecast.train(SALES, workdir=tmp_path, on_epoch=interrupt, **options)
     resumed = jt.forecast.train(SALES, workdir=tmp_path, resume=True, **options)
     np.testing.assert_equal(resumed.run.history, jt.forecast.train(SALES, **options).run.history)
+
+
+def test_an_option_that_is_given_wins_even_if_it_is_the_default(tmp_path):
+    jt.forecast.train(HISTORY, workdir=tmp_path, optimizer="sgd", clip_norm=1, **LINEAR)
+    config = jt.forecast.train(SALES, load=tmp_path, optimizer="adamw", **QUIET).run.config
+    assert (config["optimizer"]["name"], config["clip_norm"]) == ("adamw", 1)

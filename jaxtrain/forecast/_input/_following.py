@@ -11,7 +11,13 @@ import pandas as pd
 from jaxtrain._base import InputError, check_choice, some
 from jaxtrain._tables import Table, Times
 from jaxtrain.forecast._clock import Clock
-from jaxtrain.forecast._input._grid import count_within, in_order, locate, to_panel
+from jaxtrain.forecast._input._grid import (
+    count_within,
+    in_opening_hours,
+    in_order,
+    locate,
+    to_panel,
+)
 from jaxtrain.forecast._input._load import Loaded, load, open_with, table_of
 from jaxtrain.forecast._input._options import DataOptions
 from jaxtrain.forecast._input._records import Records
@@ -33,6 +39,7 @@ def read_following(
     check_choice("want", want, ("target", "known"))
     loaded = _load(source, history, options, want)
     records = _as_history(loaded, history, shared=want == "known")
+    records = in_opening_hours(records, history.clock.step)
     clock = history.clock.advanced(history.lengths)
     if records.times is None:
         positions = count_within(records.series) - _repeated(records, history)[records.series]

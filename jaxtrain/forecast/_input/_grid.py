@@ -9,9 +9,11 @@ import pandas as pd
 
 from jaxtrain._base import InputError
 from jaxtrain.forecast._clock import Clock
+from jaxtrain.forecast._frequency import Frequency
 from jaxtrain.forecast._input._month_edges import onto_edges, onto_working_days
 from jaxtrain.forecast._input._options import DataOptions
 from jaxtrain.forecast._input._records import Records
+from jaxtrain.forecast._opening_hours import is_within
 from jaxtrain.forecast._panel import Covariate, Panel, offsets_of
 
 # Limits on the steps without a row, so that one mistyped year cannot fill the memory.
@@ -38,6 +40,23 @@ def in_order(records: Records) -> Records:
 def count_within(series: np.ndarray) -> np.ndarray:
     """Return 0, 1, 2... for the records of each series, which are in order."""
     return np.arange(len(series)) - offsets_of(np.bincount(series))[series]
+
+
+def in_opening_hours(records: Records, step: Frequency) -> Records:
+    """Leave out the rows at times that the step does not have, unless a series has no others."""
+    if records.times is None or not step.has_opening_hours:
+        return records
+    is_open = is_within(step.rule.partition(" ")[2], records.times.wall, step.span)
+    kept = is_open[records.times.codes]
+    if kept.all() or not np.isin(records.series, records.series[kept]).all():
+        return records
+    first = int(kept.argmin())
+    logging.getLogger("jaxtrain").warning(
+        f"{records.where(first)}: {records.times.show(first)} is outside the opening hours "
+        f"({step}). Such rows are left out: {(~kept).sum():,} in all. If the hours have changed, "
+        "train afresh, with times in the local zone."
+    )
+    return records.take(np.flatnonzero(kept))
 
 
 def locate(

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from jaxtrain._base import InputError, some
-from jaxtrain.forecast._input._grid import count_within, locate, to_panel
+from jaxtrain.forecast._input._grid import count_within, in_opening_hours, locate, to_panel
 from jaxtrain.forecast._input._load import load, open_with, table_of
 from jaxtrain.forecast._input._options import COVARIATE_ROLES, DataOptions
 from jaxtrain.forecast._input._records import Records
@@ -53,6 +53,8 @@ def read_panel(
     if counts:
         _check_counts(records)
     clock = make_clock(records, loaded.options.freq, remembered)
+    if (kept := in_opening_hours(records, clock.step)) is not records:
+        records, clock = kept, make_clock(kept, clock.freq, {})
     if records.times is None:
         positions = count_within(records.series)
     else:

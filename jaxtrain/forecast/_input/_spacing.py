@@ -80,6 +80,8 @@ def make_clock(records: Records, freq: str | None, remembered: Mapping[str, Any]
         return Clock(step, _origins(step, records.series, times), stated=stated)
     if given and given.unit == "number":
         raise InputError(f"{records.name} has dates, so --freq needs a unit, as in {given}D.")
+    if given and earlier and earlier.has_opening_hours and given.span == earlier.span:
+        given = earlier  # The run's season is counted in those hours.
     step = given or _dated_step(records.name, _Gaps.of(records.series, times), earlier)
     origins = _origins(step, records.series, times)
     if step.unit == "month" and (edge := shared_edge(times.wall)) is not None:
