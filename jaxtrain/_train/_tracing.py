@@ -130,7 +130,10 @@ def sources_of(jaxpr: Any, results: Iterable[Any]) -> set[Any]:
     needed = {x for x in results if not isinstance(x, Literal)}
     for equation in reversed(jaxpr.eqns):
         if needed.intersection(equation.outvars):
-            needed.update(x for x in equation.invars if not isinstance(x, Literal))
+            # An empty array carries nothing. `jnp.pad` makes one from the first and last rows.
+            needed.update(
+                x for x in equation.invars if not isinstance(x, Literal) and 0 not in _shape(x)
+            )
     return needed
 
 

@@ -388,6 +388,7 @@ def attention(rngs):
 
 
 ORDINARY = {
+    "padded": (dense, lambda net, x, _: jnp.pad(net(x[:, 0]), ((0, 0), (2, 2)), mode="edge")),
     "square": (dense, lambda net, x, label: cross_entropy(net(x.mean(1)), label)),
     "cross-entropy": (dense, lambda net, x, label: cross_entropy(net(x[:, 0]), label)),
     "one-hot": (dense, lambda net, x, y: optax.softmax_cross_entropy(net(x[:, 0]), jnp.eye(4)[y])),
