@@ -5,6 +5,7 @@ explains it. A flood rises and falls through the values between, so it leaves no
 """
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -136,7 +137,7 @@ def _recurs(
     """Whether most values like this one come each season, week, month, quarter, year, or evenly."""
 
     def comes_every(lags: tuple[int, ...], times: np.ndarray, span: float) -> bool:
-        linked = np.isin(np.abs(times[:, None] - times).round(), lags).any(1)
+        linked: Any = np.isin(np.abs(times[:, None] - times).round(), lags).any(1)
         # Two errors may be such a lag apart by chance, so a long history must show three.
         is_enough = linked.sum() > 2 or (may_be_a_pair and span < 4 * lags[0])
         is_linked = linked[np.abs(alike - at) < _LONGEST_RUN].any()  # A peak may last longer.
