@@ -12,12 +12,13 @@ from functools import partial
 from pathlib import Path
 
 import harness
+import huggingface_hub
 import race
 import synthetic
 
 HORIZON, BATCH, EPOCHS, STEPS_PER_EPOCH, PATHS = 48, 32, 100, 50, 100
 CONTEXTS = {"feedforward": 480, "deepar": 48}
-PEER_BATCH = 16  # The quickest for chronos-forecasting, of 4 to 256.
+PEER_BATCH = 16  # The quickest for chronos-forecasting, of 4, 16 and 64.
 LORA_BATCH, LORA_CONTEXT, LORA_STEPS = 16, 512, 12
 
 
@@ -151,6 +152,8 @@ def main() -> None:
         return sample(*flags.sample)
     if flags.quick:  # It has neither their weights nor their data.
         flags.only = [name for name in flags.only if name in parts]
+    if downloading.keys() & flags.only:  # So that no side's time has the download in it.
+        huggingface_hub.snapshot_download("amazon/chronos-2")
     return race.run(flags, parts | downloading)
 
 

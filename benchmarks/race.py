@@ -13,6 +13,7 @@ from typing import Any
 
 import harness
 import pandas as pd
+from huggingface_hub.constants import HF_HOME
 
 Rows = Iterator[dict[str, Any]]
 """Each has a `job`, a `side` and figures. `rate` is in the job's own unit, once compiled."""
@@ -45,12 +46,14 @@ def parser(description: str | None, parts: Sequence[str], **has: bool) -> argpar
 def measure(*command: object, folder: Path | None = None) -> dict[str, Any]:
     """Run a command, and return its time, with the `probe.json` that it wrote.
 
-    It runs in a new folder, which also holds its caches. Give one to use them again.
+    It runs in a new folder, which also holds its caches. Give one to use them again. Downloads are
+    kept where they always are.
     """
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
         folder = folder or Path(scratch)
-        environment = os.environ | _ALLOCATOR | {"XDG_CACHE_HOME": str(folder)}
-        environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+        environment = os.environ | _ALLOCATOR | {"XDG_CACHE_HOME": str(folder), "HF_HOME": HF_HOME}
+        for setting in ("JAX_COMPILATION_CACHE_DIR", "PYTHONDONTWRITEBYTECODE"):
+            environment.pop(setting, None)
         start, words = time.time(), list(map(str, command))
         before = os.times()
         done = subprocess.run(words, cwd=folder, env=environment, stdout=log, stderr=log)
