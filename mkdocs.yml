@@ -26,6 +26,7 @@ nav:
   - Recognition:
       - recognition.md
       - ground-truth.md
+      - pages.md
       - vgsl.md
       - kraken.md
   - Experiments:

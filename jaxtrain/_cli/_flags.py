@@ -16,7 +16,7 @@ from jaxtrain._parallel import connect_hosts
 from jaxtrain._text import parse_setting
 from jaxtrain._train import declaration
 
-_ONE_WAY = ("resume", "overwrite", "verbose", "full_batch", "profile")
+_ONE_WAY = ("resume", "overwrite", "verbose", "full_batch", "profile", "keep_text", "plain_text")
 _PLACE = (
     "coordinator",
     "num_processes",

@@ -7,9 +7,17 @@ import click
 
 import jaxtrain.ocr as library
 from jaxtrain._cli._flags import option_flags, training_flags
-from jaxtrain._cli._output import check_outputs, json_flag, print_json, print_summary, run_summary
+from jaxtrain._cli._output import (
+    check_outputs,
+    file_flag,
+    json_flag,
+    print_json,
+    print_summary,
+    run_summary,
+)
 from jaxtrain._cli._runtime import set_up_cpu, set_up_cpu_to_predict
-from jaxtrain.ocr import OcrOptions, ReadOptions, SynthOptions, TestOptions
+from jaxtrain._tables import format_of
+from jaxtrain.ocr import AlignOptions, OcrOptions, PredictOptions, SynthOptions, TestOptions
 
 _USUAL_BATCH = 4
 _KETOS_FLAGS = {
@@ -86,7 +94,7 @@ def train(
 @ocr.command()
 @click.argument("model")
 @_inputs
-@option_flags(ReadOptions, aliases=_KETOS_FLAGS)
+@option_flags(PredictOptions, aliases=_KETOS_FLAGS)
 @json_flag
 def predict(model: str, inputs: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Read lines, and print each one's path, a tab and its text.
@@ -105,15 +113,40 @@ def predict(model: str, inputs: tuple[str, ...], as_json: bool, **options: Any) 
 @ocr.command()
 @click.argument("model")
 @_inputs
+@option_flags(AlignOptions, aliases=_KETOS_FLAGS)
+@json_flag
+def align(model: str, inputs: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Find word boxes for the text that is there, and print the lines that it doesn't fit.
+
+    With --json, every line is printed, with the position of each character.
+    """
+    set_up_cpu_to_predict()
+    lines = library.load(model).align(inputs, **options)
+    if as_json:
+        print_json({"lines": [dataclasses.asdict(line) for line in lines]})
+    for line in () if as_json else lines:
+        if line.problem:
+            click.echo(f"{line.name}\t{line.problem}")
+
+
+@ocr.command()
+@click.argument("model")
+@_inputs
 @_format_type
 @option_flags(TestOptions, aliases=_KETOS_FLAGS)
 @click.option("--html", metavar="FILE", help="Also write a page that shows the worst lines.")
+@file_flag("--per-line", format_of, "Also write every line, worst first, as CSV, Parquet or .xlsx.")
 @json_flag
 def test(
-    model: str, inputs: tuple[str, ...], html: str | None, as_json: bool, **options: Any
+    model: str,
+    inputs: tuple[str, ...],
+    html: str | None,
+    per_line: str | None,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Score a recogniser on transcribed lines."""
-    check_outputs([html], [*inputs, options["ngram_text"]], model)
+    check_outputs([html, per_line], [*inputs, options["ngram_text"]], model)
     set_up_cpu_to_predict()
     report = library.load(model).test(inputs, **options)
     if as_json:
@@ -122,6 +155,8 @@ def test(
         click.echo(report)
     if html is not None:
         report.write_html(html)
+    if per_line is not None:
+        report.write_per_line(per_line)
 
 
 @ocr.command()
@@ -132,8 +167,10 @@ def test(
 def export(run: str, file: str, overwrite: bool, as_json: bool) -> None:
     """Write the best epoch of RUN as a model for kraken 7."""
     check_outputs([file], [], run)
-    library.load(run).export(file, overwrite=overwrite)
-    print_summary({"file": file}, as_json)
+    recognizer = library.load(run)
+    recognizer.export(file, overwrite=overwrite)
+    member = {"member": recognizer.best} if isinstance(recognizer, library.Ensemble) else {}
+    print_summary({"file": file} | member, as_json)
 
 
 @ocr.command()

@@ -79,7 +79,7 @@ class RunFolder:
         return self.replaced if self.holds_run() and self.replaced.holds_run() else self
 
     def member(self, index: int) -> "RunFolder":
-        """Holds the run of one network of a combination."""
+        """Holds the run of one network of a combination, or of an ensemble of recognisers."""
         return RunFolder(self._members / str(index))
 
     @property
@@ -261,7 +261,8 @@ class RunFolder:
             self.refit.remove()
         with changing(self.name):
             for member in self.members:
-                (member.path / CALIBRATION).unlink(missing_ok=True)
+                for name in (CALIBRATION, TRAINING_TEXT):
+                    (member.path / name).unlink(missing_ok=True)
                 member.remove()
             _storage.remove_if_empty(self._members)
             for series in self._series:

@@ -76,9 +76,9 @@ class Design:
         codec = extended(before.codec, needed, before.classes)
         return self._codec or (reduced(codec, needed) if self._options.resize == "both" else codec)
 
-    def recognizer(self, recipe: Recipe) -> Recognizer:
+    def recognizer(self, recipe: Recipe, seed: int) -> Recognizer:
         """Build the network, with whatever weights it inherits."""
-        recognizer = Recognizer(recipe, seed=self._options.seed, devices=self._options.devices)
+        recognizer = Recognizer(recipe, seed=seed, devices=self._options.devices)
         if self.loaded is None:
             return recognizer
         old, arrays = (x.model.get_parameters(grad_only=False) for x in (self.loaded, recognizer))

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtrain._base import InputError, note, some
 from jaxtrain.layers import frames_needed
 from jaxtrain.ocr import _ctc
-from jaxtrain.ocr._input._line import Line, widths_of
+from jaxtrain.ocr._input._line import EMPTY_TEXT, Line, widths_of
 from jaxtrain.ocr._recipe import Recipe
 from jaxtrain.ocr._text import TextSettings, describe
 
@@ -42,9 +42,25 @@ def _held_out(groups: Sequence[Hashable], wanted: float, seed: int) -> list[bool
     return [group in held for group in groups]
 
 
+def folds(lines: Sequence[Line], count: int, seed: int) -> list[list[Line]]:
+    """Share the lines out evenly. Pages stay whole where their sizes allow."""
+    if len(lines) < count:
+        raise InputError(f"{len(lines)} lines don't make {count} folds. Give a smaller --ensemble.")
+    pages = collections.defaultdict(list)
+    for index, line in enumerate(lines):
+        pages[line.group or index].append(line)
+    groups = list(pages.values())
+    if max(map(len, groups)) > len(lines) / count:
+        groups = [[line] for line in lines]
+    parts: list[list[Line]] = [[] for _ in range(count)]
+    for index in np.random.default_rng(seed).permutation(len(groups)):
+        min(parts, key=len).extend(groups[index])
+    return parts
+
+
 def as_displayed(lines: Iterable[Line], settings: TextSettings) -> dict[Line, str]:
     """Return the text that a network learns for each line."""
-    return {line: settings.to_display(line.text or "") for line in lines}
+    return {line: settings.for_line(line).to_display(line.text or "") for line in lines}
 
 
 def with_room(texts: Mapping[Line, str], recipe: Recipe) -> list[Line]:
@@ -56,7 +72,7 @@ def with_room(texts: Mapping[Line, str], recipe: Recipe) -> list[Line]:
     def check(line: Line, frames: int) -> Line:
         needed = frames_needed(labels_of(texts[line], recipe))
         if not needed:
-            return line.failing("has an empty transcription")
+            return line.failing(EMPTY_TEXT)
         problem = f"has a text too long for its image ({needed} frames needed, {frames} made)"
         return line.failing(problem) if needed > frames else line
 

@@ -1,13 +1,15 @@
 """The options of training, predicting and testing."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from jaxtrain._base import InputError, check_choice, check_count, check_limit, check_number
 from jaxtrain._run import EarlyStopping
 from jaxtrain._text import ENCODING_HELP, check_encoding
 from jaxtrain._train import Options, TrainOptions, option
+from jaxtrain.ocr._input._layout import check_types, of_types
+from jaxtrain.ocr._input._line import Line
 from jaxtrain.ocr._input._prepare import ImageSettings
 from jaxtrain.ocr._input._transcriptions import GT_SUFFIX
 from jaxtrain.ocr._text import FORMS, TextSettings
@@ -22,7 +24,7 @@ _SPELLINGS = {
     "resize": {"union": "add", "new": "both"},
     "schedule": {"1cycle": "one-cycle", "reduceonplateau": "reduce-on-plateau"},
 }
-_MOST_PADDING, _WIDEST_BEAM = 1024, 10_000
+_MOST_PADDING, _WIDEST_BEAM, _MOST_MEMBERS = 1024, 10_000, 1000
 # While CTC emits nothing but blanks and a stray letter or two, a metric stays above this.
 _BLANK_LEVELS = {"val_cer": 0.9, "val_wer": 0.99}
 
@@ -46,8 +48,13 @@ class LineOptions(Options):
         None, "Level each line along its centre, as kraken does.  [default: the model's, or no]"
     )
     encoding: str | None = option(None, ENCODING_HELP, metavar="NAME")
+    line_type: tuple[str, ...] = option((), "Only a page's lines of this type.", metavar="NAME")
+    region_type: tuple[str, ...] = option((), "Only those in regions of this type.", metavar="NAME")
 
     def __post_init__(self) -> None:
+        for name in ("line_type", "region_type"):
+            types = getattr(self, name) or ()
+            object.__setattr__(self, name, (types,) if isinstance(types, str) else tuple(types))
         for name, spellings in (*_SPELLINGS.items(), ("optimizer", {})):
             if isinstance(value := getattr(self, name, None), str):
                 object.__setattr__(self, name, spellings.get(value.lower(), value.lower()))
@@ -55,6 +62,11 @@ class LineOptions(Options):
         check_encoding(self.encoding)
         check_count("padding", self.padding or 0, 0)
         check_number("padding", self.padding or 0, 0, _MOST_PADDING)
+
+    def chosen(self, lines: Sequence[Line], *, among: Sequence[Line] = ()) -> list[Line]:
+        """Keep the lines of the wanted types. Each must be theirs, or one of `among`."""
+        check_types([*lines, *among], self.line_type, self.region_type)
+        return of_types(lines, self.line_type, self.region_type)
 
     def applied_to(self, settings: Settings) -> Settings:
         given = {name: x for name in vars(settings) if (x := getattr(self, name, None)) is not None}
@@ -85,12 +97,34 @@ class ReadOptions(LineOptions):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class WriteOptions(LineOptions):
+    write: Any = option(None, "Write a copy of each page file into this folder.", metavar="DIR")
+    overwrite: bool = option(False, "Replace copies that differ, such as corrected ones.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PredictOptions(WriteOptions, ReadOptions):
+    keep_text: bool = option(False, "Keep the lines that have a text, and fill in the others.")
+    plain_text: bool = option(False, "Write each page as a .txt file, in reading order.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.keep_text or self.plain_text) and self.write is None:
+            raise InputError("--keep-text and --plain-text need a folder: --write DIR.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class TruthOptions(LineOptions):
     gt_suffix: str = option(GT_SUFFIX, "How transcription files end.", metavar="SUFFIX")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TestOptions(TruthOptions, ReadOptions):
+    pass
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AlignOptions(WriteOptions, TruthOptions):
     pass
 
 
@@ -112,6 +146,7 @@ class OcrOptions(TruthOptions, TrainOptions):
     )
     freeze_backbone: int = option(0, "Train only the output, or what was appended, for N steps.")
     partition: float = option(0.9, "Without validation lines: the share of lines to train on.")
+    ensemble: int = option(1, "Train this many networks on different folds, and let them vote.")
     augment: bool = option(True, "Distort the training lines at random.")
     cache: Any = option(
         None, "Keep prepared lines here.  [default: ~/.cache, for large sets]", metavar="DIR"
@@ -122,6 +157,7 @@ class OcrOptions(TruthOptions, TrainOptions):
         super().__post_init__()
         check_choice("monitor", self.monitor, ("val_cer", "val_wer", "loss"))
         check_number("partition", self.partition, 0, 1, strict=True)
+        check_limit("ensemble", self.ensemble, _MOST_MEMBERS)
         check_count("freeze_backbone", self.freeze_backbone, 0)
         for name in ("append", "resize"):
             if getattr(self, name) is not None and self.load is None:

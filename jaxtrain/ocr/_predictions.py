@@ -43,8 +43,15 @@ class Prediction:
 
 def make_prediction(line: Line, marks: Sequence[Mark], frames: int, recipe: Recipe) -> Prediction:
     spans = recipe.codec._spans(mark.label for mark in marks)
-    text, places = recipe.text.from_display("".join(entry for entry, _, _ in spans))
-    shown = [marks[start:end] for entry, start, end in spans for _ in entry]
+    return spelt([(entry, marks[start:end]) for entry, start, end in spans], line, frames, recipe)
+
+
+def spelt(
+    entries: Sequence[tuple[str, Sequence[Mark]]], line: Line, frames: int, recipe: Recipe
+) -> Prediction:
+    """Make the prediction that has these entries of the codec, from left to right."""
+    text, places = recipe.text.for_line(line).from_display("".join(x for x, _ in entries))
+    shown = [marks for entry, marks in entries for _ in entry]
     parts = [shown[place] for place in places]
 
     width, margin = line.pixels.shape[1], recipe.image.margin

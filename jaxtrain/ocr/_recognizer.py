@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from rapidfuzz.distance import Levenshtein
 
 from jaxtrain._base import InputError, PathLike, check_not_an_input, local_path
@@ -21,6 +20,7 @@ from jaxtrain._run import TRAINING_TEXT, Run, read_file, run_path
 from jaxtrain._text import read_text
 from jaxtrain._train import Forward
 from jaxtrain.ocr import _ctc, _decoding
+from jaxtrain.ocr._alignment import Aligned, aligned, with_misfits_named
 from jaxtrain.ocr._batches import ladder_width, stack_images
 from jaxtrain.ocr._codec import Codec
 from jaxtrain.ocr._input._find import find_lines
@@ -28,14 +28,23 @@ from jaxtrain.ocr._input._line import Line, usable
 from jaxtrain.ocr._input._prepare import prepared
 from jaxtrain.ocr._input._transcriptions import with_texts
 from jaxtrain.ocr._ngrams import NGrams
-from jaxtrain.ocr._options import ReadOptions, TestOptions
+from jaxtrain.ocr._options import (
+    AlignOptions,
+    LineOptions,
+    PredictOptions,
+    ReadOptions,
+    TestOptions,
+    TruthOptions,
+)
 from jaxtrain.ocr._predictions import Prediction, Reading, make_prediction
 from jaxtrain.ocr._recipe import Recipe
 from jaxtrain.ocr._report import Report, make_report
+from jaxtrain.ocr._voting import voted
+from jaxtrain.ocr._writing import Copies
 
 _LINES_PER_CPU = 2  # So that a layer's values stay in a core's cache.
 _COLUMNS_PER_ACCELERATOR = 32 * 1024
-_LINES_AT_ONCE = 2048
+_LINES_AT_ONCE, _LINES_AT_ONCE_IN_FULL = 2048, 128  # The second is with every class's chance.
 _BEAM_WITH_NGRAMS = 10
 
 
@@ -56,6 +65,8 @@ class Recognizer:
         [Prediction(name='...line-000001.png', ...), Prediction(name='...line-000002.png', ...)]
         >>> recognizer.test("lines")["chars"]
         16
+        >>> [line.name for line in recognizer.align("lines")]
+        ['...line-000001.png', '...line-000002.png']
         >>> recognizer.export("for-kraken.safetensors")
     """
 
@@ -67,6 +78,7 @@ class Recognizer:
         self._file: PathLike | None = None  # The kraken model that this was read from.
         self._training_text: Sequence[str] | None = None
         self._forward = Forward(self.model, _likeliest, devices)
+        self._forward_in_full = Forward(self.model, _log_chances, devices)
 
     @property
     def codec(self) -> Codec:
@@ -90,12 +102,35 @@ class Recognizer:
             images: Images, folders, page files, lists of paths, Pillow images or arrays. An array
                 has shape (height, width) or (height, width, channels), with black 0 and white 1
                 or 255.
-            **options: The flags of `jaxtrain ocr predict`, such as `beam` and `ngram`.
+            **options: The flags of `jaxtrain ocr predict`, such as `beam`, `ngram` and `write`.
         """
-        chosen = ReadOptions.from_keywords(options)
-        results = list(self._read(find_lines(images, encoding=chosen.encoding), chosen))
+        chosen = PredictOptions.from_keywords(options)
+        found = find_lines(images, encoding=chosen.encoding)
+        lines, suffix = chosen.chosen(found), ".txt" if chosen.plain_text else ""
+        copies = None if chosen.write is None else Copies(found, chosen, suffix)
+        results = list(self._read(lines, chosen))
         if results:
             usable([line for line, _ in results], "input")
+        if copies is not None:
+            copies.write_read(results, keep_text=chosen.keep_text, plain_text=chosen.plain_text)
+        return [prediction for _, prediction in results]
+
+    def align(self, inputs: Any, **options: Any) -> list[Prediction]:
+        """Find the place of each character of the lines' own texts, by forced alignment.
+
+        A line whose text is missing, or doesn't fit its image, gets a `problem` and a warning.
+
+        Args:
+            inputs: As for `jt.ocr.train`.
+            **options: The flags of `jaxtrain ocr align`, such as `write`.
+        """
+        chosen = AlignOptions.from_keywords(options)
+        found = _transcribed(inputs, chosen)
+        lines = chosen.chosen(found)
+        copies = None if chosen.write is None else Copies(found, chosen)
+        results = with_misfits_named(list(self._aligned(lines, chosen)))
+        if copies is not None:
+            copies.write_aligned(results)
         return [prediction for _, prediction in results]
 
     def test(self, inputs: Any, **options: Any) -> Report:
@@ -106,8 +141,7 @@ class Recognizer:
             **options: The flags of `jaxtrain ocr test`, such as `beam` and `gt_suffix`.
         """
         chosen = TestOptions.from_keywords(options)
-        notation = chosen.gt_suffix, chosen.encoding
-        lines = with_texts(find_lines(inputs, *notation), *notation)
+        lines = chosen.chosen(_transcribed(inputs, chosen))
         report = self._score(lines, chosen)
         files = {x for line in lines for x in (line.source, *line.read_from) if isinstance(x, Path)}
         report._inputs = [*files, self._file, chosen.ngram_text]
@@ -139,9 +173,13 @@ class Recognizer:
         def pixels(indices: Sequence[int]) -> list[Any]:
             return [line.pixels for line in prepared((scored[i] for i in indices), recipe.image)]
 
-        return make_report(readings, [line for line, _ in results if line.problem], pixels)
+        @functools.cache
+        def losses() -> list[float]:
+            return [each.loss for each in self._aligned(scored, options)]
 
-    def _adjusted(self, options: ReadOptions) -> Recipe:
+        return make_report(readings, [line for line, _ in results if line.problem], pixels, losses)
+
+    def _adjusted(self, options: LineOptions) -> Recipe:
         image, text = options.applied_to(self._recipe.image), options.applied_to(self._recipe.text)
         return dataclasses.replace(self._recipe, image=image, text=text)
 
@@ -150,31 +188,44 @@ class Recognizer:
     ) -> Iterator[tuple[Line, Prediction]]:
         """Yield each line, without its pixels, and its prediction."""
         recipe, decode = self._adjusted(options), self._decoder(options)
+        for line, outputs in self._outputs(lines, recipe, self._voters(), _LINES_AT_ONCE):
+            if line.problem:
+                prediction = Prediction(line.given or line.name, "", problem=line.problem)
+            else:
+                marks = voted(outputs, decode) if len(outputs) > 1 else decode(*outputs[0])
+                prediction = make_prediction(line, marks, len(outputs[0][0]), recipe)
+            yield line.with_(pixels=None), prediction
+
+    def _voters(self) -> list[Forward]:
+        return [self._forward]
+
+    def _aligned(self, lines: Sequence[Line], options: LineOptions) -> Iterator[Aligned]:
+        recipe, networks = self._adjusted(options), [self._forward_in_full]
+        for line, outputs in self._outputs(lines, recipe, networks, _LINES_AT_ONCE_IN_FULL):
+            yield aligned(line, None if line.problem else outputs[0][0], recipe)
+
+    def _outputs(
+        self, lines: Sequence[Line], recipe: Recipe, networks: Sequence[Forward], at_once: int
+    ) -> Iterator[tuple[Line, list[Any]]]:
+        """Yield each line, prepared, with each network's arrays for its frames."""
         waiting = prepared(lines, recipe.image)
-        while some := list(itertools.islice(waiting, _LINES_AT_ONCE)):
-            found = dict(self._run([line for line in some if not line.problem]))
-            for line in some:
-                if line.problem:
-                    prediction = Prediction(line.given or line.name, "", problem=line.problem)
-                else:
-                    marks, frames = decode(*found[line]), len(found[line][0])
-                    prediction = make_prediction(line, marks, frames, recipe)
-                yield line.with_(pixels=None), prediction
+        while some := list(itertools.islice(waiting, at_once)):
+            readable = [line for line in some if not line.problem]
+            found = [dict(self._run(readable, forward)) for forward in networks]
+            yield from ((line, [own.get(line) for own in found]) for line in some)
 
-    def _run(self, lines: Sequence[Line]) -> Iterator[tuple[Line, tuple[np.ndarray, np.ndarray]]]:
-        """Yield the likeliest classes of each line's frames, and their chances."""
-
+    def _run(self, lines: Sequence[Line], forward: Forward) -> Iterator[tuple[Line, list[Any]]]:
         # A line's own width decides its padding, so that not even rounding depends on the others.
         def rung(line: Line) -> int:
             return ladder_width(line.pixels.shape[1])
 
         for width, members in itertools.groupby(sorted(lines, key=rung), rung):
-            same, size = list(members), _lines_in_a_batch(self._forward.devices, width)
+            same, size = list(members), _lines_in_a_batch(forward.devices, width)
             groups = [same[at : at + size] for at in range(0, len(same), size)]
             batches = (stack_images([x.pixels for x in group], width) for group in groups)
-            for group, results in zip(groups, self._forward(batches, size), strict=True):
-                for line, classes, chances, frames in zip(group, *results, strict=True):
-                    yield line, (classes[:frames], chances[:frames])
+            for group, results in zip(groups, forward(batches, size), strict=True):
+                for line, *arrays, frames in zip(group, *results, strict=True):
+                    yield line, [array[:frames] for array in arrays]
 
     def _decoder(self, options: ReadOptions) -> Callable[..., list[_decoding.Mark]]:
         if not options.ngram and (options.beam or 1) == 1:
@@ -209,6 +260,11 @@ class Recognizer:
         return NGrams(lines, options.ngram, self._recipe.classes)
 
 
+def _transcribed(inputs: Any, options: TruthOptions) -> list[Line]:
+    notation = options.gt_suffix, options.encoding
+    return with_texts(find_lines(inputs, *notation), *notation)
+
+
 def _lines_in_a_batch(devices: Devices, width: int) -> int:
     if devices.platform == "cpu":
         return _LINES_PER_CPU * len(devices)
@@ -219,3 +275,8 @@ def _likeliest(net: Any, batch: dict[str, jax.Array]) -> tuple[jax.Array, jax.Ar
     logits, frames = _ctc.read(net, batch)
     top, classes = jax.lax.top_k(logits, min(_decoding.CANDIDATES, logits.shape[-1]))
     return classes, jnp.exp(top - jax.nn.logsumexp(logits, axis=-1, keepdims=True)), frames
+
+
+def _log_chances(net: Any, batch: dict[str, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    logits, frames = _ctc.read(net, batch)
+    return jax.nn.log_softmax(logits), frames

@@ -16,6 +16,7 @@ _CONFUSIONS = 20
 
 Pixels = Callable[[Sequence[int]], list[Any]]
 """Gives the pixels of the scored lines with these indices."""
+Losses = Callable[[], list[float]]
 
 
 class Report(dict[str, Any]):
@@ -38,16 +39,43 @@ class Report(dict[str, Any]):
         True
         >>> report.readings[0].truth
         'one line'
+        >>> list(report.per_line.columns)
+        ['name', 'truth', 'text', 'errors', 'loss']
+        >>> report.write_per_line("lines.csv")
         >>> report.write_html("report.html")
     """
 
-    def __init__(self, scores: Mapping[str, Any], readings: list[Reading], pixels: Pixels) -> None:
+    def __init__(
+        self,
+        scores: Mapping[str, Any],
+        readings: list[Reading],
+        pixels: Pixels,
+        losses: Losses | None = None,
+    ) -> None:
         super().__init__(scores)
-        self.readings, self._pixels = readings, pixels
+        self.readings, self._pixels, self._losses = readings, pixels, losses
         self._inputs: list[object] = []  # What the page must not replace.
 
     def __repr__(self) -> str:
         return "\n\n".join([self._summary(), *(_table(rows) for rows in self._tables())])
+
+    @property
+    def per_line(self) -> Any:
+        """A frame with each line's `name`, `truth`, `text`, `errors` and CTC `loss`, worst first.
+
+        The worst are those whose truth the model finds least likely. It reads the lines again.
+        """
+        import pandas as pd
+
+        frame = pd.DataFrame(self.readings).assign(loss=self._losses and self._losses())
+        return frame.sort_values(["loss", "errors"], ascending=False, ignore_index=True)
+
+    def write_per_line(self, file: PathLike) -> None:
+        """Write `per_line` as CSV, TSV, Parquet or `.xlsx`, by the file's name."""
+        from jaxtrain._tables import write_table
+
+        check_not_an_input(file, self._inputs)
+        write_table(self.per_line, file)
 
     def write_html(self, file: PathLike, *, worst: int = 50) -> None:
         """Write one page with the scores, and the `worst` lines beside their images."""
@@ -84,7 +112,9 @@ class Report(dict[str, Any]):
         return [table for table in tables if len(table) > 1]
 
 
-def make_report(readings: list[Reading], skipped: Sequence[Line], pixels: Pixels) -> Report:
+def make_report(
+    readings: list[Reading], skipped: Sequence[Line], pixels: Pixels, losses: Losses | None = None
+) -> Report:
     edits: collections.Counter[tuple[str, str]] = collections.Counter()
     for _, truth, text, _ in readings:
         for edit in Levenshtein.editops(truth, text):
@@ -111,7 +141,7 @@ def make_report(readings: list[Reading], skipped: Sequence[Line], pixels: Pixels
         ],
         "skipped_lines": [{"name": line.name, "problem": line.problem} for line in skipped],
     }
-    return Report(scores, readings, pixels)
+    return Report(scores, readings, pixels, losses)
 
 
 def _by_script(

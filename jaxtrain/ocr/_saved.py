@@ -1,9 +1,10 @@
 """Opening a recogniser from a run folder or a kraken model file."""
 
-from jaxtrain._base import MissingFileError, PathLike, local_path
+from jaxtrain._base import LOG, MissingFileError, PathLike, local_path
 from jaxtrain._model import assign
 from jaxtrain._parallel import DeviceChoice
-from jaxtrain._run import exists, load_run, run_path
+from jaxtrain._run import Run, exists, load_run, run_path
+from jaxtrain.ocr._ensemble import Ensemble
 from jaxtrain.ocr._kraken._read import read_model
 from jaxtrain.ocr._recipe import Recipe
 from jaxtrain.ocr._recognizer import Recognizer
@@ -28,12 +29,30 @@ def load(model: PathLike, *, devices: DeviceChoice = None) -> Recognizer:
         raise MissingFileError(f"{model} does not exist. Give a run folder or a kraken model.")
     if path.is_dir():
         run = load_run(model, kind="ocr")
-        recognizer = Recognizer(Recipe.from_config(run.config["task"]), devices=devices)
-        run.restore(recognizer.model)
-        recognizer.run = run
-    else:
-        recipe, arrays = read_model(local_path(model))
-        recognizer = Recognizer(recipe, devices=devices)
-        assign(recognizer.model, arrays, source=str(model))
-        recognizer._file = local_path(model).absolute()
+        if "members" in run.config["task"]:
+            return _ensemble_of(run, devices)
+        return _recognizer_of(run, devices)
+    recipe, arrays = read_model(local_path(model))
+    recognizer = Recognizer(recipe, devices=devices)
+    assign(recognizer.model, arrays, source=str(model))
+    recognizer._file = local_path(model).absolute()
     return recognizer
+
+
+def _recognizer_of(run: Run, devices: DeviceChoice) -> Recognizer:
+    recognizer = Recognizer(Recipe.from_config(run.config["task"]), devices=devices)
+    run.restore(recognizer.model)
+    recognizer.run = run
+    return recognizer
+
+
+def _ensemble_of(run: Run, devices: DeviceChoice) -> Ensemble:
+    """Until all members have finished, those vote that have, or else the first as it is."""
+    wanted = run.config["task"]["members"]
+    if not run.members:
+        raise MissingFileError(f"{run.workdir} has no member yet. Wait for one, or resume it.")
+    ready = [member for member in run.members if member.status == "finished"]
+    if len(ready) < wanted:
+        message = "Only %d of the %d members of %s have finished. Resume it to train the rest."
+        LOG.warning(message, len(ready), wanted, run.workdir)
+    return Ensemble([_recognizer_of(member, devices) for member in ready or run.members[:1]], run)

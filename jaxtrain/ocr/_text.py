@@ -8,6 +8,7 @@ from typing import Any
 from rapidfuzz.distance import Levenshtein
 
 from jaxtrain.ocr import _bidi
+from jaxtrain.ocr._input._line import Line
 
 FORMS = ("NFC", "NFD", "NFKC", "NFKD", "none")
 
@@ -19,6 +20,12 @@ class TextSettings:
     reorder: bool = True
     base_dir: str = "auto"
     usual_dir: str | None = None  # Of the training text, if it has one. It settles mixed lines.
+
+    def for_line(self, line: Line) -> "TextSettings":
+        """Follow the direction that a page file states, unless one is set for all lines."""
+        if self.base_dir == "auto" and line.entry and line.entry.direction:
+            return dataclasses.replace(self, base_dir=line.entry.direction)
+        return self
 
     def clean(self, text: str) -> str:
         """Return the text that is scored, in logical order."""

@@ -6,7 +6,7 @@ import functools
 import gzip
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -16,17 +16,27 @@ from jaxtrain._base import (
     check_memory,
     check_not_an_input,
     is_leader,
+    note,
     usable_cores,
 )
 from jaxtrain._parallel import Devices, on_leader
-from jaxtrain._run import TRAINING_TEXT, Run, RunFolder, has_blown_up, run_path, write_file
+from jaxtrain._run import (
+    FORMAT_KEY,
+    TRAINING_TEXT,
+    Run,
+    RunFolder,
+    has_blown_up,
+    recording_run,
+    write_file,
+)
 from jaxtrain._train import fit
 from jaxtrain.data import as_weights, checksum
 from jaxtrain.ocr import _ctc
 from jaxtrain.ocr._augmenters import Augmenters
 from jaxtrain.ocr._batches import training_batches
 from jaxtrain.ocr._design import Design
-from jaxtrain.ocr._ground_truth import announce, as_displayed, labels_of, split, with_room
+from jaxtrain.ocr._ensemble import Ensemble
+from jaxtrain.ocr._ground_truth import announce, as_displayed, folds, labels_of, split, with_room
 from jaxtrain.ocr._input._cache import with_pixels
 from jaxtrain.ocr._input._find import find_lines
 from jaxtrain.ocr._input._line import Line, check_most_usable, usable
@@ -77,14 +87,58 @@ def train(
     chosen.check(workdir)
     check_not_an_input(workdir, [chosen.load] if chosen.overwrite else [])
     design = Design(chosen)
-    displayed, held_out, recipe = _gather(inputs, valid, design, chosen)
+    job = _Job(design, *_gather(inputs, valid, design, chosen), weights, on_epoch)
+    folder = None if workdir is None else RunFolder(workdir)
+    with contextlib.ExitStack() as stack:
+        if folder is not None:  # Until the run is known not to have diverged.
+            on_leader(lambda: stack.enter_context(folder.claim()))
+        if chosen.ensemble > 1:
+            return _train_ensemble(job, chosen, folder)
+        return _train_one(job, chosen, folder)
+
+
+class _Job(NamedTuple):
+    design: Design
+    displayed: dict[Line, str]  # The training lines, with the texts that the network learns.
+    held_out: list[Line]
+    recipe: Recipe
+    weights: Callable[[Any], Any] | None
+    on_epoch: Callable[[dict[str, Any]], object] | None
+
+    @property
+    def texts(self) -> list[str]:
+        return [self.recipe.text.clean(line.text or "") for line in self.displayed]
+
+
+def _train_ensemble(job: _Job, options: OcrOptions, folder: RunFolder | None) -> Ensemble:
+    """Each member leaves out one fold, and validates on that unless other lines were given."""
+    config = {"stopper": None, "task": {"members": options.ensemble, FORMAT_KEY: 3}}
+    parts, members = folds(list(job.displayed), options.ensemble, options.seed), []
+    ways = {"resume": options.resume, "overwrite": options.overwrite}
+    with recording_run(folder, "ocr", config, **ways) as finish:
+        for index, fold in enumerate(parts):
+            note(f"Member {index}, of 0 to {len(parts) - 1}:", options.progress)
+            left_out = set(fold)
+            displayed = {line: x for line, x in job.displayed.items() if line not in left_out}
+            own = job._replace(displayed=displayed, held_out=job.held_out or fold)
+            changes: Any = {"seed": options.seed + index, "resume": folder is not None}
+            settings = dataclasses.replace(options, overwrite=False, **changes)
+            members.append(_train_one(own, settings, folder and folder.member(index)))
+            _save_text(job.texts, folder)  # Only now is a resumed run known to have these lines.
+        ensemble = Ensemble(members, finish([member.run for member in members]))
+    ensemble._training_text = job.texts
+    return ensemble
+
+
+def _train_one(job: _Job, chosen: OcrOptions, folder: RunFolder | None) -> Recognizer:
+    design, displayed, held_out, recipe, weights, on_epoch = job
     lines = list(displayed)
     if chosen.progress or chosen.verbose:
         announce(displayed, held_out, recipe, verbose=chosen.verbose)
-    recognizer = design.recognizer(recipe)
-    chosen = _with_defaults(chosen, recognizer.model.module, len(lines), workdir)
+    recognizer = design.recognizer(recipe, chosen.seed)
+    chosen = _with_defaults(chosen, recognizer.model.module, len(lines), folder)
     keywords = chosen.fit_keywords()
-    recognizer._training_text = texts = [recipe.text.clean(line.text or "") for line in lines]
+    recognizer._training_text = texts = job.texts
     config = recipe.to_config() | {"validation": _fingerprint(held_out, recipe)}
     if design.loaded is not None:
         config["loaded"] = checksum(design.loaded.model.get_parameters(grad_only=False))
@@ -94,11 +148,8 @@ def train(
         changes: dict[str, Any] = {"hold": held, "hold_steps": chosen.freeze_backbone}
         keywords["optimizer"] = dataclasses.replace(keywords["optimizer"], **changes)
 
-    @functools.cache  # By the first evaluation the folder is this run's, and it has no best epoch.
-    def save_text_once() -> None:
-        if workdir is not None and is_leader():
-            content = gzip.compress("\n".join(texts).encode(), mtime=0)
-            write_file(run_path(workdir) / TRAINING_TEXT, content)
+    # By the first evaluation the folder is this run's, and it has no best epoch.
+    save_text_once = functools.cache(lambda: _save_text(texts, folder))
 
     def evaluate(_: object) -> dict[str, Any]:
         save_text_once()
@@ -124,10 +175,7 @@ def train(
         augmenters=augmenters if chosen.augment else None,
         weights=None if weights is None else _weigh(lines, texts, weights),
     )
-    folder = None if workdir is None else RunFolder(workdir)
-    with augmenters, contextlib.ExitStack() as stack:
-        if folder is not None:  # Until the run is known not to have diverged.
-            on_leader(lambda: stack.enter_context(folder.claim()))
+    with augmenters:
         recognizer.run = fit(
             recognizer.model,
             _ctc.objective,
@@ -139,8 +187,13 @@ def train(
             kind="ocr",
             **keywords,
         )
-        _check_sound(recognizer.run, folder)
+    _check_sound(recognizer.run, folder)
     return recognizer
+
+
+def _save_text(texts: Sequence[str], folder: RunFolder | None) -> None:
+    if folder is not None and is_leader():
+        write_file(folder.path / TRAINING_TEXT, gzip.compress("\n".join(texts).encode(), mtime=0))
 
 
 def _check_sound(run: Run, folder: RunFolder | None) -> None:
@@ -159,7 +212,7 @@ def _weigh(lines: Sequence[Line], texts: Sequence[str], weights: Callable[[Any],
 
 
 def _with_defaults(
-    options: OcrOptions, network: Any, lines: int, workdir: PathLike | None
+    options: OcrOptions, network: Any, lines: int, folder: RunFolder | None
 ) -> OcrOptions:
     """A small set is short of steps above all, so it gets small batches."""
     usual: dict[str, Any] = {
@@ -170,7 +223,6 @@ def _with_defaults(
     }
     usual |= getattr(network, "train_defaults", {})
     affordable = lines * (options.epochs or usual["epochs"]) // _STEPS_TO_KEEP
-    folder = None if workdir is None else RunFolder(workdir)
     return options.with_defaults_for_devices(usual, folder, affordable=affordable)
 
 
@@ -183,13 +235,18 @@ def _gather(
         [] if given is None else with_texts(find_lines(given, *notation), *notation)
         for given in (inputs, valid)
     )
+    found, found_valid = (
+        options.chosen(found, among=found_valid),
+        options.chosen(found_valid, among=found),
+    )
     image = design.image_settings(found)
     found = with_pixels(found, image, "training", options.cache)
     check_most_usable(found, "training")
     lines = [line for line in found if not line.problem]
-    if valid is None:
+    held_out: list[Line] = []  # An ensemble's members have their folds.
+    if valid is None and options.ensemble == 1:
         lines, held_out = split(lines, options.partition, options.seed)
-    else:
+    elif valid is not None:
         held_out = usable(
             with_pixels(found_valid, image, "validation", options.cache), "validation"
         )

@@ -1,8 +1,9 @@
 from pathlib import Path
 
 import pytest
-from lines import TINY, glyph_lines, write_lines
+from lines import TINY, glyph_lines, wired, write_lines
 from machine import UP_TO_TWO
+from pages import write_page
 
 
 def test_a_ketos_command_line_trains_a_model_that_reads_scores_and_exports(jaxtrain):
@@ -40,3 +41,17 @@ def test_synth_writes_pairs_and_does_not_replace_them_unasked(jaxtrain):
     assert Path("made/line-000002.gt.txt").read_text() == "two words\n"
     assert "--overwrite" in jaxtrain("ocr synth text.txt --out made").err
     assert "not a TrueType" in jaxtrain("ocr synth text.txt --out other --font text.txt").err
+
+
+def test_a_page_is_filled_in_aligned_and_checked(jaxtrain):
+    wired().export("m.safetensors")
+    write_page("alto", ["ab c", "ca b", "bb ac"], ["ab c", "", "ccaa bb"])
+    assert jaxtrain("ocr predict m.safetensors p.xml --write text --plain-text").status == 0
+    assert Path("text/p.txt").read_text() == "ab c\nca b\nbb ac\n"
+    printed = jaxtrain("ocr align m.safetensors p.xml --write boxes").out
+    assert "l0" not in printed and "p.xml#l2\thas a text that doesn't fit" in printed
+    assert 'CONTENT="ab"' in Path("boxes/p.xml").read_text()
+    assert jaxtrain("ocr test m.safetensors p.xml --per-line lines.csv").status == 0
+    assert Path("lines.csv").read_text().splitlines()[1].startswith("p.xml#l2,ccaa bb,bb ac,")
+    assert "The files have default" in jaxtrain("ocr test m.safetensors p.xml --line-type x").err
+    assert "--beam" in jaxtrain("ocr predict m.safetensors p.xml --beam 1000000000").err

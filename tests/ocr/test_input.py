@@ -3,8 +3,9 @@ import struct
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
-from lines import glyph_lines, write_lines
+from lines import drawn, glyph_lines, write_lines
 from PIL import Image
 from scipy import ndimage
 
@@ -179,8 +180,47 @@ def test_bad_lines_are_named_and_nothing_takes_their_place(caplog):
     assert [line.text for line in good] == [text for _, text in pairs[4:]]
     for expected in ("4 of 9", "0.png is not a read", "1.png has no", "several", "an empty"):
         assert expected in caplog.text
-    with pytest.raises(ValueError, match="4 of 7 training lines can't be used"):
-        usable(read(".")[:7], "training")
+    with pytest.raises(ValueError, match="4 of 5 training lines can't be used"):
+        usable(read(".")[:5], "training")
+
+
+def test_lines_that_nobody_has_transcribed_yet_may_be_most(caplog):
+    write_lines(Path(), [(PIXELS, "a"), (PIXELS, ""), (PIXELS, ""), (PIXELS, "")])
+    Path("003.gt.txt").unlink()
+    assert len(usable(read("."), "training")) == 1 and "Skipped 3 of 4" in caplog.text
+    with pytest.raises(ValueError, match="3 of 3 training lines can't be used"):
+        usable(read(".")[1:], "training")
+
+
+def test_a_data_set_of_ketos_gives_its_lines():
+    write_lines(Path(), pairs := glyph_lines(2))
+    rows = [{"im": Path(f"{i:03}.png").read_bytes(), "text": x} for i, (_, x) in enumerate(pairs)]
+    table = pa.table({"lines": rows})
+    with pa.ipc.new_file("set.arrow", table.schema) as writer:
+        writer.write(table)
+    for line, plain in zip(read("set.arrow"), read(["000.png", "001.png"]), strict=True):
+        np.testing.assert_array_equal(line.pixels, plain.pixels)
+        assert line.text == plain.text
+    Path("set.arrow").write_bytes(b"other")
+    with pytest.raises(ValueError, match=r"set\.arrow is not a data set of ketos"):
+        read("set.arrow")
+
+
+def test_a_page_that_is_given_as_a_line_gets_a_warning(caplog):
+    usable(read((np.tile(PIXELS, (1, 8)), "a")), "input")
+    assert not caplog.text
+    usable(read((np.tile(drawn("bbbb"), (14, 8)), "a")), "input")
+    assert "looks like a page" in caplog.text and "ALTO or PAGE" in caplog.text
+
+
+def test_damaged_metadata_gets_one_line(caplog, recwarn):
+    for name in "abc":
+        exif = b"Exif\0\0II*\0\x08\0\0\0\x09\0" + name.encode()  # Nine entries are promised.
+        Image.fromarray(PIXELS).save(f"{name}.png", exif=exif)
+    lines = list(prepared(find_lines("."), ImageSettings()))
+    assert [line.problem for line in lines] == [None] * 3 and not recwarn
+    (message,) = caplog.messages
+    assert "damaged metadata in" in message and "a.png" in message and "\n" not in message
 
 
 def test_plain_txt_files_beside_the_images_suggest_the_suffix():
@@ -250,6 +290,8 @@ def test_the_cache_prepares_again_only_what_changed(monkeypatch):
     written = file.stat().st_ino
     assert (check(), file.stat().st_ino) == (["bad.png"], written)
     Path("lines/bad.png").unlink()
+    file.write_bytes(b"\x07" * 50 + file.read_bytes()[50:])
+    assert check() == ["000.png"]
     file.write_bytes(file.read_bytes()[:-100])
     assert len(check()) == 4
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import safetensors
 from lines import untrained
+from safetensors.numpy import load_file, save_file
 
 import jaxtrain as jt
 from jaxtrain.ocr._input._find import find_lines
@@ -108,3 +109,12 @@ def test_a_damaged_model_is_named(name, share, tmp_path):
     (tmp_path / name).write_bytes(whole[: int(share * len(whole))])
     with pytest.raises(jt.JaxtrainError, match=f"{name} is damaged, or is not a kraken model"):
         jt.ocr.load(tmp_path / name)
+
+
+def test_labels_that_a_model_has_no_outputs_for_are_dropped(tmp_path):
+    source, longer = MADE_BY_KRAKEN / "nested.safetensors", tmp_path / "long.safetensors"
+    with safetensors.safe_open(source, "numpy") as tensors:
+        models = json.loads(tensors.metadata()["kraken_meta"])
+    next(iter(models.values()))["codec"] |= {"k": [98], "w": [1, 99]}
+    save_file(load_file(source), longer, {"kraken_meta": json.dumps(models)})
+    assert jt.ocr.load(longer).codec == jt.ocr.load(source).codec

@@ -86,8 +86,9 @@ def test_an_old_alto_line_is_its_box(read):
 
 
 def test_a_stray_polygon_is_clipped_and_a_bad_one_is_named(read):
-    polygons = [POLYGON + [100, 0], [], POLYGON[:2], POLYGON + 900, [[1, "x"]]]  # noqa: RUF005
-    stray, *bad = read(page_xml(*((polygon, BASELINE) for polygon in polygons)))
+    polygons = [[], POLYGON[:2], POLYGON + 900, [[1, "x"]]]
+    moved = np.add(POLYGON, [100, 0])
+    stray, *bad = read(page_xml((moved, BASELINE), *((polygon, []) for polygon in polygons)))
     assert stray.source_width == pytest.approx(360, abs=15)
     reasons = ["empty polygon", "empty polygon", "off the page", "unreadable coordinates"]
     assert all(reason in line.problem for reason, line in zip(reasons, bad, strict=True))

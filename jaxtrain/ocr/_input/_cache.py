@@ -1,7 +1,8 @@
 """Keeping the prepared lines of a large set in a memory-mapped file.
 
 The file is the pixels, then an index with a row a line, then the number of rows. A line's key
-covers its image's path, size and times, so a changed image is prepared again. A file is replaced
+covers its image's path, size and times, so a changed image is prepared again, as is a line whose
+pixels fail their checksum. A file is replaced
 whole and never edited, so several processes can share it.
 """
 
@@ -13,6 +14,7 @@ import mmap
 import os
 import time
 import uuid
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -23,8 +25,8 @@ from jaxtrain._base import PathLike, StorageError, cache_folder, local_path
 from jaxtrain.ocr._input._line import Line
 from jaxtrain.ocr._input._prepare import ImageSettings, prepared
 
-_VERSION = 2  # Raise it whenever lines are prepared differently.
-_ROW = np.dtype([("key", "V16"), ("offset", "<i8"), ("width", "<i8"), ("source_width", "<i8")])
+_VERSION = 3  # Raise it whenever lines are prepared differently.
+_ROW = np.dtype([("key", "V16"), *((x, "<i8") for x in ("offset", "width", "source_width", "crc"))])
 _MOST_IN_MEMORY = 400_000_000  # Bytes, if each line is a dozen times as wide as it is high.
 _FEW = 2000
 _READS_BETWEEN_RELEASES = 256
@@ -91,6 +93,10 @@ def _digest(*parts: Any) -> bytes:
     return hashlib.blake2b(ascii(parts).encode(), digest_size=16).digest()
 
 
+def _crc(pixels: bytes, source_width: int) -> int:
+    return zlib.crc32(pixels, source_width % 2**32)
+
+
 def _key(line: Line) -> bytes | None:
     if line.problem or not isinstance(line.source, Path):
         return None
@@ -121,8 +127,10 @@ def _look_up(
         raise ValueError("the index does not match the pixels")
     rows = {key: row for key, *row in index.tolist()}
 
-    def attach(line: Line, offset: int, width: int, source_width: int) -> Line:
+    def attach(line: Line, offset: int, width: int, source_width: int, crc: int) -> Line:
         pixels = _Stored(mapping, offset, (settings.height, width, settings.channels))
+        if _crc(mapping.read(offset, math.prod(pixels.shape)), source_width) != crc:
+            return line
         return line.with_(pixels=pixels, source_width=source_width)
 
     return [attach(x, *rows[key]) if key in rows else x for x, key in zip(lines, keys, strict=True)]
@@ -142,9 +150,11 @@ def _rewrite(
             rows, done = [], []
             for line, key in zip(prepared(lines, settings), keys, strict=True):
                 if key and not line.problem:
-                    rows.append((key, stream.tell(), line.pixels.shape[1], line.source_width))
-                    stream.write(np.asarray(line.pixels).tobytes())
-                done.append(line.with_(pixels=None) if key else line)
+                    content = np.asarray(line.pixels).tobytes()
+                    widths = line.pixels.shape[1], line.source_width
+                    rows.append((key, stream.tell(), *widths, _crc(content, line.source_width)))
+                    stream.write(content)
+                done.append(line.with_(pixels=None, edges=None) if key else line)
             stream.write(np.array(rows, _ROW).tobytes() + len(rows).to_bytes(8, "little"))
             stream.flush()
             mapping = _Mapping(stream.fileno())

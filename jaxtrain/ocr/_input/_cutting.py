@@ -5,16 +5,24 @@ import scipy
 from PIL import Image, ImageDraw
 
 from jaxtrain._base import InputError
+from jaxtrain.ocr._input._bands import rows_of_writing
 from jaxtrain.ocr._input._images import MOST_PIXELS, same_proportions
 from jaxtrain.ocr._input._line import Region
 
 _STRIP = 8  # The width of the strips that are each straightened as a whole, in pixels.
 _LONGEST_BASELINE = 100_000
 _DISTANCES_AT_ONCE = 10_000_000
+_LEAST_TURN = 10  # In degrees. Less is a page's skew, which a line's own outline allows for.
+_MOST_EDGE_POINTS = 128
 
 
-def cut(page: Image.Image, region: Region, *, black_surround: bool) -> Image.Image:
-    """Return the line, with black or its own paper wherever the polygon does not reach."""
+def cut(
+    page: Image.Image, region: Region, *, black_surround: bool
+) -> tuple[Image.Image, np.ndarray]:
+    """Return the line, with black or its own paper wherever the polygon does not reach.
+
+    Also returns its edges, as `Line` has them.
+    """
     width, height = size = region.page_size or page.size
     if not same_proportions(size, page.size):
         raise InputError(
@@ -37,23 +45,73 @@ def cut(page: Image.Image, region: Region, *, black_surround: bool) -> Image.Ima
     paper = np.percentile(np.asarray(patch)[np.asarray(mask) > 0], 70, axis=0)
     colour = tuple(np.atleast_1d(paper * (not black_surround)).astype(int).tolist())
     patch = Image.composite(patch, Image.new(patch.mode, patch.size, colour), mask)
+    outline = (np.clip(polygon, corner, end) - corner).astype(float)
+    baseline: np.ndarray | None
     if region.baseline is not None:
-        outline = (np.clip(polygon, corner, end) - corner).astype(float)
-        size, mesh = _mesh(np.clip(region.baseline * scale, 0, page.size) - corner, outline)
+        baseline = _forwards(np.clip(region.baseline * scale, 0, page.size) - corner, outline)
+    else:
+        baseline = _through_the_middle(outline, region.angle)
+    mesh = None
+    if baseline is not None:
+        size, mesh = _mesh(baseline, outline)
         method, smooth = Image.Transform.MESH, Image.Resampling.BILINEAR
         patch = patch.transform(size, method, mesh, smooth, fillcolor=colour)
         mask = mask.transform(size, method, mesh)
-    return patch.crop(mask.getbbox())
+    left, top, right, bottom = mask.getbbox() or (0, 0, *mask.size)
+    if region.is_guessed:
+        rows = rows_of_writing(np.asarray(patch.crop((left, top, right, bottom)).convert("L")))
+        top, bottom = top + rows[0], top + rows[1]
+    box = left, top, right, bottom
+    edges = _edges(np.asarray(mask.crop(box)) > 0) + np.array([left, top])
+    edges = edges if mesh is None else _before_straightening(edges, mesh)
+    return patch.crop(box), ((edges + corner) / scale).astype(np.float32)
+
+
+def _forwards(baseline: np.ndarray, outline: np.ndarray) -> np.ndarray:
+    """Some tools draw the baselines of right-to-left scripts backwards.
+
+    Letters stand on a baseline, so if they seem to hang from one that runs leftwards, it is one of
+    those. One that runs up or down the page is taken as it is.
+    """
+    across, down = baseline[-1] - baseline[0]
+    if -across <= abs(down) / 2:
+        return baseline
+    _, sideways = _project(outline, *_track(baseline, outline))
+    return baseline[::-1] if sideways.min() + sideways.max() > 0 else baseline
+
+
+def _through_the_middle(outline: np.ndarray, angle: float) -> np.ndarray | None:
+    """Return a track in the direction of turned writing, unless the outline lies across that."""
+    along = np.array([np.cos(np.radians(angle)), -np.sin(np.radians(angle))])
+    length, height = np.ptp(outline @ along), np.ptp(outline @ [-along[1], along[0]])
+    if abs(angle) < _LEAST_TURN or height > 2 * length:
+        return None
+    return outline.mean(0) + np.outer([-0.5, 0.5], length * along)
+
+
+def _edges(inside: np.ndarray) -> np.ndarray:
+    """Return the top and bottom of a mask at even steps along it, shape (steps, 2, 2)."""
+    height, width = inside.shape
+    xs = np.linspace(0, width, min(width // _STRIP + 2, _MOST_EDGE_POINTS))
+    columns = inside[:, np.minimum(xs.astype(int), width - 1)]
+    ys = np.stack([columns.argmax(0), height - columns[::-1].argmax(0)], axis=1)
+    return np.stack(np.broadcast_arrays(xs[:, None], ys), axis=-1)
+
+
+def _before_straightening(points: np.ndarray, mesh: list) -> np.ndarray:
+    quads, height = np.array([quad for _, quad in mesh]).reshape(-1, 4, 2), mesh[0][0][3]
+    strips = np.minimum(points[..., 0] // _STRIP, len(quads) - 1).astype(int)
+    along, down = points[..., :1] / _STRIP - strips[..., None], points[..., 1:] / height
+    upper_left, lower_left, lower_right, upper_right = np.moveaxis(quads[strips], -2, 0)
+    upper = upper_left + along * (upper_right - upper_left)
+    lower = lower_left + along * (lower_right - lower_left)
+    return upper + down * (lower - upper)
 
 
 def _mesh(baseline: np.ndarray, outline: np.ndarray) -> tuple[tuple[int, int], list]:
     """Return the size of the straight line, and for each strip its box there and its source."""
     centres, along = _track(baseline, outline)
     lengthwise, sideways = _project(outline, centres, along)
-    # Some tools draw the baselines of right-to-left scripts backwards. Letters stand on a
-    # baseline, so if they seem to hang from one that runs leftwards, it is one of those.
-    if baseline[-1, 0] < baseline[0, 0] and sideways.min() + sideways.max() > 0:
-        return _mesh(baseline[::-1], outline)
     top, bottom = np.floor(sideways.min()), np.ceil(sideways.max())
     places = np.arange(np.floor(lengthwise.min()), lengthwise.max() + _STRIP, _STRIP)
     nearest = places.astype(int).clip(0, len(centres) - 1)

@@ -1,5 +1,6 @@
 """Turning inputs into lines: images, folders, page files, lists of paths and objects in memory."""
 
+import io
 import logging
 import os
 import unicodedata
@@ -94,6 +95,8 @@ class _Finder:
             return self._in_folder(path, name)
         if suffix == ".xml":
             return self._on_page(path, name)
+        if suffix == ".arrow":
+            return _in_data_set(path, name)
         if suffix in SUFFIXES or suffix in Image.registered_extensions():
             return [Line(name, path)]
         return [] if self._is_transcription(path) else list(self._in_list(path))
@@ -164,6 +167,26 @@ class _Finder:
                 problem = f"does not exist (line {number} of the list {file})"
                 yield Line(str(file.parent / entry), given=entry, problem=problem)
         self._open_lists.remove(file.resolve())
+
+
+def _in_data_set(file: Path, name: str) -> list[Line]:
+    """Read what `ketos compile` wrote."""
+    import pyarrow as pa
+
+    try:
+        with pa.ipc.open_file(file) as reader:
+            table = reader.read_all()
+        rows = [(row["im"], row["text"]) for row in table["lines"].to_pylist()]
+    except (pa.ArrowException, OSError, LookupError, TypeError) as error:
+        raise InputError(
+            f"{name} is not a data set of ketos ({error}). Give the images or pages themselves."
+        ) from error
+    if any(any(table[x].to_pylist()) for x in {"validation", "test"} & {*table.column_names}):
+        _LOG.warning("%s has fixed splits, but all its lines are read.", name)
+    return [
+        Line(f"{name}#{number}", io.BytesIO(image), text, read_from=(file,))
+        for number, (image, text) in enumerate(rows, start=1)
+    ]
 
 
 def _files_below(folder: Path) -> Iterator[Path]:

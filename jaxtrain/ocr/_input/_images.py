@@ -1,5 +1,6 @@
 """Opening images of any depth and mode."""
 
+import io
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from jaxtrain._base import InputError
 SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".jp2")
 MOST_PIXELS = 175_000_000  # Just under Pillow's own limit, which only a global setting moves.
 
+_WIDEST_PAGE, _LOWEST_PAGE, _FEWEST_LINES_ON_A_PAGE = 2.5, 200, 6
 _INTEGER_WHITES = (255, 4095, 65535)
 # Resampling rings at sharp edges, which takes values past both black and white.
 _MOST_UNDERSHOOT = 0.3  # Of the brightest value.
@@ -21,14 +23,17 @@ _WHITE_IS_ZERO = 0  # A TIFF file's photometric interpretation.
 _UNSIGNED, _SIGNED = 1, 2  # Its sample formats.
 
 
-def open_image(source: Any, mode: str, stated_size: Any = None) -> Image.Image:
+def open_image(source: Any, mode: str, stated_size: Any = None, frame: int = 0) -> Image.Image:
     """Return a path, a Pillow image or an array in mode `L` or `RGB`, upright and laid on white.
 
     `stated_size` is a page file's, which shows whether its points are those of the stored pixels.
     """
     try:
-        if isinstance(source, Path):
+        if isinstance(source, Path | io.BytesIO):
             with Image.open(source) as opened:
+                if frame and frame >= getattr(opened, "n_frames", 1):
+                    raise ValueError(f"it has no page {frame + 1}; give each page its own XML file")
+                opened.seek(frame)
                 return _flat(_within_limit(opened), stated_size).convert(mode)
         image = source if isinstance(source, Image.Image) else _from_array(np.asarray(source))
         return _flat(_within_limit(image), None).convert(mode)
@@ -42,6 +47,17 @@ def open_image(source: Any, mode: str, stated_size: Any = None) -> Image.Image:
 
 def same_proportions(size: Any, other: Any) -> bool:
     return abs(size[0] * other[1] / (size[1] * other[0]) - 1) < 0.05
+
+
+def looks_like_a_page(image: Image.Image) -> bool:
+    """Whether it has several bands of ink, one above the other, and is not of a line's shape."""
+    if image.width > _WIDEST_PAGE * image.height or image.height < _LOWEST_PAGE:
+        return False
+    middle = image.crop((image.width // 3, 0, 2 * image.width // 3 + 1, image.height))
+    rows = np.asarray(middle.convert("L").resize((1, min(image.height, 1000))), float)[:, 0]
+    light, dark = np.percentile(rows, [90, 10])
+    is_inked = rows < (light + dark) / 2
+    return light - dark > 8 and (np.diff(1 * is_inked) == 1).sum() >= _FEWEST_LINES_ON_A_PAGE
 
 
 def _within_limit(image: Image.Image) -> Image.Image:

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from jaxtrain._base import InputError, some
 
 _LOG = logging.getLogger("jaxtrain")
+NO_TEXT, EMPTY_TEXT = "has no transcription", "has an empty transcription"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -20,6 +22,21 @@ class Region:
     polygon: np.ndarray
     baseline: np.ndarray | None
     page_size: tuple[float, float] | None  # The page's width and height in the points' unit.
+    frame: int = 0  # Of an image file that has several pages.
+    angle: float = 0  # The clockwise turn, in degrees, that sets a line without a baseline upright.
+    is_guessed: bool = False  # The polygon is only a band around the baseline.
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """What a page file says of a line, besides its text and its place."""
+
+    file: Path
+    number: int  # Among the file's lines, from 0.
+    rank: int  # Of its region in the reading order.
+    line_types: tuple[str, ...]
+    region_types: tuple[str, ...]
+    direction: str | None  # "L" or "R", for the side that it starts on.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -34,6 +51,9 @@ class Line:
         read_from: The lists, page file and transcription that it came from.
         pixels: Once prepared, bytes of shape (height, width, channels), or a handle to them.
         source_width: The width of the line before it was prepared.
+        edges: For a line of a page, its upper and lower edge in the page's coordinates, at even
+            steps from its left end to its right. The shape is (steps, 2, 2).
+        doubt: What is odd about it, though it can be used.
         problem: Why the line can't be used: the kind of fault, then any details in brackets.
     """
 
@@ -47,6 +67,9 @@ class Line:
     source_width: int = 0
     problem: str | None = None
     read_from: tuple[Any, ...] = ()
+    entry: Entry | None = None
+    edges: np.ndarray | None = None
+    doubt: str | None = None
 
     def with_(self, **changes: Any) -> "Line":
         return dataclasses.replace(self, **changes)
@@ -64,13 +87,18 @@ def usable(lines: Sequence[Line], purpose: str) -> list[Line]:
     check_most_usable(lines, purpose)
     if any(line.problem for line in lines):
         _LOG.warning("Skipped %s:\n  %s", *_account(lines, purpose))
+    if doubted := [line for line in lines if line.doubt and not line.problem]:
+        more = f" The same goes for {len(doubted) - 1:,} more." if len(doubted) > 1 else ""
+        _LOG.warning("%s %s.%s", doubted[0].name, doubted[0].doubt, more)
     return [line for line in lines if not line.problem]
 
 
 def check_most_usable(lines: Sequence[Line], purpose: str) -> None:
     if not lines:
         raise InputError(f"There are no {purpose} lines. Check the lists and page files.")
-    if 2 * sum(bool(line.problem) for line in lines) > len(lines):
+    # In a project that is under way, most lines may not be transcribed yet.
+    begun = [x for x in lines if not (x.problem or "").startswith((NO_TEXT, EMPTY_TEXT))]
+    if not begun or 2 * sum(bool(line.problem) for line in begun) > len(begun):
         count, listing = _account(lines, purpose)
         raise InputError(f"{count} can't be used. Mend them, or leave them out:\n  {listing}")
 

@@ -12,11 +12,14 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from jaxtrain._base import InputError
+from jaxtrain.ocr._input._bands import with_bands
 from jaxtrain.ocr._input._images import SUFFIXES
+from jaxtrain.ocr._input._layout import Layout
 from jaxtrain.ocr._input._line import Line, Region
 from jaxtrain.ocr._input._xml import read_xml
 
 _MOST_POINTS = 10_000
+_IMAGE_FOLDERS = ("images", "Images", "image", "img", "imgs", "scans", "jpg", "png", "tif", "tiff")
 
 
 class Page(NamedTuple):
@@ -25,32 +28,44 @@ class Page(NamedTuple):
 
 
 def read_page(file: Path, name: str, encoding: str | None = None) -> Page:
+    """An ALTO file may have several pages, which are then the frames of its image."""
     root = read_xml(file, ("alto", "PcGts"), encoding)
-    page = root.find(".//Page")
-    if page is None or len(root.findall(".//Page")) > 1:
+    pages, is_alto = root.findall(".//Page"), root.tag == "alto"
+    if not pages or (len(pages) > 1 and not is_alto):
         raise InputError("it must describe exactly one <Page>")
-    if is_alto := root.tag == "alto":
-        stated, size = root.findtext(".//fileName"), _numbers(page, "WIDTH", "HEIGHT")
-    else:
-        stated, size = page.get("imageFilename"), _numbers(page, "imageWidth", "imageHeight")
+    stated = root.findtext(".//fileName") if is_alto else pages[0].get("imageFilename")
     image = _find_image(file, stated or "")
-    page_size = (size[0], size[1]) if size and min(size) > 0 else None
-    if page_size is None and (root.findtext(".//MeasurementUnit") or "pixel").strip() != "pixel":
-        raise InputError("it is not measured in pixels, so its <Page> needs a WIDTH and a HEIGHT")
-
-    lines = []
-    for number, element in enumerate(page.iter("TextLine"), start=1):
-        label = element.get("ID") or element.get("id") or number
-        text = _alto_text(element) if is_alto else _page_text(element)
-        line = Line(f"{name}#{label}", image, text, group=str(image or file), read_from=(file,))
-        try:
-            polygon, baseline = _alto_points(element) if is_alto else _page_points(element)
-            line = line.with_(region=Region(polygon, baseline, page_size))
-        except ValueError as error:
-            line = line.failing(f"has unreadable coordinates ({error})")
-        missing = f"has no page image ({stated or 'none is named'}; put it beside the XML file)"
-        lines.append(line if image else line.failing(missing))
+    missing = f"has no page image ({stated or 'none is named'}; put it beside the XML file)"
+    layout, truth = Layout(root), _index_of_the_truth(root)
+    lines: list[Line] = []
+    for frame, page in enumerate(pages):
+        size = _size_of(page, root)
+        own: list[Line] = []
+        group = f"{image or file}#{frame}" if frame else str(image or file)
+        for element in page.iter("TextLine"):
+            number = len(lines) + len(own)
+            label = element.get("ID") or element.get("id") or number + 1
+            text = _alto_text(element) if is_alto else _page_text(element, truth)
+            line = Line(f"{name}#{label}", image, text, group=group, read_from=(file,))
+            line = line.with_(entry=layout.entry_of(element, file, number))
+            try:
+                polygon, baseline = _alto_points(element) if is_alto else _page_points(element)
+                region = Region(polygon, baseline, size, frame, layout.angle_of(element))
+                line = line.with_(region=region)
+            except ValueError as error:
+                line = line.failing(f"has unreadable coordinates ({error})")
+            own.append(line if image else line.failing(missing))
+        lines += with_bands(own)
     return Page(image, lines)
+
+
+def _size_of(page: Element, root: Element) -> tuple[float, float] | None:
+    size = _numbers(page, "WIDTH", "HEIGHT") or _numbers(page, "imageWidth", "imageHeight")
+    if size and min(size) > 0:
+        return size[0], size[1]
+    if (root.findtext(".//MeasurementUnit") or "pixel").strip() != "pixel":
+        raise InputError("it is not measured in pixels, so its <Page> needs a WIDTH and a HEIGHT")
+    return None
 
 
 def _find_image(file: Path, stated: str) -> Path | None:
@@ -63,7 +78,8 @@ def _find_image(file: Path, stated: str) -> Path | None:
 
     # Transkribus keeps the XML files one folder below the images.
     above = file.parent.parent if file.parent.name not in ("", "..") else file.parent / ".."
-    for folder in (file.parent, above):
+    near = [file.parent, above]
+    for folder in (*near, *(each / name for each in near for name in _IMAGE_FOLDERS)):
         for name in filter(None, names()):
             with contextlib.suppress(OSError):
                 if (folder / name).is_file():
@@ -80,14 +96,26 @@ def _alto_text(line: Element) -> str | None:
     return text.strip(" ") if parts else None
 
 
-def _page_text(element: Element) -> str | None:
+def _index_of_the_truth(root: Element) -> float | None:
+    """A reading with a confidence is a program's. Return the lowest index of any other."""
+    typed = [x for x in root.iterfind(".//TextLine/TextEquiv") if "conf" not in x.attrib]
+    return min((index[0] for x in typed if (index := _numbers(x, "index"))), default=None)
+
+
+def _page_text(element: Element, truth: float | None) -> str | None:
     """The reading with the lowest index is the true one. Without any, the words make it up."""
-    readings = sorted(element.findall("TextEquiv"), key=lambda x: _numbers(x, "index") or [0])
-    text = (
-        readings[0].findtext("Unicode") or readings[0].findtext("PlainText") if readings else None
-    )
-    words = " ".join(filter(None, map(_page_text, element.findall("Word"))))
-    return text or words or ("" if readings else None)
+
+    def index_of(reading: Element) -> float:
+        unstated = np.inf if "conf" in reading.attrib else 0
+        return (_numbers(reading, "index") or [unstated])[0]
+
+    first = min(element.findall("TextEquiv"), key=index_of, default=None)
+    words = " ".join(filter(None, (_page_text(x, truth) for x in element.findall("Word"))))
+    if first is None:
+        return words or None
+    if truth is not None and "conf" in first.attrib and index_of(first) > truth:
+        return None  # It is old OCR, in a file that keeps its truth elsewhere.
+    return first.findtext("Unicode") or first.findtext("PlainText") or words
 
 
 def _alto_points(line: Element) -> tuple[np.ndarray, np.ndarray | None]:

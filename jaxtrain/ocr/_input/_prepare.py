@@ -3,18 +3,22 @@
 import dataclasses
 import itertools
 import math
+import threading
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from jaxtrain._base import InputError, usable_cores
+from jaxtrain._base import LOG, InputError, some, usable_cores
 from jaxtrain.ocr._input._cutting import cut
 from jaxtrain.ocr._input._dewarp import dewarp
-from jaxtrain.ocr._input._images import open_image
+from jaxtrain.ocr._input._images import looks_like_a_page, open_image
 from jaxtrain.ocr._input._line import Line
 
+WHOLE_PAGE = "looks like a page, but is read as one line. A page needs its ALTO or PAGE file"
 _LEAST_WIDTH, _MOST_WIDTH = 32, 16_384
 _MOST_PIXELS_TO_DEWARP = 20_000_000  # It takes some fifty bytes for each.
 _IMAGES_AT_ONCE = 256
@@ -68,10 +72,27 @@ def prepared(lines: Iterable[Line], settings: ImageSettings) -> Iterator[Line]:
     groups = (
         list(x) for _, x in itertools.groupby(lines, lambda x: x.group if x.region else id(x))
     )
+    reading = threading.local()
+    damaged: dict[str, str] = {}
+
+    def prepare(group: Sequence[Line]) -> list[Line]:
+        reading.name = str(group[0].source) if group[0].region else group[0].name
+        return _from_one_image(group, settings)
+
+    def take_note(message: Any, category: type, *_: Any, **__: Any) -> None:
+        if category is not Image.DecompressionBombWarning:  # Sizes have a limit of their own.
+            damaged.setdefault(getattr(reading, "name", "?"), str(message).strip())
+
     with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
-        while some := list(itertools.islice(groups, _IMAGES_AT_ONCE)):
-            for group in pool.map(lambda group: _from_one_image(group, settings), some):
-                yield from group
+        while batch := list(itertools.islice(groups, _IMAGES_AT_ONCE)):
+            with warnings.catch_warnings():
+                warnings.filterwarnings("always", module="PIL")
+                warnings.showwarning = take_note
+                done = list(pool.map(prepare, batch))
+            yield from itertools.chain.from_iterable(done)
+    if damaged:
+        reason = " ".join(next(iter(damaged.values())).split())
+        LOG.warning("Ignored damaged metadata in %s (%.100s).", some(damaged, 3), reason)
 
 
 def _from_one_image(lines: Sequence[Line], settings: ImageSettings) -> list[Line]:
@@ -79,10 +100,9 @@ def _from_one_image(lines: Sequence[Line], settings: ImageSettings) -> list[Line
     if not wanted:
         return list(lines)
     source, region = wanted[0].source, wanted[0].region
+    page = (region.page_size, region.frame) if region else ()
     try:
-        image = open_image(
-            source, "L" if settings.channels == 1 else "RGB", region and region.page_size
-        )
+        image = open_image(source, "L" if settings.channels == 1 else "RGB", *page)
     except InputError as error:
         problem = f"has a page image that {error}" if region else str(error)
         return [line.failing(problem) for line in lines]
@@ -93,7 +113,10 @@ def _from_image(line: Line, image: Image.Image, settings: ImageSettings) -> Line
     try:
         if line.region is not None:
             black = settings.black_surround and line.has_baseline
-            image = cut(image, line.region, black_surround=black)
+            image, edges = cut(image, line.region, black_surround=black)
+            line = line.with_(edges=edges)
+        elif looks_like_a_page(image):
+            line = line.with_(doubt=WHOLE_PAGE)
         pixels = settings.pixels(image, is_level=line.has_baseline)
         return line.with_(pixels=pixels, source_width=image.width)
     except InputError as error:

@@ -7,10 +7,9 @@ from pathlib import Path
 
 from jaxtrain._base import InputError, JaxtrainError
 from jaxtrain._text import decode, read_bytes, warn_of_guesses
-from jaxtrain.ocr._input._line import Line
+from jaxtrain.ocr._input._line import EMPTY_TEXT, NO_TEXT, Line
 
 GT_SUFFIX = ".gt.txt"
-_MISSING = "has no transcription"
 _MOST_BYTES = 100_000
 _CONTROL = re.compile("[\x00-\x08\x0e-\x1b]")
 _STAGES = (".bin", ".nrm")  # OCRopus marks binarised and normalised copies of a line with these.
@@ -33,7 +32,7 @@ def _with_file(line: Line, suffix: str, encoding: str | None, guessed: list[str]
     files = (Path(stem + x) for stem in _stems(line.source) for x in (suffix, suffix.upper()))
     file = next((file for file in files if file.is_file()), None)
     if file is None:
-        return line.failing(f"{_MISSING} ({suffix})" if line.source.exists() else "does not exist")
+        return line.failing(f"{NO_TEXT} ({suffix})" if line.source.exists() else "does not exist")
     line = line.with_(group=str(file), read_from=(*line.read_from, file))
     try:
         content = read_bytes(file, most=_MOST_BYTES)
@@ -45,9 +44,9 @@ def _with_file(line: Line, suffix: str, encoding: str | None, guessed: list[str]
 
 def _checked(line: Line) -> Line:
     if line.text is None:
-        return line.failing(_MISSING)
+        return line.failing(NO_TEXT)
     if not line.text.strip():
-        return line.failing("has an empty transcription")
+        return line.failing(EMPTY_TEXT)
     if _CONTROL.search(line.text):
         return line.failing("has control characters in its transcription (save it as UTF-8)")
     if len(line.text.strip().splitlines()) > 1:

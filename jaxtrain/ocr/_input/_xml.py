@@ -57,17 +57,17 @@ def read_xml(file: Path, roots: Collection[str], encoding: str | None = None) ->
     parser.StartDoctypeDeclHandler, parser.CharacterDataHandler = doctype, builder.data
     parser.StartElementHandler, parser.EndElementHandler = start, end
     try:
-        parser.Parse(_text_of(file, encoding).strip("\ufeff \t\r\n\x1a"), True)
+        parser.Parse(xml_text(file, encoding), True)
     except expat.ExpatError as error:
         raise InputError(f"{error}; export it again") from None
     return builder.close()
 
 
-def _text_of(file: Path, encoding: str | None) -> str:
+def xml_text(file: Path, encoding: str | None) -> str:
     """A file that is saved again keeps its declaration, so Unicode content overrules that."""
     content = read_bytes(file, most=MOST_BYTES)
     if declared := re.match(rb"<\?xml[^>]*encoding=.((?i:(?!utf))[\w-]+)", content):
         with contextlib.suppress(InputError):
             check_encoding(declared[1].decode())
             encoding = encoding or declared[1].decode()
-    return decode(content, file.name, encoding)
+    return decode(content, file.name, encoding).strip("\ufeff \t\r\n\x1a")

@@ -77,8 +77,10 @@ def _convert(
 
     entries = metadata["codec"]
     codec = Codec(json.loads(entries) if isinstance(entries, str) else entries)
-    if codec.classes > classes:
-        raise ValueError(f"its codec needs {codec.classes} outputs, and it has {classes}")
+    # It may have labels that the network has no output for, and so never predicts.
+    codec = Codec(
+        {entry: labels for entry, labels in codec.labels.items() if max(labels) < classes}
+    )
     image = ImageSettings(*spec.image, black_surround=metadata.get("seg_type") == "baselines")
     image = dataclasses.replace(image, dewarp=image.may_dewarp)
     text = TextSettings(form_of_alphabet(codec.labels))

@@ -1,0 +1,49 @@
+"""Several recognisers that were trained on different folds of the lines, and vote."""
+
+import math
+from collections.abc import Sequence
+
+from jaxtrain._base import PathLike, note
+from jaxtrain._run import Run
+from jaxtrain._train import Forward
+from jaxtrain.ocr._recognizer import Recognizer
+
+
+class Ensemble(Recognizer):
+    """What `train` returns with `ensemble=N`. Its members vote in `predict` and `test`.
+
+    Attributes:
+        members: Each network's own `Recognizer`.
+        best: The number of the member that scored best on its validation lines. That one alone is
+            `model`, aligns, is exported, and is what `load` starts a new training from.
+
+    Examples:
+        >>> lines = jt.ocr.synth(["one line"], "lines", count=2)
+        >>> spec = "[1,16,0,1 Mp2,2 S1(1x0)1,3]"
+        >>> both = jt.ocr.train(lines, spec=spec, ensemble=2, epochs=1, progress=False)
+        >>> both.model is both.members[both.best].model
+        True
+        >>> both.export("best.safetensors")
+    """
+
+    def __init__(self, members: Sequence[Recognizer], run: Run) -> None:
+        self.members = list(members)
+        self.best = min(range(len(members)), key=lambda index: _score_of(members[index]))
+        vars(self).update(vars(members[self.best]), run=run, _training_text=None)
+
+    def __repr__(self) -> str:
+        return f"Ensemble({len(self.members)} of {self.members[0]})"
+
+    def export(self, file: PathLike, *, overwrite: bool = False) -> None:
+        """Write the best member for kraken 7, which can't vote. Each of `members` exports too."""
+        self.members[self.best].export(file, overwrite=overwrite)
+        note(f"Wrote member {self.best}, the best of {len(self.members)} on its validation lines.")
+
+    def _voters(self) -> list[Forward]:
+        return [member._forward for member in self.members]
+
+
+def _score_of(member: Recognizer) -> float:
+    if member.run is None or member.run.best_value is None:
+        return math.inf
+    return member.run.best_value

@@ -1,0 +1,100 @@
+"""What a page file says about its lines: their types, direction, turn and reading order."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+from jaxtrain._base import InputError, some, suggest
+from jaxtrain.ocr._input._line import Entry, Line
+
+_UNTAGGED = ("default",)  # As kraken calls it.
+_DIRECTIONS = {"ltr": "L", "left-to-right": "L", "rtl": "R", "right-to-left": "R"}
+_STRUCTURE = re.compile(r"structure\s*\{[^}]*?\btype:\s*([^;}]+)")
+
+
+class Layout:
+    """A line takes what it does not state from its region, and that from those around it."""
+
+    def __init__(self, root: Element) -> None:
+        self._parents = {child: parent for parent in root.iter() for child in parent}
+        self._labels = {tag.get("ID"): tag.get("LABEL") for tag in root.iterfind("Tags/*")}
+        order = [name for group in root.iter("ReadingOrder") for name in _in_order(group)]
+        self._ranks = {name: rank for rank, name in enumerate(dict.fromkeys(order))}
+
+    def entry_of(self, line: Element, file: Path, number: int) -> Entry:
+        _, *around = outwards = list(self._outwards(line))
+        names = (x.get("ID") or x.get("id") for x in outwards)
+        stated = self._stated(line, "BASEDIRECTION", "readingDirection")
+        regions = [x for x in around if x.tag.endswith(("Region", "Block"))]
+        return Entry(
+            file=file,
+            number=number,
+            rank=next((self._ranks[x] for x in names if x in self._ranks), len(self._ranks)),
+            line_types=self._types_of(line) or _UNTAGGED,
+            region_types=sum(map(self._types_of, regions), ()) or _UNTAGGED,
+            direction=_DIRECTIONS.get(stated.strip().lower()),
+        )
+
+    def angle_of(self, line: Element) -> float:
+        """Return the clockwise turn that sets it upright, from -180 up to 180 degrees."""
+        stated = self._stated(line, "ROTATION", "orientation").strip()
+        return (float(stated) + 180) % 360 - 180 if re.fullmatch(r"[+-]?\d+\.?\d*", stated) else 0
+
+    def _outwards(self, element: Element | None) -> Iterator[Element]:
+        while element is not None:
+            yield element
+            element = self._parents.get(element)
+
+    def _stated(self, line: Element, *names: str) -> str:
+        values = (each.get(name) for each in self._outwards(line) for name in names)
+        return next(filter(None, values), "")
+
+    def _types_of(self, element: Element) -> tuple[str, ...]:
+        found = [self._labels.get(name) for name in element.get("TAGREFS", "").split()]
+        found += _STRUCTURE.findall(element.get("custom", ""))
+        found += [element.get("type"), element.get("TYPE")]
+        return tuple(dict.fromkeys(name.strip() for name in found if name))
+
+
+def _in_order(group: Element) -> Iterator[str]:
+    """Yield the ids in a reading order. PAGE numbers a group's members, and ALTO lists them."""
+
+    def index_of(member: Element) -> int:
+        return int(index) if (index := member.get("index", "")).isdecimal() else 0
+
+    yield from (group.get("regionRef") or group.get("REF") or "").split()
+    for member in sorted(group, key=index_of):
+        yield from _in_order(member)
+
+
+def of_types(
+    lines: Sequence[Line], line_types: Sequence[str], region_types: Sequence[str]
+) -> list[Line]:
+    """Keep the pages' lines that have one of each kind of type. Other lines have none, and stay."""
+
+    def is_wanted(entry: Entry) -> bool:
+        pairs = (line_types, entry.line_types), (region_types, entry.region_types)
+        return all(not wanted or _spellings(own).intersection(wanted) for wanted, own in pairs)
+
+    return [line for line in lines if line.entry is None or is_wanted(line.entry)]
+
+
+def check_types(
+    lines: Sequence[Line], line_types: Sequence[str], region_types: Sequence[str]
+) -> None:
+    entries = [line.entry for line in lines if line.entry]
+    for kind, wanted in {"line": line_types, "region": region_types}.items():
+        present = sorted({name for x in entries for name in getattr(x, f"{kind}_types")})
+        for name in (name for name in wanted if name not in _spellings(present)):
+            raise InputError(
+                f"No {kind} has the type {name!r}.{suggest(name, present)} The files have "
+                f"{some(present, 50) or 'none, since only ALTO and PAGE files do'}."
+            )
+    if entries and not of_types(lines, line_types, region_types):
+        raise InputError("No line of those types lies in a region of those. Name more types.")
+
+
+def _spellings(types: Sequence[str]) -> set[str]:
+    """SegmOnto's `MainZone:column#2` is also a `MainZone:column` and a `MainZone`."""
+    return {x for name in types for x in (name, name.split("#")[0], re.split("[:#]", name)[0])}

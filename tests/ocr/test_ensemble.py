@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+from lines import QUICK, glyph_lines
+from regression import assert_same
+
+import jaxtrain as jt
+from jaxtrain.ocr._decoding import greedy
+from jaxtrain.ocr._ground_truth import folds
+from jaxtrain.ocr._input._line import Line
+from jaxtrain.ocr._voting import voted
+
+pytestmark = pytest.mark.one_python
+
+LINES, HELD_OUT = glyph_lines(64), glyph_lines(12, seed=1)
+OPTIONS = QUICK | {"ensemble": 2, "epochs": 20, "quit": "fixed"}
+CLASSES = "-abc"
+
+
+def output(*frames):
+    """A frame is a class, or a dict of chances. `-` is the blank."""
+    frames = [frame if isinstance(frame, dict) else {frame: 1} for frame in frames]
+    chances = np.array([[frame.get(name, 0) for name in CLASSES] for frame in frames], float)
+    return np.argsort(-chances), -np.sort(-chances)
+
+
+def vote(*outputs):
+    return "".join(CLASSES[mark.label] for mark in voted(outputs, greedy))
+
+
+def test_voting_mends_what_each_member_gets_wrong_wherever_its_frames_lie():
+    readings = "c-b-c-c--", "-a--c-c--", "-a-b--c-c", "a-bc-c-a-", "ab-c-----"
+    assert vote(*(output(*reading) for reading in readings)) == "abcc"
+    assert vote(output(*"---"), output(*"---")) == ""
+
+
+def test_one_sure_member_outvotes_two_unsure_ones():
+    unsure = output("a", {"b": 0.6, "c": 0.4}, "a", "c", {"-": 0.6, "b": 0.4}, "-", "a")
+    assert vote(unsure, unsure, output(*"acacb-a")) == "acacba"
+    assert vote(unsure, unsure, output(*"abac--a")) == "abaca"
+
+
+def test_a_voted_label_lies_between_its_voters_and_has_their_mean_chance():
+    (mark,) = voted([output("-", "a", *"---"), output(*"---", {"a": 0.8, "-": 0.2}, "-")], greedy)
+    assert mark == pytest.approx((1, 2, 3, 0.9))
+
+
+def test_folds_are_even_and_keep_pages_whole_where_they_can():
+    lines = [Line(str(number), group=f"page {number // 10}") for number in range(60)]
+    assert [len({line.group for line in fold}) for fold in folds(lines, 3, 0)] == [2, 2, 2]
+    parts = folds(lines[:20], 5, 0)
+    assert [len(fold) for fold in parts] == [4] * 5 and set().union(*parts) == set(lines[:20])
+    with pytest.raises(ValueError, match="smaller --ensemble"):
+        folds(lines[:2], 3, 0)
+
+
+def test_an_ensemble_reads_resumes_exports_and_is_overwritten(tmp_path, caplog, capsys):
+    whole = jt.ocr.train(LINES, workdir=tmp_path / "whole", **OPTIONS)
+    first, second = (member.run.config["task"]["validation"] for member in whole.members)
+    assert first["lines"] == second["lines"] == 32 and first["checksum"] != second["checksum"]
+    assert jt.ocr.load(tmp_path / "whole").test(HELD_OUT, ngram=3)["errors"] == 0
+
+    epochs = []
+
+    def interrupt(record):
+        epochs.append(record["epoch"])
+        if len(epochs) == 23:
+            raise KeyboardInterrupt
+
+    parts = tmp_path / "parts"
+    with pytest.raises(KeyboardInterrupt):
+        jt.ocr.train(LINES, workdir=parts, on_epoch=interrupt, **OPTIONS)
+    assert len(jt.ocr.load(parts).members) == 1 and "Only 1 of the 2 members" in caplog.text
+    resumed = jt.ocr.train(LINES, workdir=parts, resume=True, **OPTIONS)
+    for ours, theirs in zip(resumed.members, whole.members, strict=True):
+        assert_same(ours.model, theirs.model)
+    with pytest.raises(ValueError, match="members"):
+        jt.ocr.train(LINES, workdir=parts, resume=True, **OPTIONS | {"ensemble": 3})
+
+    whole.export(tmp_path / "best.safetensors")
+    assert f"Wrote member {whole.best}," in capsys.readouterr().err
+    jt.ocr.train(LINES, workdir=parts, overwrite=True, **QUICK, epochs=1)
+    assert not (parts / "checkpoints/members").exists()
+    assert not isinstance(jt.ocr.load(parts), jt.ocr.Ensemble)

@@ -1,0 +1,158 @@
+"""Pages that are written back, forced alignment, and the list of the worst lines."""
+
+import itertools
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pandas as pd
+import pytest
+from lines import drawn, wired
+from pages import edit, write_page
+
+from jaxtrain.ocr._alignment import best_path
+
+pytestmark = pytest.mark.one_python
+
+READER = wired()
+SHOWN = ["ab c", "ca b", "bb ac"]
+both_kinds = pytest.mark.parametrize("kind", ["alto", "page"])
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def words(file="out/p.xml"):
+    """Return each line's words, as their text, left, top, right and bottom."""
+
+    def word(element):
+        if element.tag.endswith("String"):
+            x, y, w, h = (int(element.get(x, 0)) for x in ("HPOS", "VPOS", "WIDTH", "HEIGHT"))
+            return element.get("CONTENT"), x, y, x + w, y + h
+        points = np.array(re.split("[ ,]", element[0].get("points")), int).reshape(-1, 2)
+        return element.findtext(".//{*}Unicode"), *points.min(0), *points.max(0)
+
+    lines = ElementTree.parse(file).iterfind(".//{*}TextLine")
+    return [[word(x) for x in line if x.tag.endswith(("String", "Word"))] for line in lines]
+
+
+def transcriptions(file="out/p.xml"):
+    return [reading.truth for reading in READER.test(file).readings]
+
+
+@both_kinds
+def test_a_copy_has_each_word_where_its_ink_is(kind):
+    file = write_page(kind, SHOWN, ["", "old", ""])
+    before = file.read_bytes()
+    READER.predict(file, write="out")
+    assert transcriptions() == SHOWN and file.read_bytes() == before
+    (first, *box), (second, *next_box) = words()[2]
+    assert (first, second) == ("bb", "ac")
+    assert 40 <= box[0] <= 43 and 68 <= box[2] < next_box[0] and 80 < next_box[0] <= 91
+    assert box[1::2] == next_box[1::2] == [180, 228] and 116 <= next_box[2] <= 120
+    confidences = re.findall(r'(?:WC|conf)="(.*?)"', Path("out/p.xml").read_text())
+    assert len(confidences) >= 6 and all(0.9 < float(x) <= 1 for x in confidences)
+
+
+@both_kinds
+def test_all_but_the_text_stays_as_it_was(kind):
+    def skeleton(file):
+        inside = r"\s*(<(String|SP)[^>]*/>|<Word.*?</Word>|<TextEquiv.*?</TextEquiv>)"
+        return re.sub(inside, "", re.sub(r"-->\s*", "-->", file.read_text()))
+
+    file = write_page(kind, SHOWN)
+    READER.predict(file, write="out")
+    assert skeleton(Path("out/p.xml")) == skeleton(file)
+
+
+@both_kinds
+def test_right_to_left_words_are_in_logical_order_with_their_own_boxes(kind):
+    wired(" אבג").predict(write_page(kind, ["ab c"]), write="out")
+    (first, first_left, *_), (second, _, _, second_right, _) = words()[0]
+    assert (first, second) == ("ג", "בא") and second_right < first_left
+
+
+@both_kinds
+def test_markup_in_a_reading_stays_text(kind):
+    wired(' <&"').predict(write_page(kind, ["ab c"]), write="out")
+    assert [word[0] for word in words()[0]] == ["<&", '"']
+
+
+@both_kinds
+def test_keep_text_fills_only_the_empty_lines(kind):
+    READER.predict(write_page(kind, SHOWN, ["", "cc", ""]), write="out", keep_text=True)
+    assert transcriptions() == ["ab c", "cc", "bb ac"]
+
+
+def test_plain_text_follows_the_reading_order():
+    order = '<RegionRefIndexed index="1" regionRef="r"/><RegionRefIndexed index="0" regionRef="s"/>'
+    file = edit(
+        write_page("page", SHOWN),
+        "<TextRegion",
+        f"<ReadingOrder><OrderedGroup>{order}</OrderedGroup></ReadingOrder><TextRegion",
+        '<TextLine id="l2">',
+        '</TextRegion><TextRegion id="s"><TextLine id="l2">',
+    )
+    READER.predict(file, write="out", plain_text=True)
+    assert Path("out/p.txt").read_text() == "bb ac\nab c\nca b\n"
+
+
+def test_neither_an_input_nor_a_corrected_copy_is_replaced():
+    file = write_page("alto", SHOWN, ["", "", ""])
+    with pytest.raises(ValueError, match="input"):
+        READER.predict(file, write=".", overwrite=True)
+    for _ in range(2):
+        READER.predict(file, write="out")
+    corrected = edit(Path("out/p.xml"), '"ab"', '"cab"').read_text()
+    with pytest.raises(ValueError, match="--overwrite"):
+        READER.predict(file, write="out")
+    assert Path("out/p.xml").read_text() == corrected
+    READER.predict(file, write="out", overwrite=True)
+    assert transcriptions() == SHOWN
+
+
+def test_pages_of_one_name_keep_their_folders():
+    files = [write_page("page", [x], [""], Path(x)) for x in ("ab", "ca")]
+    READER.predict(files, write="out")
+    assert [words(f"out/{x}/p.xml")[0][0][0] for x in ("ab", "ca")] == ["ab", "ca"]
+    with pytest.raises(ValueError, match="needs ALTO or PAGE files"):
+        READER.predict("ab/p.png", write="out")
+
+
+@both_kinds
+def test_alignment_boxes_the_text_that_is_there_and_names_a_misfit(kind, caplog):
+    file = write_page(kind, [*SHOWN, "abab"], ["ab c", "cb b", "bb aé", "ccc ccc"])
+    results = READER.align(file, write="out")
+    assert [bool(line.problem) for line in results] == [False, False, False, True]
+    assert "p.xml#l3 has a text that doesn't fit" in caplog.text
+    assert transcriptions() == transcriptions(file)
+    for (_, left, _, right, _), (_, next_left, *_) in words()[:3]:
+        assert 40 <= left < right <= next_left and 72 <= next_left <= 91
+
+
+@pytest.mark.parametrize("labels", [[1], [1, 2], [2, 2], [1, 2, 1], [1, 1, 1]])
+def test_alignment_agrees_with_trying_every_path(labels):
+    chances = np.random.default_rng(0).dirichlet([1, 1, 1], 4)
+    paths = {
+        path: chances[range(4), path].prod()
+        for path in itertools.product(range(3), repeat=4)
+        if [label for label, _ in itertools.groupby(path) if label] == labels
+    }
+    marks, loss = best_path(np.log(chances), labels)
+    assert np.exp(-loss) == pytest.approx(sum(paths.values()))
+    found = np.zeros(4, int)
+    for mark in marks or ():
+        found[mark.start : mark.end] = mark.label
+    assert (marks and tuple(found)) == max(paths, key=paths.get, default=None)
+
+
+def test_the_list_of_lines_starts_with_wrong_transcriptions():
+    pairs = [("abc", "abc"), ("abca", "ab"), ("cab", "cab"), ("bbca", "=acab")]
+    READER.test([(drawn(shown), text) for shown, text in pairs]).write_per_line("lines.csv")
+    frame = pd.read_csv("lines.csv")
+    assert list(frame) == ["name", "truth", "text", "errors", "loss"]
+    assert set(frame["truth"][:2]) == {"ab", "'=acab"} and list(frame["errors"][2:]) == [0, 0]
+    assert frame["loss"][1] > 5 > 1 > frame["loss"][2]
