@@ -199,7 +199,8 @@ class RunFolder:
         """Remove what an earlier run wrote, and nothing else. If it has a model, keep a copy."""
         if not self.holds_run():
             return
-        has_model = _orbax.numbers_in(self.snapshots) or self.read_info()["status"] == "finished"
+        has_snapshot = any(_orbax.numbers_in(run.snapshots) for run in (self, *self.members))
+        has_model = has_snapshot or self.read_info()["status"] == "finished"
         if has_model and not self.replaced.holds_run():
             self.drop_replaced()
             for file in self.own_files():

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxtrain._base import is_leader
+from jaxtrain._base import InputError, is_leader
 from jaxtrain._parallel import host_count, on_leader
 from jaxtrain._run._folder import RunFolder
 from jaxtrain._run._run import Run, make_run
@@ -45,11 +45,15 @@ def recording_run(
 
     if folder is not None:
         info.update(on_leader(start))
+    if (before := info["status"]) not in ("running", "finished"):
+        write(status="running")
     try:
         yield finish
     except BaseException as error:
         if folder is not None and is_leader() and info["status"] != "finished":
             status = "failed" if isinstance(error, Exception) else "interrupted"
+            if isinstance(error, InputError) and before != "running":  # The resume was refused.
+                status = before
             with contextlib.suppress(OSError):
                 folder.write_info(info | {"status": status})
         raise

@@ -40,7 +40,8 @@ def aligned(line: Line, log_chances: np.ndarray | None, recipe: Recipe) -> Align
         for code in codes:  # A character without a label gets no width.
             parts.append([marks.pop(0) for _ in code] or [Mark(0, end, end, 0.0)])
             end = parts[-1][-1].end
-        prediction = spelt(list(zip(entries, parts, strict=True)), line, len(log_chances), recipe)
+        marked = list(zip(entries, parts, strict=True))
+        prediction = spelt(marked, line, len(log_chances), recipe, known=line.text)
     errors, length = Levenshtein.distance(labels, read), max(len(labels), len(read), 1)
     return Aligned(line.with_(pixels=None), prediction, loss, errors, length)
 

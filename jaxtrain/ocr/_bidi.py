@@ -47,6 +47,12 @@ def to_display(text: str, base: str) -> str:
     return "".join(_mirrored(text[i], levels[i]) for i in order if not is_control(text[i]))
 
 
+def columns_of(text: str, base: str) -> dict[int, int]:
+    """Map the index of each character that is displayed to its place there, in logical order."""
+    shown = (index for index in _order(_levels(text, base)) if not is_control(text[index]))
+    return dict(sorted((index, column) for column, index in enumerate(shown)))
+
+
 def to_logical(display: str, base: str) -> tuple[str, list[int]]:
     """Return a text that is displayed so, and each of its characters' place in the display."""
     columns, guesses = range(len(display)), []

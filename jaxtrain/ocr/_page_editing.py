@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrain._base import InputError
-from jaxtrain.ocr._input._xml import xml_text
+from jaxtrain.ocr._input._pages import index_of_the_truth
+from jaxtrain.ocr._input._xml import read_xml, xml_text
 from jaxtrain.ocr._words import Word
 
 Element = Any  # Of lxml, which keeps the prefixes and comments that the standard library drops.
+_OF_EACH_WORD = ("STYLEREFS", "TAGREFS", "LANG", "STYLE", "FONTSIZE", "CS")
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -30,6 +32,7 @@ def with_words(
         raise InputError(f"{file} can't be copied ({error}). Export it again.") from None
     elements = [line for page in root.iter("{*}Page") for line in page.iter("{*}TextLine")]
     ids = set(root.xpath("//@id"))
+    truth = index_of_the_truth(read_xml(file, ("alto", "PcGts"), encoding))
     for number, own in words.items():
         element = elements[number]
         own = [word._replace(text=_NOT_IN_XML.sub("\ufffd", word.text)) for word in own]
@@ -37,6 +40,8 @@ def with_words(
             _fill_alto(element, own, is_new)
         else:
             _fill_page(element, own, is_new, ids)
+            if is_new and truth is not None:  # Or, once corrected, it would pass for old OCR.
+                element.find("{*}TextEquiv").set("index", str(int(truth)))
     declaration = '<?xml version="1.0" encoding="UTF-8"?>\n' if text.startswith("<?xml") else ""
     return f"{declaration}{etree.tostring(root.getroottree(), encoding='unicode')}\n".encode()
 
@@ -49,7 +54,9 @@ def _fill_alto(line: Element, words: Sequence[Word], is_new: bool) -> None:
     if is_new or [string.get("CONTENT") for string in strings] != texts:
         old = [x for x in line.iterchildren("{*}String", "{*}SP", "{*}HYP") if x is not hyphen]
         # The schema wants a String in each line, and an SP only after one.
-        strings = [_new(line, "String", CONTENT=text) for text in texts or [""]]
+        whole = strings[0].attrib if len(strings) == 1 and not is_new else {}
+        markup = {name: whole[name] for name in _OF_EACH_WORD if name in whole}
+        strings = [_new(line, "String", CONTENT=text, **markup) for text in texts or [""]]
         spaced = [x for string in strings for x in (_new(line, "SP"), string)][1:]
         _replace(line, old, spaced, after=line.findall("{*}Shape"))
     for string, word in zip(strings, words, strict=False):
@@ -79,6 +86,8 @@ def _fill_page(line: Element, words: Sequence[Word], is_new: bool, ids: set[str]
         element.extend([_new(line, "Coords"), reading(word.text, word.confidence)])
         return element
 
+    if line.find("{*}TextEquiv") is not None:  # That has the spaces.
+        words = [word._replace(text=word.text.strip(" ")) for word in words]
     elements = line.findall("{*}Word")
     texts = [word.text for word in words]
     if is_new or [x.findtext("{*}TextEquiv/{*}Unicode") for x in elements] != texts:

@@ -47,10 +47,15 @@ def make_prediction(line: Line, marks: Sequence[Mark], frames: int, recipe: Reci
 
 
 def spelt(
-    entries: Sequence[tuple[str, Sequence[Mark]]], line: Line, frames: int, recipe: Recipe
+    entries: Sequence[tuple[str, Sequence[Mark]]],
+    line: Line,
+    frames: int,
+    recipe: Recipe,
+    known: str | None = None,
 ) -> Prediction:
     """Make the prediction that has these entries of the codec, from left to right."""
-    text, places = recipe.text.for_line(line).from_display("".join(x for x, _ in entries))
+    display = "".join(entry for entry, _ in entries)
+    text, places = recipe.text.for_line(line).from_display(display, known)
     shown = [marks for entry, marks in entries for _ in entry]
     parts = [shown[place] for place in places]
 

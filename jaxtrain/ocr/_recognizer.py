@@ -23,7 +23,7 @@ from jaxtrain.ocr import _ctc, _decoding
 from jaxtrain.ocr._alignment import Aligned, aligned, with_misfits_named
 from jaxtrain.ocr._batches import ladder_width, stack_images
 from jaxtrain.ocr._codec import Codec
-from jaxtrain.ocr._input._find import find_lines
+from jaxtrain.ocr._input._find import find, find_lines
 from jaxtrain.ocr._input._line import Line, usable
 from jaxtrain.ocr._input._prepare import prepared
 from jaxtrain.ocr._input._transcriptions import with_texts
@@ -34,7 +34,6 @@ from jaxtrain.ocr._options import (
     PredictOptions,
     ReadOptions,
     TestOptions,
-    TruthOptions,
 )
 from jaxtrain.ocr._predictions import Prediction, Reading, make_prediction
 from jaxtrain.ocr._recipe import Recipe
@@ -105,8 +104,8 @@ class Recognizer:
             **options: The flags of `jaxtrain ocr predict`, such as `beam`, `ngram` and `write`.
         """
         chosen = PredictOptions.from_keywords(options)
-        found = find_lines(images, encoding=chosen.encoding)
-        lines, suffix = chosen.chosen(found), ".txt" if chosen.plain_text else ""
+        found = find(images, encoding=chosen.encoding)
+        lines, suffix = chosen.chosen(found.lines), ".txt" if chosen.plain_text else ""
         copies = None if chosen.write is None else Copies(found, chosen, suffix)
         results = list(self._read(lines, chosen))
         if results:
@@ -125,8 +124,9 @@ class Recognizer:
             **options: The flags of `jaxtrain ocr align`, such as `write`.
         """
         chosen = AlignOptions.from_keywords(options)
-        found = _transcribed(inputs, chosen)
-        lines = chosen.chosen(found)
+        notation = chosen.gt_suffix, chosen.encoding
+        found = find(inputs, *notation)
+        lines = chosen.chosen(with_texts(found.lines, *notation))
         copies = None if chosen.write is None else Copies(found, chosen)
         results = with_misfits_named(list(self._aligned(lines, chosen)))
         if copies is not None:
@@ -141,7 +141,8 @@ class Recognizer:
             **options: The flags of `jaxtrain ocr test`, such as `beam` and `gt_suffix`.
         """
         chosen = TestOptions.from_keywords(options)
-        lines = chosen.chosen(_transcribed(inputs, chosen))
+        notation = chosen.gt_suffix, chosen.encoding
+        lines = chosen.chosen(with_texts(find_lines(inputs, *notation), *notation))
         report = self._score(lines, chosen)
         files = {x for line in lines for x in (line.source, *line.read_from) if isinstance(x, Path)}
         report._inputs = [*files, self._file, chosen.ngram_text]
@@ -258,11 +259,6 @@ class Recognizer:
         if not any(lines):
             raise InputError(f"{file} has no text in the model's alphabet.")
         return NGrams(lines, options.ngram, self._recipe.classes)
-
-
-def _transcribed(inputs: Any, options: TruthOptions) -> list[Line]:
-    notation = options.gt_suffix, options.encoding
-    return with_texts(find_lines(inputs, *notation), *notation)
 
 
 def _lines_in_a_batch(devices: Devices, width: int) -> int:

@@ -47,11 +47,11 @@ def _recognizer_of(run: Run, devices: DeviceChoice) -> Recognizer:
 
 
 def _ensemble_of(run: Run, devices: DeviceChoice) -> Ensemble:
-    """Until all members have finished, those vote that have, or else the first as it is."""
+    """The last member to have begun votes only once it has finished, or if it is the only one."""
     wanted = run.config["task"]["members"]
     if not run.members:
         raise MissingFileError(f"{run.workdir} has no member yet. Wait for one, or resume it.")
-    ready = [member for member in run.members if member.status == "finished"]
+    ready = run.members if run.members[-1].status == "finished" else run.members[:-1]
     if len(ready) < wanted:
         message = "Only %d of the %d members of %s have finished. Resume it to train the rest."
         LOG.warning(message, len(ready), wanted, run.workdir)

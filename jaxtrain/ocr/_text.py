@@ -38,16 +38,30 @@ class TextSettings:
         text = self._normalised(text)
         return self._spaced(_bidi.to_display(text, self._base(text))) if self.reorder else text
 
-    def from_display(self, display: str) -> tuple[str, list[int]]:
-        """Return the clean text of what was read, and each character's place in `display`."""
+    def from_display(self, display: str, known: str | None = None) -> tuple[str, list[int]]:
+        """Return the clean text of what was read, and each character's place in `display`.
+
+        Several texts may look the same. `known` is the one that the display was made of.
+        """
         text, places = display, list(range(len(display)))
-        if self.reorder:
+        if self.reorder and known is not None:
+            text, places = self._places_of(self._normalised(known))
+        elif self.reorder:
             text, places = _bidi.to_logical(display, self._base(display))
         clean, origins = self.clean(text), []
         for _, start, end, clean_start, clean_end in Levenshtein.opcodes(text, clean).as_list():
             last = max(end - 1, 0)
             origins += [places[min(start + i, last)] for i in range(clean_end - clean_start)]
         return clean, origins
+
+    def _places_of(self, text: str) -> tuple[str, list[int]]:
+        shown, columns = (x(text, self._base(text)) for x in (_bidi.to_display, _bidi.columns_of))
+        # Once direction marks are gone, spaces may have merged.
+        places = [max(len(self._spaced(shown[: x + 1])) - 1, 0) for x in range(len(shown))]
+        if self.normalize_whitespace:
+            last = len(self._spaced(shown)) - 1
+            places = [min(x + y.isspace(), last) for x, y in zip(places, shown, strict=True)]
+        return "".join(text[index] for index in columns), [places[x] for x in columns.values()]
 
     def _normalised(self, text: str) -> str:
         if self.normalization != "none":

@@ -116,6 +116,8 @@ def _train_ensemble(job: _Job, options: OcrOptions, folder: RunFolder | None) ->
     parts, members = folds(list(job.displayed), options.ensemble, options.seed), []
     ways = {"resume": options.resume, "overwrite": options.overwrite}
     with recording_run(folder, "ocr", config, **ways) as finish:
+        if folder is not None and not folder.members:
+            _save_text(job.texts, folder)
         for index, fold in enumerate(parts):
             note(f"Member {index}, of 0 to {len(parts) - 1}:", options.progress)
             left_out = set(fold)
@@ -124,7 +126,6 @@ def _train_ensemble(job: _Job, options: OcrOptions, folder: RunFolder | None) ->
             changes: Any = {"seed": options.seed + index, "resume": folder is not None}
             settings = dataclasses.replace(options, overwrite=False, **changes)
             members.append(_train_one(own, settings, folder and folder.member(index)))
-            _save_text(job.texts, folder)  # Only now is a resumed run known to have these lines.
         ensemble = Ensemble(members, finish([member.run for member in members]))
     ensemble._training_text = job.texts
     return ensemble

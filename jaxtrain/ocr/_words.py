@@ -1,11 +1,13 @@
 """A line's words, with their places on the page."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxtrain.ocr._bidi import is_control
 from jaxtrain.ocr._input._line import Line
 from jaxtrain.ocr._predictions import Prediction
 
@@ -45,8 +47,9 @@ def respelt(words: Sequence[Word], texts: Sequence[str]) -> list[Word]:
     """Give each text the box of its word. One with a no-break space spans several."""
     found, start = [], 0
     for text in texts:
-        own = words[min(start, len(words) - 1) :][: max(len(text.split()), 1)]
-        start += len(own)
+        count = len("".join(itertools.filterfalse(is_control, text)).split())
+        own = words[min(start, len(words) - 1) :][: max(count, 1)]
+        start += count
         first, last = own[0].corners, own[-1].corners
         if (last[0] - first[0]) @ (first[1] - first[0]) < 0:  # It runs from right to left.
             first, last = last, first

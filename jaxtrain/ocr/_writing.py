@@ -1,6 +1,5 @@
 """Writing copies of page files, with the text that was read or the places of its words."""
 
-import collections
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrain._base import InputError, check_not_an_input, local_path, some, write_whole
+from jaxtrain.ocr._input._find import Found
 from jaxtrain.ocr._input._line import Entry, Line
 from jaxtrain.ocr._options import WriteOptions
 from jaxtrain.ocr._page_editing import with_words
@@ -21,12 +21,11 @@ _BETWEEN_WORDS = re.compile(r"(?<=\S) (?=\s*\S)")  # Any further spaces go with 
 class Copies:
     """The page files that some lines are in, and where the copy of each goes."""
 
-    def __init__(self, lines: Sequence[Line], options: WriteOptions, suffix: str = "") -> None:
+    def __init__(self, found: Found, options: WriteOptions, suffix: str = "") -> None:
         self._options = options
-        self._entries: dict[Path, list[Entry]] = collections.defaultdict(list)
-        for line in lines:
-            if line.entry:
-                self._entries[line.entry.file].append(line.entry)
+        self._entries: dict[Path, list[Entry]] = {file: [] for file in found.pages}
+        for entry in dict.fromkeys(line.entry for line in found.lines if line.entry):
+            self._entries[entry.file].append(entry)
         if not self._entries:
             raise InputError("--write needs ALTO or PAGE files, and the inputs have none.")
         names = {file: Path(file.name) for file in self._entries}
@@ -34,9 +33,10 @@ class Copies:
             paths = {file: Path(os.path.abspath(file)) for file in names}  # noqa: PTH100
             root = os.path.commonpath([path.parent for path in paths.values()])
             names = {file: path.relative_to(root) for file, path in paths.items()}
-        folder = local_path(options.write)
+        if (folder := local_path(options.write)).is_file():
+            raise InputError(f"{options.write} is a file. Give --write a folder.")
         self._targets = {x: folder / y.with_suffix(suffix or y.suffix) for x, y in names.items()}
-        inputs = {file for line in lines for file in line.read_from}
+        inputs = {file for line in found.lines for file in line.read_from}.union(found.xml_files)
         for target in filter(Path.exists, self._targets.values()):
             check_not_an_input(target, inputs)
 
@@ -61,9 +61,8 @@ class Copies:
         """The words keep their spelling, which the model's Unicode form may not have."""
         words = {}
         for line, aligned in results:
-            if line.entry and not aligned.problem:
-                found, texts = words_of(line, aligned), _BETWEEN_WORDS.split(line.text or "")
-                words[line.entry] = respelt(found, texts)
+            if line.entry and (found := words_of(line, aligned)):
+                words[line.entry] = respelt(found, _BETWEEN_WORDS.split(line.text or ""))
         self._write_words(words, is_new=False)
 
     def _write_words(self, words: Mapping[Any, Sequence[Word]], *, is_new: bool) -> None:

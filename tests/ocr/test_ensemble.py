@@ -70,6 +70,9 @@ def test_an_ensemble_reads_resumes_exports_and_is_overwritten(tmp_path, caplog, 
     with pytest.raises(KeyboardInterrupt):
         jt.ocr.train(LINES, workdir=parts, on_epoch=interrupt, **OPTIONS)
     assert len(jt.ocr.load(parts).members) == 1 and "Only 1 of the 2 members" in caplog.text
+    with pytest.raises(ValueError, match="can't be resumed"):
+        jt.ocr.train(LINES, workdir=parts, resume=True, **OPTIONS | {"lr": 0.5})
+    assert jt.load_run(parts).status == "interrupted"
     resumed = jt.ocr.train(LINES, workdir=parts, resume=True, **OPTIONS)
     for ours, theirs in zip(resumed.members, whole.members, strict=True):
         assert_same(ours.model, theirs.model)
@@ -81,3 +84,18 @@ def test_an_ensemble_reads_resumes_exports_and_is_overwritten(tmp_path, caplog, 
     jt.ocr.train(LINES, workdir=parts, overwrite=True, **QUICK, epochs=1)
     assert not (parts / "checkpoints/members").exists()
     assert not isinstance(jt.ocr.load(parts), jt.ocr.Ensemble)
+
+
+def test_an_unfinished_ensemble_predicts_and_outlives_an_overwrite_that_fails(tmp_path):
+    def interrupt(record):
+        raise KeyboardInterrupt
+
+    def refuse(frame):
+        raise ValueError("no weights")
+
+    with pytest.raises(KeyboardInterrupt):
+        jt.ocr.train(LINES, workdir=tmp_path, on_epoch=interrupt, **OPTIONS)
+    before = jt.ocr.load(tmp_path).test(HELD_OUT, ngram=3)
+    with pytest.raises(ValueError, match="no weights"):
+        jt.ocr.train(LINES, workdir=tmp_path, overwrite=True, weights=refuse, **OPTIONS)
+    assert jt.ocr.load(tmp_path).test(HELD_OUT, ngram=3) == before

@@ -192,13 +192,17 @@ def test_lines_that_nobody_has_transcribed_yet_may_be_most(caplog):
         usable(read(".")[1:], "training")
 
 
-def test_a_data_set_of_ketos_gives_its_lines():
+@pytest.mark.parametrize("kind", ["bbox", "baseline"])
+def test_a_data_set_of_ketos_gives_its_lines_and_straight_ones_are_not_dewarped(kind):
     write_lines(Path(), pairs := glyph_lines(2))
     rows = [{"im": Path(f"{i:03}.png").read_bytes(), "text": x} for i, (_, x) in enumerate(pairs)]
-    table = pa.table({"lines": rows})
+    table = pa.table(
+        {"lines": rows}, metadata={"lines": f'{{"type": "kraken_recognition_{kind}"}}'}
+    )
     with pa.ipc.new_file("set.arrow", table.schema) as writer:
         writer.write(table)
-    for line, plain in zip(read("set.arrow"), read(["000.png", "001.png"]), strict=True):
+    expected = read(["000.png", "001.png"], dewarp=kind == "bbox")
+    for line, plain in zip(read("set.arrow", dewarp=True), expected, strict=True):
         np.testing.assert_array_equal(line.pixels, plain.pixels)
         assert line.text == plain.text
     Path("set.arrow").write_bytes(b"other")

@@ -133,6 +133,48 @@ def test_alignment_boxes_the_text_that_is_there_and_names_a_misfit(kind, caplog)
         assert 40 <= left < right <= next_left and 72 <= next_left <= 91
 
 
+def test_a_correction_counts_in_a_file_that_numbers_its_readings():
+    file = write_page("page", SHOWN, ["ab c", "", ""])
+    READER.predict(edit(file, "<TextEquiv>", '<TextEquiv index="0">'), write="out", keep_text=True)
+    edit(Path("out/p.xml"), ">ca b<", ">cab<", ">bb ac<", "><")
+    assert transcriptions() == ["ab c", "cab"]
+
+
+def test_a_blank_page_is_copied_and_a_file_that_was_left_out_is_still_an_input():
+    for kind in ("alto", "page"):
+        write_page(kind, SHOWN, folder=Path(kind)).with_name("p.png").rename("p.png")
+    write_page("page", [], folder=Path("blank")).rename("blank/q.xml")
+    with pytest.raises(ValueError, match="would replace the input"):
+        READER.predict(["alto", "page"], write="page", overwrite=True)
+    READER.predict(["alto", "page", "blank"], write="out")
+    assert sorted(file.name for file in Path("out").iterdir()) == ["p.xml", "q.xml"]
+
+
+def test_plain_text_has_each_line_once_in_its_stated_order():
+    file = write_page("page", SHOWN)
+    edit(file, '"l0"', '"l0" index="2"', '"l1"', '"l1" custom="readingOrder {index:1;}"')
+    READER.predict([file, file], write="out", plain_text=True)
+    assert Path("out/p.txt").read_text() == "bb ac\nca b\nab c\n"
+
+
+@pytest.mark.parametrize(
+    ("alphabet", "shown", "text", "columns"),
+    [
+        (" א1x", "a cc bb aa", "אא 11 xx א", [8, 5, 2, 0]),
+        (" abc", "ab ca bb", "\u200e ab ca \u200e bb", [0, 0, 3, 6, 6]),
+        (" abc", "a", "\u200f", []),
+    ],
+)
+def test_alignment_follows_the_known_order_of_a_mixed_line(alphabet, shown, text, columns):
+    wired(alphabet).align(write_page("page", [shown], [text]), write="out")
+    assert [round((word[1] - 40) / 16) for word in words()[0]] == columns
+
+
+def test_a_whole_line_that_is_split_keeps_its_markup():
+    READER.align(edit(write_page("alto", ["ab c"]), "<String", '<String LANG="fr"'), write="out")
+    assert Path("out/p.xml").read_text().count('LANG="fr"') == 2
+
+
 @pytest.mark.parametrize("labels", [[1], [1, 2], [2, 2], [1, 2, 1], [1, 1, 1]])
 def test_alignment_agrees_with_trying_every_path(labels):
     chances = np.random.default_rng(0).dirichlet([1, 1, 1], 4)

@@ -1,13 +1,14 @@
 """Turning inputs into lines: images, folders, page files, lists of paths and objects in memory."""
 
 import io
+import json
 import logging
 import os
 import unicodedata
 from collections.abc import Iterable, Iterator
 from os.path import realpath
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 
@@ -31,8 +32,18 @@ _LOG = logging.getLogger("jaxtrain")
 _FORMS: Any = ("NFC", "NFD")
 
 
+class Found(NamedTuple):
+    lines: list[Line]
+    pages: list[Path]  # One file for each page, even if it has no lines.
+    xml_files: list[Path]  # Also those that were left out.
+
+
 def find_lines(inputs: Any, gt_suffix: str = GT_SUFFIX, encoding: str | None = None) -> list[Line]:
     """Return the lines of one input or several, in order. No image is opened yet."""
+    return find(inputs, gt_suffix, encoding).lines
+
+
+def find(inputs: Any, gt_suffix: str = GT_SUFFIX, encoding: str | None = None) -> Found:
     finder, lines = _Finder(gt_suffix, encoding), []
     for number, item in enumerate(_items(inputs), start=1):
         source, text = item if isinstance(item, tuple | list) and len(item) == 2 else (item, None)
@@ -88,6 +99,8 @@ class _Finder:
         self._described: dict[str, str] = {}  # For each page image, the file that gave its lines.
         self._repeats: list[str] = []
         self._other_xml: list[str] = []
+        self._xml_files: list[Path] = []
+        self._blank: dict[str, Path] = {}  # For each page image, a file that has no lines.
 
     def expand(self, path: Path, name: str) -> list[Line]:
         suffix = path.suffix.lower()
@@ -101,7 +114,7 @@ class _Finder:
             return [Line(name, path)]
         return [] if self._is_transcription(path) else list(self._in_list(path))
 
-    def finish(self, lines: list[Line]) -> list[Line]:
+    def finish(self, lines: list[Line]) -> Found:
         if self._other_xml and not lines:
             raise InputError(f"{self._other_xml[0]}. Give ALTO or PAGE files, or images.")
         if self._left_out:
@@ -112,7 +125,9 @@ class _Finder:
             )
         if self._repeats:
             _LOG.warning("Left out files whose page was already read: %s.", some(self._repeats, 3))
-        return [line for line in lines if not self._is_whole_page(line)]
+        pages = [*dict.fromkeys(line.entry.file for line in lines if line.entry)]
+        pages += [file for image, file in self._blank.items() if image not in self._described]
+        return Found([x for x in lines if not self._is_whole_page(x)], pages, self._xml_files)
 
     def _is_whole_page(self, line: Line) -> bool:
         is_image = self._page_images and isinstance(line.source, Path) and not line.group
@@ -124,6 +139,7 @@ class _Finder:
         return has_image or path.name.lower().endswith(GT_SUFFIX)
 
     def _on_page(self, path: Path, name: str) -> list[Line]:
+        self._xml_files.append(path)
         try:
             image, lines = read_page(path, name, self._encoding)
         except OtherXmlError as error:
@@ -133,6 +149,8 @@ class _Finder:
         except JaxtrainError as error:
             self._page_images |= {realpath(path.with_suffix(suffix)) for suffix in SUFFIXES}
             return [Line(name, problem=f"is not a readable page file ({error})")]
+        if not lines:
+            self._blank.setdefault(realpath(image or path), path)
         if image is not None:
             self._page_images.add(page := realpath(image))
             # Transkribus exports each page as both ALTO and PAGE.
@@ -177,14 +195,16 @@ def _in_data_set(file: Path, name: str) -> list[Line]:
         with pa.ipc.open_file(file) as reader:
             table = reader.read_all()
         rows = [(row["im"], row["text"]) for row in table["lines"].to_pylist()]
-    except (pa.ArrowException, OSError, LookupError, TypeError) as error:
+        kind = json.loads(table.schema.metadata[b"lines"])["type"]
+    except (pa.ArrowException, OSError, LookupError, TypeError, ValueError) as error:
         raise InputError(
             f"{name} is not a data set of ketos ({error}). Give the images or pages themselves."
         ) from error
     if any(any(table[x].to_pylist()) for x in {"validation", "test"} & {*table.column_names}):
         _LOG.warning("%s has fixed splits, but all its lines are read.", name)
+    line = Line(name, read_from=(file,), was_cut_by_baseline=kind.endswith("baseline"))
     return [
-        Line(f"{name}#{number}", io.BytesIO(image), text, read_from=(file,))
+        line.with_(name=f"{name}#{number}", source=io.BytesIO(image), text=text)
         for number, (image, text) in enumerate(rows, start=1)
     ]
 

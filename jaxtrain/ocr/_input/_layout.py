@@ -11,6 +11,7 @@ from jaxtrain.ocr._input._line import Entry, Line
 _UNTAGGED = ("default",)  # As kraken calls it.
 _DIRECTIONS = {"ltr": "L", "left-to-right": "L", "rtl": "R", "right-to-left": "R"}
 _STRUCTURE = re.compile(r"structure\s*\{[^}]*?\btype:\s*([^;}]+)")
+_READING_ORDER = re.compile(r"readingOrder\s*\{\s*index:\s*(\d+)")
 
 
 class Layout:
@@ -18,6 +19,7 @@ class Layout:
 
     def __init__(self, root: Element) -> None:
         self._parents = {child: parent for parent in root.iter() for child in parent}
+        self._places = {element: place for place, element in enumerate(root.iter())}
         self._labels = {tag.get("ID"): tag.get("LABEL") for tag in root.iterfind("Tags/*")}
         order = [name for group in root.iter("ReadingOrder") for name in _in_order(group)]
         self._ranks = {name: rank for rank, name in enumerate(dict.fromkeys(order))}
@@ -27,10 +29,11 @@ class Layout:
         names = (x.get("ID") or x.get("id") for x in outwards)
         stated = self._stated(line, "BASEDIRECTION", "readingDirection")
         regions = [x for x in around if x.tag.endswith(("Region", "Block"))]
+        rank = next((self._ranks[x] for x in names if x in self._ranks), len(self._ranks))
         return Entry(
             file=file,
             number=number,
-            rank=next((self._ranks[x] for x in names if x in self._ranks), len(self._ranks)),
+            rank=(rank, self._places[around[0]], _index_of(line)),
             line_types=self._types_of(line) or _UNTAGGED,
             region_types=sum(map(self._types_of, regions), ()) or _UNTAGGED,
             direction=_DIRECTIONS.get(stated.strip().lower()),
@@ -59,13 +62,15 @@ class Layout:
 
 def _in_order(group: Element) -> Iterator[str]:
     """Yield the ids in a reading order. PAGE numbers a group's members, and ALTO lists them."""
-
-    def index_of(member: Element) -> int:
-        return int(index) if (index := member.get("index", "")).isdecimal() else 0
-
     yield from (group.get("regionRef") or group.get("REF") or "").split()
-    for member in sorted(group, key=index_of):
+    for member in sorted(group, key=_index_of):
         yield from _in_order(member)
+
+
+def _index_of(element: Element) -> int:
+    custom = _READING_ORDER.search(element.get("custom", ""))
+    index = element.get("index") or (custom[1] if custom else "")
+    return int(index) if index.isdecimal() else 0
 
 
 def of_types(

@@ -33,7 +33,7 @@ class Entry:
 
     file: Path
     number: int  # Among the file's lines, from 0.
-    rank: int  # Of its region in the reading order.
+    rank: tuple[int, ...]  # Sorts the lines into reading order.
     line_types: tuple[str, ...]
     region_types: tuple[str, ...]
     direction: str | None  # "L" or "R", for the side that it starts on.
@@ -54,6 +54,7 @@ class Line:
         edges: For a line of a page, its upper and lower edge in the page's coordinates, at even
             steps from its left end to its right. The shape is (steps, 2, 2).
         doubt: What is odd about it, though it can be used.
+        was_cut_by_baseline: Its image is from a page, and kraken has straightened it already.
         problem: Why the line can't be used: the kind of fault, then any details in brackets.
     """
 
@@ -70,13 +71,15 @@ class Line:
     entry: Entry | None = None
     edges: np.ndarray | None = None
     doubt: str | None = None
+    was_cut_by_baseline: bool = False
 
     def with_(self, **changes: Any) -> "Line":
         return dataclasses.replace(self, **changes)
 
     @property
     def has_baseline(self) -> bool:
-        return self.region is not None and self.region.baseline is not None
+        on_its_page = self.region is not None and self.region.baseline is not None
+        return on_its_page or self.was_cut_by_baseline
 
     def failing(self, problem: str) -> "Line":
         return self if self.problem else self.with_(problem=problem)

@@ -36,7 +36,7 @@ def read_page(file: Path, name: str, encoding: str | None = None) -> Page:
     stated = root.findtext(".//fileName") if is_alto else pages[0].get("imageFilename")
     image = _find_image(file, stated or "")
     missing = f"has no page image ({stated or 'none is named'}; put it beside the XML file)"
-    layout, truth = Layout(root), _index_of_the_truth(root)
+    layout, truth = Layout(root), index_of_the_truth(root)
     lines: list[Line] = []
     for frame, page in enumerate(pages):
         size = _size_of(page, root)
@@ -96,7 +96,7 @@ def _alto_text(line: Element) -> str | None:
     return text.strip(" ") if parts else None
 
 
-def _index_of_the_truth(root: Element) -> float | None:
+def index_of_the_truth(root: Element) -> float | None:
     """A reading with a confidence is a program's. Return the lowest index of any other."""
     typed = [x for x in root.iterfind(".//TextLine/TextEquiv") if "conf" not in x.attrib]
     return min((index[0] for x in typed if (index := _numbers(x, "index"))), default=None)
@@ -115,7 +115,8 @@ def _page_text(element: Element, truth: float | None) -> str | None:
         return words or None
     if truth is not None and "conf" in first.attrib and index_of(first) > truth:
         return None  # It is old OCR, in a file that keeps its truth elsewhere.
-    return first.findtext("Unicode") or first.findtext("PlainText") or words
+    own = first.findtext("Unicode") or first.findtext("PlainText") or ""
+    return own if own or "conf" in first.attrib else words  # Someone emptied a program's reading.
 
 
 def _alto_points(line: Element) -> tuple[np.ndarray, np.ndarray | None]:
