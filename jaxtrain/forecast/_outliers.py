@@ -8,6 +8,7 @@ import dataclasses
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from jaxtrain._base import LOG, some
 from jaxtrain.forecast._holidays import COLUMN as HOLIDAY
@@ -84,7 +85,8 @@ def _find(panel: Panel, origins: Origins, season: int, warn: bool) -> dict[int, 
         return found
     lengths = np.where(origins.positions < _FEWEST_POINTS, 0, origins.positions)
     for windows, places in blocks(panel.offsets[origins.series], lengths):
-        distances = _distances(panel.values[places])
+        distances = _distances(values := panel.values[places])
+        distances = np.where(distances == 0, _distances_from_neighbours(values), distances)
         for row in np.flatnonzero(distances.any(1)):
             series = origins.series[windows[row]]
             if wild := _unexplained(panel, series, distances[row], season):
@@ -111,6 +113,24 @@ def _distances(values: np.ndarray) -> np.ndarray:
     last_gap = gaps.shape[1] - 1 - gaps[:, ::-1].argmax(1)
     ordinary = np.where(gaps.any(1), reach[rows, last_gap], np.inf)[:, None]
     return np.where(np.abs(deviations) > ordinary, deviations / ordinary, 0)
+
+
+def _distances_from_neighbours(values: np.ndarray) -> np.ndarray:
+    """Do the same for each value over the median of those around it, where all are positive.
+
+    In a series that grows, an early error fills the gap below a late one, as a flood would.
+    """
+    distances = np.zeros(values.shape)
+    lowest, highest = np.fmin.reduce(values, axis=1), np.fmax.reduce(values, axis=1)
+    rows = np.flatnonzero((lowest > 0) & (highest > _FAR * lowest))
+    rows = rows[highest[rows] > _FAR * np.nanmedian(values[rows], axis=1)]
+    if len(rows):
+        own = values[rows]
+        around = pd.DataFrame(own.T).rolling(2 * _LONGEST_RUN + 1, 1, center=True).median()
+        found = _distances(own / around.to_numpy().T)
+        highest_other = np.fmax.reduce(np.where(found > 0, 0, own), axis=1, keepdims=True)
+        distances[rows] = np.where(own > highest_other, found, 0)
+    return distances
 
 
 def _unexplained(panel: Panel, series: int, distances: np.ndarray, season: int) -> tuple[int, ...]:

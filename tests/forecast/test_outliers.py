@@ -72,6 +72,12 @@ def test_two_errors_are_no_pattern_in_a_long_history_but_three_peaks_are(lag):
     assert masked(with_values(NOISE, {790 - n * lag: 2000 for n in (0, 1, 3, 4)})) == []
 
 
+def test_early_errors_in_a_growing_series_do_not_hide_a_late_one():
+    growing = NOISE[:100] * 1.04 ** np.arange(100)
+    assert masked(with_values(growing, {x: 100 * growing[x] for x in (9, 55, 97)})) == [9, 55, 97]
+    assert masked(growing * np.where(np.arange(100) < 97, 1, 100)) == []
+
+
 def test_a_peak_that_a_known_covariate_explains_is_not_wild():
     values = with_values(NOISE, {300: 2000})
     assert masked(values, promo=1.0 * (np.arange(800) == 300)) == []
