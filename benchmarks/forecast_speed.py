@@ -101,7 +101,8 @@ def lora(flags: argparse.Namespace) -> race.Rows:
     """Both sides adapt the same layers with rank 8. Our rate includes validating on one window."""
     data = harness.data(flags, "series/m4_hourly/Hourly-train.csv")
     settings = f"""--model chronos-2 --horizon {HORIZON} --context {LORA_CONTEXT} --epochs 2
-        --steps-per-epoch {LORA_STEPS} --batch-size {LORA_BATCH} --validation-windows 1 --out run"""
+        --lora-rank 8 --out run
+        --steps-per-epoch {LORA_STEPS} --batch-size {LORA_BATCH} --validation-windows 1"""
     seen = race.measure(*race.JAXTRAIN, "forecast", "train", data, *settings.split())
     seen["epoch_ends"] = seen["epoch_ends"][-2:]
     yield race.row("lora", race.OURS, seen, LORA_STEPS) | {"total s": None}

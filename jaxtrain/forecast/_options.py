@@ -58,7 +58,7 @@ class ForecastOptions(TrainOptions, DataOptions):
     fine_tune: str = option(
         "lora", "How --epochs trains a pretrained network.", choices=("lora", "full")
     )
-    lora_rank: int = option(8, "The rank of its LoRA.")
+    lora_rank: int = option(6, "The rank of its LoRA.")
     together: int = option(
         1, "Let it forecast up to this many series as related ones.", metavar="N"
     )
