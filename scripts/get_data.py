@@ -41,14 +41,18 @@ class DataError(Exception):
 
 
 def expand(pattern: str) -> Iterator[str]:
-    """Expand braces as a shell does: `{a,b}`, and ranges such as `{008..011}` among the items."""
+    """Expand braces as a shell does: `{a,b}`, and ranges such as `{008..011}` among the items.
+
+    A range with `..x`, such as `{08..x1f}`, counts in hexadecimal.
+    """
     if not (found := re.search(r"\{([^{}]*)\}", pattern)):
         yield pattern
         return
     for item in found[1].split(","):
         first, dots, last = item.partition("..")
-        numbers = range(int(first), int(last) + 1) if dots else ()
-        for text in [str(number).zfill(len(first)) for number in numbers] or [item]:
+        base, style = (16, "x") if last.startswith("x") else (10, "d")
+        numbers = range(int(first, base), int(last.lstrip("x"), base) + 1) if dots else ()
+        for text in [f"{number:0{len(first)}{style}}" for number in numbers] or [item]:
             yield from expand(pattern[: found.start()] + text + pattern[found.end() :])
 
 

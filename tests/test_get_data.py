@@ -98,6 +98,10 @@ def test_wrong_bytes_are_refused_and_a_changed_folder_is_left_alone(get_data, so
     assert get_data() == 1 and own.read_text() == "my own list"
 
 
+def test_a_range_may_count_in_hexadecimal():
+    assert list(SCRIPT["expand"]("{09..x0b,1g}.png")) == ["09.png", "0a.png", "0b.png", "1g.png"]
+
+
 def test_whole_pages_are_held_out_whether_lines_or_pages_are_listed():
     def lists(pattern, **rule):
         files = [{"commit": "abc", "from": "", "names": [pattern]}]
