@@ -55,7 +55,8 @@ class TextSettings:
         return clean, origins
 
     def _places_of(self, text: str) -> tuple[str, list[int]]:
-        shown, columns = (x(text, self._base(text)) for x in (_bidi.to_display, _bidi.columns_of))
+        base = self._base(text)
+        shown, columns = _bidi.to_display(text, base), _bidi.columns_of(text, base)
         # Once direction marks are gone, spaces may have merged.
         places = [max(len(self._spaced(shown[: x + 1])) - 1, 0) for x in range(len(shown))]
         if self.normalize_whitespace:
