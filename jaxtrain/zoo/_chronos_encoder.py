@@ -183,7 +183,7 @@ class _Attention(nnx.Module):
             return self.out(self.value(x))
 
         def by_head(x: jax.Array) -> jax.Array:
-            return x.reshape(*x.shape[:-1], self.config.heads, -1).swapaxes(-2, -3)
+            return _unfused(x).reshape(*x.shape[:-1], self.config.heads, -1).swapaxes(-2, -3)
 
         queries = by_head(self.query(x[..., -kept:, :]))
         keys, values = by_head(self.key(x)), by_head(self.value(x))
@@ -194,6 +194,15 @@ class _Attention(nnx.Module):
         scores = jnp.where(visible[..., None, None, :], (queries @ keys.mT).astype(float), -1e30)
         attended = jax.nn.softmax(scores).astype(values.dtype) @ values
         return self.out(jax.lax.collapse(attended.swapaxes(-2, -3), -2))
+
+
+def _unfused(x: jax.Array) -> jax.Array:
+    """XLA's GPU compiler would fuse the heads' transpose into a product, and fail to tile that."""
+
+    def in_memory(x: jax.Array) -> jax.Array:  # Flat, or it would only choose another layout.
+        return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)
+
+    return jax.lax.platform_dependent(x, cuda=in_memory, default=lambda x: x)
 
 
 class _Residual(nnx.Module):
