@@ -103,11 +103,7 @@ def predict(model: str, inputs: tuple[str, ...], as_json: bool, **options: Any) 
     """
     set_up_cpu_to_predict()
     lines = library.load(model).predict(inputs, **options)
-    if as_json:
-        print_json({"lines": [dataclasses.asdict(line) for line in lines]})
-    for line in () if as_json else lines:
-        if not line.problem:
-            click.echo(f"{line.name}\t{line.text}")
+    _print_lines(lines, [f"{x.name}\t{x.text}" for x in lines if not x.problem], as_json)
 
 
 @ocr.command()
@@ -122,11 +118,14 @@ def align(model: str, inputs: tuple[str, ...], as_json: bool, **options: Any) ->
     """
     set_up_cpu_to_predict()
     lines = library.load(model).align(inputs, **options)
+    _print_lines(lines, [f"{x.name}\t{x.problem}" for x in lines if x.problem], as_json)
+
+
+def _print_lines(lines: list[library.Prediction], rows: list[str], as_json: bool) -> None:
     if as_json:
         print_json({"lines": [dataclasses.asdict(line) for line in lines]})
-    for line in () if as_json else lines:
-        if line.problem:
-            click.echo(f"{line.name}\t{line.problem}")
+    elif rows:
+        click.echo("\n".join(rows))
 
 
 @ocr.command()

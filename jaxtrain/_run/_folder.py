@@ -32,7 +32,7 @@ from jaxtrain._run._storage import (
 )
 from jaxtrain._version import __version__
 
-FORMAT = 3  # The newest.
+FORMAT = 4  # The newest.
 # A job's configuration has this if it needs more than format 1, which more releases can open.
 FORMAT_KEY = "jaxtrain_format"
 REFIT = "refit"  # The folder and the kind of a run that goes on from this one, and belongs to it.

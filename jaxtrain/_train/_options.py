@@ -79,7 +79,7 @@ class TrainOptions(Options):
     batch_size: int | None = option(
         None, "Examples in a step, over all devices.  [default: from the data and devices]"
     )
-    optimizer: str = option("adamw", "The optimiser.", choices=OPTIMIZERS)
+    optimizer: str | None = option("adamw", "The optimiser.", choices=OPTIMIZERS)
     lr: float | None = option(None, "The peak learning rate.")
     schedule: str = option("cosine", "The learning-rate schedule.", choices=SCHEDULES)
     warmup: int | None = option(None, "Steps in which the rate rises to its peak.")
@@ -146,7 +146,7 @@ class TrainOptions(Options):
     def named_optimizer(self) -> NamedOptimizer:
         names = ("lr", "schedule", "warmup", "momentum", "weight_decay")
         given = {name: value for name in names if (value := getattr(self, name)) is not None}
-        return named(self.optimizer, **given)
+        return named(self.optimizer or "adamw", **given)
 
     def stopper(self) -> EarlyStopping:
         """With `quit="fixed"` the stopper never stops, but still chooses the best epoch."""

@@ -1,9 +1,11 @@
 """Random changes to a prepared line that leave its text as it is.
 
-`_augmenters.py` also runs this file as a script, so it imports nothing of jaxtrain.
+Sizes are in heights of the line. `_augmenters.py` also runs this file as a script, so it imports
+nothing of jaxtrain.
 """
 
 import contextlib
+import functools
 import itertools
 import pickle
 import sys
@@ -12,6 +14,7 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 _SHARE_PER_EPOCH, _MOST_SHARE = 0.15, 0.85
+_GAPS_APART, _GAP_WIDTHS = 4, (0.08, 0.25)
 
 
 def share_in(epoch: int) -> float:
@@ -21,26 +24,31 @@ def share_in(epoch: int) -> float:
 
 def augment(pixels: np.ndarray, most_width: int, rng: np.random.Generator) -> np.ndarray:
     """Bend, stretch and slant a line of shape (height, width, channels), and vary its ink."""
-    image = _warped(pixels, most_width, rng)
-    if rng.random() < 0.3:
+    paper = np.percentile(pixels[::4, ::4], 30, axis=(0, 1), method="lower")
+    image = _warped(pixels, paper, most_width, rng)
+    if rng.random() < 0.2:
         image = image.filter(ImageFilter.GaussianBlur(rng.uniform(0.3, 0.9) * len(pixels) / 48))
-    # A power below 1 spreads the ink into its soft edge, and one above 1 thins it.
-    curve = np.linspace(0, 1, 256, dtype=np.float32) ** np.float32(np.exp(rng.uniform(-0.6, 0.6)))
-    ink = (255 * rng.uniform(0.7, 1.1) * curve)[np.atleast_3d(np.asarray(image))]
+    ink = _with_other_strokes(np.atleast_3d(np.asarray(image, np.float32)) - paper, rng)
+    ink *= np.exp(rng.uniform(-0.3, 0.1) + rng.uniform(0, 0.3) * _patches(ink, 1, rng))
+    _wipe_gaps(ink, rng)
     if rng.random() < 0.3:
         ink += rng.uniform(0, 20) * rng.standard_normal((*ink.shape[:2], 1), np.float32)
-    return ink.clip(0, 255).astype(np.uint8)
+    return (ink + paper).clip(0, 255).astype(np.uint8)
 
 
-def _warped(pixels: np.ndarray, most_width: int, rng: np.random.Generator) -> Image.Image:
+def _warped(
+    pixels: np.ndarray, paper: np.ndarray, most_width: int, rng: np.random.Generator
+) -> Image.Image:
     height, width, channels = pixels.shape
-    stretched = min(round(width * np.exp(rng.uniform(-0.15, 0.15))), most_width)
-    edges = np.linspace(0, stretched, max(2 * stretched // height, 1) + 1).round().astype(int)
-    # Each edge between strips gets a top and a bottom point in the source.
-    wobble = rng.normal(0, rng.uniform(0, 0.02) * height, (2, 2, len(edges)))
+    stretched = min(round(width * np.exp(rng.uniform(-0.2, 0.15))), most_width)
+    edges = np.linspace(0, stretched, max(3 * stretched // height, 1) + 1).round().astype(int)
+    # Each edge between strips gets a top and a bottom point in the source. They move both
+    # together, which makes letters wider or narrower, and apart, which twists them.
+    together = rng.normal(0, [[[0.04]], [[0.015]]], (2, 1, len(edges)))
+    wobble = rng.uniform(0, height) * (together + rng.normal(0, 0.02, (2, 2, len(edges))))
     slant = rng.normal(0, 0.15) * height / 2
-    half = np.exp(rng.uniform(-0.1, 0.15)) * height / 2
-    start, end = rng.normal(1.5, 0.03, 2) * height
+    half = np.exp(rng.uniform(-0.12, 0.12)) * height / 2
+    start, end = rng.normal(1.5, 0.025, 2) * height
     middle = np.linspace(start, end, len(edges))
     sides = np.array([[-1], [1]])
     x = edges * width / stretched + sides * slant + wobble[0]
@@ -49,14 +57,38 @@ def _warped(pixels: np.ndarray, most_width: int, rng: np.random.Generator) -> Im
     quads = np.hstack([top[:-1], bottom[:-1], bottom[1:], top[1:]]).tolist()
     boxes = [(left, 0, right, height) for left, right in itertools.pairwise(edges)]
     # Above and below the line comes more of its own paper.
-    paper = np.median(pixels[::4, ::4], axis=(0, 1)).astype(np.uint8)
     source = np.concatenate([blank := np.broadcast_to(paper, pixels.shape), pixels, blank])
     return Image.fromarray(source[..., 0] if channels == 1 else source).transform(
         (stretched, height),
         Image.Transform.MESH,
         list(zip(boxes, quads, strict=True)),
-        Image.Resampling.BICUBIC,
+        Image.Resampling.BILINEAR,
     )
+
+
+def _with_other_strokes(ink: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Thicken the strokes in some places and thin them in others, by up to a pixel a side."""
+    padded = np.pad(ink, ((1, 1), (1, 1), (0, 0)), "edge")
+    near = ink, padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:]
+    thick, thin = functools.reduce(np.maximum, near), functools.reduce(np.minimum, near)
+    broad, fine = rng.uniform(0, 0.5, 2)
+    change = rng.normal(0, 0.3) + broad * _patches(ink, 1, rng) + fine * _patches(ink, 1 / 16, rng)
+    # A hairline has no ink left once it is thinned in full.
+    return ink + change.clip(-0.6, 1) * np.where(change > 0, thick - ink, ink - thin)
+
+
+def _wipe_gaps(ink: np.ndarray, rng: np.random.Generator) -> None:
+    """Wipe out narrow strips, so that the network learns to read a letter by its neighbours too."""
+    height, width, _ = ink.shape
+    for left in rng.integers(width, size=rng.poisson(width / height / _GAPS_APART)):
+        ink[:, left : left + int(rng.uniform(*_GAP_WIDTHS) * height)] = 0
+
+
+def _patches(like: np.ndarray, size: float, rng: np.random.Generator) -> np.ndarray:
+    """Return smooth noise of shape (height, width, 1), which changes over this distance."""
+    height, width, _ = like.shape
+    knots = rng.standard_normal((int(1 / size) + 2, int(width / height / size) + 2), np.float32)
+    return np.atleast_3d(Image.fromarray(knots).resize((width, height), Image.Resampling.BILINEAR))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from jaxtrain.data import Lazy, Rng, Stream, checksum, epoch_of, padded_sizes
 from jaxtrain.ocr._augment import share_in
@@ -14,6 +15,7 @@ _ABOUT_MOST_SHAPES = 8
 # Compiling the step for one more shape takes as long as training on this many columns of pixels.
 _COLUMNS_PER_COMPILATION = 150_000
 _EPOCHS_TO_PAY_OFF = 6
+_SHARE_OF_ALTERNATIVES = 0.15
 
 
 def bucket_widths(widths: np.ndarray) -> np.ndarray:
@@ -46,8 +48,12 @@ def training_batches(
     *,
     augmenters: Augmenters | None,
     weights: np.ndarray | None = None,
+    alternatives: Sequence[Any] = (),
 ) -> Stream:
-    """Use every line once an epoch, in batches of similar width and in random order."""
+    """Use every line once an epoch, in batches of similar width and in random order.
+
+    `alternatives` has a second image of each line, which now and then takes the place of its first.
+    """
     widths = np.array([image.shape[1] for image in images])
     padded = bucket_widths(widths)
     bucket_of = np.searchsorted(padded, widths)
@@ -56,9 +62,14 @@ def training_batches(
 
     def load(lines: np.ndarray, seeds: np.ndarray | None, share: float) -> list[np.ndarray]:
         loaded = {line: np.asarray(images[line]) for line in lines}
-        if augmenters is not None and seeds is not None:
-            # A generator for each line, so that a process can make its own lines and no others.
-            rngs = {line: np.random.default_rng(seeds[line]) for line in lines}
+        if seeds is None:
+            return list(loaded.values())
+        # A generator for each line, so that a process can make its own lines and no others.
+        rngs = {line: np.random.default_rng(seeds[line]) for line in lines}
+        for line in lines if alternatives else ():
+            if rngs[line].random() < _SHARE_OF_ALTERNATIVES:
+                loaded[line] = _squeezed(np.asarray(alternatives[line]), padded[bucket_of[line]])
+        if augmenters is not None:
             chosen = [line for line in lines if rngs[line].random() < share]
             jobs = [(loaded[line], padded[bucket_of[line]], rngs[line]) for line in chosen]
             loaded.update(zip(chosen, augmenters(jobs), strict=True))
@@ -84,7 +95,7 @@ def training_batches(
         ]
         groups = [groups[index] for index in shuffle(np.arange(len(groups)))]
         loader = partial(load, seeds=None, share=0)
-        if augmenters is not None and rng is not None:
+        if rng is not None:
             seeds = rng.integers(2**63, size=len(images))
             loader = partial(load, seeds=seeds, share=share_in(epoch_of(rng)))
         return (Lazy(len(group), partial(make, group, loader)) for group in groups)
@@ -101,3 +112,9 @@ def training_batches(
             "checksum": checksum([list(images), list(labels), weights]),
         },
     )
+
+
+def _squeezed(pixels: np.ndarray, most_width: int) -> np.ndarray:
+    height, width, channels = pixels.shape
+    image = Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
+    return np.atleast_3d(image.resize((min(width, most_width), height)))

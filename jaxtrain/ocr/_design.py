@@ -12,7 +12,7 @@ from jaxtrain._model import Model, assign
 from jaxtrain.ocr._bidi import usual_direction
 from jaxtrain.ocr._codec import Codec, extended, reduced
 from jaxtrain.ocr._input._line import Line
-from jaxtrain.ocr._input._prepare import ImageSettings
+from jaxtrain.ocr._input._prepare import ImageSettings, dewarping_helps
 from jaxtrain.ocr._options import OcrOptions
 from jaxtrain.ocr._recipe import Recipe, find_recognizer
 from jaxtrain.ocr._recognizer import Recognizer
@@ -30,12 +30,18 @@ from jaxtrain.zoo import (
     parse_layers,
 )
 
+_USUAL_PRESET = "residual"
+
 
 class Design:
-    """What the options ask for. Making one checks all that does not depend on the lines."""
+    """What the options ask for. Making one checks all that does not depend on the lines.
 
-    def __init__(self, options: OcrOptions) -> None:
-        self._options = options
+    A resumed run keeps the network and the way of cutting lines that it `began_with`, unless the
+    options name others.
+    """
+
+    def __init__(self, options: OcrOptions, began_with: Recipe | None = None) -> None:
+        self._options, self._began_with = options, began_with
         self._codec = _as_codec(options.codec, options.encoding)
         self.loaded: Recognizer | None = options.load
         if options.load is not None and not isinstance(options.load, Recognizer):
@@ -45,10 +51,19 @@ class Design:
         self._image = options.applied_to(image)
 
     def image_settings(self, lines: Sequence[Line]) -> ImageSettings:
-        """Pages are cut as kraken cuts them, so that the model also reads well there."""
+        """Choose how to cut and level these training lines."""
+        image = self._image
         if 2 * sum(line.has_baseline for line in lines) > len(lines):
-            return dataclasses.replace(self._image, black_surround=True)
-        return self._image
+            on_pages = any(line.region and line.has_baseline for line in lines)
+            # A loaded model that knows pages goes on as it was trained.
+            band = image.band if image.black_surround else on_pages
+            image = dataclasses.replace(image, black_surround=True, band=band)
+        if self._began_with is not None:
+            earlier = self._began_with.image
+            image = dataclasses.replace(image, band=earlier.band, dewarp=earlier.dewarp)
+        elif self.loaded is None and self._options.dewarp is None:
+            image = dataclasses.replace(image, dewarp=dewarping_helps(lines, image))
+        return self._options.applied_to(image)
 
     def text_settings(self, texts: Sequence[str]) -> TextSettings:
         settings = self.loaded._recipe.text if self.loaded else TextSettings(usual_form(texts))
@@ -113,7 +128,9 @@ class Design:
             described = identify_network(options.model) | {"options": settings}
             return described, ImageSettings(height, 0, channels)
         if self.loaded is None:
-            spec = parse("default" if options.spec is None else options.spec)
+            earlier = self._began_with.network if self._began_with else {}
+            usual = earlier.get("spec", _USUAL_PRESET)
+            spec = parse(usual if options.spec is None else options.spec)
             image = ImageSettings(*spec.image)
         elif options.append is None:
             return self.loaded._recipe.network, self.loaded._recipe.image
@@ -135,6 +152,16 @@ class Design:
             raise InputError("With --append, --spec has only the new layers, as in '[Lbx100 Do]'.")
         self._kept_layers = [block.name for block in blocks(Group(layers[:count]))]
         return Spec(spec.input, Group((*layers[:count], *more.items)))
+
+
+def is_usual_network(recipe: Recipe) -> bool:
+    """Whether it has the layers that a run gets without `--spec`, under any names."""
+
+    def layers(spec: str) -> list[tuple[str, str, str]]:
+        body = parse(spec).with_output(recipe.classes).body
+        return [(block.kind, block.letters, block.arguments) for block in blocks(body)]
+
+    return "spec" in recipe.network and layers(recipe.network["spec"]) == layers(_USUAL_PRESET)
 
 
 def _as_codec(codec: Any, encoding: str | None) -> Codec | None:

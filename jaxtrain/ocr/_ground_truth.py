@@ -1,21 +1,86 @@
 """Gathering the training and validation lines, and telling the user what they hold."""
 
 import collections
+import dataclasses
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import compress
+from typing import Any
 
 import numpy as np
 
 from jaxtrain._base import InputError, note, some
+from jaxtrain.data import checksum
 from jaxtrain.layers import frames_needed
 from jaxtrain.ocr import _ctc
-from jaxtrain.ocr._input._line import EMPTY_TEXT, Line, widths_of
+from jaxtrain.ocr._design import Design
+from jaxtrain.ocr._input._cache import with_pixels
+from jaxtrain.ocr._input._find import find_lines
+from jaxtrain.ocr._input._line import EMPTY_TEXT, Line, check_most_usable, usable, widths_of
+from jaxtrain.ocr._input._prepare import ImageSettings
+from jaxtrain.ocr._input._transcriptions import with_texts
+from jaxtrain.ocr._options import OcrOptions
 from jaxtrain.ocr._recipe import Recipe
 from jaxtrain.ocr._text import TextSettings, describe
 
 # Holding out whole pages may cost this share of the lines more than was asked for.
 _MOST_EXCESS = 0.4
 _LEAST_OF_WANTED = 0.3  # With fewer lines than this in whole pages, single lines are held out.
+
+
+def gather(
+    inputs: Any, valid: Any, design: Design, options: OcrOptions
+) -> tuple[dict[Line, str], list[Line], Recipe]:
+    """Return the training lines with their displayed texts, the validation lines and the recipe."""
+    notation = options.gt_suffix, options.encoding
+    found, found_valid = (
+        [] if given is None else with_texts(find_lines(given, *notation), *notation)
+        for given in (inputs, valid)
+    )
+    found, found_valid = (
+        options.chosen(found, among=found_valid),
+        options.chosen(found_valid, among=found),
+    )
+    image = design.image_settings(found)
+    found = with_pixels(found, image, "training", options.cache)
+    check_most_usable(found, "training")
+    lines = [line for line in found if not line.problem]
+    held_out: list[Line] = []  # An ensemble's members have their folds.
+    if valid is None and options.ensemble == 1:
+        lines, held_out = split(lines, options.partition, options.seed)
+    elif valid is not None:
+        held_out = usable(
+            with_pixels(found_valid, image, "validation", options.cache), "validation"
+        )
+
+    text = design.text_settings([line.text or "" for line in lines])
+    displayed = as_displayed(lines, text)
+    checked = with_room(displayed, design.recipe(displayed, image, text))
+    failed = [line for line in found if line.problem]
+    usable([*failed, *checked, *(held_out if valid is None else ())], "training")
+    check_most_usable(checked, "training")
+    displayed = {line: displayed[line] for line in checked if not line.problem}
+    # Again, so that a skipped line leaves no character in the codec.
+    return displayed, held_out, design.recipe(displayed, image, text)
+
+
+def fingerprint(lines: Sequence[Line], recipe: Recipe) -> dict[str, Any]:
+    """Scores on other lines could not be compared with the best so far, so a resume checks this."""
+    texts = "\n".join(recipe.text.clean(line.text or "") for line in lines).encode(errors="replace")
+    return {
+        "lines": len(lines),
+        "checksum": checksum([bytearray(texts), [x.pixels for x in lines]]),
+    }
+
+
+def as_kraken_cuts(lines: Sequence[Line], image: ImageSettings, cache: Any) -> list[Any]:
+    """Return the pixels that kraken would give a model that reads bands, so that it learns both."""
+    if not (image.band and image.black_surround):
+        return []
+    bare = [line.with_(pixels=None) for line in lines]
+    again = with_pixels(bare, dataclasses.replace(image, band=False), "training", cache)
+    return [
+        old.pixels if new.problem else new.pixels for old, new in zip(lines, again, strict=True)
+    ]
 
 
 def split(lines: Sequence[Line], share: float, seed: int) -> tuple[list[Line], list[Line]]:

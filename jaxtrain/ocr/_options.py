@@ -13,6 +13,7 @@ from jaxtrain.ocr._input._line import Line
 from jaxtrain.ocr._input._prepare import ImageSettings
 from jaxtrain.ocr._input._transcriptions import GT_SUFFIX
 from jaxtrain.ocr._text import FORMS, TextSettings
+from jaxtrain.optim import OPTIMIZERS
 
 Settings = TypeVar("Settings", ImageSettings, TextSettings)
 
@@ -45,7 +46,11 @@ class LineOptions(Options):
     )
     padding: int | None = option(None, "White columns on each side of a line.  [default: 16]")
     dewarp: bool | None = option(
-        None, "Level each line along its centre, as kraken does.  [default: the model's, or no]"
+        None,
+        "Level each line along its centre, as kraken does.  [default: the model's, or by trial]",
+    )
+    band: bool | None = option(
+        None, "Cut a band along a baseline, not the polygon.  [default: the model's, or yes]"
     )
     encoding: str | None = option(None, ENCODING_HELP, metavar="NAME")
     line_type: tuple[str, ...] = option((), "Only a page's lines of this type.", metavar="NAME")
@@ -130,10 +135,17 @@ class AlignOptions(WriteOptions, TruthOptions):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OcrOptions(TruthOptions, TrainOptions):
+    optimizer: str | None = option(
+        None,
+        "The optimiser.  [default: muon for the usual network, else adamw]",
+        choices=OPTIMIZERS,
+    )
     clip_norm: float = 10.0
     monitor: str = "val_cer"
 
-    spec: str | None = option(None, "The network, or the preset `kraken`.", metavar="VGSL")
+    spec: str | None = option(
+        None, "The network, or a preset's name.  [default: residual]", metavar="VGSL"
+    )
     model: Any = option(
         None, "conformer, or your own network: a name, or package.module:Class.", metavar="NAME"
     )
@@ -148,6 +160,9 @@ class OcrOptions(TruthOptions, TrainOptions):
     partition: float = option(0.9, "Without validation lines: the share of lines to train on.")
     ensemble: int = option(1, "Train this many networks on different folds, and let them vote.")
     augment: bool = option(True, "Distort the training lines at random.")
+    robust: bool | None = option(
+        None, "Learn less from texts that don't fit their image.  [default: for the usual network]"
+    )
     cache: Any = option(
         None, "Keep prepared lines here.  [default: ~/.cache, for large sets]", metavar="DIR"
     )

@@ -12,6 +12,7 @@ import jax
 
 from jaxtrain._base import (
     DivergedError,
+    InputError,
     PathLike,
     check_memory,
     check_not_an_input,
@@ -34,13 +35,17 @@ from jaxtrain.data import as_weights, checksum
 from jaxtrain.ocr import _ctc
 from jaxtrain.ocr._augmenters import Augmenters
 from jaxtrain.ocr._batches import training_batches
-from jaxtrain.ocr._design import Design
+from jaxtrain.ocr._design import Design, is_usual_network
 from jaxtrain.ocr._ensemble import Ensemble
-from jaxtrain.ocr._ground_truth import announce, as_displayed, folds, labels_of, split, with_room
-from jaxtrain.ocr._input._cache import with_pixels
-from jaxtrain.ocr._input._find import find_lines
-from jaxtrain.ocr._input._line import Line, check_most_usable, usable
-from jaxtrain.ocr._input._transcriptions import with_texts
+from jaxtrain.ocr._ground_truth import (
+    announce,
+    as_kraken_cuts,
+    fingerprint,
+    folds,
+    gather,
+    labels_of,
+)
+from jaxtrain.ocr._input._line import Line
 from jaxtrain.ocr._options import OcrOptions, ReadOptions
 from jaxtrain.ocr._pictures import samples
 from jaxtrain.ocr._recipe import Recipe
@@ -86,15 +91,31 @@ def train(
     chosen = OcrOptions.from_keywords(options)
     chosen.check(workdir)
     check_not_an_input(workdir, [chosen.load] if chosen.overwrite else [])
-    design = Design(chosen)
-    job = _Job(design, *_gather(inputs, valid, design, chosen), weights, on_epoch)
     folder = None if workdir is None else RunFolder(workdir)
+    design = Design(chosen, _recipe_to_resume(chosen, folder))
+    job = _Job(design, *gather(inputs, valid, design, chosen), weights, on_epoch)
     with contextlib.ExitStack() as stack:
         if folder is not None:  # Until the run is known not to have diverged.
             on_leader(lambda: stack.enter_context(folder.claim()))
         if chosen.ensemble > 1:
             return _train_ensemble(job, chosen, folder)
         return _train_one(job, chosen, folder)
+
+
+def _recipe_to_resume(options: OcrOptions, folder: RunFolder | None) -> Recipe | None:
+    if folder is None or not options.resume:
+        return None
+
+    def recorded() -> dict[str, Any] | None:
+        if not folder.holds_run() or (info := folder.read_info())["kind"] != "ocr":
+            return None
+        task = info["config"]["task"]
+        if (count := task.get("members", 1)) != options.ensemble:
+            raise InputError(f"{folder} began with --ensemble {count}. Give that to resume it.")
+        return folder.members[0].read_info()["config"]["task"] if folder.members else task
+
+    config = on_leader(recorded)
+    return Recipe.from_config(config) if config and "network" in config else None
 
 
 class _Job(NamedTuple):
@@ -137,10 +158,10 @@ def _train_one(job: _Job, chosen: OcrOptions, folder: RunFolder | None) -> Recog
     if chosen.progress or chosen.verbose:
         announce(displayed, held_out, recipe, verbose=chosen.verbose)
     recognizer = design.recognizer(recipe, chosen.seed)
-    chosen = _with_defaults(chosen, recognizer.model.module, len(lines), folder)
+    chosen = _with_defaults(chosen, recognizer, len(lines), folder)
     keywords = chosen.fit_keywords()
     recognizer._training_text = texts = job.texts
-    config = recipe.to_config() | {"validation": _fingerprint(held_out, recipe)}
+    config = recipe.to_config() | {"validation": fingerprint(held_out, recipe)}
     if design.loaded is not None:
         config["loaded"] = checksum(design.loaded.model.get_parameters(grad_only=False))
     if chosen.freeze_backbone:
@@ -175,11 +196,12 @@ def _train_one(job: _Job, chosen: OcrOptions, folder: RunFolder | None) -> Recog
         chosen.batch_size,
         augmenters=augmenters if chosen.augment else None,
         weights=None if weights is None else _weigh(lines, texts, weights),
+        alternatives=as_kraken_cuts(lines, recipe.image, chosen.cache),
     )
     with augmenters:
         recognizer.run = fit(
             recognizer.model,
-            _ctc.objective,
+            _ctc.robust_objective if chosen.robust else _ctc.objective,
             batches,
             evaluate=evaluate,
             on_epoch=on_epoch,
@@ -213,7 +235,7 @@ def _weigh(lines: Sequence[Line], texts: Sequence[str], weights: Callable[[Any],
 
 
 def _with_defaults(
-    options: OcrOptions, network: Any, lines: int, folder: RunFolder | None
+    options: OcrOptions, recognizer: Recognizer, lines: int, folder: RunFolder | None
 ) -> OcrOptions:
     """A small set is short of steps above all, so it gets small batches."""
     usual: dict[str, Any] = {
@@ -222,51 +244,10 @@ def _with_defaults(
         "lr": 3e-3,
         "warmup": 100,
     }
-    usual |= getattr(network, "train_defaults", {})
+    if is_usual_network(recognizer._recipe):
+        # A step of Muon costs half as much as a line, and it makes good use of larger batches.
+        batch_size = 2 * usual["batch_size"]
+        usual |= {"optimizer": "muon", "batch_size": batch_size, "lr": 4e-3, "robust": True}
+    usual |= getattr(recognizer.model.module, "train_defaults", {})
     affordable = lines * (options.epochs or usual["epochs"]) // _STEPS_TO_KEEP
     return options.with_defaults_for_devices(usual, folder, affordable=affordable)
-
-
-def _gather(
-    inputs: Any, valid: Any, design: Design, options: OcrOptions
-) -> tuple[dict[Line, str], list[Line], Recipe]:
-    """Return the training lines with their displayed texts, the validation lines and the recipe."""
-    notation = options.gt_suffix, options.encoding
-    found, found_valid = (
-        [] if given is None else with_texts(find_lines(given, *notation), *notation)
-        for given in (inputs, valid)
-    )
-    found, found_valid = (
-        options.chosen(found, among=found_valid),
-        options.chosen(found_valid, among=found),
-    )
-    image = design.image_settings(found)
-    found = with_pixels(found, image, "training", options.cache)
-    check_most_usable(found, "training")
-    lines = [line for line in found if not line.problem]
-    held_out: list[Line] = []  # An ensemble's members have their folds.
-    if valid is None and options.ensemble == 1:
-        lines, held_out = split(lines, options.partition, options.seed)
-    elif valid is not None:
-        held_out = usable(
-            with_pixels(found_valid, image, "validation", options.cache), "validation"
-        )
-
-    text = design.text_settings([line.text or "" for line in lines])
-    displayed = as_displayed(lines, text)
-    checked = with_room(displayed, design.recipe(displayed, image, text))
-    failed = [line for line in found if line.problem]
-    usable([*failed, *checked, *(held_out if valid is None else ())], "training")
-    check_most_usable(checked, "training")
-    displayed = {line: displayed[line] for line in checked if not line.problem}
-    # Again, so that a skipped line leaves no character in the codec.
-    return displayed, held_out, design.recipe(displayed, image, text)
-
-
-def _fingerprint(lines: Sequence[Line], recipe: Recipe) -> dict[str, Any]:
-    """Scores on other lines could not be compared with the best so far, so a resume checks this."""
-    texts = "\n".join(recipe.text.clean(line.text or "") for line in lines).encode(errors="replace")
-    return {
-        "lines": len(lines),
-        "checksum": checksum([bytearray(texts), [x.pixels for x in lines]]),
-    }

@@ -8,6 +8,7 @@ import optax
 
 from jaxtrain._base import InputError, check_choice, check_count, check_number
 from jaxtrain.optim._holding import hold_back
+from jaxtrain.optim._muon import muon_direction
 from jaxtrain.optim._schedules import (
     OPEN_ENDED,
     SCHEDULES,
@@ -17,7 +18,16 @@ from jaxtrain.optim._schedules import (
     rate_schedule,
 )
 
-_DEFAULT_MOMENTUM = {"sgd": 0.9, "adam": 0.9, "adamw": 0.9, "rmsprop": 0.0, "adagrad": 0.0}
+_DEFAULT_MOMENTUM = {
+    "sgd": 0.9,
+    "adam": 0.9,
+    "adamw": 0.9,
+    "rmsprop": 0.0,
+    "adagrad": 0.0,
+    "muon": 0.95,
+}
+# These decay the weights directly, by default this much. The others add an L2 term to the gradient.
+_DIRECT_DECAY = {"adamw": 0.01, "muon": 0.1}
 OPTIMIZERS = tuple(_DEFAULT_MOMENTUM)
 
 
@@ -60,8 +70,8 @@ class NamedOptimizer:
             direction = self._direction(self.momentum)
         chain = [direction, optax.scale_by_learning_rate(rate)]
         if self.weight_decay:
-            # AdamW decays the weights directly; the others add an L2 term to the gradient.
-            chain.insert(int(self.name == "adamw"), optax.add_decayed_weights(self.weight_decay))
+            place = 1 if self.name in _DIRECT_DECAY else 0
+            chain.insert(place, optax.add_decayed_weights(self.weight_decay))
         if self.hold and self.hold_steps:
             chain.append(hold_back(self.hold, self.hold_steps))
         return optax.chain(*chain)
@@ -69,6 +79,8 @@ class NamedOptimizer:
     def _direction(self, momentum: Any) -> optax.GradientTransformation:
         if self.name in ("adam", "adamw"):
             return optax.scale_by_adam(b1=momentum)
+        if self.name == "muon":
+            return muon_direction(momentum)
         scalings = {"sgd": optax.identity, "rmsprop": optax.scale_by_rms}
         scaling = scalings.get(self.name, optax.scale_by_rss)()
         return optax.chain(scaling, optax.trace(momentum)) if self.momentum else scaling
@@ -91,14 +103,14 @@ def named(
     """Describe an optimiser and its schedule for `jt.fit` or `jt.Step`.
 
     Args:
-        name: `sgd`, `adam`, `adamw`, `rmsprop` or `adagrad`.
+        name: `sgd`, `adam`, `adamw`, `rmsprop`, `adagrad` or `muon`.
         lr: The peak learning rate.
         schedule: `constant`, `cosine`, `exponential`, `step`, `one-cycle` or `reduce-on-plateau`.
         warmup: Steps in which the rate rises to its peak.
         steps: The schedule's length. By default, the length of the run when it first starts.
-        momentum: SGD's and RMSprop's momentum, or Adam's first decay. By default 0.9, and 0 for
+        momentum: The momentum, or Adam's first decay. By default 0.9, but 0.95 for Muon, and 0 for
             RMSprop and Adagrad.
-        weight_decay: By default 0.01 for AdamW, and otherwise 0.
+        weight_decay: By default 0.01 for AdamW, 0.1 for Muon, and otherwise 0.
         factor: Each cut of `step` and `reduce-on-plateau` multiplies the rate by this.
         patience: `reduce-on-plateau` cuts after this many evaluations without improvement.
         hold: Paths of parameters, or of whole layers, that stay as they are at first.
@@ -116,7 +128,7 @@ def named(
     if momentum is None:
         momentum = _DEFAULT_MOMENTUM[name]
     if weight_decay is None:
-        weight_decay = 0.01 if name == "adamw" else 0.0
+        weight_decay = _DIRECT_DECAY.get(name, 0.0)
     check_number("lr", lr, 0)
     check_number("momentum", momentum, 0, 0.9999)
     check_number("weight_decay", weight_decay, 0)

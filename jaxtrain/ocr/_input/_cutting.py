@@ -14,13 +14,17 @@ _LONGEST_BASELINE = 100_000
 _DISTANCES_AT_ONCE = 10_000_000
 _LEAST_TURN = 10  # In degrees. Less is a page's skew, which a line's own outline allows for.
 _MOST_EDGE_POINTS = 128
+# A band reaches this far past a polygon's usual top and bottom, but only so far past its furthest
+# corner. The unit is its usual thickness.
+_ABOVE, _BELOW, _PAST_THE_CORNERS = 0.25, 0.2, 0.1
 
 
 def cut(
-    page: Image.Image, region: Region, *, black_surround: bool
+    page: Image.Image, region: Region, *, black_surround: bool, band: bool = False
 ) -> tuple[Image.Image, np.ndarray]:
     """Return the line, with black or its own paper wherever the polygon does not reach.
 
+    With `band`, nothing is hidden, and the line is as high as `_rows_of_band` says.
     Also returns its edges, as `Line` has them.
     """
     width, height = size = region.page_size or page.size
@@ -34,8 +38,10 @@ def cut(
     polygon = region.polygon * scale
     if len(polygon) < 3 or np.linalg.matrix_rank(polygon - polygon[0]) < 2:
         raise InputError("has an empty polygon")
-    corner = np.clip(np.floor(polygon.min(axis=0)), 0, page.size)
-    end = np.clip(np.floor(polygon.max(axis=0)) + 1, 0, page.size)
+    band = band and not region.is_guessed  # That is a band already.
+    margin = _ABOVE * np.ptp(np.clip(polygon, 0, page.size), axis=0).min() if band else 0
+    corner = np.clip(np.floor(polygon.min(axis=0) - margin), 0, page.size)
+    end = np.clip(np.floor(polygon.max(axis=0) + margin) + 1, 0, page.size)
     patch = page.crop((*corner, *end))
     mask = Image.new("L", patch.size)
     ImageDraw.Draw(mask).polygon((polygon - corner).clip(-1e6, 1e6).ravel().tolist(), fill=255)
@@ -44,7 +50,8 @@ def cut(
 
     paper = np.percentile(np.asarray(patch)[np.asarray(mask) > 0], 70, axis=0)
     colour = tuple(np.atleast_1d(paper * (not black_surround)).astype(int).tolist())
-    patch = Image.composite(patch, Image.new(patch.mode, patch.size, colour), mask)
+    if not band:
+        patch = Image.composite(patch, Image.new(patch.mode, patch.size, colour), mask)
     outline = (np.clip(polygon, corner, end) - corner).astype(float)
     baseline: np.ndarray | None
     if region.baseline is not None:
@@ -53,7 +60,7 @@ def cut(
         baseline = _through_the_middle(outline, region.angle)
     mesh = None
     if baseline is not None:
-        size, mesh = _mesh(baseline, outline)
+        size, mesh = _mesh(baseline, outline, margin)
         method, smooth = Image.Transform.MESH, Image.Resampling.BILINEAR
         patch = patch.transform(size, method, mesh, smooth, fillcolor=colour)
         mask = mask.transform(size, method, mesh)
@@ -61,10 +68,29 @@ def cut(
     if region.is_guessed:
         rows = rows_of_writing(np.asarray(patch.crop((left, top, right, bottom)).convert("L")))
         top, bottom = top + rows[0], top + rows[1]
-    box = left, top, right, bottom
-    edges = _edges(np.asarray(mask.crop(box)) > 0) + np.array([left, top])
+    edges = _edges(np.asarray(mask.crop((left, top, right, bottom))) > 0) + np.array([left, top])
     edges = edges if mesh is None else _before_straightening(edges, mesh)
-    return patch.crop(box), ((edges + corner) / scale).astype(np.float32)
+    if band:
+        top, bottom = _rows_of_band(np.asarray(mask) > 0)
+    return patch.crop((left, top, right, bottom)), ((edges + corner) / scale).astype(np.float32)
+
+
+def _rows_of_band(inside: np.ndarray) -> tuple[int, int]:
+    """Return the top and bottom of a band round a straightened polygon, given as a mask.
+
+    Medians decide, so a stray corner doesn't shrink the writing. The band is higher than most of
+    the polygon, because a tight one cuts off accents and the marks of abbreviations.
+    """
+    columns = inside[:, inside.any(axis=0)]
+    if not columns.size:
+        return 0, len(inside)
+    tops, bottoms = columns.argmax(axis=0), len(inside) - columns[::-1].argmax(axis=0)
+    thickness = np.median(bottoms) - np.median(tops)
+    top = max(np.median(tops) - _ABOVE * thickness, tops.min() - _PAST_THE_CORNERS * thickness)
+    bottom = min(
+        np.median(bottoms) + _BELOW * thickness, bottoms.max() + _PAST_THE_CORNERS * thickness
+    )
+    return max(int(top), 0), min(int(np.ceil(bottom)), len(inside))
 
 
 def _forwards(baseline: np.ndarray, outline: np.ndarray) -> np.ndarray:
@@ -108,11 +134,11 @@ def _before_straightening(points: np.ndarray, mesh: list) -> np.ndarray:
     return upper + down * (lower - upper)
 
 
-def _mesh(baseline: np.ndarray, outline: np.ndarray) -> tuple[tuple[int, int], list]:
+def _mesh(baseline: np.ndarray, outline: np.ndarray, margin: float) -> tuple[tuple[int, int], list]:
     """Return the size of the straight line, and for each strip its box there and its source."""
     centres, along = _track(baseline, outline)
     lengthwise, sideways = _project(outline, centres, along)
-    top, bottom = np.floor(sideways.min()), np.ceil(sideways.max())
+    top, bottom = np.floor(sideways.min() - margin), np.ceil(sideways.max() + margin)
     places = np.arange(np.floor(lengthwise.min()), lengthwise.max() + _STRIP, _STRIP)
     nearest = places.astype(int).clip(0, len(centres) - 1)
     spine = centres[nearest] + (places - nearest)[:, None] * along[nearest]

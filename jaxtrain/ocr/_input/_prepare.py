@@ -23,11 +23,13 @@ _LEAST_WIDTH, _MOST_WIDTH = 32, 16_384
 _MOST_PIXELS_TO_DEWARP = 20_000_000  # It takes some fifty bytes for each.
 _IMAGES_AT_ONCE = 256
 _MOST_THREADS = 8  # Each may hold a whole page.
+_LEAST_TO_COMPARE, _MOST_TO_COMPARE = 30, 200  # Lines.
+_CLEARLY_LESS = 0.8
 
 
 @dataclasses.dataclass(frozen=True)
 class ImageSettings:
-    """How a model wants its lines. kraken can do each of these in the same way."""
+    """How a model wants its lines. kraken can do each of these in the same way, but for `band`."""
 
     height: int = 48
     width: int = 0  # 0 keeps each line's proportions.
@@ -35,6 +37,7 @@ class ImageSettings:
     padding: int = 16  # White columns on each side.
     dewarp: bool = False  # A line that was straightened along its baseline never is.
     black_surround: bool = False  # Of a polygon, as kraken cuts a line that has a baseline.
+    band: bool = False  # Such a line is instead a band along its baseline, with nothing hidden.
 
     @property
     def margin(self) -> int:
@@ -66,7 +69,9 @@ def _check_width(width: int) -> None:
         )
 
 
-def prepared(lines: Iterable[Line], settings: ImageSettings) -> Iterator[Line]:
+def prepared(
+    lines: Iterable[Line], settings: ImageSettings, *, warn: bool = True
+) -> Iterator[Line]:
     """Yield each line with its pixels or a problem. They are made in parallel, a few at a time."""
     # The lines of a page stay together, so that its image is decoded once.
     groups = (
@@ -90,9 +95,30 @@ def prepared(lines: Iterable[Line], settings: ImageSettings) -> Iterator[Line]:
                 warnings.showwarning = take_note
                 done = list(pool.map(prepare, batch))
             yield from itertools.chain.from_iterable(done)
-    if damaged:
+    if damaged and warn:
         reason = " ".join(next(iter(damaged.values())).split())
         LOG.warning("Ignored damaged metadata in %s (%.100s).", some(damaged, 3), reason)
+
+
+def dewarping_helps(lines: Sequence[Line], settings: ImageSettings) -> bool:
+    """Whether it makes the letters of these transcribed lines clearly more alike in size.
+
+    It does where the crops are loose or the writing wanders. But it takes grey paper and the
+    neighbouring lines for ink, and then shrinks the writing.
+    """
+    loose = [line for line in lines if line.text and not line.problem and not line.has_baseline]
+    if not settings.may_dewarp or len(loose) < _LEAST_TO_COMPARE:
+        return False
+    sample = loose[:: math.ceil(len(loose) / _MOST_TO_COMPARE)]
+
+    def size_and_spread(dewarp: bool) -> tuple[float, float]:
+        trial = dataclasses.replace(settings, dewarp=dewarp, padding=0)
+        done = [line for line in prepared(sample, trial, warn=False) if not line.problem]
+        sizes = np.log([line.pixels.shape[1] / len(line.text or "") for line in done] or [1])
+        return np.exp(np.median(sizes)), np.median(np.abs(sizes - np.median(sizes)))
+
+    (size, spread), (new_size, new_spread) = size_and_spread(False), size_and_spread(True)
+    return bool(new_spread < _CLEARLY_LESS * spread and new_size >= _CLEARLY_LESS * size)
 
 
 def _from_one_image(lines: Sequence[Line], settings: ImageSettings) -> list[Line]:
@@ -112,8 +138,9 @@ def _from_one_image(lines: Sequence[Line], settings: ImageSettings) -> list[Line
 def _from_image(line: Line, image: Image.Image, settings: ImageSettings) -> Line:
     try:
         if line.region is not None:
-            black = settings.black_surround and line.has_baseline
-            image, edges = cut(image, line.region, black_surround=black)
+            band = settings.band and line.has_baseline
+            black = settings.black_surround and line.has_baseline and not band
+            image, edges = cut(image, line.region, black_surround=black, band=band)
             line = line.with_(edges=edges)
         elif looks_like_a_page(image):
             line = line.with_(doubt=WHOLE_PAGE)

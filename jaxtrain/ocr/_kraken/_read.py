@@ -85,7 +85,8 @@ def _convert(
     image = dataclasses.replace(image, dewarp=image.may_dewarp)
     text = TextSettings(form_of_alphabet(codec.labels))
     if own_settings := metadata.get("jaxtrain"):
-        image = dataclasses.replace(image, padding=own_settings["padding"])
+        padding, band = own_settings["padding"], own_settings.get("band", False)
+        image = dataclasses.replace(image, padding=padding, band=band)
         text = TextSettings(**own_settings["text"])
     return Recipe({"spec": str(spec)}, codec, classes, image, text), arrays
 

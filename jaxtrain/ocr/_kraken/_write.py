@@ -154,7 +154,11 @@ def _metadata(spec: Spec, recipe: Recipe, run: Run | None) -> dict[str, Any]:
         "accuracy": [[x["step"], 1 - x["val_cer"]] for x in history],
         "metrics": [[x["step"], score] for x, score in zip(history, scores, strict=True)],
         "hyper_params": {"completed_epochs": history[-1]["epoch"] if history else 0},
-        "jaxtrain": {"padding": recipe.image.padding, "text": vars(recipe.text)},
+        "jaxtrain": {
+            "padding": recipe.image.padding,
+            "band": recipe.image.band,
+            "text": vars(recipe.text),
+        },
     }
 
 
