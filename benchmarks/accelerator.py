@@ -35,7 +35,7 @@ TWIN_TOLERANCE = 1e-3  # With both sides on the CPU.
 TORCH_MODES = ("eager", "graphed", "compiled")  # Each adds to the last, if there is time.
 
 # 832 columns are 208 frames of the default recogniser.
-SIZES = {"spec": "default", "lines": 16, "width": 832, "labels": 50, "line_steps": 48}
+SIZES = {"spec": "residual", "lines": 16, "width": 832, "labels": 50, "line_steps": 48}
 SIZES |= {"windows": 128, "horizon": 48, "window_steps": 500}
 QUICK_SIZES = {"spec": "[1,16,0,1 Mp2,4 S1(1x0)1,3 Do0.1]", "lines": 2, "width": 64, "labels": 4}
 QUICK_SIZES |= {"line_steps": 2, "windows": 8, "horizon": 8, "window_steps": 4}

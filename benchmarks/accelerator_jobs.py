@@ -95,7 +95,7 @@ def recognition(network: str, sizes: Sizes) -> Case:
         net = kind(jt.zoo.RecognizerSpec(kind.height, kind.channels, CLASSES), rngs=nnx.Rngs(0))
         stem, settings = net.stem, {"heads": net.blocks[0].attention.heads}
         settings["frames"] = sizes.width // 4
-    settings["vgsl"] = [[x.name, x.kind, x.letters, x.arguments] for x in stem.spec.body.items]
+    settings["vgsl"] = dataclasses.asdict(stem.spec.body)
     rng, rows = np.random.default_rng(0), sizes.lines
 
     def lines(shares: np.ndarray) -> dict[str, np.ndarray]:

@@ -106,7 +106,7 @@ def costs(name: str, precision: str) -> Costs:
     if name == "ctc_loss":
         return ctc()
     if name in SPECS or name.startswith("["):
-        return recognizer(options | {"spec": name})
+        return recognizer(options if name == "default" else options | {"spec": name})
     is_recognizer = issubclass(find_network(name), jt.zoo.RecognizerNet)
     return (recognizer if is_recognizer else forecaster)(options | {"model": name})
 

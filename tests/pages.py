@@ -29,21 +29,25 @@ LINES = {
     </TextLine>""",
     "page": """
     <TextLine id="l{number}">
-      <Coords points="{points}"/>
+      <Coords points="{points}"/>{baseline}
       <TextEquiv><Unicode>{text}</Unicode></TextEquiv>
     </TextLine>""",
 }
 
 
-def write_page(kind, shown, texts=None, folder=Path()):
-    """Write `p.png` with the lines `shown`, and `p.xml` with `texts` as their transcriptions."""
+def write_page(kind, shown, texts=None, folder=Path(), baselines=False):
+    """Write `p.png` with the lines `shown`, and `p.xml` with `texts` as their transcriptions.
+
+    Only PAGE can be given baselines.
+    """
     image, lines = Image.new("L", (400, 400), 255), []
     for number, (visible, text) in enumerate(zip(shown, texts or shown, strict=True)):
         line, top = Image.fromarray(drawn(visible)), 20 + 80 * number
         image.paste(line, (40, top))
         right, bottom = 39 + line.width, top + 47
         points = f"40,{top} {right},{top} {right},{bottom} 40,{bottom}"
-        lines.append(LINES[kind].format(number=number, points=points, text=text))
+        baseline = f'<Baseline points="40,{top + 42} {right},{top + 42}"/>' if baselines else ""
+        lines.append(LINES[kind].format(number=number, points=points, text=text, baseline=baseline))
     folder.mkdir(exist_ok=True)
     image.save(folder / "p.png")
     content = {"alto": ALTO, "page": PAGE}[kind].format("".join(lines))

@@ -76,8 +76,9 @@ def test_an_ensemble_reads_resumes_exports_and_is_overwritten(tmp_path, caplog, 
     resumed = jt.ocr.train(LINES, workdir=parts, resume=True, **OPTIONS)
     for ours, theirs in zip(resumed.members, whole.members, strict=True):
         assert_same(ours.model, theirs.model)
-    with pytest.raises(ValueError, match="members"):
-        jt.ocr.train(LINES, workdir=parts, resume=True, **OPTIONS | {"ensemble": 3})
+    for count in (1, 3):
+        with pytest.raises(ValueError, match="began with --ensemble 2"):
+            jt.ocr.train(LINES, workdir=parts, resume=True, **OPTIONS | {"ensemble": count})
 
     whole.export(tmp_path / "best.safetensors")
     assert f"Wrote member {whole.best}," in capsys.readouterr().err

@@ -363,3 +363,29 @@ def test_files_that_a_folder_leaves_out_are_named(tmp_path, caplog):
         (tmp_path / name).write_text("text")
     assert len(find_lines(tmp_path)) == 1
     assert "Left out 2 files" in caplog.text and "b.pcx" in caplog.text and "lost.gt" in caplog.text
+
+
+def test_alternatives_take_a_lines_place_now_and_then_in_training_only():
+    images, others = (
+        [np.full((4, width, 1), x, np.uint8)] * 400 for width, x in [(40, 1), (90, 2)]
+    )
+    stream = training_batches(images, np.ones((400, 1)), 8, augmenters=None, alternatives=others)
+
+    def first_pixels(rng):
+        batches = [x.take(np.arange(x.rows)) for x in stream.batches(rng)]
+        assert all(x["widths"].max() <= x["images"].shape[2] for x in batches)
+        return np.concatenate([x["images"][:, 0, 0, 0] for x in batches])
+
+    assert np.mean(first_pixels(np.random.default_rng(0)) == 2) == pytest.approx(0.15, abs=0.05)
+    assert set(first_pixels(None)) == {1}
+
+
+@pytest.mark.parametrize(("count", "is_loose"), [(40, True), (40, False), (9, True)])
+def test_lines_are_dewarped_if_enough_of_them_show_that_their_crops_are_loose(count, is_loose):
+    rng, pairs = np.random.default_rng(0), []
+    for _ in range(count):
+        writing = np.tile(np.repeat(np.uint8([0, 255]), 8), (24, 30))
+        margins = rng.integers(4, 40, 2) if is_loose else (24, 24)
+        pairs.append((np.pad(writing, (margins, (0, 0)), constant_values=255), "i" * 30))
+    lines = with_texts(find_lines(pairs), ".gt.txt")
+    assert _prepare.dewarping_helps(lines, ImageSettings()) == (is_loose and count == 40)

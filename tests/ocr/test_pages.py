@@ -132,3 +132,45 @@ def test_a_page_counts_once_and_its_image_is_never_a_line(read, tmp_path, caplog
 def test_the_real_pages_have_194_lines(real_data, kind):
     lines = with_texts(find_lines(real_data / "ocr/pages" / kind), ".gt.txt")
     assert [line.problem for line in prepared(lines, ImageSettings())] == [None] * 194
+
+
+FLAT = np.array([[50, 250], [450, 250]])
+BOX = np.array([[50, 210], [450, 210], [450, 260], [50, 260]])
+
+
+def draw_on_page(folder, *boxes):
+    page = Image.new("L", (500, 300), 255)
+    for box in boxes:
+        ImageDraw.Draw(page).rectangle(box, 0)
+    page.save(folder / "p.png")
+
+
+def rows_with_ink(line):
+    return np.flatnonzero((line.pixels[..., 0] > 128).any(axis=1))
+
+
+def test_a_stray_corner_does_not_shrink_the_writing_in_a_band(read, tmp_path):
+    draw_on_page(tmp_path, (60, 220, 440, 249))
+    stray = np.insert(BOX, 1, [[400, 210], [410, 100], [420, 210]], axis=0)
+    tidy, band, polygon = (
+        len(rows_with_ink(read(page_xml((outline, FLAT)), band=band)[0]))
+        for outline, band in [(BOX, True), (stray, True), (stray, False)]
+    )
+    assert tidy == pytest.approx(48 * 30 / 60, abs=2)  # The box is 50 high, and gains 5 a side.
+    assert band > 0.85 * tidy and polygon < 0.45 * tidy
+
+
+def test_a_band_shows_an_accent_that_the_polygon_leaves_out(read, tmp_path):
+    draw_on_page(tmp_path, (200, 212, 220, 218))
+    dented = np.insert(BOX, 1, [[190, 210], [190, 225], [230, 225], [230, 210]], axis=0)
+    hidden, shown = (read(page_xml((dented, FLAT)), band=x)[0] for x in (False, True))
+    assert not rows_with_ink(hidden).size and 3 < rows_with_ink(shown).mean() < 12
+    # Words are boxed by these, and so stay within the polygon.
+    np.testing.assert_allclose(shown.edges, hidden.edges, atol=1.5)
+
+
+def test_a_band_at_the_edge_of_the_page_is_filled_with_paper(read, tmp_path):
+    draw_on_page(tmp_path)
+    for shift in ([-50, -210], [49, 39]):
+        xml = page_xml((BOX + shift, FLAT + shift))
+        assert read(xml, band=True, black_surround=True)[0].pixels.max() == 0

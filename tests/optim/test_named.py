@@ -103,3 +103,24 @@ def test_held_parameters_stay_put_despite_weight_decay_and_then_move():
     assert [np.array_equal(kernel, first) for kernel in kernels[:5]] == [True] * 3 + [False] * 2
     with pytest.raises(ValueError, match="no parameter 'kern'"):
         fit(model, optimizer=jt.optim.named(hold="kern", hold_steps=1))
+
+
+def first_muon_update(gradient, **options):
+    optimizer, params = jt.optim.named("muon", lr=1, **options).build(), jnp.ones_like(gradient)
+    return np.asarray(optimizer.update(gradient, optimizer.init(params), params)[0])
+
+
+@pytest.mark.parametrize("shape", [(36, 16), (3, 3, 8, 16), (2, 36, 16)])
+def test_muon_moves_a_weak_direction_about_as_far_as_a_strong_one(shape):
+    gradient = np.random.default_rng(0).normal(size=shape) * np.geomspace(1, 20, 16)
+    update = first_muon_update(jnp.asarray(gradient), weight_decay=0)
+    matrices = update.reshape(-1, 16) if len(shape) == 4 else update
+    sizes = np.linalg.svd(matrices, compute_uv=False)
+    assert sizes.max() / sizes.min() < 2 and (update * gradient).sum() < 0
+    assert np.sqrt(np.mean(update**2)) == pytest.approx(0.2, rel=0.3)
+
+
+@pytest.mark.parametrize("shape", [(16,), (2, 16)])
+def test_muon_leaves_vectors_to_adam_and_decays_the_weights_directly(shape):
+    gradient = jnp.asarray(np.random.default_rng(0).normal(size=shape))
+    np.testing.assert_allclose(first_muon_update(gradient), -np.sign(gradient) - 0.1, rtol=1e-4)

@@ -22,6 +22,7 @@ import pandas as pd
 import regression
 from flax import nnx
 from lines import QUICK, glyph_lines, write_lines
+from pages import write_page
 from pretrained import write_model
 from series import split, weekly_sales, with_promotions
 
@@ -185,6 +186,13 @@ def write_frozen():
     train_frozen(1)
 
 
+def write_bands():
+    """A recogniser that cuts pages as bands, and was trained with Muon."""
+    page = write_page("page", ["ab c", "ca b", "bb ac"], folder=Path("page"), baselines=True)
+    options = QUICK | {"devices": 1, "optimizer": "muon", "epochs": 60, "quit": "fixed"}
+    jt.ocr.train(page, valid=page, workdir="bands", **options)
+
+
 def write_rows():
     np.savez("train.npz", **regression.table())
     np.savez("valid.npz", **regression.table(seed=1))
@@ -258,6 +266,7 @@ NEWER = {
     "forecast/combination": write_combination,
     "forecast/update": write_update,
     "frozen": write_frozen,
+    "bands": write_bands,
 }
 READERS = {
     "custom": read_custom,
@@ -268,6 +277,7 @@ READERS = {
     "forecast/combination": lambda: plans_of("combination", "sales.csv"),
     "forecast/update": lambda: plans_of("update", "hours.csv"),
     "frozen": lambda: train_frozen(2).history,
+    "bands": lambda: jt.ocr.load("bands").predict("page"),
 } | {f"forecast/{name}": lambda name=name: read_forecaster(name) for name in FORECASTERS}
 
 

@@ -8,15 +8,16 @@ from collections.abc import Callable, Iterator
 from jaxtrain._base import InputError, suggest
 
 _RESIDUAL_BLOCK = "(I [Cr1,5,128 Do0.1]) A3,128 Gn1"
+_SMALL = (
+    "[1,48,0,1 Cr3,3,16 Mp2,2 Gn4 Cr3,3,32 Mp2,2 Gn8 Cr3,3,64 Mp2,1 Gn8 S1(1x0)1,3 Lbx128 Do0.2]"
+)
 PRESETS = {
     "residual": (
         "[1,48,0,1 Cr4,4,24,2,2 Mp2,1 Gn4 Cr3,3,48 Mp1,2 Gn8 Cr3,3,64 Mp2,1 Gn8 Cr3,3,96 Mp2,1 Gn8 "
         f"S1(1x0)1,3 Cl1,1,128 {_RESIDUAL_BLOCK} {_RESIDUAL_BLOCK} Lbx128 Do0.2]"
     ),
-    "default": (
-        "[1,48,0,1 Cr3,3,16 Mp2,2 Gn4 Cr3,3,32 Mp2,2 Gn8 Cr3,3,64 Mp2,1 Gn8 S1(1x0)1,3 "
-        "Lbx128 Do0.2]"
-    ),
+    "small": _SMALL,
+    "default": _SMALL,  # Of `VGSL`. Parameters that were saved from that need these layers.
     "kraken": (
         "[1,120,0,1 Cr3,13,32 Do0.1,2 Mp2,2 Cr3,13,32 Do0.1,2 Mp2,2 Cr3,9,64 Do0.1,2 Mp2,2 "
         "Cr3,9,64 Do0.1,2 S1(1x0)1,3 Lbx200 Do0.1,2 Lbx200 Do0.1,2 Lbx200 Do]"
