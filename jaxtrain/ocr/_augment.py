@@ -88,7 +88,8 @@ def _patches(like: np.ndarray, size: float, rng: np.random.Generator) -> np.ndar
     """Return smooth noise of shape (height, width, 1), which changes over this distance."""
     height, width, _ = like.shape
     knots = rng.standard_normal((int(1 / size) + 2, int(width / height / size) + 2), np.float32)
-    return np.atleast_3d(Image.fromarray(knots).resize((width, height), Image.Resampling.BILINEAR))
+    smooth = Image.fromarray(knots).resize((width, height), Image.Resampling.BILINEAR)
+    return np.asarray(smooth)[..., None]
 
 
 if __name__ == "__main__":

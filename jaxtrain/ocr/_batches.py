@@ -68,7 +68,8 @@ def training_batches(
         rngs = {line: np.random.default_rng(seeds[line]) for line in lines}
         for line in lines if alternatives else ():
             if rngs[line].random() < _SHARE_OF_ALTERNATIVES:
-                loaded[line] = _squeezed(np.asarray(alternatives[line]), padded[bucket_of[line]])
+                most_width = int(padded[bucket_of[line]])
+                loaded[line] = _squeezed(np.asarray(alternatives[line]), most_width)
         if augmenters is not None:
             chosen = [line for line in lines if rngs[line].random() < share]
             jobs = [(loaded[line], padded[bucket_of[line]], rngs[line]) for line in chosen]
@@ -117,4 +118,4 @@ def training_batches(
 def _squeezed(pixels: np.ndarray, most_width: int) -> np.ndarray:
     height, width, channels = pixels.shape
     image = Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
-    return np.atleast_3d(image.resize((min(width, most_width), height)))
+    return np.atleast_3d(np.asarray(image.resize((min(width, most_width), height))))

@@ -60,7 +60,8 @@ class Design:
             image = dataclasses.replace(image, black_surround=True, band=band)
         if self._began_with is not None:
             earlier = self._began_with.image
-            image = dataclasses.replace(image, band=earlier.band, dewarp=earlier.dewarp)
+            dewarp = earlier.dewarp and image.may_dewarp
+            image = dataclasses.replace(image, band=earlier.band, dewarp=dewarp)
         elif self.loaded is None and self._options.dewarp is None:
             image = dataclasses.replace(image, dewarp=dewarping_helps(lines, image))
         return self._options.applied_to(image)

@@ -72,15 +72,14 @@ def fingerprint(lines: Sequence[Line], recipe: Recipe) -> dict[str, Any]:
     }
 
 
-def as_kraken_cuts(lines: Sequence[Line], image: ImageSettings, cache: Any) -> list[Any]:
-    """Return the pixels that kraken would give a model that reads bands, so that it learns both."""
-    if not (image.band and image.black_surround):
-        return []
-    bare = [line.with_(pixels=None) for line in lines]
+def as_kraken_cuts(lines: Iterable[Line], image: ImageSettings, cache: Any) -> dict[Line, Any]:
+    """Return the pixels that kraken would make of each band, so that a model can learn both."""
+    bands = [line for line in lines if image.band and line.region and line.has_baseline]
+    if not bands:
+        return {}
+    bare = [line.with_(pixels=None) for line in bands]
     again = with_pixels(bare, dataclasses.replace(image, band=False), "training", cache)
-    return [
-        old.pixels if new.problem else new.pixels for old, new in zip(lines, again, strict=True)
-    ]
+    return {old: new.pixels for old, new in zip(bands, again, strict=True) if not new.problem}
 
 
 def split(lines: Sequence[Line], share: float, seed: int) -> tuple[list[Line], list[Line]]:
@@ -159,6 +158,8 @@ def announce(
         f"Training on {len(lines)} lines with {len(alphabet)} different characters "
         f"({recipe.text.normalization}), and validating on {len(held_out)} lines."
     )
+    if recipe.image.dewarp and not all(line.has_baseline for line in lines):
+        note("Line images are levelled along their ink. --no-dewarp leaves them as they are.")
     if verbose:
         note("\n".join(f"{times:9}  {describe(entry)}" for entry, times in alphabet.most_common()))
     if unseen := sorted(set(count(as_displayed(held_out, recipe.text))) - set(alphabet)):

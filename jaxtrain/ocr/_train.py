@@ -93,7 +93,9 @@ def train(
     check_not_an_input(workdir, [chosen.load] if chosen.overwrite else [])
     folder = None if workdir is None else RunFolder(workdir)
     design = Design(chosen, _recipe_to_resume(chosen, folder))
-    job = _Job(design, *gather(inputs, valid, design, chosen), weights, on_epoch)
+    displayed, held_out, recipe = gather(inputs, valid, design, chosen)
+    polygons = as_kraken_cuts(displayed, recipe.image, chosen.cache)
+    job = _Job(design, displayed, polygons, held_out, recipe, weights, on_epoch)
     with contextlib.ExitStack() as stack:
         if folder is not None:  # Until the run is known not to have diverged.
             on_leader(lambda: stack.enter_context(folder.claim()))
@@ -121,6 +123,7 @@ def _recipe_to_resume(options: OcrOptions, folder: RunFolder | None) -> Recipe |
 class _Job(NamedTuple):
     design: Design
     displayed: dict[Line, str]  # The training lines, with the texts that the network learns.
+    polygons: dict[Line, Any]  # The pixels of those that are bands, when cut by their polygons.
     held_out: list[Line]
     recipe: Recipe
     weights: Callable[[Any], Any] | None
@@ -153,7 +156,7 @@ def _train_ensemble(job: _Job, options: OcrOptions, folder: RunFolder | None) ->
 
 
 def _train_one(job: _Job, chosen: OcrOptions, folder: RunFolder | None) -> Recognizer:
-    design, displayed, held_out, recipe, weights, on_epoch = job
+    design, displayed, polygons, held_out, recipe, weights, on_epoch = job
     lines = list(displayed)
     if chosen.progress or chosen.verbose:
         announce(displayed, held_out, recipe, verbose=chosen.verbose)
@@ -162,6 +165,8 @@ def _train_one(job: _Job, chosen: OcrOptions, folder: RunFolder | None) -> Recog
     keywords = chosen.fit_keywords()
     recognizer._training_text = texts = job.texts
     config = recipe.to_config() | {"validation": fingerprint(held_out, recipe)}
+    if chosen.robust:  # Format 1 has no such field.
+        config["robust"] = True
     if design.loaded is not None:
         config["loaded"] = checksum(design.loaded.model.get_parameters(grad_only=False))
     if chosen.freeze_backbone:
@@ -196,7 +201,7 @@ def _train_one(job: _Job, chosen: OcrOptions, folder: RunFolder | None) -> Recog
         chosen.batch_size,
         augmenters=augmenters if chosen.augment else None,
         weights=None if weights is None else _weigh(lines, texts, weights),
-        alternatives=as_kraken_cuts(lines, recipe.image, chosen.cache),
+        alternatives=[polygons.get(line, line.pixels) for line in lines] if polygons else (),
     )
     with augmenters:
         recognizer.run = fit(
@@ -245,9 +250,10 @@ def _with_defaults(
         "warmup": 100,
     }
     if is_usual_network(recognizer._recipe):
+        usual |= {"optimizer": "muon", "robust": True}
+    if (options.optimizer or usual.get("optimizer")) == "muon":
         # A step of Muon costs half as much as a line, and it makes good use of larger batches.
-        batch_size = 2 * usual["batch_size"]
-        usual |= {"optimizer": "muon", "batch_size": batch_size, "lr": 4e-3, "robust": True}
+        usual |= {"batch_size": 2 * usual["batch_size"], "lr": 4e-3}
     usual |= getattr(recognizer.model.module, "train_defaults", {})
     affordable = lines * (options.epochs or usual["epochs"]) // _STEPS_TO_KEEP
     return options.with_defaults_for_devices(usual, folder, affordable=affordable)

@@ -1,6 +1,7 @@
 """What training chooses by itself: the network, its optimiser and loss, and how lines are cut."""
 
 import json
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -55,8 +56,7 @@ def test_a_run_resumes_with_the_network_and_the_cut_that_it_began_with():
     first = jt.ocr.train(page, epochs=1, band=False, **options)
     second = jt.ocr.train(page, epochs=2, **options | {"spec": None})
     assert second.spec == first.spec and second.run.history[:1] == first.run.history
-    with open("run/run.json") as file:
-        assert json.load(file)["format"] == 1
+    assert json.loads(Path("run/run.json").read_text())["format"] == 1
 
 
 @pytest.mark.parametrize("baselines", [True, False])
@@ -101,3 +101,16 @@ def test_the_robust_loss_is_ctcs_but_a_wrong_text_pulls_less():
     np.testing.assert_allclose(same, losses, rtol=1e-5)
     assert losses[0] < 0.1 * len(right) and losses[1] > 5 * len(right)
     np.testing.assert_allclose(damped, slopes / (1 + losses[:, None] / len(right)), atol=1e-4)
+
+
+def test_the_larger_batch_and_rate_go_with_muon(planned):
+    assert planned()["optimizer"].lr == 4e-3 and planned(optimizer="sgd")["optimizer"].lr == 3e-3
+
+
+@pytest.mark.parametrize("change", [{"robust": False}, {"spec": "[1,16,0,3 Mp2,2 S1(1x0)1,3]"}])
+def test_a_run_is_not_resumed_with_another_loss_or_other_colours(change):
+    colour = [(np.dstack([image] * 3), text) for image, text in LINES]
+    options = QUICK | {"valid": colour, "workdir": "run", "resume": True, "epochs": 1}
+    jt.ocr.train(colour, robust=True, dewarp=True, **options)
+    with pytest.raises(ValueError, match="can't be resumed"):
+        jt.ocr.train(colour, **options | {"robust": True} | change)
