@@ -53,6 +53,7 @@ from jaxtrain.ocr._recognizer import Recognizer
 
 # The default number of epochs shows the network about this many lines, within these limits.
 _LINES_TO_SEE, _LEAST_EPOCHS, _MOST_EPOCHS = 40_000, 10, 60
+_FEW_LINES = 1000
 _MOST_AUGMENTERS = 32
 _ABSURD_LOSS = 1e5  # Pure guesses at the widest line cost under half of this.
 _BYTES_A_PIXEL = 8  # In a batch, before any layer has worked on it.
@@ -251,6 +252,9 @@ def _with_defaults(
     }
     if is_usual_network(recognizer._recipe):
         usual |= {"optimizer": "muon", "robust": True}
+        if lines < _FEW_LINES:
+            # Such a run often stops while the rate is high, when single epochs are erratic.
+            usual["ema"] = 0.99
     if (options.optimizer or usual.get("optimizer")) == "muon":
         # A step of Muon costs half as much as a line, and it makes good use of larger batches.
         usual |= {"batch_size": 2 * usual["batch_size"], "lr": 4e-3}

@@ -103,6 +103,12 @@ def test_the_robust_loss_is_ctcs_but_a_wrong_text_pulls_less():
     np.testing.assert_allclose(damped, slopes / (1 + losses[:, None] / len(right)), atol=1e-4)
 
 
+def test_few_lines_get_averaged_parameters(planned, monkeypatch):
+    assert [planned(**x)["ema"] for x in ({}, {"ema": 0}, {"spec": "small"})] == [0.99, None, None]
+    monkeypatch.setattr(_train, "_FEW_LINES", len(LINES))
+    assert planned()["ema"] is None
+
+
 def test_the_larger_batch_and_rate_go_with_muon(planned):
     assert planned()["optimizer"].lr == 4e-3 and planned(optimizer="sgd")["optimizer"].lr == 3e-3
 
