@@ -98,7 +98,8 @@ def training_batches(
         loader = partial(load, seeds=None, share=0)
         if rng is not None:
             seeds = rng.integers(2**63, size=len(images))
-            loader = partial(load, seeds=seeds, share=share_in(epoch_of(rng)))
+            share = 0 if augmenters is None else share_in(epoch_of(rng))
+            loader = partial(load, seeds=seeds, share=share)
         return (Lazy(len(group), partial(make, group, loader)) for group in groups)
 
     return Stream(

@@ -161,8 +161,8 @@ def test_loading_names_a_missing_folder_without_making_it_and_refuses_a_newer_fo
     with pytest.raises(FileNotFoundError, match="typo"):
         jt.load_run(tmp_path / "typo")
     assert not (tmp_path / "typo").exists()
-    (tmp_path / "run.json").write_text('{"format": 4}')
-    with pytest.raises(ValueError, match="format 4"):
+    (tmp_path / "run.json").write_text('{"format": 99}')
+    with pytest.raises(ValueError, match="format 99"):
         jt.load_run(tmp_path)
 
 
