@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxtrain._base import InputError, check_not_an_input, local_path, some, write_whole
 from jaxtrain.ocr._input._find import Found
-from jaxtrain.ocr._input._line import Entry, Line
+from jaxtrain.ocr._input._line import Entry, Line, check_files_were_read
 from jaxtrain.ocr._options import WriteOptions
 from jaxtrain.ocr._page_editing import with_words
 from jaxtrain.ocr._predictions import Prediction
@@ -27,6 +27,7 @@ class Copies:
         for entry in dict.fromkeys(line.entry for line in found.lines if line.entry):
             self._entries[entry.file].append(entry)
         if not self._entries:
+            check_files_were_read(found.lines)
             raise InputError("--write needs ALTO or PAGE files, and the inputs have none.")
         names = {file: Path(file.name) for file in self._entries}
         if len(set(names.values())) < len(names):  # Then they keep their folders.

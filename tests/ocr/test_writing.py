@@ -122,6 +122,14 @@ def test_pages_of_one_name_keep_their_folders():
         READER.predict("ab/p.png", write="out")
 
 
+@pytest.mark.parametrize("method", ["predict", "align"])
+@pytest.mark.parametrize("option", ["write", "line_type", "region_type"])
+def test_a_damaged_page_is_named_rather_than_taken_for_no_page(method, option):
+    Path("cut.xml").touch()
+    with pytest.raises(ValueError, match=r"cut\.xml is not a readable page file"):
+        getattr(READER, method)("cut.xml", **{option: "main"})
+
+
 @both_kinds
 def test_alignment_boxes_the_text_that_is_there_and_names_a_misfit(kind, caplog):
     file = write_page(kind, [*SHOWN, "abab"], ["ab c", "cb b", "bb aé", "ccc ccc"])

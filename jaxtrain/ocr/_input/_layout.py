@@ -6,7 +6,7 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from jaxtrain._base import InputError, some, suggest
-from jaxtrain.ocr._input._line import Entry, Line
+from jaxtrain.ocr._input._line import Entry, Line, check_files_were_read
 
 _UNTAGGED = ("default",)  # As kraken calls it.
 _DIRECTIONS = {"ltr": "L", "left-to-right": "L", "rtl": "R", "right-to-left": "R"}
@@ -89,6 +89,8 @@ def check_types(
     lines: Sequence[Line], line_types: Sequence[str], region_types: Sequence[str]
 ) -> None:
     entries = [line.entry for line in lines if line.entry]
+    if not entries and (line_types or region_types):
+        check_files_were_read(lines)
     for kind, wanted in {"line": line_types, "region": region_types}.items():
         present = sorted({name for x in entries for name in getattr(x, f"{kind}_types")})
         for name in (name for name in wanted if name not in _spellings(present)):

@@ -106,6 +106,12 @@ def check_most_usable(lines: Sequence[Line], purpose: str) -> None:
         raise InputError(f"{count} can't be used. Mend them, or leave them out:\n  {listing}")
 
 
+def check_files_were_read(lines: Sequence[Line]) -> None:
+    """Name the damaged and missing files. They may be why the inputs seem to have no pages."""
+    if unread := [line for line in lines if line.problem and line.source is None]:
+        check_most_usable(unread, "input")
+
+
 def _account(lines: Sequence[Line], purpose: str) -> tuple[str, str]:
     """Count the lines with problems, and name a few of each kind."""
     by_kind = collections.defaultdict(list)
