@@ -29,7 +29,7 @@ from jaxtrain._model import (
 from jaxtrain._parallel import Devices, from_all_hosts, from_leader, to_host
 from jaxtrain._train._calls import Call
 from jaxtrain._train._objective import Objective
-from jaxtrain._train._plain_step import PureStep, State
+from jaxtrain._train._rows import RowChecks
 from jaxtrain._train._tracing import Trace, digest, trace
 from jaxtrain._train._watch import Watch
 from jaxtrain.data import checksum
@@ -37,7 +37,6 @@ from jaxtrain.optim import NamedOptimizer, Optimizer, extra_arguments
 
 _CHANGES_BEFORE_A_WARNING = 10
 _STEPS_BEFORE_A_WARNING = 100
-_USE_CONTEXT = "Compare with context.all_gather(x), and mask padding with context.real."
 
 
 class ChangeTracker:
@@ -57,6 +56,7 @@ class ChangeTracker:
         self.model, self._objective, self._optimizer = model, objective, optimizer
         self._devices = devices
         self.traces: dict[tuple[bool, Any], Trace] = {}
+        self.rows = RowChecks(objective, devices)
         self._said: set[str] = set()
         self._changes = 0
         self._others: dict[str, Arrays] = {}
@@ -131,9 +131,8 @@ class ChangeTracker:
                 self._share(other)
                 warn_if_sharded(other)
         self._warn_of_bare_modules(found)
-        self._warn_of_split_batches(found, micro_batches=call.weights.shape[-2])
         self._watch_anew()
-        self.warn_of_padding(call)
+        self.rows.check_trace(found, call)
         return found
 
     def refresh(self) -> bool:
@@ -186,14 +185,6 @@ class ChangeTracker:
                     "but has never written. Call that step's write(state), or it stays untrained."
                 )
 
-    def warn_of_padding(self, call: Call) -> None:
-        compares = any(each.compares_rows for each in self.traces.values())
-        if compares and not self._objective.takes_context and not call.weights.all():
-            self._warn(
-                "The objective compares the rows of a batch, and a short batch is padded on the "
-                f"device by repeating rows. {_USE_CONTEXT}"
-            )
-
     def _watch_anew(self) -> None:
         """List anew all that the step depends on."""
         pure = self._objective.pure
@@ -229,18 +220,6 @@ class ChangeTracker:
                 f"{some(problems, 3, '; ')}. Start a new fit, or a new jt.Step, for them."
             )
 
-    def _warn_of_split_batches(self, found: Trace, micro_batches: int) -> None:
-        if found.compares_rows and self._devices.total > 1:
-            self._warn(
-                "The objective compares the rows of a batch, but each device sees only its own, so "
-                f"the result depends on the number of devices. {_USE_CONTEXT}"
-            )
-        if micro_batches > 1 and (found.compares_rows or "all_gather" in found.primitives):
-            self._warn(
-                "The objective compares the rows of a batch, but with accumulate it sees only one "
-                "part of them at a time. Use accumulate=1 for the loss of the whole batch."
-            )
-
     def _warn_of_edited_arrays(self) -> None:
         compiled_in = {np.shape(x) for each in self.traces.values() for x in each.constants}
         for name, array in self.watch.edited_arrays().items():
@@ -266,38 +245,6 @@ class ChangeTracker:
         if message not in self._said:
             self._said.add(message)
             LOG.warning("%s", message)
-
-
-def with_edits(step: PureStep, state: State, before: Arrays, after: Arrays) -> State:
-    """Take over each value that the user changed in the model, from `before` to `after`.
-
-    The model may have held an average, so the other values go on from the state's own.
-    """
-
-    def change(arrays: Arrays) -> Arrays:
-        edited = arrays.keys() & after.keys()
-        return arrays | {x: jnp.where(before[x] != after[x], after[x], arrays[x]) for x in edited}
-
-    return step.edit(state, change)
-
-
-def carried_over(old: State, fresh: State) -> State:
-    """After freezing or unfreezing, fill a fresh state with all of the old one that still fits.
-
-    A part of the optimiser that counts steps and gains a parameter starts again. Adam would
-    otherwise not correct that parameter's empty moments, and take steps several times too large.
-    """
-    known = dict(jax.tree.leaves_with_path(old))
-    added = [path for path, _ in jax.tree.leaves_with_path(fresh) if path not in known]
-    # Such a path is (optimizer, ..., part, "mu", parameter).
-    counted = {path[:-1] for path in known}  # The parts that count steps.
-    restarted = {path[:-2] for path in added if path[0].name == "optimizer"} & counted
-
-    def choose(path: tuple, new: jax.Array) -> jax.Array:
-        fits = path in known and known[path].shape == new.shape
-        return known[path] if fits and not {path[:-1], path[:-2]} & restarted else new
-
-    return jax.tree.map_with_path(choose, fresh)
 
 
 def warn_if_sharded(model: Model) -> None:

@@ -29,7 +29,8 @@ from jaxtrain._parallel import (
 )
 from jaxtrain._train._averaging import with_average
 from jaxtrain._train._calls import Call, PackedMetrics, call_of, for_each_batch
-from jaxtrain._train._changes import ChangeTracker, carried_over, with_edits
+from jaxtrain._train._changes import ChangeTracker
+from jaxtrain._train._editing import carried_over, with_edits
 from jaxtrain._train._objective import PRECISIONS, Objective
 from jaxtrain._train._plain_step import PureStep, Shard, State, device_key, plain_step, train_step
 from jaxtrain._train._skipping import with_skipping
@@ -239,7 +240,7 @@ class Step:
             check_rows(batch, "batch")
             rows = Lazy.of(batch)
             call = call_of(rows, rows.rows, self._devices, self._accumulate if training else 1)
-            self._tracker.warn_of_padding(call)
+            self._tracker.rows.warn_of_padding(call)
             return call
 
         if training and isinstance(self._optimizer, NamedOptimizer):
@@ -349,13 +350,13 @@ class FitStep(Step):
         """Run `train_step` on each of the call's batches. `state` can't be used again."""
         state = self._follow_changes(state)
         self.tracker.warn_if_out_of_step()
-        self.tracker.warn_of_padding(call)
+        self.tracker.rows.warn_of_padding(call)
         rest, frozen = _split(state, self.tracker.constant)
         after, metrics = self.program(call, training=True)(rest, self._read_only(frozen), call)
         return _joined(after, frozen), metrics
 
     def evaluate_call(self, state: State, call: Call) -> PackedMetrics:
-        self.tracker.warn_of_padding(call)
+        self.tracker.rows.warn_of_padding(call)
         return self.program(call, training=False)(state, self._read_only(), call)[1]
 
     def program(self, call: Call, *, training: bool) -> Callable:

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import zlib
-from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,9 @@ from jax.extend.core import Literal, jaxprs_in_params
 
 from jaxtrain._parallel import AXIS
 from jaxtrain._run import named_arrays
+from jaxtrain._train._jaxprs import chooses_platform, equations, on_cpu, shape_of
 from jaxtrain._train._objective import Objective, weighted_sums
+from jaxtrain._train._rows import follow_rows
 from jaxtrain.data import checksum, count_rows
 
 _MOST_STEPS_PER_CALL = 1024
@@ -21,8 +22,6 @@ _MOST_STEPS_PER_CALL = 1024
 _CPU_BUDGET, _ACCELERATOR_BUDGET = 2e9, 5e11
 _CHUNK_BUDGET, _MOST_ROWS_IN_A_CHUNK = 2**28, 2048
 _OUR_FOLDERS = Path(jax.__file__).parent, Path(__file__).parents[1]
-_COLLECTIVES = ("psum", "pmax", "pmin", "all_gather")
-_ALONG_AN_AXIS = ("sort", "rev", "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +81,7 @@ def trace(objective: Objective, batch: Any, devices: int, *, training: bool) -> 
     if len(objective.pure.called) > called:  # Their arrays were constants this time.
         return trace(objective, batch, devices, training=training)
     jaxpr, first, digests = closed.jaxpr, len(statistics), [digest(closed)]
-    if training and any(map(_has_a_users_derivative, _equations(jaxpr))):
+    if training and any(map(_has_a_users_derivative, equations(jaxpr))):
         backward = jax.make_jaxpr(gradient, axis_env=[(AXIS, devices)])
         digests.append(digest(backward(batch, *given, jnp.int32(0))))
     results = jaxpr.outvars[first : first + len(jax.tree.leaves(loss))]
@@ -94,9 +93,9 @@ def trace(objective: Objective, batch: Any, devices: int, *, training: bool) -> 
         metrics={name: total.shape for name, (total, _) in sums.items()},
         digest=" ".join(digests),
         constants=closed.consts,
-        primitives={x.primitive.name for x in _equations(jaxpr, _on_cpu) if x.outvars not in mask},
+        primitives={x.primitive.name for x in equations(jaxpr, on_cpu) if x.outvars not in mask},
         operations=_operations(jaxpr),
-        compares_rows=_follow_rows(jaxpr, dict.fromkeys(inputs, 0), rows, results, first),
+        compares_rows=follow_rows(jaxpr, dict.fromkeys(inputs, 0), rows, results, first),
     )
 
 
@@ -110,7 +109,7 @@ def digest(closed: Any) -> str:
         return numbers.setdefault(variable, len(numbers))
 
     lines: list[Any] = [checksum(list(named_arrays(closed.consts).values()))]
-    for equation in _equations(closed.jaxpr):
+    for equation in equations(closed.jaxpr):
         plain = int, float, tuple, str, jnp.dtype
         left_out = "name", "branches"  # The branches' own equations follow.
         settings = [
@@ -125,44 +124,6 @@ def digest(closed: Any) -> str:
     return f"{zlib.crc32(repr(lines).encode()):08x}"
 
 
-def sources_of(jaxpr: Any, results: Iterable[Any]) -> set[Any]:
-    """Return the variables that `results` may depend on."""
-    needed = {x for x in results if not isinstance(x, Literal)}
-    for equation in reversed(jaxpr.eqns):
-        if needed.intersection(equation.outvars):
-            # An empty array carries nothing. `jnp.pad` makes one from the first and last rows.
-            needed.update(
-                x for x in equation.invars if not isinstance(x, Literal) and 0 not in _shape(x)
-            )
-    return needed
-
-
-def _inside(equation: Any) -> list[Any]:
-    """Return the programs that an equation holds, such as a loop's body."""
-    return list(jaxprs_in_params(equation.params))
-
-
-def _on_cpu(equation: Any) -> list[Any]:
-    """Return the same, but of a `platform_dependent` only the branch that a CPU takes."""
-    for index, platforms in enumerate(equation.params.get("branches_platforms") or ()):
-        if platforms is None or "cpu" in platforms:
-            return [_inside(equation)[index]]
-    return _inside(equation)
-
-
-def _chooses_platform(equation: Any) -> bool:
-    return equation.primitive.name == "platform_index" or bool(
-        equation.params.get("branches_platforms")
-    )
-
-
-def _equations(jaxpr: Any, inside: Callable = _inside) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in inside(equation):
-            yield from _equations(inner, inside)
-
-
 def _has_a_users_derivative(equation: Any) -> bool:
     """A `custom_vjp` may read values that the forward pass does not show."""
     if not equation.primitive.name.startswith(("custom_vjp", "custom_jvp")):
@@ -175,88 +136,15 @@ def _operations(jaxpr: Any) -> int:
     total = 0
     for equation in jaxpr.eqns:
         name = equation.primitive.name
-        size = sum(math.prod(_shape(out)) for out in equation.outvars)
+        size = sum(math.prod(shape_of(out)) for out in equation.outvars)
         if name == "dot_general":
             (contracted, _), _ = equation.params["dimension_numbers"]
-            size *= math.prod(_shape(equation.invars[0])[axis] for axis in contracted)
+            size *= math.prod(shape_of(equation.invars[0])[axis] for axis in contracted)
         elif name == "conv_general_dilated":
-            kernel = _shape(equation.invars[1])
+            kernel = shape_of(equation.invars[1])
             size *= math.prod(kernel) // kernel[equation.params["dimension_numbers"].rhs_spec[0]]
-        elif _chooses_platform(equation):
+        elif chooses_platform(equation):
             size = 0
         repeats = equation.params["length"] if name == "scan" else 1
-        total += size + repeats * sum(map(_operations, _on_cpu(equation)))
+        total += size + repeats * sum(map(_operations, on_cpu(equation)))
     return total
-
-
-def _follow_rows(jaxpr: Any, axes: dict, rows: int, results: list, statistics: int = 0) -> bool:
-    """Follow the rows' axis from the inputs in `axes`, and say whether `results` mix the rows.
-
-    Where the axis can't be told it is given up, so a mixing may be missed but is not invented.
-    Sums that go into batch statistics, or to the other devices, are meant to mix them.
-    """
-    shared = [x for e in jaxpr.eqns if e.primitive.name in _COLLECTIVES for x in e.invars]
-    meant = sources_of(jaxpr, [*shared, *jaxpr.outvars[:statistics]])
-    counted, mixes = sources_of(jaxpr, results) - meant, False
-    for equation in jaxpr.eqns:
-        given = [None if isinstance(x, Literal) else axes.get(x) for x in equation.invars]
-        if all(axis is None for axis in given) or equation.primitive.name in _COLLECTIVES:
-            continue
-        inner, chooses = next(iter(_on_cpu(equation)), None), _chooses_platform(equation)
-        is_call = chooses or equation.primitive.name.endswith(("jit", "_call", "remat2"))
-        if inner is not None and is_call:
-            # A choice's first input is the number of its branch.
-            within = dict(zip(inner.invars, given[1:] if chooses else given, strict=False))
-            mixed = _follow_rows(inner, within, rows, inner.outvars)
-            found = [None if isinstance(x, Literal) else within.get(x) for x in inner.outvars]
-        else:
-            options = [_axes_after(equation, given, _shape(x), rows) for x in equation.outvars]
-            mixed = any(each is not None and len(each) != 1 for each in options)
-            found = [min(each) if each and len(each) == 1 else None for each in options]
-        axes.update(zip(equation.outvars, found, strict=False))
-        mixes |= mixed and bool(counted.intersection(equation.outvars))
-    return mixes
-
-
-def _axes_after(equation: Any, given: list, shape: tuple, rows: int) -> set[int] | None:
-    """Return the result's axes that run over the rows: none or two if it mixes them."""
-    name, params = equation.primitive.name, equation.params
-    shapes = [_shape(x) for x in equation.invars]
-    axis, before = next(x for x in zip(given, shapes, strict=True) if x[0] is not None)
-    if name == "dot_general":
-        contracted, batched = params["dimension_numbers"]
-        order = [(0, x) for x in batched[0]]
-        for side in (0, 1):
-            used = (*contracted[side], *batched[side])
-            order += [(side, x) for x in range(len(shapes[side])) if x not in used]
-        twins = {(1, y): (0, x) for x, y in zip(*batched, strict=True)}
-        own = [twins.get(x, x) for x in enumerate(given) if x[1] is not None]
-        return {order.index(x) for x in own} if set(own) <= set(order) else set()
-    if name == "broadcast_in_dim":
-        return {params["broadcast_dimensions"][axis]} if before[axis] == rows or rows > 1 else None
-    if name == "squeeze" and axis not in params["dimensions"]:
-        return {axis - sum(x < axis for x in params["dimensions"])}
-    if name == "gather" and params["dimension_numbers"].start_index_map == (given[0],):
-        return set()
-    if name == "transpose":
-        return {params["permutation"].index(axis)}
-    if name.startswith(("reduce_", "arg")) and "axes" in params:
-        return set() if axis in params["axes"] else {axis - sum(x < axis for x in params["axes"])}
-    if name in _ALONG_AN_AXIS:
-        along = params.get("dimensions") or [params.get("dimension", params.get("axis"))]
-        return set() if axis in along else {axis}
-    if name in ("slice", "split") and shape[axis] % rows:
-        return set()
-    if name == "reshape" and rows > 1:
-        lead = math.prod(before[:axis])
-        fits = [i for i, x in enumerate(shape) if math.prod(shape[:i]) == lead and x % rows == 0]
-        return {fits[0]} if fits and before[axis] == rows else None
-    may_move_axes = "dimension_numbers" in params or name in ("reshape", "scan", "while", "cond")
-    if not may_move_axes and all(len(x) in (0, len(shape)) for x in shapes):  # Elementwise.
-        return {x for x in given if x is not None}
-    fits = [i for i, size in enumerate(shape) if size == rows > 1]
-    return set(fits) if len(fits) == 1 and before.count(rows) == 1 else None
-
-
-def _shape(variable: Any) -> tuple[int, ...]:
-    return getattr(variable.aval, "shape", ())

@@ -14,9 +14,9 @@ from jaxtrain._base import LOG, InputError
 from jaxtrain._model import Arrays
 from jaxtrain._parallel import AXIS, first_replica, jit, sum_over_devices
 from jaxtrain._train._calls import Batches, deal
+from jaxtrain._train._jaxprs import sources_of
 from jaxtrain._train._objective import LossFunction, Objective, divided, weight_by_row
 from jaxtrain._train._plain_step import Gradient, PureStep, Shard, State
-from jaxtrain._train._tracing import sources_of
 from jaxtrain.data import (
     DEFAULT_POLICY,
     Resident,
