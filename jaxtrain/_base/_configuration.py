@@ -12,7 +12,7 @@ from jaxtrain._base._errors import InputTypeError
 # Read out of Flax's and Optax's objects, so their names may change with those libraries. Only
 # names that both sides have are compared.
 _BEST_EFFORT = ("model.settings.", "optimizer.settings.")
-_NEVER_COMPARED = "task.notes."
+_NEVER_COMPARED = ("task.notes.", "task.options.")
 
 
 def plain(value: Any) -> Any:

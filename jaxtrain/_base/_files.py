@@ -37,8 +37,8 @@ def writing(path: PathLike) -> Iterator[None]:
         ) from error
 
 
-def write_whole(path: Path, content: bytes | Iterable[bytes], *, shared: bool = False) -> None:
-    """Replace the file at `path` in one step. `shared` says that others may be writing it too."""
+def write_whole(path: Path, content: bytes | Iterable[bytes]) -> None:
+    """Replace the file at `path` in one step. Of two writers, the last one wins."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give the name of a file.")
     parts = [content] if isinstance(content, bytes) else content
@@ -49,7 +49,7 @@ def write_whole(path: Path, content: bytes | Iterable[bytes], *, shared: bool = 
             return
         path = path.resolve()  # A link stays a link.
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = beside(path) if shared else path.with_name(f".{path.name}.partial")
+        partial = beside(path)
         try:
             with partial.open("wb") as file:
                 file.writelines(parts)

@@ -127,3 +127,10 @@ def _as_mapping(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -
             raise click.BadParameter(f"{pair!r} must be written KEY=VALUE.")
         mapping[key.strip().replace("-", "_")] = parse_setting(text)
     return mapping
+
+
+def given_flags(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out the flags that are at their defaults, since a run that goes on has its own."""
+    source = click.get_current_context().get_parameter_source
+    unset = click.core.ParameterSource.DEFAULT
+    return {name: value for name, value in options.items() if source(name) is not unset}

@@ -24,6 +24,7 @@ from jaxtrain._run._history import (
     means,
     update_stopper,
 )
+from jaxtrain._run._learnt import Learnt
 from jaxtrain._run._orbax import Stored
 from jaxtrain._run._progress_bar import ProgressBar
 from jaxtrain._run._recording import recording_run

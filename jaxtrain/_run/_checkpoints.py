@@ -140,7 +140,7 @@ class Checkpoints:
         new = {
             name: stored.arrays[key] for key, name in stored.constant.items() if name not in known
         }
-        if is_worth_setting_apart(new):
+        if _is_worth_setting_apart(new):
             digests = {name: digest_of(array) for name, array in new.items()}
             with frozen:
                 frozen.save(number, Stored(new, digests))
@@ -220,7 +220,7 @@ class _Frozen(Checkpoints):
     _SERIES = _orbax.FROZEN
 
 
-def is_worth_setting_apart(arrays: Arrays) -> bool:
+def _is_worth_setting_apart(arrays: Arrays) -> bool:
     """A few small arrays are written again more quickly than a checkpoint of their own."""
     return sum(array.nbytes for array in arrays.values()) >= _FEWEST_BYTES_APART
 

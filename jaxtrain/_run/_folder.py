@@ -19,6 +19,7 @@ from jaxtrain._base import (
     some,
     versions,
 )
+from jaxtrain._migrations import FORMAT, migrate_run
 from jaxtrain._run import _orbax, _storage
 from jaxtrain._run._history import Record
 from jaxtrain._run._storage import (
@@ -32,11 +33,11 @@ from jaxtrain._run._storage import (
 )
 from jaxtrain._version import __version__
 
-FORMAT = 4  # The newest.
-# A job's configuration has this if it needs more than format 1, which more releases can open.
 FORMAT_KEY = "jaxtrain_format"
 REFIT = "refit"  # The folder and the kind of a run that goes on from this one, and belongs to it.
 CALIBRATION, TRAINING_TEXT = "calibration.json", "training-text.txt.gz"  # Of the two jobs.
+LEARNT = "learnt.json.gz"
+_JOB_FILES = CALIBRATION, TRAINING_TEXT, LEARNT
 _MAY_CHANGE = {"epochs": None, "steps": None}  # To extend a run.
 # A file manager's or a notebook's litter does not make a folder occupied.
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", ".run.json.partial"}
@@ -58,6 +59,7 @@ class RunFolder:
         self._info = self.path / "run.json"
         self._history = self.path / "history.jsonl"
         self._is_claimed = False
+        self._included: dict[str, bytes] = {}
 
     def __fspath__(self) -> str:
         return self.name
@@ -115,7 +117,15 @@ class RunFolder:
                 f"{self.name} has run format {info['format']}, but this jaxtrain "
                 f"({__version__}) reads up to format {FORMAT}. Upgrade jaxtrain."
             )
-        return info
+        return migrate_run(info)
+
+    def has_progress(self) -> bool:
+        """Whether a resume has something to go on from. Otherwise it starts afresh."""
+        if not self.holds_run():
+            return False
+        has_snapshot = bool(_orbax.numbers_in(self.snapshots))
+        has_finished = self.read_info()["status"] == "finished"
+        return has_snapshot or has_finished or any(x.has_progress() for x in self.members)
 
     def info_to_resume(self, info: dict[str, Any]) -> dict[str, Any]:
         """Return the content of run.json. Raises unless `info` describes the same run."""
@@ -142,11 +152,18 @@ class RunFolder:
         return config.get("train", {}).get("batch_size")
 
     def write_info(self, info: dict[str, Any]) -> None:
-        task = info["config"].get("task")
-        needed = task.get(FORMAT_KEY, 1) if isinstance(task, dict) else 1
-        fields = {"format": needed, **info, "versions": versions()}
-        text = json.dumps(plain(fields | {"format": max(needed, fields["format"])}), indent=2)
+        text = json.dumps(plain(info | {"format": FORMAT, "versions": versions()}), indent=2)
         write_file(self._info, f"{text}\n".encode())
+
+    def include(self, name: str, content: bytes) -> None:
+        """Have one of a job's files written whenever the run starts or resumes."""
+        self._included[name] = content
+
+    def start(self, info: dict[str, Any]) -> None:
+        """Write run.json and the included files."""
+        self.write_info(info)
+        for name, content in self._included.items():
+            write_file(self.path / name, content)
 
     def add_info(self, **fields: Any) -> None:
         self.write_info(self.read_info() | fields)
@@ -189,7 +206,7 @@ class RunFolder:
         """Return the files that the run consists of. run.json is the last."""
         if not self.holds_run():
             return []
-        files = [self._history, self.path / CALIBRATION, self.path / TRAINING_TEXT]
+        files = [self._history, *(self.path / name for name in _JOB_FILES)]
         files += [file for series in self._series for file in _orbax.own_files(series)]
         files += [file for member in self.members for file in member.own_files()]
         files += self.refit.own_files() if self._has_refit() else []
@@ -199,9 +216,7 @@ class RunFolder:
         """Remove what an earlier run wrote, and nothing else. If it has a model, keep a copy."""
         if not self.holds_run():
             return
-        has_snapshot = any(_orbax.numbers_in(run.snapshots) for run in (self, *self.members))
-        has_model = has_snapshot or self.read_info()["status"] == "finished"
-        if has_model and not self.replaced.holds_run():
+        if self.has_progress() and not self.replaced.holds_run():
             self.drop_replaced()
             for file in self.own_files():
                 _storage.copy_file(file, self.replaced.path / file.relative_to(self.path))
@@ -210,7 +225,7 @@ class RunFolder:
     def drop_replaced(self) -> None:
         if exists(self.replaced.path):
             with changing(self.name):
-                for name in (self._info.name, CALIBRATION, TRAINING_TEXT):  # The first commits.
+                for name in (self._info.name, *_JOB_FILES):  # The first commits.
                     (self.replaced.path / name).unlink(missing_ok=True)
             self.replaced.refit.remove()
             self.replaced.remove()
@@ -262,10 +277,11 @@ class RunFolder:
             self.refit.remove()
         with changing(self.name):
             for member in self.members:
-                for name in (CALIBRATION, TRAINING_TEXT):
+                for name in _JOB_FILES:
                     (member.path / name).unlink(missing_ok=True)
                 member.remove()
             _storage.remove_if_empty(self._members)
+            (self.path / LEARNT).unlink(missing_ok=True)
             for series in self._series:
                 _orbax.clear(series)
             for file in self._event_files():

@@ -28,9 +28,11 @@ def recording_run(
         assert folder is not None
         folder.check_free(resume=resume, overwrite=overwrite)
         if resume and folder.holds_run():
-            return folder.info_to_resume(info) | {"config": config}  # With any outcome so far.
+            resumed = folder.info_to_resume(info) | {"config": config}  # With any outcome so far.
+            folder.start(resumed)
+            return resumed
         folder.make_room()
-        folder.write_info(info)
+        folder.start(info)
         folder.start_history([]).close()
         return info
 

@@ -8,9 +8,10 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any
 
+from jaxtrain._migrations import FORMAT, migrate_snapshot
 from jaxtrain._model import Arrays, Model, constant_names, digest_of, left_out, under
 from jaxtrain._run import _orbax, _storage
-from jaxtrain._run._checkpoints import Checkpoints, is_worth_setting_apart
+from jaxtrain._run._checkpoints import Checkpoints
 from jaxtrain._run._folder import RunFolder, history_line
 from jaxtrain._run._history import Progress, Record
 from jaxtrain._run._orbax import Stored
@@ -22,7 +23,6 @@ SECONDS_BETWEEN_SAVES = 3.0
 SECONDS_BETWEEN_SAVES_WITHIN_AN_EPOCH = 120.0
 _GROUPS = ("latest", "best", "trainer")
 LEFT_OUT = "left_out"  # In a checkpoint's notes.
-_FORMAT_WITH_FROZEN = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,14 +43,16 @@ class Snapshot:
 
     def stored(self) -> Stored:
         groups = {group: vars(self)[group] for group in _GROUPS}
-        return _stored(groups, self.notes | {"ledger": self.progress.as_data()}, self.constant)
+        notes = self.notes | {"format": FORMAT, "ledger": self.progress.as_data()}
+        return _stored(groups, notes, self.constant)
 
     @classmethod
     def of(cls, stored: Stored) -> "Snapshot | None":
         if stored.notes is None:
             return None
-        latest, best, trainer = (under(group, stored.arrays) for group in _GROUPS)
-        return cls(Progress.from_data(stored.notes["ledger"]), latest, best, trainer, stored.notes)
+        arrays, notes = migrate_snapshot(stored.arrays, stored.notes)
+        latest, best, trainer = (under(group, arrays) for group in _GROUPS)
+        return cls(Progress.from_data(notes["ledger"]), latest, best, trainer, notes)
 
 
 def _stored(groups: dict[str, Arrays], notes: dict[str, Any], constant: Collection[str]) -> Stored:
@@ -84,7 +86,7 @@ class RunWriter:
         self._opened, self._saved_at = time.monotonic(), -math.inf
         if not progress.step and not progress.history:
             folder.make_room()
-        self._write_info(info["status"])
+        folder.start(self._described(info["status"]))
         # A killed run may have logged and kept epochs that its last snapshot does not have.
         self._history = folder.start_history(progress.history)
         with changing(folder.checkpoints):
@@ -157,11 +159,6 @@ class RunWriter:
         self._uploads.wait()
         self._checkpoints._wait()
         self._kept_epochs._wait()
-        constant = {name: stored.arrays[key] for key, name in stored.constant.items()}
-        is_newer = LEFT_OUT in stored.notes or is_worth_setting_apart(constant)
-        if is_newer and self._info.get("format", 1) < _FORMAT_WITH_FROZEN:
-            self._info = self._info | {"format": _FORMAT_WITH_FROZEN}
-            self._write_info("running")
         if not _storage.is_bucket(self._folder.path):
             series.save(number, stored)
             return
@@ -179,8 +176,11 @@ class RunWriter:
         return len(progress.history), progress.step, progress.epoch, progress.stopped_early
 
     def _write_info(self, status: str) -> None:
+        self._folder.write_info(self._described(status))
+
+    def _described(self, status: str) -> dict[str, Any]:
         best = self._progress.best
         outcome = {"stopped_early": self._progress.stopped_early, "best_epoch": None}
         if best is not None:
             outcome["best_epoch"] = best["epoch"]
-        self._folder.write_info(self._info | {"status": status} | outcome)
+        return self._info | {"status": status} | outcome

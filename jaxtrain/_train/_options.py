@@ -1,5 +1,6 @@
 """The training options that every job shares. The command line builds its flags from them."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Collection, Mapping
@@ -13,6 +14,7 @@ from jaxtrain._base import (
     check_limit,
     check_number,
     check_seed,
+    plain,
     suggest,
 )
 from jaxtrain._parallel import Devices, host_count, on_leader
@@ -22,6 +24,8 @@ from jaxtrain.optim import OPTIMIZERS, SCHEDULES, NamedOptimizer, named
 
 _ROWS_FOR_AN_ACCELERATOR = 32
 _MOST_RATE_GAIN = 2.0
+# These say how to run a command, and not what it trains.
+_NOT_RECORDED = ("devices", "resume", "overwrite", "progress", "profile", "verbose")
 _LIMITS = {"batch_size": 10_000_000, "accumulate": 100_000}
 
 
@@ -120,6 +124,15 @@ class TrainOptions(Options):
             folder = RunFolder(workdir)
             on_leader(lambda: folder.check_free(resume=self.resume, overwrite=self.overwrite))
 
+    def as_recorded(self) -> dict[str, Any]:
+        """Return the options that are JSON data, for the `options` of a job's configuration."""
+        recorded = {}
+        for name, value in vars(self).items():
+            if name not in _NOT_RECORDED:
+                with contextlib.suppress(InputTypeError):  # A class, say. A resume is given it.
+                    recorded[name] = plain(value)
+        return recorded
+
     def with_defaults(self, **defaults: Any) -> Self:
         """Fill in the options that were left at None."""
         unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
@@ -168,6 +181,17 @@ class TrainOptions(Options):
             "clip_norm": self.clip_norm or None,
             "ema": self.ema or None,
         }
+
+
+def recorded_options(workdir: PathLike | None, kind: str) -> dict[str, Any]:
+    """Return the defaults of a resume: the options of the run, if it has anything to go on from."""
+
+    def read(folder: RunFolder) -> dict[str, Any]:
+        if not folder.has_progress() or (info := folder.read_info())["kind"] != kind:
+            return {}
+        return info["config"]["task"].get("options", {})
+
+    return {} if workdir is None else on_leader(lambda: read(RunFolder(workdir)))
 
 
 def _batch_for(devices: Devices, usual: int, affordable: int) -> int:

@@ -252,5 +252,4 @@ def _check_nothing_is_lost(folder: RunFolder, info: Info) -> None:
 
 
 def _as_first_started(folder: RunFolder, info: Info) -> Info:
-    recorded = folder.info_to_resume(info)
-    return info | {name: recorded[name] for name in ("schedule_steps", "format")}
+    return info | {"schedule_steps": folder.info_to_resume(info)["schedule_steps"]}

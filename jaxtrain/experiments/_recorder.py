@@ -204,7 +204,7 @@ class Recorder:
     def _replace(self, path: Path, content: bytes) -> None:
         if self._check_owner:
             self._check_owner()
-        write_whole(path, content, shared=True)
+        write_whole(path, content)
 
 
 def create_recorder(path: Path, task: Task) -> Recorder:

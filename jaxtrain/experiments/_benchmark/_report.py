@@ -76,9 +76,7 @@ class Report:
         write_table(self.results, results)
         write_table(pd.DataFrame(records), table)
         for file, form in ((markdown, _as_markdown), (latex, _as_latex)):
-            write_whole(
-                file, "\n\n".join(map(form, self._sections())).encode() + b"\n", shared=True
-            )
+            write_whole(file, "\n\n".join(map(form, self._sections())).encode() + b"\n")
         saved(_plot(found), plot)
 
     def write_for_gift_eval(self, folder: Path) -> None:

@@ -1,0 +1,8 @@
+"""Converts what earlier releases stored to the newest format, as it is read.
+
+No other module knows that there are older formats. These functions work on JSON data and on the
+names of arrays, and never write to a file.
+"""
+
+from jaxtrain._migrations._checkpoints import migrate_snapshot
+from jaxtrain._migrations._runs import FORMAT, migrate_run

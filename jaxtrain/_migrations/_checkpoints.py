@@ -1,0 +1,13 @@
+"""The snapshots of a run."""
+
+from typing import Any
+
+
+def migrate_snapshot(
+    arrays: dict[str, Any], notes: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the arrays and the notes of a snapshot, as format 5 has them.
+
+    A resumed run may hold snapshots of two formats, so each has its own `format` from 5 on.
+    """
+    return arrays, notes

@@ -1,0 +1,8 @@
+"""The runs of recognizers."""
+
+from typing import Any
+
+
+def migrate_recognizer(info: dict[str, Any]) -> dict[str, Any]:
+    """Return the content of a run.json of formats 1 to 4, as format 5 has it."""
+    return info
