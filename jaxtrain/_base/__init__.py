@@ -27,6 +27,7 @@ from jaxtrain._base._files import (
     beside,
     cache_folder,
     check_not_an_input,
+    check_not_inputs,
     link_tree,
     local_path,
     locked,

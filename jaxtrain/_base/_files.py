@@ -58,14 +58,21 @@ def write_whole(path: Path, content: bytes | Iterable[bytes]) -> None:
             partial.unlink(missing_ok=True)
 
 
-def check_not_an_input(output: PathLike | None, inputs: Iterable[object]) -> None:
-    """Raise if `output` is one of the paths among `inputs`, by any spelling or through a link."""
-    target = None if output is None else _identity(output)
-    for given in inputs if target else ():
-        if isinstance(given, str | os.PathLike) and _identity(given) == target:
+def check_not_inputs(outputs: Iterable[PathLike | None], inputs: Iterable[object]) -> None:
+    """Raise if an output is one of the paths among `inputs`, by any spelling or through a link."""
+    existing = {_identity(output): output for output in outputs if output is not None}
+    existing.pop(None, None)
+    if not existing:
+        return
+    for given in inputs:
+        if isinstance(given, str | os.PathLike) and (output := existing.get(_identity(given))):
             raise InputError(
                 f"Writing {output} would replace the input {given}. Choose another name."
             )
+
+
+def check_not_an_input(output: PathLike | None, inputs: Iterable[object]) -> None:
+    check_not_inputs([output], inputs)
 
 
 def _identity(path: PathLike) -> tuple[int, int] | None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from jaxtrain._base import StorageError, check_not_an_input, format_of, plain
+from jaxtrain._base import StorageError, check_not_inputs, format_of, plain
 
 if TYPE_CHECKING:
     from jaxtrain._run import Run
@@ -53,8 +53,7 @@ def check_outputs(outputs: Iterable[str | None], inputs: Iterable[Any], run: str
         folders = [RunFolder(run), RunFolder(run).replaced] if run and Path(run).is_dir() else []
         config = click.get_current_context().meta.get("config")
         inputs = [*inputs, run, config, *(file for x in folders for file in x.own_files())]
-        for file in files:
-            check_not_an_input(file, inputs)
+        check_not_inputs(files, inputs)
         if len(set(map(os.path.realpath, files))) < len(files):
             raise click.UsageError(f"{files[0]} is named for two outputs. Give each its own file.")
 

@@ -37,7 +37,7 @@ FORMAT_KEY = "jaxtrain_format"
 REFIT = "refit"  # The folder and the kind of a run that goes on from this one, and belongs to it.
 CALIBRATION, TRAINING_TEXT = "calibration.json", "training-text.txt.gz"  # Of the two jobs.
 LEARNT = "learnt.json.gz"
-_JOB_FILES = CALIBRATION, TRAINING_TEXT, LEARNT
+_FILES_BY_KIND = {"forecast": (CALIBRATION, LEARNT), "ocr": (TRAINING_TEXT, LEARNT)}
 _MAY_CHANGE = {"epochs": None, "steps": None}  # To extend a run.
 # A file manager's or a notebook's litter does not make a folder occupied.
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", ".run.json.partial"}
@@ -72,13 +72,13 @@ class RunFolder:
 
     @property
     def replaced(self) -> "RunFolder":
-        """Holds the run that is being overwritten, until the new one has a model."""
+        """Holds the run that is being overwritten, until the new one has finished."""
         return RunFolder(self.checkpoints / "replaced")
 
     @property
     def usable(self) -> "RunFolder":
         """The folder that a reader is to open: this one, unless it is yet to replace another."""
-        return self.replaced if self.holds_run() and self.replaced.holds_run() else self
+        return self.replaced if self.replaced.holds_run() else self
 
     def member(self, index: int) -> "RunFolder":
         """Holds the run of one network of a combination, or of an ensemble of recognisers."""
@@ -86,8 +86,7 @@ class RunFolder:
 
     @property
     def members(self) -> list["RunFolder"]:
-        indices = sorted(int(x.name) for x in children(self._members) if x.name.isdigit())
-        return [member for member in map(self.member, indices) if member.holds_run()]
+        return [member for member in self._member_folders() if member.holds_run()]
 
     @property
     def shown(self) -> Any:
@@ -121,7 +120,7 @@ class RunFolder:
 
     def has_progress(self) -> bool:
         """Whether a resume has something to go on from. Otherwise it starts afresh."""
-        if not self.holds_run():
+        if not self.holds_run() or self._is_set_aside():
             return False
         has_snapshot = bool(_orbax.numbers_in(self.snapshots))
         has_finished = self.read_info()["status"] == "finished"
@@ -145,14 +144,17 @@ class RunFolder:
         return (records > 0 and has_ended) or (records > 1 and not exists(self.snapshots))
 
     def recorded_devices(self) -> int | None:
-        return self.read_info()["devices"] if self.holds_run() else None
+        return self.read_info()["devices"] if self.has_progress() else None
 
     def recorded_batch_size(self) -> int | None:
-        config = self.read_info()["config"] if self.holds_run() else {}
+        config = self.read_info()["config"] if self.has_progress() else {}
         return config.get("train", {}).get("batch_size")
 
     def write_info(self, info: dict[str, Any]) -> None:
-        text = json.dumps(plain(info | {"format": FORMAT, "versions": versions()}), indent=2)
+        fields = info | {"format": FORMAT, "versions": versions()}
+        if self.replaced.holds_run():  # So the two files differ, even if the settings don't.
+            fields["overwrites"] = self.replaced.read_info().get("overwrites", 0) + 1
+        text = json.dumps(plain(fields), indent=2)
         write_file(self._info, f"{text}\n".encode())
 
     def include(self, name: str, content: bytes) -> None:
@@ -182,13 +184,14 @@ class RunFolder:
             return
         if not self.path.is_dir():
             raise OccupiedError(f"{self.name} is a file. A run needs a folder.")
-        if self.holds_run():
+        if self.usable.holds_run():
             if not (resume or overwrite):
                 raise OccupiedError(
                     f"{self.name} already holds a run. Continue it with --resume (resume=True), "
                     "replace it with --overwrite (overwrite=True), or choose another folder."
                 )
-            self.read_info()
+            if self.holds_run():
+                self.read_info()
             return
         for part in (self._history, *self._series):
             if exists(part) and (not part.is_dir() or _orbax.own_folders(part)):
@@ -206,42 +209,37 @@ class RunFolder:
         """Return the files that the run consists of. run.json is the last."""
         if not self.holds_run():
             return []
-        files = [self._history, *(self.path / name for name in _JOB_FILES)]
+        files = [self._history, *self._job_files()]
         files += [file for series in self._series for file in _orbax.own_files(series)]
         files += [file for member in self.members for file in member.own_files()]
         files += self.refit.own_files() if self._has_refit() else []
         return [*filter(exists, files), *self._event_files(), self._info]
 
-    def make_room(self) -> None:
+    def make_room(self, kind: str) -> None:
         """Remove what an earlier run wrote, and nothing else. If it has a model, keep a copy."""
+        own = self._job_files()
+        for name in _FILES_BY_KIND.get(kind, ()):
+            if exists(self.path / name) and self.path / name not in own:
+                raise OccupiedError(
+                    f"Training would replace {self.path / name}. Move it, or choose another folder."
+                )
         if not self.holds_run():
             return
         if self.has_progress() and not self.replaced.holds_run():
-            self.drop_replaced()
+            self._drop_replaced()
             for file in self.own_files():
                 _storage.copy_file(file, self.replaced.path / file.relative_to(self.path))
         self._clear()
 
-    def drop_replaced(self) -> None:
-        if exists(self.replaced.path):
-            with changing(self.name):
-                for name in (self._info.name, *_JOB_FILES):  # The first commits.
-                    (self.replaced.path / name).unlink(missing_ok=True)
-            self.replaced.refit.remove()
-            self.replaced.remove()
-
     def remove(self) -> None:
         """Remove the run, and its folder too unless something else is in it."""
         self._clear()
-        with changing(self.name):
-            self._history.unlink(missing_ok=True)
-            self._info.unlink(missing_ok=True)
         for folder in (self.checkpoints, self.tensorboard, self.path):
             _storage.remove_if_empty(folder)
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
-        """Keep other trainers out. If all goes well until the end, any replaced run is dropped."""
+        """Keep other trainers out. A run that finishes within this takes the replaced one's place."""
         if self._is_claimed:
             yield
             return
@@ -249,10 +247,13 @@ class RunFolder:
         with contextlib.nullcontext() if _storage.is_bucket(self.path) else self._locked():
             self._is_claimed = True
             try:
+                if self._is_set_aside():  # An overwrite was killed just as it began.
+                    self._clear()
                 yield
             finally:
                 self._is_claimed = False
-            self.drop_replaced()
+            if self.holds_run() and self.read_info()["status"] == "finished":
+                self._drop_replaced()
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -272,20 +273,51 @@ class RunFolder:
                 if is_new:  # The call may have been refused.
                     _storage.remove_if_empty(self.path)
 
+    def _is_set_aside(self) -> bool:
+        """Whether what is here is only the remains of the run in `replaced`."""
+        if not (self.holds_run() and self.replaced.holds_run()):
+            return False
+        return read_file(self._info) == read_file(self.replaced._info)
+
     def _clear(self) -> None:
+        """Remove the run's files. run.json says that they are the run's, so it is the last."""
         if self._has_refit():
             self.refit.remove()
         with changing(self.name):
             for member in self.members:
-                for name in _JOB_FILES:
-                    (member.path / name).unlink(missing_ok=True)
                 member.remove()
             _storage.remove_if_empty(self._members)
-            (self.path / LEARNT).unlink(missing_ok=True)
             for series in self._series:
                 _orbax.clear(series)
-            for file in self._event_files():
-                file.unlink()
+            for file in (*self._event_files(), *self._job_files(), self._history, self._info):
+                file.unlink(missing_ok=True)
+
+    def _drop_replaced(self) -> None:
+        if exists(self.replaced.path):
+            self.replaced._remove_copy()
+
+    def _remove_copy(self) -> None:
+        """Remove a copy of a run, of which a kill may have left any part."""
+        with changing(self.name):
+            # Once the first is gone, readers pass over the rest.
+            for name in (self._info.name, CALIBRATION, TRAINING_TEXT, LEARNT):
+                (self.path / name).unlink(missing_ok=True)
+        for part in (self.refit, *self._member_folders()):
+            if exists(part.path):
+                part._remove_copy()
+        self.remove()
+
+    def _member_folders(self) -> list["RunFolder"]:
+        indices = sorted(int(x.name) for x in children(self._members) if x.name.isdigit())
+        return [self.member(index) for index in indices]
+
+    def _job_files(self) -> list[epath.Path]:
+        """In a run of another kind, a file with one of these names is the user's."""
+        try:
+            kind = self.read_info()["kind"]
+        except (InputError, MissingFileError):  # Such as a damaged refit.
+            return []
+        return [self.path / name for name in _FILES_BY_KIND.get(kind, ())]
 
     def _has_refit(self) -> bool:
         """A user's own run may have that name. One that is damaged is taken for a refit."""

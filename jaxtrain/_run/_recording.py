@@ -31,7 +31,7 @@ def recording_run(
             resumed = folder.info_to_resume(info) | {"config": config}  # With any outcome so far.
             folder.start(resumed)
             return resumed
-        folder.make_room()
+        folder.make_room(kind)
         folder.start(info)
         folder.start_history([]).close()
         return info

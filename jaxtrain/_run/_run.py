@@ -148,7 +148,7 @@ def make_run(info: dict[str, Any], snapshot: Snapshot | None, folder: RunFolder 
 def load_run(workdir: PathLike, *, kind: str | None = None) -> Run:
     """Read a run folder as of its latest checkpoint. The run may still be training.
 
-    Until a run that overwrites another has a model, this gives the other, with a warning.
+    Until a run that overwrites another has finished, this gives the other, with a warning.
 
     Raises:
         FileNotFoundError: There is no run at `workdir`.
@@ -165,7 +165,7 @@ def load_run(workdir: PathLike, *, kind: str | None = None) -> Run:
     folder = RunFolder(workdir)
     if folder.usable is not folder:
         LOG.warning(
-            "The latest run in %s has no sound model yet, so the one that it replaces is used.",
+            "The latest run in %s has not finished, so the one that it replaces is used.",
             workdir,
         )
         folder = folder.replaced

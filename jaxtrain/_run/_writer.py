@@ -81,11 +81,10 @@ class RunWriter:
         self._info, self._progress = info, progress
         self._uploads = Uploads()
         self._saved = self._mark()
-        self.has_model = False  # Whether an evaluation has been sound. The loop sets this.
-        self._is_saving_model, self._may_replace = False, True
+        self.has_model = False
         self._opened, self._saved_at = time.monotonic(), -math.inf
         if not progress.step and not progress.history:
-            folder.make_room()
+            folder.make_room(info["kind"])
         folder.start(self._described(info["status"]))
         # A killed run may have logged and kept epochs that its last snapshot does not have.
         self._history = folder.start_history(progress.history)
@@ -113,7 +112,6 @@ class RunWriter:
         """Start a save if it is time for one. Raises if an earlier one failed."""
         if self._uploads.is_busy() or self._checkpoints._is_busy() or self._kept_epochs._is_busy():
             return
-        self._drop_replaced_run()
         now = time.monotonic()
         records_saved, *_ = self._saved
         if len(self._progress.history) > records_saved:
@@ -137,21 +135,12 @@ class RunWriter:
                 self._write_info("failed")
             raise
         self._write_info(status)
-        if status != "failed":
-            self._drop_replaced_run()
-
-    def _drop_replaced_run(self) -> None:
-        """Call this when no save is under way."""
-        if self._is_saving_model and self._may_replace:
-            self._may_replace = False
-            self._folder.drop_replaced()
 
     def _save(self, snapshot: Snapshot) -> None:
         if self._mark() != self._saved:
             self._number += 1
             self._start_saving(self._checkpoints, self._number, snapshot.stored())
             self._saved, self._saved_at = self._mark(), time.monotonic()
-            self._is_saving_model = self.has_model
 
     def _start_saving(self, series: Checkpoints, number: int, stored: Stored) -> None:
         # Orbax's writers share their state within a process, and no snapshot may come before an

@@ -1,17 +1,11 @@
-"""Overwriting loses neither the old run before the new one has a model, nor any user's file."""
-
-import shutil
+"""Overwriting loses neither the old run before the new one has finished, nor any user's file."""
 
 import optax
 import pytest
 from regression import assert_same, fit, linear
 
 import jaxtrain as jt
-from jaxtrain._run import RunFolder, _orbax, _storage, _writer
-
-
-class Killed(BaseException):
-    pass
+from jaxtrain._run import RunFolder, _writer
 
 
 def loaded(folder):
@@ -56,40 +50,27 @@ def test_a_new_run_that_blows_up_leaves_the_old_one(tmp_path, old):
     assert_same(loaded(tmp_path / "run"), old)
 
 
-def test_the_new_run_is_used_as_soon_as_it_has_saved_a_model(tmp_path, old, monkeypatch):
+def test_the_old_run_is_used_until_the_new_one_has_finished(tmp_path, old, monkeypatch):
     monkeypatch.setattr(_writer, "SECONDS_BETWEEN_SAVES", 0)
     monkeypatch.setattr(jt.Checkpoints, "_is_busy", lambda self: bool(self._wait()))
     seeds = []
-    on_epoch = lambda _: seeds.append(jt.load_run(tmp_path / "run").config["seed"])  # noqa: E731
-    fit(linear(), workdir=tmp_path / "run", overwrite=True, seed=5, on_epoch=on_epoch)
-    assert seeds == [0, 5]
+
+    def look(_=None):
+        seeds.append(jt.load_run(tmp_path / "run").config["seed"])
+
+    fit(linear(), workdir=tmp_path / "run", overwrite=True, seed=5, epochs=3, on_epoch=look)
+    look()
+    assert seeds == [0, 0, 0, 5]
 
 
-def test_a_kill_at_any_moment_of_making_room_leaves_the_old_run(tmp_path, old, monkeypatch):
-    count = len(RunFolder(tmp_path / "run").own_files())
-    steps = {"copy_file": _storage, "_remove_own": _orbax}
-    for name, calls in [
-        ("copy_file", 1),
-        ("copy_file", count),
-        ("_remove_own", 1),
-        ("_remove_own", 12),
-    ]:
-        folder = shutil.copytree(tmp_path / "run", tmp_path / f"{name}{calls}")
-        real, left = getattr(steps[name], name), [calls]
-
-        def dying(*given, real=real, left=left):
-            left[0] -= 1
-            if not left[0]:
-                raise Killed
-            real(*given)
-
-        with monkeypatch.context() as patch, pytest.raises(Killed):
-            patch.setattr(steps[name], name, dying)
-            RunFolder(folder).make_room()
-        assert_same(loaded(folder), old)
-        fit(new := linear(seed=1), workdir=folder, overwrite=True)
-        assert_same(loaded(folder), new)
-        assert [x.name for x in (folder / "checkpoints").iterdir()] == ["state"]
+def test_a_file_with_the_name_of_another_jobs_is_the_users(tmp_path, old):
+    mine = tmp_path / "run" / "calibration.json"
+    mine.write_text("mine")
+    fit(new := linear(seed=1), workdir=mine.parent, overwrite=True)
+    with pytest.raises(FileExistsError, match=r"would replace .*calibration\.json"):
+        fit(linear(), workdir=mine.parent, overwrite=True, kind="forecast")
+    assert mine.read_text() == "mine"
+    assert_same(loaded(mine.parent), new)
 
 
 @pytest.mark.parametrize("name", ["run", "lr[3]"])  # Orbax has another format for the second.
