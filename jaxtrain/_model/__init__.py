@@ -1,5 +1,7 @@
 """`Model`: scopes, copies, variables, the Linen bridge, and a model as a pure function."""
 
+from jaxtrain._model._linen import LinenModule
+from jaxtrain._model._lora_scales import lora_scales, rescaled_for
 from jaxtrain._model._model import (
     Model,
     as_left_out,

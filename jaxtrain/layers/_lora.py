@@ -7,7 +7,7 @@ reading the weight gives the corrected one, so that any layer's own code works u
 import fnmatch
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,21 +17,36 @@ from jaxtrain._base import InputError, check_count, check_number, check_seed, so
 from jaxtrain._model import Model, stored
 from jaxtrain._train import check_model
 from jaxtrain.layers._bits import uniform, zeros
+from jaxtrain.layers._stacking import stacked_axes_of
 
 _SUFFIX = "_lora"
 _FROZEN_BY_LORA = "frozen_by_lora"  # In a variable's metadata.
 
 
-def add_lora(model: Model, *paths: str, rank: int = 8, alpha: float = 16.0, seed: int = 0) -> Model:
+def add_lora(
+    model: Model,
+    *paths: str,
+    rank: int = 8,
+    alpha: float = 16.0,
+    seed: int = 0,
+    stacked_axes: int | None = None,
+) -> Model:
     """Give weights a trainable low-rank correction, which starts at 0, and freeze all else.
+
+    Layers that `nnx.vmap` or `nnx.scan` has stacked get a correction each. The corrections of
+    16-bit weights are held in float32, in which an optimiser's small steps are not rounded away.
 
     Args:
         model: It is changed in place, and returned.
         *paths: As for `Model.freeze`. Each weight of two or more axes below them is adapted, but no
             bias. With no path, all are.
         rank: Of each correction.
-        alpha: A correction is scaled by `alpha / rank`.
+        alpha: A correction is scaled by `alpha / rank`. What was saved with another `alpha`
+            is rescaled as it is loaded, and so gives the same outputs.
         seed: Draws the corrections' first factors.
+        stacked_axes: How many leading axes of these weights count stacked layers. By default, the
+            layers' own settings tell. A module that has only bare `nnx.Param`s counts as stacked
+            along the axes that they all start with, but for the last two of the largest.
 
     Examples:
         >>> model = jt.Model("mlp", nnx.Sequential(nnx.Linear(64, 32, rngs=nnx.Rngs(0))))
@@ -43,17 +58,20 @@ def add_lora(model: Model, *paths: str, rank: int = 8, alpha: float = 16.0, seed
     check_count("rank", rank)
     check_number("alpha", alpha, 0, strict=True)
     check_seed(seed)
-    weights = _weights_of(model)
+    if stacked_axes is not None:
+        check_count("stacked_axes", stacked_axes, 0)
+    weights = _weights_of(model, stacked_axes)
     chosen = _chosen(model, weights, paths or ("*",))
     for name, variable in stored(model.module).items():
         if f"{_SUFFIX}/" not in name and not variable.has_metadata("frozen"):
             variable.set_metadata(frozen=True, **{_FROZEN_BY_LORA: True})
     rngs, corrections = nnx.Rngs(seed), {}
-    for layer, name in weights.values():
+    for layer, name, stack in weights.values():
         if id(weight := vars(layer)[name]) in chosen:  # A tied weight is adapted in all its places.
             if id(weight) not in corrections:
-                shape = _as_matrix(layer, weight.shape)
-                corrections[id(weight)] = LoRA(*shape, rank, alpha / rank, weight.dtype, rngs)
+                shape = (*stack, *_as_matrix(layer, weight.shape[len(stack) :]))
+                dtype = jnp.promote_types(weight.dtype, jnp.float32)
+                corrections[id(weight)] = LoRA(shape, rank, float(alpha / rank), dtype, rngs)
             setattr(layer, name + _SUFFIX, corrections[id(weight)])
             object.__setattr__(layer, "__class__", _adapted(layer.__class__, name))
     return model
@@ -62,7 +80,10 @@ def add_lora(model: Model, *paths: str, rank: int = 8, alpha: float = 16.0, seed
 def merge_lora(model: Model) -> Model:
     """Add each correction to its weight, and undo all else that `add_lora` did.
 
-    The outputs stay the same but for rounding. The model is changed in place, and returned.
+    Each weight keeps its dtype, so the outputs stay the same but for rounding to that.
+
+    Args:
+        model: It is changed in place, and returned.
 
     Examples:
         >>> model = jt.layers.add_lora(jt.Model("q", nnx.Linear(3, 2, rngs=nnx.Rngs(0))), rank=1)
@@ -70,7 +91,7 @@ def merge_lora(model: Model) -> Model:
         ['bias', 'kernel']
     """
     check_model(model)
-    for layer, name in _weights_of(model).values():
+    for layer, name, _ in _weights_of(model, stacked_axes=0).values():
         if isinstance(correction := vars(layer).get(name + _SUFFIX), LoRA):
             weight = vars(layer)[name]
             weight.set_value(correction.added_to(weight[...]))
@@ -86,13 +107,14 @@ def merge_lora(model: Model) -> Model:
 
 
 class LoRA(nnx.Module):
-    """The correction `scale * down @ up` to a weight that is seen as a matrix."""
+    """The correction `scale * down @ up` to a weight that is seen as (*stack, inputs, outputs)."""
 
     def __init__(
-        self, inputs: int, outputs: int, rank: int, scale: float, dtype: Any, rngs: nnx.Rngs
+        self, shape: tuple[int, ...], rank: int, scale: float, dtype: Any, rngs: nnx.Rngs
     ) -> None:
-        self.down = nnx.Param(uniform(inputs**-0.5)(rngs.params(), (inputs, rank), dtype))
-        self.up = nnx.Param(zeros(None, (rank, outputs), dtype))
+        *stack, inputs, outputs = shape
+        self.down = nnx.Param(uniform(inputs**-0.5)(rngs.params(), (*stack, inputs, rank), dtype))
+        self.up = nnx.Param(zeros(None, (*stack, rank, outputs), dtype))
         self.scale = scale
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -100,7 +122,7 @@ class LoRA(nnx.Module):
 
     def added_to(self, weight: jax.Array) -> jax.Array:
         correction = jnp.matmul(self.scale * self.down[...], self.up[...], precision="highest")
-        return weight + correction.reshape(weight.shape).astype(weight.dtype)
+        return (weight + correction.reshape(weight.shape)).astype(weight.dtype)
 
 
 @functools.cache
@@ -123,13 +145,13 @@ def _adapted(layer_type: Any, name: str) -> Any:
 def _call_dense(layer: Any, inputs: jax.Array, *more: Any, **options: Any) -> jax.Array:
     """Correct the output and not the kernel, whose whole gradient is then never computed."""
     inputs, count = jnp.asarray(inputs), _input_axes(layer)
-    if count is None:
+    if count is None or layer.kernel_lora.up.ndim > 2:
         return layer._unadapted.__call__(layer, inputs, *more, **options)
     plain = object.__new__(layer._unadapted)
     vars(plain).update(vars(layer))
     outputs = plain(inputs, *more, **options)
     correction = layer.kernel_lora(jax.lax.collapse(inputs, -count).astype(outputs.dtype))
-    return outputs + correction.reshape(outputs.shape).astype(outputs.dtype)
+    return (outputs + correction.reshape(outputs.shape)).astype(outputs.dtype)
 
 
 def _input_axes(layer: Any) -> int | None:
@@ -147,21 +169,33 @@ def _as_matrix(layer: Any, shape: tuple[int, ...]) -> tuple[int, int]:
     return min(((math.prod(shape[:at]), math.prod(shape[at:])) for at in splits), key=sum)
 
 
-def _weights_of(model: Model) -> dict[str, tuple[Any, str]]:
-    """Return the layer and the attribute of each weight that can be adapted, by its path."""
-    return {
-        "/".join(map(str, (*path, name))): (layer, name)
-        for path, layer in nnx.iter_modules(model.module)
-        if not isinstance(layer, LoRA | nnx.List | nnx.Dict)
-        for name, value in vars(layer).items()
-        if isinstance(value, nnx.Param)
-        and jnp.ndim(value.get_value()) >= 2
-        and jnp.issubdtype(value.dtype, jnp.floating)
-        and "bias" not in name
-    }
+class _Weight(NamedTuple):
+    layer: Any
+    name: str  # Of the layer's attribute.
+    stack: tuple[int, ...]  # The leading axes, which count stacked layers.
 
 
-def _chosen(model: Model, weights: dict[str, tuple[Any, str]], paths: tuple[str, ...]) -> set[int]:
+def _weights_of(model: Model, stacked_axes: int | None) -> dict[str, _Weight]:
+    """Return each weight that can be adapted, by its path."""
+    found, weights = stacked_axes_of(model.module), {}
+    for path, layer in nnx.iter_modules(model.module):
+        if isinstance(layer, LoRA | nnx.List | nnx.Dict):
+            continue
+        axes = found[id(layer)] if stacked_axes is None else stacked_axes
+        for name, value in vars(layer).items():
+            if (
+                isinstance(value, nnx.Param)
+                and jnp.ndim(value.get_value()) >= axes + 2
+                and jnp.issubdtype(value.dtype, jnp.floating)
+                and "bias" not in name
+            ):
+                weights["/".join(map(str, (*path, name)))] = _Weight(
+                    layer, name, value.shape[:axes]
+                )
+    return weights
+
+
+def _chosen(model: Model, weights: dict[str, _Weight], paths: tuple[str, ...]) -> set[int]:
     """Return the ids of the weights at or below these paths."""
     chosen = set()
     for path in paths:
@@ -175,7 +209,7 @@ def _chosen(model: Model, weights: dict[str, tuple[Any, str]], paths: tuple[str,
                 f"Model {model.scope_name!r} has no weight for LoRA at {path!r}. "
                 f"It has {some(weights, 12) or 'none'}."
             )
-        for layer, name in map(weights.__getitem__, names):
+        for layer, name, _ in map(weights.__getitem__, names):
             if name + _SUFFIX in vars(layer):
                 raise InputError(f"There is already LoRA at {path!r}. Call merge_lora first.")
             chosen.add(id(vars(layer)[name]))

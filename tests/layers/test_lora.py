@@ -37,7 +37,40 @@ class Recurring(nnx.Module):
         return jax.tree.leaves(self.lstm(x))[0]
 
 
+class Bare(nnx.Module):
+    def __init__(self, rngs):
+        self.weight = nnx.Param(jax.random.normal(rngs.params(), (6, 6)) / 3)
+        self.gain = nnx.Param(jnp.ones(6))
+
+    def __call__(self, x):
+        return self.gain[...] * (x @ self.weight[...])
+
+
+def block(rngs):
+    attention = nnx.MultiHeadAttention(2, 6, decode=False, rngs=rngs)
+    return nnx.Sequential(
+        nnx.LayerNorm(6, rngs=rngs), attention, nnx.Conv(6, 6, 3, rngs=rngs), Bare(rngs)
+    )
+
+
+class Scanned(nnx.Module):
+    """Layers that are stacked along `axes`, and one that is not."""
+
+    def __init__(self, make, axes, rngs):
+        for size in reversed(axes):
+            make = nnx.split_rngs(splits=size)(nnx.vmap(make))
+        self.axes, self.blocks, self.last = axes, make(rngs), nnx.Linear(6, 6, rngs=rngs)
+
+    def __call__(self, x):
+        through = lambda x, layer: jnp.tanh(layer(x))  # noqa: E731
+        for _ in self.axes:
+            through = nnx.scan(through, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+        return self.last(through(x, self.blocks))
+
+
 MODELS = {
+    "scanned": lambda rngs: (Scanned(block, (2,), rngs), "*"),
+    "scanned twice": lambda rngs: (Scanned(lambda r: nnx.Linear(6, 6, rngs=r), (3, 2), rngs), "*"),
     "linear": lambda rngs: (nnx.Linear(6, 3, rngs=rngs), "*"),
     "attention": lambda rngs: (
         nnx.MultiHeadAttention(2, 6, decode=False, rngs=rngs),
@@ -73,6 +106,49 @@ def test_only_the_corrections_learn_and_merging_keeps_the_outputs(kind):
     assert list(model.get_parameters()) == list(weights)
     for each in (model, twin, copy):
         np.testing.assert_allclose(each(X), trained, atol=1e-5)
+
+
+def factor_shapes(module, **options):
+    model = jt.layers.add_lora(jt.Model("q", module), rank=1, **options)
+    return {name: x.shape for name, x in model.get_parameters().items() if name.endswith("down")}
+
+
+def test_each_layer_of_a_stack_has_a_correction_of_its_own_and_its_vectors_have_none():
+    stacked = factor_shapes(Scanned(block, (3,), nnx.Rngs(0)))
+    single = factor_shapes(block(nnx.Rngs(0)))
+    expected = {f"blocks/{name}": (3, *shape) for name, shape in single.items()}
+    assert stacked == expected | {"last/kernel_lora/down": (6, 1)}
+
+
+def test_a_stack_of_bare_parameters_is_told_by_their_shapes_unless_its_axes_are_given():
+    name = "blocks/weight_lora/down"
+    assert factor_shapes(Scanned(Bare, (3,), nnx.Rngs(0)))[name] == (3, 6, 1)
+    assert factor_shapes(Scanned(Bare, (3,), nnx.Rngs(0)), stacked_axes=0)[name] == (18, 1)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_16_bit_weights_have_32_bit_corrections_and_keep_their_dtype(dtype, tmp_path):
+    def adapted():
+        layer = nnx.Linear(6, 3, param_dtype=dtype, rngs=nnx.Rngs(0))
+        return jt.layers.add_lora(jt.Model("q", layer), rank=2)
+
+    model, x = adapted(), X.astype(dtype)
+    before = snapshot(model)
+    options = {"optimizer": optax.adam(1e-4), "epochs": 2, "progress": False}
+    jt.fit(model, objective, [X], workdir=tmp_path / "run", **options)
+    # A step of this size is under half the spacing of 16-bit numbers near 0.3.
+    assert (snapshot(model)["kernel_lora/down"] != before["kernel_lora/down"]).all()
+    model.save_parameters(tmp_path / "file")
+    jt.load_run(tmp_path / "run").restore(restored := adapted())
+    (loaded := adapted()).load_parameters(tmp_path / "file")
+    assert_same(snapshot(restored), snapshot(model))
+    assert_same(snapshot(loaded), snapshot(model))
+
+    model.module.kernel_lora.up[...] = jnp.full((2, 3), 0.1)
+    trained = model(x)
+    merged = jt.layers.merge_lora(model)(x)
+    assert trained.dtype == merged.dtype == model.module.kernel.dtype == dtype
+    np.testing.assert_allclose(np.float32(merged), np.float32(trained), atol=0.04)
 
 
 def test_a_correction_is_alpha_over_rank_times_the_product_of_its_factors():
