@@ -1,11 +1,21 @@
 """Up to format 4, LoRA's factors had the dtype of their weight. Now they have at least 32 bits."""
 
+import json
 import re
 from typing import Any
 
 # A name ends so in a model, and also wherever an optimiser keeps something for that variable.
 _FACTOR = re.compile(r"_lora/(down|up)\b")
 _NARROW = re.compile(r"b?float16")
+
+
+def migrate_parameters(
+    arrays: dict[str, Any], metadata: dict[str, str]
+) -> tuple[dict[str, Any], dict[str, float]]:
+    """Return a parameter file's arrays and LoRA scales. Earlier files don't know their scales."""
+    if "lora_scales" in metadata:
+        return arrays, json.loads(metadata["lora_scales"])
+    return with_wide_factors(arrays), {}
 
 
 def with_wide_factors(arrays: dict[str, Any]) -> dict[str, Any]:
