@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from jaxtrain._migrations._lora import with_wide_factors
+
 
 def migrate_snapshot(
     arrays: dict[str, Any], notes: dict[str, Any]
@@ -10,4 +12,6 @@ def migrate_snapshot(
 
     A resumed run may hold snapshots of two formats, so each has its own `format` from 5 on.
     """
+    if "format" not in notes:
+        arrays = with_wide_factors(arrays)
     return arrays, notes

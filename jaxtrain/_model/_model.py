@@ -16,6 +16,7 @@ from flax import linen, nnx
 from jaxtrain._base import LOG, InputError, InputTypeError, PathLike, check_number, some, suggest
 from jaxtrain._model import _variables
 from jaxtrain._model._linen import LinenModule
+from jaxtrain._model._lora_scales import lora_scales, rescaled_for
 from jaxtrain._model._variables import (
     Arrays,
     RecurrentState,
@@ -130,7 +131,7 @@ class Model:
 
     def save_parameters(self, path: PathLike) -> None:
         """Write all parameters and statistics to one safetensors file."""
-        write_parameters(path, self.get_parameters(grad_only=False))
+        write_parameters(path, self.get_parameters(grad_only=False), lora_scales(self.module))
 
     def load_parameters(self, path: PathLike, *, strict: bool = True) -> Loaded:
         """Read a file that `save_parameters` wrote.
@@ -151,7 +152,8 @@ class Model:
             >>> wider.load_parameters("old.weights", strict=False)
             Loaded(loaded=['bias'], missing=[], unused=[], mismatched=['kernel'])
         """
-        given, own = read_parameters(path), self.get_parameters(grad_only=False)
+        given = rescaled_for(self.module, *read_parameters(path))
+        own = self.get_parameters(grad_only=False)
         shared = [name for name in own if name in given]
         fitting = {x: given[x] for x in shared if signature(given[x]) == signature(own[x])}
         assign(self, given if strict else own | fitting, source=str(path))
@@ -174,6 +176,7 @@ class Model:
             raise InputTypeError(f"source must be a jt.Model; got {type(source).__name__}.")
         mine, theirs = self.get_parameters(False), source.get_parameters(False)
         _check_fit(self, mine, theirs, f"Model {source.scope_name!r}")
+        theirs = rescaled_for(self.module, theirs, lora_scales(source.module))
         if tau > 0:
             blend = jax.tree.map(jnp.copy, theirs) if tau == 1 else _blend(theirs, mine, tau)
             assign(self, blend)

@@ -1,5 +1,6 @@
 """The kinds of variable in a module, their flat names, and the safetensors file of them."""
 
+import json
 import weakref
 import zlib
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ import safetensors.numpy
 from flax import nnx
 
 from jaxtrain._base import InputError, MissingFileError, PathLike, local_path, write_whole
+from jaxtrain._migrations import migrate_parameters
 from jaxtrain._parallel import AXIS
 
 _FILE_FORMAT = 1
@@ -199,13 +201,15 @@ def under(prefix: object, arrays: Arrays) -> Arrays:
     return {name.removeprefix(start): x for name, x in arrays.items() if name.startswith(start)}
 
 
-def write_parameters(path: PathLike, arrays: Arrays) -> None:
+def write_parameters(path: PathLike, arrays: Arrays, lora_scales: dict[str, float]) -> None:
     tensors = {name: np.array(array, order="C") for name, array in arrays.items()}
-    content = safetensors.numpy.save(tensors, metadata={"jaxtrain_format": str(_FILE_FORMAT)})
+    metadata = {"jaxtrain_format": str(_FILE_FORMAT), "lora_scales": json.dumps(lora_scales)}
+    content = safetensors.numpy.save(tensors, metadata=metadata)
     write_whole(local_path(path), content)
 
 
-def read_parameters(path: PathLike) -> Arrays:
+def read_parameters(path: PathLike) -> tuple[Arrays, dict[str, float]]:
+    """Return the arrays, and the scales of any LoRA among them."""
     file = local_path(path)
     if file.is_dir():
         raise InputError(
@@ -216,7 +220,8 @@ def read_parameters(path: PathLike) -> Arrays:
         raise MissingFileError(f"{path}: no such file. Write one with save_parameters().")
     try:
         with safetensors.safe_open(file, framework="numpy") as tensors:
-            version = int((tensors.metadata() or {}).get("jaxtrain_format", _FILE_FORMAT))
+            metadata = tensors.metadata() or {}
+            version = int(metadata.get("jaxtrain_format", _FILE_FORMAT))
             arrays = {name: tensors.get_tensor(name) for name in tensors.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, OSError) as error:
         raise InputError(
@@ -225,4 +230,4 @@ def read_parameters(path: PathLike) -> Arrays:
         ) from error
     if version > _FILE_FORMAT:
         raise InputError(f"{path} has format {version}, which needs a newer jaxtrain. Upgrade it.")
-    return arrays
+    return migrate_parameters(arrays, metadata)

@@ -199,7 +199,7 @@ def fit(
         settings["strata"] = {"count": labels.max() + 1, "checksum": checksum(labels)}
     if folder or host_count() > 1:
         settings |= {name: {"steps": x.steps, **x.describe()} for name, x in sources.items()}
-        settings["model"] = describe_model(members[0])
+    settings["model"] = describe_model(members[0])
     if config:
         settings["task"] = config
     info = {
