@@ -22,7 +22,6 @@ from jaxtrain._run import (
     Record,
     RunWriter,
     Snapshot,
-    is_sound,
     update_stopper,
 )
 from jaxtrain._train._calls import Batches, Call, PackedMetrics
@@ -95,7 +94,6 @@ class Loop:
         self._signals, self._sync = Signals(), HostSync()
         self._stop_raised = self._edited = False  # By a callback, since the processes last met.
         self._all_interrupted = False
-        self._first_loss: float | None = 0.0 if self.progress.step else None  # Of the new model.
         self._unread: collections.deque[tuple[PackedMetrics, int]] = collections.deque()
         self._timed_from = time.monotonic(), self.progress.all_rows
 
@@ -218,8 +216,6 @@ class Loop:
         record = evaluation.record
         if self.writer:
             self.writer.log(record, evaluation.examples_per_second, evaluation.media)
-            is_stuck = any(member.streak for member in self.progress.each)
-            self.writer.has_model |= is_sound(record, self._first_loss or 0) and not is_stuck
         self.bar.evaluated(record, is_best=record is self.progress.best)
         if self.on_epoch:
             self._call_back(self.on_epoch, dict(record))
@@ -294,9 +290,6 @@ class Loop:
         while len(self._unread) > leave:
             packed, count = self._unread.popleft()
             metrics = packed.unpack(count)
-            if self._first_loss is None:
-                total, weight = (float(steps[0]) for steps in metrics[0].sums["loss"])
-                self._first_loss = total / weight if weight else 0.0
             for index in self._still_training():
                 member = self.progress.each[index]
                 if (streak := member.add_steps(metrics[index])) < self.max_nonfinite:

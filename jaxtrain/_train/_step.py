@@ -240,7 +240,6 @@ class Step:
             check_rows(batch, "batch")
             rows = Lazy.of(batch)
             call = call_of(rows, rows.rows, self._devices, self._accumulate if training else 1)
-            self._tracker.rows.warn_of_padding(call)
             return call
 
         if training and isinstance(self._optimizer, NamedOptimizer):
@@ -350,13 +349,11 @@ class FitStep(Step):
         """Run `train_step` on each of the call's batches. `state` can't be used again."""
         state = self._follow_changes(state)
         self.tracker.warn_if_out_of_step()
-        self.tracker.rows.warn_of_padding(call)
         rest, frozen = _split(state, self.tracker.constant)
         after, metrics = self.program(call, training=True)(rest, self._read_only(frozen), call)
         return _joined(after, frozen), metrics
 
     def evaluate_call(self, state: State, call: Call) -> PackedMetrics:
-        self.tracker.rows.warn_of_padding(call)
         return self.program(call, training=False)(state, self._read_only(), call)[1]
 
     def program(self, call: Call, *, training: bool) -> Callable:
