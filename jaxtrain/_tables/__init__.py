@@ -8,6 +8,15 @@ from jaxtrain._tables._kinds import cell_kind, column_kind
 from jaxtrain._tables._numbered_times import NUMBERED
 from jaxtrain._tables._numbers import is_number, read_numbers
 from jaxtrain._tables._parquet import ARROW, PARQUET, read_partitioned
-from jaxtrain._tables._table import BOOLEANS, MISSING, UNNAMED, Notation, Table, as_text, fold
+from jaxtrain._tables._table import (
+    BOOLEANS,
+    MISSING,
+    UNNAMED,
+    Notation,
+    Table,
+    as_text,
+    fold,
+    is_text,
+)
 from jaxtrain._tables._tables import TABLE_SUFFIXES, read_table, stack
 from jaxtrain._tables._writing import as_csv, format_of, write_table

@@ -1,5 +1,6 @@
 """Tables that are in memory: pandas's frames, and through narwhals any other library's."""
 
+import numbers
 from typing import Any
 
 import narwhals as nw
@@ -46,7 +47,7 @@ def _from_pandas(frame: pd.DataFrame, name: str) -> Table:
     """The index becomes columns, unless it only numbers the rows."""
     labels = ["/".join(map(str, c)) if isinstance(c, tuple) else str(c).strip() for c in frame]
     columns = [frame.iloc[:, n] for n in range(len(labels))]
-    headed = not isinstance(frame.columns, pd.RangeIndex)
+    headed = not (isinstance(frame.columns, pd.RangeIndex) and frame.columns.start == 0)
     for level in reversed(range(frame.index.nlevels)):
         index = frame.index.get_level_values(level)
         numbering = index.name is None and frame.index.nlevels == 1 and index.dtype.kind in "iu"
@@ -57,7 +58,15 @@ def _from_pandas(frame: pd.DataFrame, name: str) -> Table:
         raise InputError(f"{name} has no rows of data.")
     arrays = dict(zip(check_distinct(name, labels), map(_to_arrow, columns), strict=True))
     keys = labels[: len(labels) - frame.shape[1]] if frame.index.nlevels > 1 else []
-    return Table(name, arrays, _row_number, headed=headed, keys=tuple(keys))
+    has_integer_labels = headed and any(isinstance(label, numbers.Integral) for label in frame)
+    return Table(
+        name,
+        arrays,
+        _row_number,
+        headed=headed,
+        has_integer_labels=has_integer_labels,
+        keys=tuple(keys),
+    )
 
 
 def _row_number(row: int) -> str:

@@ -77,6 +77,7 @@ def assemble(
         dict(zip(check_distinct(name, names), columns, strict=True)),
         lambda row: f"{word} {lines[first + np.flatnonzero(kept)[row]]}",
         headed=header is not None,
+        untyped=frozenset(names),
         blank_rows=blank_rows,
     )
 

@@ -47,7 +47,8 @@ def read_partitioned(folder: File, parts: list[Path]) -> Table:
             paths, schema, partitioning=hive, partition_base_dir=str(folder.path)
         )
         _check_size(folder.name, dataset.count_rows() * len(schema))
-        return dataclasses.replace(arrow_table(dataset.to_table(), folder.name), keys=keys)
+        table = arrow_table(dataset.to_table(), folder.name)
+    return dataclasses.replace(table, keys=keys, untyped=frozenset(keys))
 
 
 def _check_size(name: str, cells: int) -> None:

@@ -39,8 +39,10 @@ class Table:
         name: The file, for messages.
         place: Says where a row came from, such as "line 12".
         headed: False if the columns had no names, and are called "0", "1" and so on.
+        has_integer_labels: Whether columns of a frame were labelled with numbers, not with text.
         keys: The columns that were the levels of a frame's MultiIndex, or a folder's partitions.
         parts: The files' own tables, if this is a stack of them. Each has its own notation.
+        untyped: The columns whose source does not tell numbers from text, as CSV does not.
         is_csv: Whether an apostrophe may have been put before text that looks like a formula.
         plain_points: Whether `1.234` has a decimal point unless something says otherwise.
         evident_decimal: The decimal mark that the first rows show, if they show one.
@@ -53,8 +55,10 @@ class Table:
     columns: dict[str, pa.ChunkedArray]
     place: Callable[[int], str]
     headed: bool = True
+    has_integer_labels: bool = False
     keys: tuple[str, ...] = ()
     parts: tuple["Table", ...] = ()
+    untyped: frozenset[str] = frozenset()
     is_csv: bool = False
     plain_points: bool = True
     evident_decimal: str | None = None

@@ -62,6 +62,7 @@ def stack(name: str, tables: list[Table]) -> Table:
         name,
         columns,
         place,
+        untyped=first.untyped,
         is_csv=is_csv,
         parts=tuple(tables),
         given=first.given,

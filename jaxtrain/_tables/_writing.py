@@ -19,6 +19,7 @@ from jaxtrain._text import File
 
 _CELLS_AT_ONCE = 1 << 20
 _SHEET_ROWS, _SHEET_COLUMNS = 1_048_576, 16_384
+_SHEET_DIGITS = 15
 _NOT_WRITTEN = (".xls", ".xlsm", ".xlsb", ".ods", ".json", ".jsonl", ".bz2", ".xz", ".zst")
 
 
@@ -105,6 +106,8 @@ def _as_workbook(frame: pd.DataFrame, name: str) -> bytes:
     sheet = book.create_sheet()
 
     def cell(value: Any) -> Any:
+        if isinstance(value, int) and abs(value) >= 10**_SHEET_DIGITS:
+            value = str(value)  # Or a long id would be rounded.
         if not isinstance(value, str):
             return None if pd.isna(value) else value
         text = WriteOnlyCell(sheet, ILLEGAL_CHARACTERS_RE.sub("\ufffd", value))

@@ -40,7 +40,7 @@ def step_frame(
     kept: Any = slice(None) if steps.min(initial=0) >= 0 else steps.ravel() >= 0
     series = np.repeat(origins.series, steps.shape[1])[kept]
     keys = {
-        "unique_id": pd.Index(panel.ids).take(series),
+        "unique_id": panel.unique_ids.take(series),
         "ds": panel.clock.times(series, (origins.positions[:, None] + steps).ravel()[kept]),
     }
     if cutoff:
@@ -61,7 +61,7 @@ def long_frame(panel: Panel) -> pd.DataFrame:
     """Lay out a panel with a row a point: `unique_id`, `ds`, `y` and its covariates."""
     series = np.repeat(np.arange(len(panel)), panel.lengths)
     columns = {
-        "unique_id": pd.Index(panel.ids).take(series),
+        "unique_id": panel.unique_ids.take(series),
         "ds": panel.clock.times(series, np.arange(len(series)) - panel.offsets[series]),
         "y": panel.values,
     }

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from jaxtrain.forecast._clock import Clock
 
@@ -35,6 +36,8 @@ class Panel:
 
     Attributes:
         name: The file, or "the data", for messages.
+        ids: Each series' name. It is text whatever the source had, so that it is the same in all.
+        has_integer_ids: Whether the source had the ids as whole numbers.
         values: float64, NaN where missing.
         clock: Gives the time of any position of any series.
         known: Covariates that are known in advance, laid out like `values`.
@@ -46,6 +49,7 @@ class Panel:
 
     name: str
     ids: tuple[str, ...]
+    has_integer_ids: bool = False
     offsets: np.ndarray
     values: np.ndarray
     clock: Clock
@@ -61,6 +65,13 @@ class Panel:
     @property
     def lengths(self) -> np.ndarray:
         return np.diff(self.offsets)
+
+    @property
+    def unique_ids(self) -> pd.Index:
+        """The ids for a frame's `unique_id` column: whole numbers where the source had those."""
+        if self.has_integer_ids:
+            return pd.Index([int(name) for name in self.ids])
+        return pd.Index(self.ids)
 
     def series(self, index: int) -> np.ndarray:
         return self.values[self.offsets[index] : self.offsets[index + 1]]

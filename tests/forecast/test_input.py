@@ -10,6 +10,7 @@ from numpy.testing import assert_equal
 
 import jaxtrain as jt
 from jaxtrain import JaxtrainError
+from jaxtrain.forecast._frames import long_frame
 from jaxtrain.forecast._input._following import read_following
 from jaxtrain.forecast._input._options import DataOptions
 from jaxtrain.forecast._input._read import describe, read_panel
@@ -128,6 +129,33 @@ DAYS = pd.date_range("2024-03-01", periods=2)
 )
 def test_series_without_an_id_column_are_named_after_what_holds_them(read, source, expected):
     assert_series(read(source), expected)
+
+
+def with_ids(*ids):
+    return pd.DataFrame({"unique_id": ids, "ds": 1, "y": 1.0})
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (with_ids(9, 10), [9, 10]),
+        (with_ids(9.0, 10.0), [9, 10]),
+        (with_ids(9, 2**64 - 1), [9, 2**64 - 1]),
+        (with_ids(9, 10).astype({"unique_id": "category"}), [9, 10]),
+        (with_ids("9", "10"), ["9", "10"]),
+        (with_ids(9, -10).to_csv(index=False), [9, -10]),
+        (with_ids(9, "010").to_csv(index=False), ["9", "010"]),
+        (pd.DataFrame({9: [1, 2], 10: [3, 4]}, DAYS), [9, 10]),
+        ({9: [1], 10: [2]}, [9, 10]),
+        ({9: pd.Series([1, 2], DAYS)}, [9]),
+        ([{"item_id": 0, "target": [1]}], [0]),
+        (np.ones((3, 2)), ["0", "1"]),
+    ],
+)
+def test_ids_come_back_as_the_source_had_them(read, source, expected):
+    panel = read(source)
+    assert long_frame(panel)["unique_id"].unique().tolist() == expected
+    assert panel.ids == tuple(map(str, expected))
 
 
 def test_a_dict_of_dated_series_keeps_its_dates(read):

@@ -56,7 +56,9 @@ def read_following(
     if want == "known":  # Its values then tell which steps have a row.
         records = dataclasses.replace(records, values=np.zeros(len(positions)))
     panel = to_panel(records.take(later), positions[later], clock, loaded.options)
-    return dataclasses.replace(panel, static=history.static, schema=history.schema)
+    return dataclasses.replace(
+        panel, has_integer_ids=history.has_integer_ids, static=history.static, schema=history.schema
+    )
 
 
 def _load(source: Any, history: Panel, options: DataOptions, want: str) -> Loaded:

@@ -21,6 +21,7 @@ from jaxtrain.forecast._input._sequences import (
     TARGET,
     Entry,
     Sequences,
+    as_id,
     as_numbers,
     join,
 )
@@ -62,7 +63,7 @@ def entries_of(name: str, items: Iterable[tuple[str, Any]]) -> list[Entry]:
         if isinstance(fields.get(START), pd.Period):
             fields |= {"freq": fields[START].freqstr, START: str(fields[START])}
         freq, (steps, facts) = fields.pop("freq", None), _features(fields)
-        label = None if label is None else str(label).strip()
+        label = None if label is None else as_id(label)
         for row, values in enumerate(target) if _has_rows(target) else [(None, target)]:
             own = {TARGET: as_numbers(values), **steps}
             entries.append(Entry(label, f"{place}, ", own, facts, freq, row))
@@ -75,9 +76,12 @@ def data_set(name: str, entries: list[Entry], freq: str | None = None) -> Sequen
     record = -1
     for entry in entries:
         record += not entry.row
-        label = (entry.id or str(record)) + ("" if entry.row is None else f"/{entry.row}")
-        seen[label] += 1
-        entry.id = label if seen[label] == 1 else f"{label}#{seen[label]}"
+        label = str(record) if entry.id is None or entry.id == "" else entry.id
+        if entry.row is not None:
+            label = f"{label}/{entry.row}"
+        seen[str(label)] += 1
+        count = seen[str(label)]
+        entry.id = label if count == 1 else f"{label}#{count}"
     if repeated := [label for label, count in seen.items() if count > 1]:
         LOG.warning(
             f"{name} has {some(map(repr, repeated), 3)} more than once, as a rolling test set "

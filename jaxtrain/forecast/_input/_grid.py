@@ -128,6 +128,7 @@ def to_panel(records: Records, positions: np.ndarray, clock: Clock, options: Dat
     return Panel(
         name=records.name,
         ids=records.ids,
+        has_integer_ids=records.has_integer_ids,
         offsets=offsets,
         values=spread(records.values, np.nan),
         clock=clock,

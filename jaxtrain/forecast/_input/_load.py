@@ -67,6 +67,7 @@ def load(
     schema = _schema(table, layout, options, records)
     if isinstance(opened, Sequences):
         schema |= {"layout": opened.kind, "id": []}
+        records = dataclasses.replace(records, has_integer_ids=opened.has_integer_ids)
         options = dataclasses.replace(options, freq=options.freq or opened.freq)
         if targets and opened.lengths.sum() < len(table):
             records = records.take(

@@ -16,12 +16,15 @@ from jaxtrain._tables import (
     Times,
     cell_kind,
     column_kind,
+    is_text,
     read_numbers,
     read_times,
 )
 from jaxtrain.forecast._input._layout import Layout, year_in
 from jaxtrain.forecast._input._time_columns import read_time_columns
 from jaxtrain.forecast._panel import Covariate
+
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,6 +34,7 @@ class Records:
     Attributes:
         times: None if the points of each series simply follow one another.
         place: Says where a record came from, such as "line 12".
+        has_integer_ids: As in `Panel`.
     """
 
     name: str
@@ -40,6 +44,7 @@ class Records:
     values: np.ndarray
     covariates: dict[str, Covariate]
     place: Callable[[int], str]
+    has_integer_ids: bool = False
 
     def where(self, record: int) -> str:
         return f"{self.name}, series {self.ids[self.series[record]]!r}, {self.place(record)}"
@@ -71,7 +76,10 @@ def read_records(table: Table, layout: Layout, categorical: Mapping[str, bool | 
         for name, choice in categorical.items()
     }
     ids = ids or layout.target or ("0",)
-    records = Records(table.name, ids, series, times, columns[0], covariates, table.place)
+    are_integers = _are_integers(table, layout, ids)
+    records = Records(
+        table.name, ids, series, times, columns[0], covariates, table.place, are_integers
+    )
     if layout.kind == "rows":
         return _from_rows(records, table, layout, np.stack(columns, axis=1))
     if len(columns) == 1:
@@ -103,6 +111,18 @@ def _read_ids(table: Table, columns: tuple[str, ...]) -> tuple[np.ndarray, tuple
             "their ids are joined with '/'. Rename one."
         )
     return codes.astype(np.int32, copy=False), tuple(ids)
+
+
+def _are_integers(table: Table, layout: Layout, ids: tuple[str, ...]) -> bool:
+    """Whether the ids are whole numbers. 007 is not, and nor is text in a frame or in Parquet."""
+    if layout.id:
+        column = layout.id[0]
+        may_be_numbers = column in table.untyped or not is_text(table.columns[column])
+    else:
+        may_be_numbers = table.has_integer_labels and layout.kind != "rows"
+    if not may_be_numbers or not all(map(_INTEGER.fullmatch, ids)):
+        return False
+    return pd.Index([int(name) for name in ids]).dtype != object  # They fit in 64 bits.
 
 
 def _read_covariate(

@@ -23,6 +23,7 @@ class Sequences:
     """A long table of `ID`, `TARGET` and features, and a table of each series' `START`.
 
     `lengths` are those of the targets. Features may go on into the future, in further rows.
+    `has_integer_ids` says that the source named its series by whole numbers.
     """
 
     kind: str
@@ -30,6 +31,7 @@ class Sequences:
     lengths: np.ndarray
     starts: Table | None = None
     freq: str | None = None
+    has_integer_ids: bool = False
 
 
 @dataclasses.dataclass(slots=True)
@@ -42,7 +44,7 @@ class Entry:
         row: Which row of its record's target this is, if that has several.
     """
 
-    id: str | None
+    id: str | int | None
     place: str
     steps: dict[str, Any]
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -59,7 +61,7 @@ def from_arrays(name: str, arrays: Mapping[Any, Any]) -> Sequences:
                 "a 1-D array."
             )
         values = np.ma.filled(array.astype(float), np.nan) if np.ma.isMA(array) else array
-        entries.append(Entry(str(key).strip(), "", {TARGET: np.asarray(values)}))
+        entries.append(Entry(as_id(key), "", {TARGET: np.asarray(values)}))
     return join("arrays", name, entries)
 
 
@@ -89,6 +91,12 @@ def read_tsf(file: File, encoding: str | None) -> Sequences:
     return join(".tsf", file.name, entries, freq)
 
 
+def as_id(label: Any) -> str | int:
+    """Return a whole number as it is, and anything else as trimmed text."""
+    is_integer = isinstance(label, int | np.integer) and not isinstance(label, bool)
+    return int(label) if is_integer else str(label).strip()
+
+
 def as_numbers(values: Any) -> Any:
     """Return a flat array if all are numbers. Any others are explained once they have a place."""
     try:
@@ -101,7 +109,7 @@ def join(kind: str, name: str, entries: list[Entry], freq: str | None = None) ->
     """`freq` counts if no entry has one."""
     if not any(len(entry.steps[TARGET]) for entry in entries):
         raise InputError(f"{name} has no values.")
-    ids = pd.Index([entry.id for entry in entries])
+    ids = pd.Index([str(entry.id) for entry in entries])
     if ids.has_duplicates:
         entry = entries[ids.duplicated().argmax()]
         raise InputError(f"{name}, {entry.place}series {entry.id!r}: this id is used twice.")
@@ -131,7 +139,9 @@ def join(kind: str, name: str, entries: list[Entry], freq: str | None = None) ->
         return f"{places[series[row]]}value {row - offsets[series[row]] + 1}"
 
     freq = next((entry.freq for entry in reversed(entries) if entry.freq), freq)
-    return Sequences(kind, Table(name, columns, place), sizes[TARGET].clip(1), starts, freq)
+    table = Table(name, columns, place)
+    has_integer_ids = all(isinstance(entry.id, int) for entry in entries)
+    return Sequences(kind, table, sizes[TARGET].clip(1), starts, freq, has_integer_ids)
 
 
 def _flat(parts: list[Any]) -> Any:

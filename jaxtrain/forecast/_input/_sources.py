@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +57,7 @@ def _open_object(source: Any) -> Table | Sequences:
             items = ((f"item {n}", item) for n, item in enumerate(source, 1))
             return _gluonts.data_set(IN_MEMORY, _gluonts.entries_of(IN_MEMORY, items))
         several = any(np.ndim(item) for item in source[:1])
-        return from_arrays(IN_MEMORY, dict(enumerate(source if several else [source])))
+        return from_arrays(IN_MEMORY, _by_position(source if several else [source]))
     if not hasattr(source, "__array__"):
         raise InputTypeError(
             "The data must be a path, a frame or series, an array, or a list or dict of arrays; "
@@ -66,7 +66,11 @@ def _open_object(source: Any) -> Table | Sequences:
     array = np.asanyarray(source)
     if array.ndim not in (1, 2):
         raise InputError(f"An array must have shape (time,) or (time, series); got {array.shape}.")
-    return from_arrays(IN_MEMORY, dict(enumerate(np.atleast_2d(array.T))))
+    return from_arrays(IN_MEMORY, _by_position(np.atleast_2d(array.T)))
+
+
+def _by_position(arrays: Iterable[Any]) -> dict[str, Any]:
+    return {str(position): array for position, array in enumerate(arrays)}
 
 
 def _is_dated(series: Any) -> bool:
