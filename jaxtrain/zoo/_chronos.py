@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxtrain.zoo._chronos_encoder import Config, Encoder
+from jaxtrain.zoo._chronos_encoder import ARCHITECTURE, Config, Encoder
 from jaxtrain.zoo._forecasting import ForecastSpec, Pinned, PretrainedNet, Window
 from jaxtrain.zoo._hub import find_model
 
@@ -43,7 +43,8 @@ class Chronos2(PretrainedNet):
     ) -> None:
         files = find_model(repository, revision, checksum)
         self.config = Config.of(files)
-        self.encoder = Encoder(self.config, files, remat=remat, rngs=rngs)
+        with files.tensors(ARCHITECTURE) as tensors:
+            self.encoder = Encoder(self.config, tensors, remat=remat, rngs=rngs)
 
     @classmethod
     def pin(cls, **options: Any) -> Pinned:

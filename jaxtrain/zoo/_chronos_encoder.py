@@ -12,9 +12,19 @@ import numpy as np
 from flax import nnx
 
 from jaxtrain.layers import rotated
+from jaxtrain.zoo._checkpoint import Tensors
 from jaxtrain.zoo._hub import ModelFiles
 
+ARCHITECTURE = "Chronos2Model"
 _ACTIVATIONS = {"relu": jax.nn.relu, "silu": jax.nn.silu, "gelu_new": jax.nn.gelu}
+# Settings for training from scratch, for tokens whose ids are fixed, and for parts of T5 that
+# Chronos-2 does not have.
+_OF_NO_EFFECT = (
+    *("dropout_rate", "initializer_factor"),
+    *("vocab_size", "pad_token_id", "reg_token_id", "eos_token_id", "decoder_start_token_id"),
+    *("is_encoder_decoder", "num_decoder_layers", "classifier_dropout", "tie_word_embeddings"),
+    *("n_positions", "relative_attention_max_distance", "relative_attention_num_buckets"),
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,31 +47,38 @@ class Config:
 
     @classmethod
     def of(cls, files: ModelFiles) -> "Config":
-        found = files.config()
-        try:
-            own = found["chronos_config"]
-            patch = own["output_patch_size"]
-            if {own["input_patch_size"], own["input_patch_stride"]} != {patch}:
-                raise files.damaged("config.json", "its patches overlap, or differ in size")
+        with files.settings(ARCHITECTURE) as settings:
+            settings.choice("model_type", ["t5"])
+            settings.choice("chronos_pipeline_class", ["Chronos2Pipeline"])
+            settings.choice("is_gated_act", [False])
+            settings.choice("is_decoder", [False])
+            settings.ignore(*_OF_NO_EFFECT)
+            patch = settings.take("chronos_config.output_patch_size")
+            settings.choice("chronos_config.input_patch_size", [patch])
+            settings.choice("chronos_config.input_patch_stride", [patch])
+            context = settings.take("chronos_config.context_length")
+            activation = settings.choice("feed_forward_proj", list(_ACTIVATIONS))
+            activation = settings.choice("dense_act_fn", [activation, *_ACTIVATIONS])
+            slowest_turn = settings.take("rope_theta", 10_000)
+            settings.choice("rope_parameters.rope_theta", [slowest_turn])
+            settings.choice("rope_parameters.rope_type", ["default"])
             return cls(
-                levels=tuple(own["quantiles"]),
-                context=own["context_length"],
-                reach=own.get("max_output_patches", 1) * patch,
+                levels=tuple(settings.take("chronos_config.quantiles")),
+                context=context,
+                reach=settings.take("chronos_config.max_output_patches", 1) * patch,
                 patch=patch,
-                time_scale=own.get("time_encoding_scale") or own["context_length"],
-                arcsinh=own.get("use_arcsinh", False),
-                has_separator=own.get("use_reg_token", False),
-                layers=found["num_layers"],
-                width=found["d_model"],
-                hidden=found["d_ff"],
-                heads=found["num_heads"],
-                head_width=found["d_kv"],
-                activation=_ACTIVATIONS[found.get("dense_act_fn", "relu")],
-                epsilon=found.get("layer_norm_epsilon", 1e-6),
-                slowest_turn=found.get("rope_theta", 10_000),
+                time_scale=settings.take("chronos_config.time_encoding_scale", context),
+                arcsinh=settings.take("chronos_config.use_arcsinh", False),
+                has_separator=settings.take("chronos_config.use_reg_token", False),
+                layers=settings.take("num_layers"),
+                width=settings.take("d_model"),
+                hidden=settings.take("d_ff"),
+                heads=settings.take("num_heads"),
+                head_width=settings.take("d_kv"),
+                activation=_ACTIVATIONS[activation],
+                epsilon=settings.take("layer_norm_epsilon", 1e-6),
+                slowest_turn=slowest_turn,
             )
-        except (KeyError, TypeError) as error:
-            raise files.damaged("config.json", f"Chronos-2 needs {error}") from error
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +86,7 @@ class _Source:
     """Makes layers from the tensors whose names start with `prefix`."""
 
     config: Config
-    files: ModelFiles
+    tensors: Tensors
     rngs: nnx.Rngs
     prefix: str = ""
 
@@ -77,7 +94,7 @@ class _Source:
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
 
     def read(self, name: str, *shape: int) -> np.ndarray:
-        return self.files.tensor(self.prefix + name, shape)
+        return self.tensors.take(self.prefix + name, shape)
 
     def linear(self, inputs: int, outputs: int, *, bias: bool = False) -> nnx.Linear:
         return nnx.Linear(
@@ -101,13 +118,15 @@ class _Source:
 class Encoder(nnx.Module):
     """Reads the patches of the past, a separator, and those of the future, which it fills in."""
 
-    def __init__(self, config: Config, files: ModelFiles, *, remat: bool, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: Config, tensors: Tensors, *, remat: bool, rngs: nnx.Rngs) -> None:
         self.config, self.remat = config, remat
-        source, outputs = _Source(config, files, rngs), len(config.levels) * config.patch
+        source, outputs = _Source(config, tensors, rngs), len(config.levels) * config.patch
         self.embed = _Residual(source / "input_patch_embedding", 3 * config.patch, config.width)
         if config.has_separator:
             tokens = source.read("shared.weight", 2, config.width)
             self.separator = nnx.Param(jax.device_put(tokens[1:]))
+        else:
+            tensors.ignore("shared.weight")  # It has only the padding token, which is never used.
         blocks = (source / f"encoder.block.{index}.layer" for index in range(config.layers))
         self.blocks = nnx.List(map(_Block, blocks))
         self.norm = (source / "encoder.final_layer_norm").norm()

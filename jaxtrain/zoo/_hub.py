@@ -1,18 +1,15 @@
 """A pretrained model's files, from the Hugging Face Hub or from a folder."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
-import json
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-import safetensors
 
 from jaxtrain._base import InputError, MissingFileError, PathLike, StorageError, note
+from jaxtrain.zoo._checkpoint import Settings, Tensors
 
-_CONFIG, _WEIGHTS = "config.json", "model.safetensors"
+_CONFIG, _WEIGHTS, _ADAPTER = "config.json", "model.safetensors", "adapter_config.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,35 +23,20 @@ class ModelFiles:
     folder: Path
     reference: dict[str, str]
 
-    def config(self) -> Any:
-        try:
-            return json.loads((self.folder / _CONFIG).read_bytes())
-        except ValueError as error:
-            raise self.damaged(_CONFIG, error) from error
+    def settings(self, architecture: str) -> Settings:
+        """Open the config for a `with` block, which must account for every setting in it."""
+        return Settings(self.folder / _CONFIG, architecture)
 
-    def tensor(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        # A file that stayed open would keep all that was read of it in memory, a second time.
-        try:
-            with safetensors.safe_open(self.folder / _WEIGHTS, framework="numpy") as file:
-                found = file.get_tensor(name)
-        except safetensors.SafetensorError as error:
-            raise self.damaged(_WEIGHTS, error) from error
-        if found.shape != shape:
-            raise self.damaged(_WEIGHTS, f"{name} has shape {found.shape}, not {shape}")
-        return found.astype(np.float32, copy=False)
-
-    def damaged(self, name: str, reason: object) -> InputError:
-        return InputError(
-            f"{self.folder / name} is damaged, or is of another kind of model ({reason}). "
-            "Download it again, or name another repository."
-        )
+    def tensors(self, architecture: str) -> Tensors:
+        """Open the weights for a `with` block, which must account for every tensor in them."""
+        return Tensors(self.folder / _WEIGHTS, architecture)
 
 
 def find_model(repository: PathLike, revision: str = "main", checksum: str = "") -> ModelFiles:
     """Find a model in a folder or in the Hub's cache, or else download it.
 
     Raises:
-        ValueError: A `checksum` is given, and the files have another.
+        ValueError: A `checksum` is given, and the files have another. Or they are an adapter.
     """
     folder = Path(repository).expanduser()
     if (
@@ -68,6 +50,8 @@ def find_model(repository: PathLike, revision: str = "main", checksum: str = "")
     else:
         folder = _from_the_hub(repository, revision)
         reference = {"repository": repository, "revision": folder.name}  # That is the commit.
+    if (folder / _ADAPTER).exists():
+        raise _adapter_error(repository)
     for name in (_CONFIG, _WEIGHTS):
         if not (folder / name).is_file():
             raise MissingFileError(
@@ -86,7 +70,7 @@ def find_model(repository: PathLike, revision: str = "main", checksum: str = "")
 def _from_the_hub(repository: str, revision: str) -> Path:
     """A copy in the cache is used without asking the Hub whether it has a newer one."""
     import huggingface_hub as hub
-    from huggingface_hub import errors
+    from huggingface_hub import constants, errors
 
     try:
         cached = [
@@ -96,11 +80,16 @@ def _from_the_hub(repository: str, revision: str) -> Path:
         if all(isinstance(path, str) for path in cached):
             return Path(str(cached[0])).parent
         # Unlike a download, this fails at once if there is no network.
+        with contextlib.suppress(errors.HfHubHTTPError):  # Some mirrors forbid what they lack.
+            if hub.file_exists(repository, _ADAPTER, revision=revision):
+                raise _adapter_error(repository)
         url = hub.hf_hub_url(repository, _WEIGHTS, revision=revision)
         size = hub.get_hf_file_metadata(url).size or 0
         note(f"Downloading {repository} ({size / 1e6:,.0f} MB) from Hugging Face.")
         commit = Path(hub.hf_hub_download(repository, _CONFIG, revision=revision)).parent.name
         return Path(hub.hf_hub_download(repository, _WEIGHTS, revision=commit)).parent
+    except InputError:
+        raise
     except (
         errors.HFValidationError,
         errors.RepositoryNotFoundError,
@@ -116,9 +105,17 @@ def _from_the_hub(repository: str, revision: str) -> Path:
         raise StorageError(
             f"{repository} is not on this machine, and can't be downloaded "
             f"({type(error.__cause__ or error).__name__}). Elsewhere, run "
-            f"`hf download {repository} --revision {revision} --local-dir DIR`, copy DIR here, "
-            "and give --model-option repository=DIR."
+            f"`hf download {repository} --revision {revision} --cache-dir DIR`, and copy what is "
+            f"in DIR into this machine's {constants.HF_HUB_CACHE}."
         ) from error
+
+
+def _adapter_error(repository: PathLike) -> InputError:
+    return InputError(
+        f"{repository} holds a PEFT adapter ({_ADAPTER}), which can't be loaded. Merge it into its "
+        "base model with PEFT's merge_and_unload(), save that in a new folder with "
+        "save_pretrained(), and name that folder."
+    )
 
 
 def _checksum(folder: Path) -> str:

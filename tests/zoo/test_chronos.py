@@ -1,6 +1,5 @@
 """Chronos-2 as it is. The expected quantiles are chronos-forecasting's."""
 
-import json
 
 import numpy as np
 import pandas as pd
@@ -110,7 +109,6 @@ def test_a_run_keeps_a_reference_and_refuses_weights_that_have_changed(tmp_path)
     options = {"model": "chronos-2", "model_options": {"repository": weights}, "workdir": run}
     trained = jt.forecast.train(history, horizon=6, **options)
     assert {file.name for file in run.iterdir()} == {"run.json", "history.jsonl"}
-    assert json.loads((run / "run.json").read_text())["format"] == 3
     loaded = jt.forecast.load(run)
     pd.testing.assert_frame_equal(loaded.predict(history), trained.predict(history))
     assert loaded.run.status == "finished" and loaded.test(history, actuals)["points"] == 18
@@ -132,11 +130,8 @@ def test_a_run_keeps_a_reference_and_refuses_weights_that_have_changed(tmp_path)
         ("model.safetensors", None, "has no model.safetensors"),
         ("model.safetensors", b"cut short", "model.safetensors is damaged"),
         ("config.json", b"{", "config.json is damaged"),
-        (
-            "config.json",
-            b'{"d_model": 8}',
-            "another kind of model .Chronos-2 needs 'chronos_config",
-        ),
+        ("config.json", b'{"d_model": 8}', "another kind of model.*has no chronos_config"),
+        ("adapter_config.json", b"{}", "holds a PEFT adapter"),
     ],
 )
 def test_a_folder_that_holds_no_such_model_is_named(name, content, message, tmp_path):

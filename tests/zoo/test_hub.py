@@ -80,7 +80,13 @@ def test_without_a_network_one_line_says_how_to_get_it(hub):
     failed = jaxtrain(hub, f"{TRAIN} --no-progress")
     (line,) = failed.stderr.splitlines()
     assert failed.returncode and "hf download amazon/chronos-2" in line
+    assert str(hub.folder / "cache/hub") in line
     assert not (hub.folder / "run").exists()
+
+
+def test_an_adapter_on_the_hub_is_not_taken_for_the_model_beside_it(hub):
+    (hub.folder / FIRST / "adapter_config.json").write_text("{}")
+    assert "holds a PEFT adapter" in jaxtrain(hub, TRAIN).stderr
 
 
 def test_a_mistyped_repository_is_named(hub):
