@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jaxtrain._base import InputError, JaxtrainError
-from jaxtrain._text import decode, read_bytes, warn_of_guesses
+from jaxtrain._text import decode, read_bytes
 from jaxtrain.ocr._input._line import EMPTY_TEXT, NO_TEXT, Line
 
 GT_SUFFIX = ".gt.txt"
@@ -18,15 +18,13 @@ _STAGES = (".bin", ".nrm")  # OCRopus marks binarised and normalised copies of a
 def with_texts(lines: Sequence[Line], suffix: str, encoding: str | None = None) -> list[Line]:
     """Give each line its text, or a problem. An empty text is one: nobody has transcribed it."""
     suffix = suffix if suffix[:1] in "._-" else f".{suffix}"
-    guessed: list[str] = []
-    paired = [_checked(_with_file(line, suffix, encoding, guessed)) for line in lines]
+    paired = [_checked(_with_file(line, suffix, encoding)) for line in lines]
     if not any(line.group or line.text is not None for line in paired):
         _suggest_suffix(lines, suffix)
-    warn_of_guesses(guessed)
     return paired
 
 
-def _with_file(line: Line, suffix: str, encoding: str | None, guessed: list[str]) -> Line:
+def _with_file(line: Line, suffix: str, encoding: str | None) -> Line:
     if line.problem or line.text is not None or line.region or not isinstance(line.source, Path):
         return line
     files = (Path(stem + x) for stem in _stems(line.source) for x in (suffix, suffix.upper()))
@@ -36,7 +34,7 @@ def _with_file(line: Line, suffix: str, encoding: str | None, guessed: list[str]
     line = line.with_(group=str(file), read_from=(*line.read_from, file))
     try:
         content = read_bytes(file, most=_MOST_BYTES)
-        rows = decode(content, str(file), encoding, guessed).strip("\x1a\n").split("\n")
+        rows = decode(content, str(file), encoding).split("\n")
     except JaxtrainError as error:
         return line.failing(f"has an unreadable transcription ({error})")
     return line.with_(text="\n".join(row for row in rows if row.strip()))
