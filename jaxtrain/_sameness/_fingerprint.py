@@ -1,0 +1,130 @@
+"""Summing up code and the values that it names, so that another process can compare them.
+
+A fingerprint is of the code as it is loaded, so it works in a notebook, and comments and neighbours
+don't count. It starts with `PYTHON`, since each version of Python has its own bytecode.
+"""
+
+import datetime
+import enum
+import functools
+import hashlib
+import importlib.util
+import numbers
+import pathlib
+import re
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+from jaxtrain._base import versions
+from jaxtrain._sameness._contents import array_digest
+from jaxtrain._sameness._walk import Holder, is_array, is_jax_array, is_plain, package_of, walk
+
+PYTHON = sys.implementation.cache_tag
+_INSTALLED = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+)
+_NETWORKS = ("jaxtrain.layers.", "jaxtrain.zoo.")
+_FRAMEWORKS = ("jaxtrain", "jax", "flax", "optax")
+_SHOWN_BY_REPR = (numbers.Number, enum.Enum, datetime.date, datetime.timedelta, re.Pattern)
+
+
+def fingerprint(value: Any) -> str:
+    """Return a digest of a class, a function or any other value, before any of it has run.
+
+    It follows names into all code that is not installed, the value's own package, and jaxtrain's
+    layers and networks. It imports what their functions would.
+    """
+    own = package_of(getattr(value, "__module__", None))
+
+    def follows(module: str) -> bool:
+        package = package_of(module)
+        if package in _FRAMEWORKS:
+            return f"{module}.".startswith(_NETWORKS)
+        return (package not in sys.stdlib_module_names and package == own) or _is_users(module)
+
+    holders = walk([("value", [value])], follows, before_running=True)
+    places: dict[int, int] = {}
+    for holder in holders:
+        places.setdefault(id(holder.value), len(places))
+
+    def shown(part: Any) -> str:
+        return f"{_shown(part)} {places.get(id(part))}"
+
+    return _summed_up(_line(holder, shown) for holder in holders)
+
+
+def own_fingerprint(
+    roots: Sequence[tuple[str, Any]], *, live: Collection[Any] = (), stop_at: tuple[type, ...] = ()
+) -> str:
+    """Return a digest of the user's own code among `roots`, which no upgrade of a library changes.
+
+    It leaves out long containers, which are data. The arguments are those of `walk`.
+    """
+    holders = walk(roots, _is_users, live=live, stop_at=stop_at, with_data=False)
+    return _summed_up(sorted({_line(holder, _shown) for holder in holders if holder.is_own}))
+
+
+@functools.cache
+def libraries_fingerprint() -> str:
+    """Return a digest of the libraries' versions, and of jaxtrain's source between its releases."""
+    files = sorted(pathlib.Path(__file__).parents[1].rglob("*.py"))
+    sources = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
+    return _summed_up([repr(versions()), *sources])
+
+
+def _is_users(module: str) -> bool:
+    """Say whether a module is neither installed nor part of jaxtrain, without importing it."""
+    package = package_of(module)
+    if package in _FRAMEWORKS or package in sys.builtin_module_names:
+        return False
+    if package in sys.modules:
+        loaded = vars(sys.modules[package])
+        place = loaded.get("__file__") or next(iter(loaded.get("__path__", ())), "")
+    elif spec := importlib.util.find_spec(package):
+        place = spec.origin or next(iter(spec.submodule_search_locations or ()), "")
+    else:
+        place = ""
+    # A script that is started with `python -m`, or by a tool, is the user's wherever it is.
+    return package == "__main__" or not place.startswith(_INSTALLED)
+
+
+def _line(holder: Holder, shown: Callable[[Any], str]) -> str:
+    if is_array(holder.value):
+        return array_digest(holder.value)
+    parts = [shown(part) for part in holder.parts]
+    if isinstance(holder.value, set | frozenset):
+        parts.sort()
+    names = [key for key in holder.keys if isinstance(key, str)]
+    return repr((names, parts))
+
+
+def _shown(value: Any) -> str:
+    """Describe a part by itself. What it holds has lines of its own."""
+    if isinstance(value, types.CodeType):
+        arguments = value.co_varnames[: value.co_argcount + value.co_kwonlyargcount]
+        constants = [_shown(constant) for constant in value.co_consts]
+        return repr((value.co_code, value.co_exceptiontable, value.co_names, arguments, constants))
+    if is_plain(value) or isinstance(value, _SHOWN_BY_REPR):
+        return repr(value)
+    if isinstance(value, frozenset):
+        return repr(sorted(map(_shown, value)))
+    if isinstance(value, pathlib.PurePath):  # Its folder may differ from machine to machine.
+        return value.name
+    if is_jax_array(value):
+        return array_digest(value)
+    if callable(value) or isinstance(value, types.ModuleType):
+        return str(getattr(value, "__name__", type(value).__name__))
+    return type(value).__name__
+
+
+def _summed_up(lines: Iterable[str]) -> str:
+    digest = hashlib.sha256()
+    for line in lines:
+        digest.update(f"{line!a}\n".encode())
+    return f"{PYTHON}-{digest.hexdigest()[:32]}"
