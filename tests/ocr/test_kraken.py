@@ -118,3 +118,14 @@ def test_labels_that_a_model_has_no_outputs_for_are_dropped(tmp_path):
     next(iter(models.values()))["codec"] |= {"k": [98], "w": [1, 99]}
     save_file(load_file(source), longer, {"kraken_meta": json.dumps(models)})
     assert jt.ocr.load(longer).codec == jt.ocr.load(source).codec
+
+
+@pytest.mark.parametrize("extra", ["nn.C_99.co.weight", "nn.{layer}.norm.weight"])
+def test_a_weight_that_the_spec_has_no_place_for_is_refused(extra, tmp_path):
+    with safetensors.safe_open(MADE_BY_KRAKEN / "colour.safetensors", "numpy") as file:
+        metadata, tensors = file.metadata(), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    model, _, layer, *_ = next(iter(tensors)).split(".")
+    tensors[f"{model}.{extra.format(layer=layer)}"] = np.ones(2, np.float32)
+    save_file(tensors, tmp_path / "more.safetensors", metadata)
+    with pytest.raises(ValueError, match="has no place for"):
+        jt.ocr.load(tmp_path / "more.safetensors")

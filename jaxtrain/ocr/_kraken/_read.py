@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from jaxtrain._base import InputError, JaxtrainError
+from jaxtrain._base import InputError, JaxtrainError, some
 from jaxtrain.ocr._codec import Codec
 from jaxtrain.ocr._input._prepare import ImageSettings
 from jaxtrain.ocr._kraken._coreml import read_coreml
-from jaxtrain.ocr._kraken._weights import from_kraken
+from jaxtrain.ocr._kraken._weights import from_kraken, to_kraken
 from jaxtrain.ocr._recipe import Recipe
 from jaxtrain.ocr._text import TextSettings, form_of_alphabet
 from jaxtrain.zoo import Block, Spec, blocks, parse
@@ -50,6 +50,8 @@ def _read_safetensors(file: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]
         prefix = max(models, key=lambda key: "recognition" in (models[key]["_tasks"] or ()))
         names = [name for name in tensors.keys() if name.startswith(f"{prefix}.")]  # noqa: SIM118
         arrays = {".".join(name.split(".")[-3:]): tensors.get_tensor(name) for name in names}
+    if len(arrays) < len(names):
+        raise InputError(f"{file} has several tensors for one part of a layer. Export it again.")
     return models[prefix] | {"model_type": models[prefix]["_tasks"]}, arrays
 
 
@@ -68,12 +70,21 @@ def _convert(
     spec = Spec(stated.input, stated.body.map(_as_kraken_builds_it)).with_output(classes)
 
     arrays: dict[str, np.ndarray] = {}
+    unused = set(tensors)
     for block, written in zip(blocks(spec.body), blocks(stated.body), strict=True):
         start = f"{block.name}."
         own = {key.removeprefix(start): x for key, x in tensors.items() if key.startswith(start)}
         wide = {key: array.astype(np.float32) for key, array in own.items()}
         converted = from_kraken(written if block.kind == "O" else block, wide)
         arrays |= {f"layers/{block.name}/{name}": array for name, array in converted.items()}
+        unused -= {start + name for name in to_kraken(block, converted)}
+    # Pretraining leaves layers beside the network, which kraken does not use to read either.
+    beside = tuple(json.loads(metadata.get("aux_layers") or "{}"))
+    if lost := sorted(name for name in unused if not name.startswith(beside)):
+        raise InputError(
+            f"{file} has weights that the network in its VGSL spec has no place for: {some(lost)}. "
+            "It may be from a newer kraken. Give a model of kraken 7.1 or earlier."
+        )
 
     entries = metadata["codec"]
     codec = Codec(json.loads(entries) if isinstance(entries, str) else entries)
