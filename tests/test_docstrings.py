@@ -2,6 +2,7 @@
 
 import doctest
 import inspect
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +45,11 @@ def docstrings(name):
         found = inspect.getattr_static(value, member)
         if inspect.isroutine(found) or isinstance(found, property):
             yield f"{name}.{member}", inspect.getdoc(getattr(value, member))
+
+
+def test_each_public_name_is_in_the_reference():
+    page = (Path(__file__).parents[1] / "docs/reference.md").read_text()
+    assert [name for name in PUBLIC if f"`{name.rpartition('.')[2]}`" not in page] == []
 
 
 @pytest.mark.parametrize("name", PUBLIC)

@@ -89,6 +89,8 @@ class RunWriter:
         # A killed run may have logged and kept epochs that its last snapshot does not have.
         self._history = folder.start_history(progress.history)
         with changing(folder.checkpoints):
+            # A resume tells by this folder that no checkpoint was lost, where there is none yet.
+            folder.snapshots.mkdir(parents=True, exist_ok=True)
             for epoch in _orbax.numbers_in(folder.kept_epochs):
                 if epoch > progress.epoch:
                     _orbax.remove(folder.kept_epochs / str(epoch))
