@@ -19,7 +19,6 @@ from jaxtrain._run._history import (
     as_metric,
     check_monitor,
     has_blown_up,
-    is_sound,
     loss_of,
     means,
     update_stopper,

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from jaxtrain._base import (
-    LOG,
     InputError,
     InputTypeError,
+    MissingFileError,
     OccupiedError,
     PathLike,
     check_count,
@@ -106,10 +106,17 @@ class Checkpoints:
         return self._read(tree, best=False)
 
     def best(self, tree: Any) -> Any:
-        """Like `latest`, for the checkpoint last saved with `best=True`, if there is one."""
+        """Like `latest`, for the checkpoint last saved with `best=True`, if there is one.
+
+        Raises:
+            FileNotFoundError: Nothing is saved in the folder.
+        """
         found = self._read(tree, best=True)
         if found is tree:
-            LOG.warning("%s has no checkpoint, so there is no best one.", self._series.parent)
+            raise MissingFileError(
+                f"{self._series.parent} has no checkpoint, so there is no best one. "
+                "Check the folder's name, or save one first."
+            )
         return found
 
     def close(self) -> None:

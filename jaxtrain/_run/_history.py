@@ -228,11 +228,6 @@ def loss_of(record: Record) -> float:
     return record["val_loss" if "val_loss" in record else "loss"]
 
 
-def is_sound(record: Record, first_loss: float) -> bool:
-    """Whether an evaluation is of a model that has surely not blown up since the first step."""
-    return abs(loss_of(record)) <= 10 * (1 + abs(first_loss))
-
-
 def has_blown_up(history: list[Record]) -> bool:
     """Whether the training loss ended far above its best, and so did any validation loss."""
 

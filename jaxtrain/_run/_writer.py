@@ -81,7 +81,6 @@ class RunWriter:
         self._info, self._progress = info, progress
         self._uploads = Uploads()
         self._saved = self._mark()
-        self.has_model = False
         self._opened, self._saved_at = time.monotonic(), -math.inf
         if not progress.step and not progress.history:
             folder.make_room(info["kind"])

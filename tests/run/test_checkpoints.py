@@ -134,7 +134,8 @@ def test_a_tree_may_be_changed_as_soon_as_it_is_saved(tmp_path):
 def test_with_nothing_saved_the_tree_comes_back_and_no_folder_is_made(tmp_path, caplog):
     with jt.Checkpoints(tmp_path / "new") as saved:
         assert saved.latest(BLANK) is BLANK and caplog.messages == []
-        assert saved.best(BLANK) is BLANK and "no best" in caplog.text
+        with pytest.raises(FileNotFoundError, match="no best"):
+            saved.best(BLANK)
     assert not (tmp_path / "new").exists()
 
 
