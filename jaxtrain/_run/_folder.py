@@ -239,7 +239,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
-        """Keep other trainers out. A run that finishes within this takes the replaced one's place."""
+        """Keep other trainers out. If the run finishes within this, the replaced one goes."""
         if self._is_claimed:
             yield
             return
