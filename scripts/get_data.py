@@ -11,6 +11,7 @@ import contextlib
 import hashlib
 import http.client
 import itertools
+import os
 import re
 import shutil
 import sys
@@ -32,6 +33,7 @@ HOST = "https://raw.githubusercontent.com"
 PARTS = ("train", "val", "test")
 SUITE = "series/suite"
 _TRIES, _AT_ONCE = 4, 8
+_MARK = ".made-by-get-data"  # It is in each working folder, and no other folder is ever removed.
 
 DataSet = dict[str, Any]
 
@@ -126,9 +128,18 @@ def download_missing(files: Mapping[str, str], folder: Path, host: str) -> None:
         pool.shutdown(cancel_futures=True)
 
 
+def claim(folder: Path) -> None:
+    """Make a working folder, or take up one that this script left. Refuse any other."""
+    if folder.exists() and any(folder.iterdir()) and not (folder / _MARK).exists():
+        raise DataError(f"{folder} is in the way, and this script did not make it. Move it away.")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _MARK).touch()
+
+
 def fetch(data_set: DataSet, folder: Path, host: str) -> None:
     """Fill `folder`, which appears only once it is whole and verified."""
     staging = folder.with_name(f"{folder.name}.partial")
+    claim(staging)
     download_missing(addresses(data_set), staging, host)
     for name, content in splits(data_set).items():
         (staging / name).write_bytes(content)
@@ -136,6 +147,7 @@ def fetch(data_set: DataSet, folder: Path, host: str) -> None:
         shutil.rmtree(staging)
         raise DataError(f"What {host} sent has the wrong checksum. Try again, or another --host.")
     staging.rename(folder)
+    (folder / _MARK).unlink()
 
 
 def rebuild(part: "Part", target: Path, host: str) -> None:
@@ -143,6 +155,7 @@ def rebuild(part: "Part", target: Path, host: str) -> None:
     # The work is done beside the suite, where nothing can take it for a task.
     staging = target.parent.with_suffix(".partial") / target.name
     downloads, built = staging / "downloads", staging / target.name
+    claim(staging)
     download_missing({address: address for address in part.addresses()}, downloads, host)
     try:
         part.build(downloads, built)
@@ -152,7 +165,8 @@ def rebuild(part: "Part", target: Path, host: str) -> None:
         raise
     except Exception as error:  # Each parser has errors of its own for a file that it can't read.
         rejected = staging.with_name(f"{staging.name}.rejected")
-        shutil.rmtree(rejected, ignore_errors=True)
+        claim(rejected)
+        shutil.rmtree(rejected)
         staging.rename(rejected)
         raise DataError(
             f"What {host} sent is not what was pinned ({str(error).strip()}). "
@@ -168,7 +182,7 @@ def rebuild(part: "Part", target: Path, host: str) -> None:
 def get_set(data_set: DataSet, name: str, *, root: Path, host: str) -> None:
     """Download a set, or verify it if it is there."""
     folder = root / name
-    if not folder.exists():
+    if not os.path.lexists(folder):
         print(f"Downloading {name}. {data_set['terms']}", file=sys.stderr)
         fetch(data_set, folder, host)
     elif digest(data_set, folder) != data_set["sha256"]:
@@ -181,7 +195,7 @@ def get_part(facts: DataSet, name: str, *, root: Path, host: str) -> None:
 
     target = root / name
     part = suite.part(facts, target.name)
-    if not target.exists():
+    if not os.path.lexists(target):
         print(f"Rebuilding {name}. {part.terms()}", file=sys.stderr)
         rebuild(part, target, host)
         return

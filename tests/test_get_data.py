@@ -231,6 +231,30 @@ def test_a_changed_part_of_the_suite_is_named_and_left_alone(
     assert capsys.readouterr().err.count("is incomplete or changed") == 1
 
 
+@pytest.mark.parametrize(
+    "folder",
+    ["ocr/set.partial", "series/suite.partial/daily", "series/suite.partial/daily.rejected"],
+)
+def test_a_users_folder_with_the_name_of_a_working_one_is_left_alone(
+    get_data, source, served, tmp_path, capsys, folder
+):
+    (source / NAMES[3]).write_text("other pixels")
+    (served / "days.txt").write_text("0\n" * 16)
+    own = tmp_path / "data" / folder
+    own.mkdir(parents=True)
+    (own / "train.txt").write_text("my own")
+    assert get_data("ocr/set", "series/suite/daily") == 1
+    assert contents(own) == {"train.txt": "my own"}
+    assert f"{own} is in the way" in capsys.readouterr().err
+
+
+def test_a_link_to_a_missing_file_is_not_replaced(get_data, served, tmp_path):
+    link = tmp_path / "data/series/suite/published.csv"
+    link.parent.mkdir(parents=True)
+    link.symlink_to(tmp_path / "unmounted/published.csv")
+    assert get_data("series/suite/other") == 1 and link.is_symlink()
+
+
 def test_python_alone_gets_the_other_sets_and_says_what_the_suite_lacks(flags, served):
     command = [sys.executable, "-ES", str(SCRIPTS / "get_data.py"), *flags]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
