@@ -1,32 +1,66 @@
 #!/usr/bin/env bash
-# Install jaxtrain into a new environment outside the checkout, as a user would, and run the demo.
-# It comes from a wheel built here or, with the argument `git`, from the last commit.
+# Install jaxtrain's wheel into a new environment outside the checkout, and run both jobs there.
+#
+#   check_install.sh [newest|lowest] [PYTEST ARGUMENTS]
+#
+# `newest` is a plain pip install on Python 3.13, and checks that a git URL gives the same.
+# `lowest` has exactly the lower bounds of pyproject.toml, on Python 3.12.
+# PYTHON names another interpreter. Any tests that are named then run against what was installed.
 set -euo pipefail
-cd "$(dirname "$0")/.."
-scripts/setup.sh
-root=$PWD
-python=$(cd "${VENV:-.venv}" && pwd)/bin/python
+root=$(cd "$(dirname "$0")/.." && pwd)
+versions=${1:-newest}
+case $versions in
+  newest) python=${PYTHON:-$("$root/scripts/find_python.sh" 3.13)} ;;
+  lowest) python=${PYTHON:-$("$root/scripts/find_python.sh" 3.12)} ;;
+  *) echo "Usage: $0 [newest|lowest] [PYTEST ARGUMENTS]" >&2; exit 2 ;;
+esac
+tests=("${@:2}")
+
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
+unset PYTHONPATH PYTHONDONTWRITEBYTECODE
+"$python" -m venv "$work/env"
+bin=$work/env/bin
 cd "$work"
+pip_install() { "$bin/pip" install --quiet --no-compile "$@"; }
+# uv takes a fraction of pip's time, so it does whatever is not the user's plain install.
+uv_install() {
+  [ -x "$bin/uv" ] || pip_install uv
+  "$bin/uv" pip install --quiet --python "$bin/python" --constraint pins.txt "$@"
+}
 
-if [ "${1:-wheel}" = git ]; then
-  package="git+file://$root"
+"$bin/pip" wheel --quiet --no-deps "$root"
+wheel=$(echo "$work"/jaxtrain-*.whl)
+listing=$("$bin/python" -m zipfile --list "$wheel")
+for file in jaxtrain/py.typed licenses/LICENSE; do
+  grep -q "$file" <<<"$listing" || { echo "The wheel lacks $file." >&2; exit 1; }
+done
+
+touch pins.txt
+if [ "$versions" = newest ]; then
+  pip_install "$wheel"
+  # A repository of its own has the checkout as it is now, with any uncommitted changes.
+  git init --quiet --bare repository
+  git --git-dir repository --work-tree "$root" add --all
+  git --git-dir repository --work-tree "$root" -c user.name=check -c user.email=check@localhost \
+    commit --quiet --no-verify --no-gpg-sign --message "The checkout"
+  pip_install --no-deps --target from-git "git+file://$work/repository"
+  installed=$(echo env/lib/python*/site-packages)
+  diff --recursive from-git/jaxtrain "$installed/jaxtrain"
+  diff from-git/jaxtrain-*/METADATA "$installed"/jaxtrain-*/METADATA
 else
-  "$python" -m pip wheel --quiet --no-deps "$root"
-  package=$(echo "$work"/jaxtrain-*.whl)
-  listing=$("$python" -m zipfile --list "$package")
-  for file in jaxtrain/py.typed licenses/LICENSE; do
-    grep -q "$file" <<<"$listing" || { echo "The wheel lacks $file." >&2; exit 1; }
-  done
+  "$bin/python" "$root/scripts/lowest_versions.py" >pins.txt
+  uv_install "$wheel"
 fi
 
-"$python" -m venv env
-env/bin/pip install --quiet --no-compile --constraint "$root/scripts/constraints.txt" "$package"
-unset PYTHONPATH
-export XDG_CACHE_HOME=$work
-env/bin/jaxtrain demo
+XDG_CACHE_HOME=$work "$bin/jaxtrain" demo
 # A plain install has no extras, so this must say how to get one.
 touch sales.xlsx
-message=$(env/bin/jaxtrain forecast predict runs/demo/forecast sales.xlsx 2>&1 || true)
+message=$(XDG_CACHE_HOME=$work "$bin/jaxtrain" forecast predict runs/demo/forecast sales.xlsx 2>&1 || true)
 grep "pip install openpyxl python-calamine" <<<"$message"
+
+if [ ${#tests[@]} -gt 0 ]; then
+  uv_install "$wheel[coreml,dask,excel,postgres]" hypothesis polars pytest
+  cd "$root"
+  "$bin/pytest" --quiet -p no:cacheprovider "${tests[@]}"
+fi
