@@ -18,6 +18,7 @@ from jaxtrain.forecast._totals import Errors, kinds_of, learn_errors
 
 _ABSURD = 10
 _FEWEST_WINDOWS = 16
+_MOST_STEPS = 1 << 19  # Whose quantiles are held at once, however long the horizon.
 
 
 def affordable_origins(
@@ -77,6 +78,10 @@ class HeldOut:
         self, predictor: Predictor, recipe: Recipe, panel: Panel, origins: Origins
     ) -> None:
         self._predictor, self._recipe = predictor, recipe
+        most = max(_MOST_STEPS // recipe.horizon, _FEWEST_WINDOWS)
+        if len(origins.series) > most:
+            kept = np.sort(np.random.default_rng(0).permutation(len(origins.series))[:most])
+            origins = Origins(origins.series[kept], origins.positions[kept])
         self._panel, self._origins = panel, origins
 
     @functools.cached_property

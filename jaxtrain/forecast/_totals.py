@@ -21,6 +21,7 @@ _INTERMITTENT = 0.3  # The share of zeros from which a series is.
 _PATHS_FOR_A_TOTAL = 2000
 _MOST_STEPS_TO_COMPARE = 64
 _WINDOWS_AT_ONCE, _STEPS_AT_ONCE = 1024, 64
+_SCORES_AT_ONCE = 1 << 16
 _HORIZONS_TO_TRUST = 3
 _SALES_TO_TRUST = 30
 
@@ -51,12 +52,16 @@ class Errors:
 
     def scores(self, rng: np.random.Generator, paths: int, horizon: int) -> np.ndarray:
         """Draw (paths, horizon) from a standard normal distribution, with these correlations."""
-        responses = _responses(horizon)
-        shocks = rng.standard_normal((paths, len(responses), horizon))
-        spectra = np.fft.rfft(shocks, 2 * horizon) * np.fft.rfft(responses, 2 * horizon)
-        each = np.fft.irfft(spectra)[..., :horizon] / np.sqrt(np.cumsum(responses**2, axis=1))
-        weights = np.sqrt(self.shares)
-        return weights[:-1] @ each + weights[-1] * rng.standard_normal((paths, 1))
+        responses, weights = _responses(horizon), np.sqrt(self.shares)
+        transfer = np.fft.rfft(responses, 2 * horizon)
+        sizes = np.sqrt(np.cumsum(responses**2, axis=1))
+        scores, at_once = np.empty((paths, horizon)), _SCORES_AT_ONCE // horizon + 1
+        for part in np.split(scores, range(at_once, paths, at_once)):
+            shocks = rng.standard_normal((len(part), len(responses), horizon))
+            each = np.fft.irfft(np.fft.rfft(shocks, 2 * horizon) * transfer)[..., :horizon]
+            part[:] = weights[:-1] @ (each / sizes)
+        scores += weights[-1] * rng.standard_normal((paths, 1))
+        return scores
 
     def paths(self, forecast: np.ndarray, rng: np.random.Generator, paths: int) -> np.ndarray:
         """Draw (paths, horizon) for one window."""
@@ -71,12 +76,11 @@ class Errors:
         """Return the quantiles of each sum of `total` steps, shape (windows, sums, levels)."""
         count, rng = forecasts.shape[1] // total, np.random.default_rng(seed)
         half = self.scores(rng, _PATHS_FOR_A_TOTAL // 2, count * total)
-        left, share = _on_grid(np.concatenate([half, -half]))
         found = np.empty((len(forecasts), count, 1 + len(levels)))
         for index, start in itertools.product(range(count), range(0, len(found), _WINDOWS_AT_ONCE)):
             steps = slice(index * total, (index + 1) * total)
             rows = slice(start, start + _WINDOWS_AT_ONCE)
-            sums = self.factor * _sums(forecasts[rows, steps], (left + share)[:, steps])
+            sums = self.factor * _sums(forecasts[rows, steps], half[:, steps])
             found[rows, index] = np.quantile(sums, [0.5, *levels], axis=1).T
         stretch = np.interp(np.log2(total), range(len(self.stretches)), self.stretches)
         median, quantiles = found[..., :1], found[..., 1:]
@@ -84,15 +88,16 @@ class Errors:
         return np.where(found.min(-1, keepdims=True) >= 0, np.maximum(stretched, 0), stretched)
 
 
-def _sums(forecasts: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """Return each path's sum, shape (windows, paths), from its places on the grid (paths, steps).
+def _sums(forecasts: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Return the sums along the paths of `scores` (paths, steps), and along their mirror images.
 
     All windows share those, so a sum is a product with each grid point's part in it.
     """
-    sums = np.zeros((len(forecasts), len(places)))
-    for start in range(0, places.shape[1], _STEPS_AT_ONCE):
+    sums, points = np.zeros((len(forecasts), 2 * len(scores))), np.arange(len(GRID))
+    for start in range(0, scores.shape[1], _STEPS_AT_ONCE):
         steps = slice(start, start + _STEPS_AT_ONCE)
-        parts = np.maximum(1 - np.abs(places[:, steps, None] - np.arange(len(GRID))), 0)
+        places = np.interp(np.concatenate([scores[:, steps], -scores[:, steps]]), _SCORES, points)
+        parts = np.maximum(1 - np.abs(places[..., None] - points), 0)
         sums += np.tensordot(forecasts[:, steps], parts, axes=([1, 2], [1, 2]))
     return sums
 
