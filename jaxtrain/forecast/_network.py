@@ -1,5 +1,7 @@
 """A zoo network with what surrounds it: window scaling, embeddings and the head."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -49,6 +51,35 @@ class Forecasting(nnx.Module):
 
     def loss(self, batch: Batch) -> Loss:
         """The head's loss at each step that has a value."""
+        values, observed = self._on_windows(Forecasting._losses, batch)
+        return Loss(values, weights=observed)
+
+    def parameters(self, batch: Batch) -> jax.Array:
+        """Return the head's parameters, shape (rows, horizon, parameters)."""
+        return self._on_windows(Forecasting._parameters, batch)
+
+    def sample(self, batch: Batch, seeds: jax.Array, paths: int) -> jax.Array:
+        """Draw (rows, paths, horizon). A row's draws depend on its own two `seeds` alone."""
+        return self._on_windows(functools.partial(Forecasting._sample, paths=paths), batch, seeds)
+
+    def _on_windows(self, method: Callable, *rows: Any) -> Any:
+        """Call a method on a batch, but outside training show the network one window at a time.
+
+        A network may mix the rows of a batch, and a later window's history is an earlier one's
+        future. Those of the zoo never do, so they are spared the longer compilation.
+        """
+        is_built_in = type(self.net).__module__.startswith("jaxtrain.")
+        if is_built_in or not self.deterministic:
+            return method(self, *rows)
+
+        def alone(*row: Any) -> Any:
+            # Flax lets only a copy change its state within vmap, as a random layer does.
+            result = method(nnx.clone(self), *jax.tree.map(lambda x: x[None], row))
+            return jax.tree.map(lambda x: x[0], result)
+
+        return jax.vmap(alone)(*rows)
+
+    def _losses(self, batch: Batch) -> tuple[jax.Array, jax.Array]:
         window, scaling = self._window(batch)
         if self.is_autoregressive:
             result = self.net(window, scaling.apply(batch.future).astype(window.target.dtype))
@@ -61,18 +92,16 @@ class Forecasting(nnx.Module):
         y = jnp.concatenate([batch.history, batch.future], axis=1)[:, -output.outputs.shape[1] :]
         observed = ~jnp.isnan(y)
         values = self.head.loss(output, jnp.where(observed, y, scaling.loc), batch.std[:, None])
-        return Loss(values, weights=observed)
+        return values, observed
 
-    def parameters(self, batch: Batch) -> jax.Array:
-        """Return the head's parameters, shape (rows, horizon, parameters)."""
+    def _parameters(self, batch: Batch) -> jax.Array:
         window, scaling = self._window(batch)
         return self.head.parameters(self._output(self.net(window), scaling, batch))
 
-    def sample(self, batch: Batch, seeds: jax.Array, paths: int) -> jax.Array:
-        """Draw (rows, paths, horizon). A row's draws depend on its own two `seeds` alone."""
+    def _sample(self, batch: Batch, seeds: jax.Array, paths: int) -> jax.Array:
         keys = jax.random.wrap_key_data(seeds, impl="threefry2x32")
         if not self.is_autoregressive:
-            parameters = jnp.repeat(self.parameters(batch)[:, None], paths, axis=1)
+            parameters = jnp.repeat(self._parameters(batch)[:, None], paths, axis=1)
             return jax.vmap(self.head.draw)(parameters, keys)
         window, scaling = self._window(batch)
 
