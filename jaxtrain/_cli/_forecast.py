@@ -6,7 +6,7 @@ import click
 
 import jaxtrain.forecast as library
 from jaxtrain._base import check_limit, is_leader
-from jaxtrain._cli._flags import option_flags, training_flags
+from jaxtrain._cli._flags import given_flags, option_flags, training_flags
 from jaxtrain._cli._output import (
     check_outputs,
     file_flag,
@@ -81,14 +81,6 @@ def _set_up_cpu(options: dict[str, Any], threads: int | None, resuming: str | No
     )
 
 
-def _as_given(options: dict[str, Any]) -> dict[str, Any]:
-    """With --load, the defaults are the run's settings, and not those of the flags."""
-    source = click.get_current_context().get_parameter_source
-    if options["load"] is None:
-        return options
-    return {x: y for x, y in options.items() if source(x) is not click.core.ParameterSource.DEFAULT}
-
-
 def _load(run: str) -> library.Forecaster:
     """Each device would need its own copy of a pretrained network, so that gets threads instead."""
     set_up_cpu() if has_pretrained(run) else set_up_cpu_to_predict()
@@ -108,7 +100,9 @@ def forecast() -> None:
 def train(data: str, out: str, threads: int | None, as_json: bool, **options: Any) -> None:
     """Train a forecaster on the series in DATA."""
     _set_up_cpu(options, threads, out if options["resume"] else None)
-    print_summary(run_summary(library.train(data, workdir=out, **_as_given(options)).run), as_json)
+    print_summary(
+        run_summary(library.train(data, workdir=out, **given_flags(options)).run), as_json
+    )
 
 
 @forecast.command()
@@ -164,6 +158,7 @@ def predict(
 @click.argument("actuals")
 @_future
 @_total
+@click.option("--allow-learnt", is_flag=True, help="Score even steps that the run has learnt from.")
 @_per_series
 @_plot
 @_series
@@ -174,6 +169,7 @@ def test(
     data: str,
     actuals: str,
     total: int | None,
+    allow_learnt: bool,
     per_series: str | None,
     plot: str | None,
     series: tuple[str, ...],
@@ -183,7 +179,7 @@ def test(
     """Forecast from DATA, and score that against ACTUALS, beside seasonal naive."""
     check_outputs([per_series, plot], files_of(data, actuals, inputs["future"]), run)
     forecaster = _load(run)
-    scores = forecaster.test(data, actuals, total=total, **inputs)
+    scores = forecaster.test(data, actuals, total=total, allow_learnt=allow_learnt, **inputs)
     print_json(scores) if as_json else click.echo(scores)
     if per_series:
         write_table(scores.per_series, per_series)
@@ -226,7 +222,7 @@ def backtest(
     first = f"{options['workdir']}/window-1" if resuming else None
     _set_up_cpu(options, threads, first)
     frame, score = library.scorable_backtest(
-        data, quantiles={*quantiles, *SCORED_LEVELS}, mean=True, **_as_given(options)
+        data, quantiles={*quantiles, *SCORED_LEVELS}, mean=True, **given_flags(options)
     )
     if not is_leader():
         return

@@ -5,6 +5,7 @@ import gzip
 import json
 import zlib
 from collections.abc import Mapping
+from typing import Any
 
 from jaxtrain._base import InputError
 from jaxtrain._run._folder import LEARNT, RunFolder
@@ -19,17 +20,31 @@ class Learnt:
         series: The last time that was learnt of each series, by its id.
         lines: Digests of the text lines.
         is_complete: False if the model, or one that it started from, kept no such record.
+        stretches: For series that no id and date identify: by a digest of some consecutive
+            values, how many steps were learnt from the last of them on.
+        before_validation: The part that the best epoch was trained on, if that is not all.
     """
 
     series: Mapping[str, int] = dataclasses.field(default_factory=dict)
     lines: frozenset[str] = frozenset()
     is_complete: bool = True
+    stretches: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    before_validation: "Learnt | None" = None
+
+    @property
+    def trained(self) -> "Learnt":
+        """What the best epoch was trained on, without the data that only chose it."""
+        return self.before_validation or self
 
     def __or__(self, other: "Learnt") -> "Learnt":
-        series = dict(self.series)
-        for name, time in other.series.items():
-            series[name] = max(time, series.get(name, time))
-        return Learnt(series, self.lines | other.lines, self.is_complete and other.is_complete)
+        has_parts = self.before_validation or other.before_validation
+        return Learnt(
+            series=_latest(self.series, other.series),
+            lines=self.lines | other.lines,
+            is_complete=self.is_complete and other.is_complete,
+            stretches=_latest(self.stretches, other.stretches),
+            before_validation=self.trained | other.trained if has_parts else None,
+        )
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Learnt":
@@ -38,12 +53,27 @@ class Learnt:
         if not exists(path):
             return cls(is_complete=False)
         try:
-            fields = json.loads(gzip.decompress(read_file(path)))
-            return cls(fields["series"], frozenset(fields["lines"]), fields["is_complete"])
+            return cls.from_data(json.loads(gzip.decompress(read_file(path))))
         except (ValueError, KeyError, TypeError, EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise InputError(f"{path} is damaged ({error}). Restore it from a copy.") from error
 
     def record_in(self, folder: RunFolder) -> None:
         """Have this written as the run in `folder` starts, before it has learnt anything."""
-        fields = vars(self) | {"series": dict(self.series), "lines": sorted(self.lines)}
-        folder.include(LEARNT, gzip.compress(json.dumps(fields).encode(), 1, mtime=0))
+        text = json.dumps(self.as_data())
+        folder.include(LEARNT, gzip.compress(text.encode(), 1, mtime=0))
+
+    def as_data(self) -> dict[str, Any]:
+        part = self.before_validation and self.before_validation.as_data()
+        return vars(self) | {"lines": sorted(self.lines), "before_validation": part}
+
+    @classmethod
+    def from_data(cls, fields: dict[str, Any]) -> "Learnt":
+        part = fields["before_validation"] and cls.from_data(fields["before_validation"])
+        return cls(**fields | {"lines": frozenset(fields["lines"]), "before_validation": part})
+
+
+def _latest(first: Mapping[str, int], second: Mapping[str, int]) -> dict[str, int]:
+    joined = dict(first)
+    for name, time in second.items():
+        joined[name] = max(time, joined.get(name, time))
+    return joined

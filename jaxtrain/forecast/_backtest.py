@@ -8,9 +8,11 @@ import pandas as pd
 
 from jaxtrain._base import PathLike, note
 from jaxtrain._run import run_path
-from jaxtrain.forecast import _cutoffs
+from jaxtrain.forecast import _cutoffs, _saved
+from jaxtrain.forecast._learnt import unlearnt
 from jaxtrain.forecast._metrics import DECILES
 from jaxtrain.forecast._outlook import Request
+from jaxtrain.forecast._panel import Origins, Panel
 from jaxtrain.forecast._scores import Scores
 from jaxtrain.forecast._scoring import score_on
 from jaxtrain.forecast._train import check_options, read_for_training, train_on
@@ -32,8 +34,8 @@ def backtest(
 ) -> pd.DataFrame:
     """Train on the data up to a cutoff, forecast, move the cutoff on, and repeat.
 
-    No forecast depends on a target or a past covariate after its cutoff, unless `load` names a
-    run that has seen one.
+    No forecast depends on a target or a past covariate after its cutoff. So with `load`, windows
+    whose steps that run has learnt from are left out, unless `allow_learnt=True`.
 
     Args:
         data: As for `train`.
@@ -86,16 +88,30 @@ def scorable_backtest(
     request = Request.of(quantiles, mean, total, horizon := chosen.horizon)
     panel = read_for_training(data, chosen, root and root / "window-1")
     lengths = _cutoffs.rolling_lengths(panel, horizon, windows, step, cutoffs)
-    _cutoffs.warn_of_absent(panel, _cutoffs.origins_of(panel, lengths).series)
+    every = _cutoffs.origins_of(panel, lengths)
+    _cutoffs.warn_of_absent(panel, every.series)
+    learnt = np.zeros(len(panel), int)
+    if chosen.load is not None and not chosen.allow_learnt:
+        learnt = _saved.load(chosen.load, devices=chosen.devices)._learnt_lengths(panel, every)
+        unlearnt(panel, every, learnt)  # It warns of what is left out below, or raises.
+        while not len(_windows_after(learnt, panel, lengths[:1]).series):
+            lengths = lengths[1:]
     frames, series = [], []
-    for number, group in enumerate(np.split(lengths, windows if retrain else 1), start=1):
-        note(f"Window {number} of {windows}.", chosen.progress and retrain)
-        origins = _cutoffs.origins_of(panel, group)
+    for number, group in enumerate(np.split(lengths, len(lengths) if retrain else 1), start=1):
+        note(f"Window {number} of {len(lengths)}.", chosen.progress and retrain)
+        origins = _windows_after(learnt, panel, group)
         if not len(origins.series):
             continue
         forecaster = train_on(panel.head(group[0]), chosen, root and root / f"window-{number}")
-        frames.append(forecaster._rolling(panel, origins, request))
+        frames.append(forecaster._rolling(panel, origins, request, allow_learnt=True))
         series.append(np.repeat(origins.series, horizon // request.total))
     order = np.argsort(np.concatenate(series), kind="stable")
     frame = pd.concat(frames).iloc[order].reset_index(drop=True)
     return frame, lambda: score_on(frame, panel, forecaster.season, request.total)
+
+
+def _windows_after(learnt: np.ndarray, panel: Panel, lengths: np.ndarray) -> Origins:
+    """Return the windows at these cutoffs that start after each series' `learnt` points."""
+    series, positions = _cutoffs.origins_of(panel, lengths)
+    kept = positions >= learnt[series]
+    return Origins(series[kept], positions[kept])

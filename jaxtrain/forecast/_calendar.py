@@ -29,10 +29,6 @@ def useful_cycles(panel: Panel, *, fine: bool = False) -> list[str]:
     return [*cycles, *_PARTS_OF_A_YEAR] if fine and "year" in cycles else cycles
 
 
-def has_harmonics(cycles: Sequence[str]) -> bool:
-    return any(name in _PARTS_OF_A_YEAR for name in cycles)
-
-
 def count_features(cycles: Sequence[str]) -> int:
     return sum(_CYCLES.get(name, _CYCLES["year"])[1] for name in cycles)
 

@@ -7,11 +7,10 @@ from flax import nnx
 
 from jaxtrain._base import warning_once
 from jaxtrain._model import Model
-from jaxtrain._run import Run
+from jaxtrain._run import Learnt, Run
 from jaxtrain.forecast._forecaster import Forecaster
 from jaxtrain.forecast._panel import Origins, Panel
 from jaxtrain.forecast._predictor import PATHS
-from jaxtrain.forecast._recipe import Recipe
 from jaxtrain.forecast._weights import BAND, mixed
 
 
@@ -35,7 +34,7 @@ class Combination(Forecaster):
         self.members, self.weights, self.run = list(members), list(weights), run
         self.model = Model("forecaster", nnx.List([each.model.module for each in members]))
         self._recipe = members[0]._recipe  # For what they share, such as how the data is read.
-        self._errors = {}
+        self._errors, self._learnt = {}, Learnt()
 
     @property
     def context(self) -> int:
@@ -70,8 +69,8 @@ class Combination(Forecaster):
             total[lowest >= 0] = np.maximum(total[lowest >= 0], 0)
         return total
 
-    def _recipes(self) -> list[Recipe]:
-        return [each._recipe for each in self.members]
+    def _networks(self) -> list[Forecaster]:
+        return self.members
 
     def _has_own_paths(self) -> bool:
         return False

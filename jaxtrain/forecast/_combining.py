@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from jaxtrain._base import LOG, DivergedError, InputError, note, plain
 from jaxtrain._parallel import from_all_hosts, on_leader
-from jaxtrain._run import FORMAT_KEY, RunFolder, recording_run
+from jaxtrain._run import Learnt, RunFolder, recording_run
 from jaxtrain.forecast import _saved
 from jaxtrain.forecast._combination import Combination
 from jaxtrain.forecast._fine_tuning import FROM_SCRATCH
@@ -21,12 +22,12 @@ from jaxtrain.forecast._held_out import (
     loss_units,
 )
 from jaxtrain.forecast._input._options import COVARIATE_ROLES
-from jaxtrain.forecast._job import Job
+from jaxtrain.forecast._job import Job, lengths_to_train_on
+from jaxtrain.forecast._learnt import learnt_from
 from jaxtrain.forecast._metrics import DECILES
 from jaxtrain.forecast._options import ForecastOptions
 from jaxtrain.forecast._outliers import without_wild_values
 from jaxtrain.forecast._panel import Origins, Panel
-from jaxtrain.forecast._sources import training_lengths
 from jaxtrain.forecast._totals import GRID, Errors, after_refit
 from jaxtrain.forecast._weights import mixed, weigh
 from jaxtrain.zoo import (
@@ -79,10 +80,18 @@ def combine(
     train: Callable[[Panel, Job, RunFolder | None], Forecaster],
 ) -> Combination:
     each = [job.options for job in jobs]
-    validation = _Validation(panel, options)
-    task = {"members": [identify_network(own.model) for own in each], FORMAT_KEY: 3}
+    learnt = functools.reduce(operator.or_, [job.learnt for job in jobs])
+    validation = _Validation(panel, options, learnt)
+    learnt |= learnt_from(panel, validation.lengths)
+    if folder is not None:
+        learnt.record_in(folder)
+    task = {
+        "members": [identify_network(own.model) for own in each],
+        "options": options.as_recorded(),
+    }
     config = plain({"stopper": None, "task": task})
     ways = {"resume": options.resume, "overwrite": options.overwrite}
+    resume = folder is not None and (options.resume or True)
     networks, members = [find_network(own.model) for own in each], {}
     with recording_run(folder, _saved.KIND, config, **ways) as finish:
         # Pretrained members go first: they may be missing, and their cost limits the windows.
@@ -91,7 +100,7 @@ def combine(
         ):
             unread: Any = {role: {} for role in _roles_unread_by(networks[index])}
             job = jobs[index]._replace(
-                options=dataclasses.replace(each[index], resume=folder is not None),
+                options=dataclasses.replace(each[index], resume=resume),
                 validated=functools.partial(validation.forecast, index),
             )
             try:
@@ -115,7 +124,7 @@ def combine(
             errors={kind: vars(own) for kind, own in errors.items()},
         )
     combination = Combination(list(members.values()), weights, run)
-    combination._errors = errors
+    combination._errors, combination._learnt = errors, learnt
     note(f"The validation steps give {combination}.", options.progress)
     return combination
 
@@ -123,11 +132,11 @@ def combine(
 class _Validation:
     """The members' forecasts of the same windows."""
 
-    def __init__(self, panel: Panel, options: ForecastOptions) -> None:
+    def __init__(self, panel: Panel, options: ForecastOptions, learnt: Learnt) -> None:
         self._panel, self._options = panel, options
         self._season = options.season or panel.clock.season
         self._clean = without_wild_values(panel, self._season, warn=False)
-        self._lengths = training_lengths(self._clean, options.horizon, options.validation)
+        self.lengths = lengths_to_train_on(self._clean, options, learnt, panel)
         self._origins: Origins | None = None
         self._forecasts: dict[int, np.ndarray] = {}
 
@@ -135,7 +144,7 @@ class _Validation:
         if self._origins is None:
             most = self._options.validation_windows
             self._origins = affordable_origins(
-                self._clean, self._lengths, member._recipe, _STEPS_TO_WEIGH_ON, most
+                self._clean, self.lengths, member._recipe, _STEPS_TO_WEIGH_ON, most
             )
         count = len(self._origins.series)
         note(f"Forecasting {count:,} validation windows.", self._options.progress)

@@ -48,6 +48,19 @@ def origins_of(panel: Panel, lengths: np.ndarray) -> Origins:
     return Origins(series[kept], origins.positions[kept])
 
 
+def history_before(panel: Panel, origins: Origins) -> Panel:
+    """Return what may be learnt from for all of these windows: the series before their first.
+
+    In a dated backtest that is the earliest cutoff, also for a series that starts later.
+    """
+    lengths = panel.first_origins(origins)
+    if panel.clock.dated and len(np.unique(origins.series)) < len(origins.series):
+        earliest = panel.clock.ticks(origins.series, origins.positions - 1).min()
+        seen = panel.clock.locate(np.arange(len(panel)), np.full(len(panel), earliest)) + 1
+        lengths = np.clip(seen, 0, lengths)
+    return panel.head(lengths)
+
+
 def warn_of_absent(panel: Panel, series: np.ndarray) -> None:
     """Say which series have no window. Raises if that is all of them."""
     if not len(series):

@@ -13,13 +13,14 @@ from jaxtrain.forecast import _saved, _updating
 from jaxtrain.forecast._encoding import learn_encodings
 from jaxtrain.forecast._forecaster import Forecaster
 from jaxtrain.forecast._held_out import HeldOut, affordable_origins
-from jaxtrain.forecast._job import Job
+from jaxtrain.forecast._job import Job, lengths_to_train_on
+from jaxtrain.forecast._learnt import learnt_from
 from jaxtrain.forecast._network import objective
 from jaxtrain.forecast._options import ForecastOptions
 from jaxtrain.forecast._panel import Panel
 from jaxtrain.forecast._preparing import for_training
 from jaxtrain.forecast._recipe import Recipe
-from jaxtrain.forecast._sources import Windows, batches_of, training_lengths
+from jaxtrain.forecast._sources import Windows, batches_of
 from jaxtrain.zoo import Pinned, find_network, identify_network, trait
 
 _DEFAULTS = {"patience": 3, "steps_per_epoch": 20, "ema": 0}
@@ -46,16 +47,31 @@ def check_pretrained(options: ForecastOptions) -> None:
             )
 
 
-def take_up(panel: Panel, job: Job, folder: RunFolder | None) -> Forecaster:
+def take_up(raw: Panel, job: Job, folder: RunFolder | None) -> Forecaster:
     options, network = job.options, find_network(job.options.model)
     pinned = network.pin(**options.model_options)
-    panel = for_training(panel, options)
-    recipe = _recipe(panel, options, pinned)
+    panel = for_training(raw, options)
+    if job.resumed:
+        earlier = Recipe.from_config(job.resumed["task"])
+        recipe = _recipe(
+            panel, options.with_defaults(context=earlier.context, season=earlier.season), pinned
+        )
+        recipe = dataclasses.replace(
+            recipe, network=earlier.network, schema=earlier.schema | panel.schema
+        )
+    else:
+        recipe = _recipe(panel, options, pinned)
     if job.start:
         recipe = dataclasses.replace(
             recipe, schema=_updating.updated_recipe(job.start, panel).schema
         )
+    lengths = np.zeros(len(panel), int)
+    if options.epochs is not None:
+        lengths = lengths_to_train_on(panel, options, job.learnt, raw)
     forecaster = Forecaster(recipe, network, options.seed, options.devices)
+    forecaster._learnt = job.learnt | learnt_from(raw, lengths)
+    if folder is not None:
+        forecaster._learnt.record_in(folder)
     if job.start and options.epochs:
         _updating.copy_parameters(job.start, forecaster.model)
     if options.epochs is None:
@@ -64,12 +80,12 @@ def take_up(panel: Panel, job: Job, folder: RunFolder | None) -> Forecaster:
                 "%s is used as it is. To fine-tune it, give --epochs.", recipe.network["model"]
             )
         note(f"Using {forecaster} as it is.", options.progress)
-        config = plain({"stopper": None, "task": recipe.as_config()})
+        config = plain({"stopper": None, "task": recipe.as_config(options)})
         ways = {"resume": options.resume, "overwrite": options.overwrite}
         with recording_run(folder, _saved.KIND, config, **ways) as finish:
             run = finish()
     else:
-        run = _fine_tune(forecaster, panel, job, pinned, folder)
+        run = _fine_tune(forecaster, panel, lengths, job, pinned, folder)
     forecaster._set_runs(run)
     if folder is not None:
         on_leader(lambda: _saved.finish(folder, "", [None], refits=False))
@@ -105,14 +121,18 @@ def _recipe(panel: Panel, options: ForecastOptions, pinned: Pinned) -> Recipe:
 
 
 def _fine_tune(
-    forecaster: Forecaster, panel: Panel, job: Job, pinned: Pinned, folder: RunFolder | None
+    forecaster: Forecaster,
+    panel: Panel,
+    lengths: np.ndarray,
+    job: Job,
+    pinned: Pinned,
+    folder: RunFolder | None,
 ) -> Run:
     """Train on short windows, and validate by forecasting just as `predict` will."""
-    recipe, options = forecaster._recipe, job.options
-    lengths = training_lengths(panel, options.horizon, options.validation)
+    recipe, options = forecaster._recipe, job.options_so_far()
     most = recipe.context if recipe.context < pinned.context else _LONGEST_TRAINING_HISTORY
     history = min(
-        most if job.start else options.context or most, recipe.context, int(lengths.max())
+        most if job.is_update else options.context or most, recipe.context, int(lengths.max())
     )
     shorter = dataclasses.replace(
         recipe, context=history, horizon=min(recipe.horizon, pinned.reach)
@@ -145,7 +165,7 @@ def _fine_tune(
         evaluate_first=True,
         on_epoch=job.on_epoch,
         workdir=folder,
-        config=recipe.as_config() | {"validation_windows": len(origins.series)},
+        config=recipe.as_config(job.options) | {"validation_windows": len(origins.series)},
         kind=_saved.KIND,
         **options.fit_keywords(),
     )

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import math
 from typing import Any
 
 import numpy as np
@@ -17,15 +16,16 @@ from jaxtrain.forecast import _saved, _updating
 from jaxtrain.forecast._footprint import check_training_fits
 from jaxtrain.forecast._forecaster import Forecaster
 from jaxtrain.forecast._held_out import HeldOut
-from jaxtrain.forecast._job import Job
+from jaxtrain.forecast._job import Job, lengths_to_train_on
+from jaxtrain.forecast._learnt import learnt_from
 from jaxtrain.forecast._network import objective
 from jaxtrain.forecast._options import ForecastOptions
 from jaxtrain.forecast._panel import Panel
 from jaxtrain.forecast._preparing import for_training
-from jaxtrain.forecast._recipe import FIRST_BLEND, make_recipe
-from jaxtrain.forecast._sources import VALIDATION_WINDOWS, Windows, batches_of, training_lengths
+from jaxtrain.forecast._recipe import Recipe, make_recipe
+from jaxtrain.forecast._sources import VALIDATION_WINDOWS, Windows, batches_of
 from jaxtrain.forecast._totals import Errors, after_refit
-from jaxtrain.zoo import ForecastNet, find_network, trait
+from jaxtrain.zoo import find_network, trait
 
 _DEFAULTS = {
     "epochs": 30,
@@ -50,17 +50,9 @@ def usual_options(options: ForecastOptions) -> dict[str, Any]:
 
 
 def train_network(panel: Panel, job: Job, folder: RunFolder | None) -> Forecaster:
-    options = job.options
-    if (
-        folder
-        and options.resume
-        and options.model == "blend"
-        and on_leader(lambda: _saved.has_first_blend(folder))
-    ):
-        options = dataclasses.replace(options, model=FIRST_BLEND)
-    options = options.with_defaults_for_devices(usual_options(options), folder)
+    options = job.options_so_far().with_defaults_for_devices(usual_options(job.options), folder)
     with short_run() if _is_short(panel, options) else contextlib.nullcontext():
-        return _train(panel, job._replace(options=options), folder)
+        return _train(panel, job, options, folder)
 
 
 def _is_short(panel: Panel, options: ForecastOptions) -> bool:
@@ -68,32 +60,35 @@ def _is_short(panel: Panel, options: ForecastOptions) -> bool:
     assert options.epochs is not None and options.batch_size is not None
     in_an_epoch = options.batch_size * (options.steps_per_epoch or 2)
     windows = options.epochs * options.ensemble * max(len(panel.values), in_an_epoch)
-    is_usual = options.model in ("blend", FIRST_BLEND) and not options.model_options
+    is_usual = options.model == "blend" and options.model_options.keys() <= {"robust"}
     longest = int(panel.lengths.max()) + options.horizon
     return is_usual and windows * longest < _SHORT_RUN
 
 
-def _train(raw: Panel, job: Job, folder: RunFolder | None) -> Forecaster:
-    options, start, weights = job.options, job.start, job.weights
+def _train(raw: Panel, job: Job, options: ForecastOptions, folder: RunFolder | None) -> Forecaster:
+    start, weights = job.start, job.weights
     panel = for_training(raw, options)
-    lengths = training_lengths(panel, options.horizon, options.validation)
-    recipe = _updating.updated_recipe(start, panel) if start else make_recipe(panel, options)
+    lengths = lengths_to_train_on(panel, options, job.learnt, raw)
+    recipe = _recipe_of(job, panel)
     network = find_network(options.model)
     check_training_fits(panel, recipe, options, network)
     windows = Windows(panel, recipe, lengths)
     assert options.batch_size is not None and options.validation_windows is not None
     training = windows.training()
-    earlier = _resumed_config(options, folder)
-    validation = windows.validation(options.validation_windows, limit=_limit(options, earlier))
+    limit = _MOST_VALIDATION_WINDOWS * max(options.validation_windows, VALIDATION_WINDOWS)
+    if job.resumed:
+        limit = max(limit, job.resumed["valid"]["windows"])
+    validation = windows.validation(options.validation_windows, limit=limit)
     steps = min(len(training.origins) // options.batch_size, _MOST_STEPS_PER_EPOCH)
-    fewest = trait(network, "fewest_steps")
-    if earlier.get("train", {}).get("steps") == max(steps, ForecastNet.fewest_steps):
-        fewest = ForecastNet.fewest_steps  # A run that began with those keeps them.
-    options = options.with_defaults(steps_per_epoch=max(steps, fewest))
+    options = options.with_defaults(steps_per_epoch=max(steps, trait(network, "fewest_steps")))
     options = options.with_defaults(warmup=options.steps_per_epoch)
 
     forecaster = Forecaster(recipe, network, options.seed, options.devices, options.ensemble)
+    forecaster._learnt = job.learnt | learnt_from(raw, lengths)
+    if folder is not None:
+        forecaster._learnt.record_in(folder)
     if start:
+        _warn_of_unknown_training(start, len(training.origins), options)
         _updating.copy_parameters(start, forecaster.model)
     if isinstance(forecaster.model, EnsembleModel):
         forecaster.model.learning_rates = options.member_lr or None
@@ -114,10 +109,10 @@ def _train(raw: Panel, job: Job, folder: RunFolder | None) -> Forecaster:
         batches_of(training, options, weights),
         validation.in_order(),
         evaluate=None if options.monitor.endswith("loss") else held_out.metrics,
-        evaluate_first=start is not None,
+        evaluate_first=job.is_update,
         on_epoch=job.on_epoch,
         workdir=folder,
-        config=recipe.as_config(),
+        config=recipe.as_config(job.options),
         kind=_saved.KIND,
         **options.fit_keywords(),
     )
@@ -151,7 +146,7 @@ def _train(raw: Panel, job: Job, folder: RunFolder | None) -> Forecaster:
     if refits:
         batches = batches_of(windows.training(whole=True), options, weights)
         with contextlib.suppress(DivergedError):
-            refit = _refit(forecaster, batches, options, folder, start)
+            refit = _refit(forecaster, batches, options, folder, job.is_update)
             if not _has_diverged(forecaster, refit, held_out):
                 forecaster._set_runs(run, refit)
                 measure = functools.partial(_errors_of, forecaster, raw, lengths)
@@ -183,16 +178,24 @@ def _calibrated(held_out: HeldOut, models: list[Any], may_fall_back: bool) -> li
     return calibrations
 
 
-def _resumed_config(options: ForecastOptions, folder: RunFolder | None) -> dict[str, Any]:
-    if not options.resume or folder is None:
-        return {}
-    return on_leader(lambda: folder.read_info()["config"] if folder.holds_run() else {})
+def _recipe_of(job: Job, panel: Panel) -> Recipe:
+    if job.resumed:
+        recipe = Recipe.from_config(job.resumed["task"])
+        return dataclasses.replace(recipe, schema=recipe.schema | panel.schema)
+    if job.start:
+        return _updating.updated_recipe(job.start, panel)
+    return make_recipe(panel, job.options)
 
 
-def _limit(options: ForecastOptions, earlier: dict[str, Any]) -> float:
-    """Return the most validation windows. A run that is resumed keeps as many as it had."""
-    limit = _MOST_VALIDATION_WINDOWS * max(options.validation_windows or 0, VALIDATION_WINDOWS)
-    return math.inf if earlier.get("valid", {}).get("windows", 0) > limit else limit
+def _warn_of_unknown_training(start: Forecaster, windows: int, options: ForecastOptions) -> None:
+    """With as much data as the run had, or more, validation comes after what it was trained on."""
+    has_less_data = windows < start.run.config["train"]["windows"]
+    if has_less_data and not start._learnt.is_complete and not options.allow_learnt:
+        _LOG.warning(
+            "%s has no record of its training data, and had more of it than this update. If it "
+            "was trained on the steps that validate the update, val_loss and the bands flatter it.",
+            options.load,
+        )
 
 
 def _has_diverged(forecaster: Forecaster, run: Run, held_out: HeldOut) -> bool:
@@ -208,17 +211,27 @@ def _has_diverged(forecaster: Forecaster, run: Run, held_out: HeldOut) -> bool:
     return all(map(has_diverged, run.members or [run], forecaster._predictor.models))
 
 
+def _fewest_refit_epochs(recipe: Recipe, folder: RunFolder | None) -> int:
+    """Return what an update noted as it began, or else what its refit has recorded."""
+
+    def recorded(refit: RunFolder) -> int:
+        return refit.read_info()["config"]["epochs"] if refit.has_progress() else 1
+
+    if "refit_epochs" in recipe.schema or folder is None:
+        return recipe.schema.get("refit_epochs", 1)
+    return on_leader(lambda: recorded(folder.refit))
+
+
 def _refit(
     forecaster: Forecaster,
     batches: Any,
     options: ForecastOptions,
     folder: RunFolder | None,
-    start: Forecaster | None,
+    is_update: bool,
 ) -> Run:
     """Go on from the best epoch, now with the validation steps, which are the most recent."""
     runs = forecaster.run.members or [forecaster.run]
-    # An update is soon at its best, but has as much to learn from those steps as its start had.
-    fewest = start.refit_run.config["epochs"] if start and start.refit_run else 1
+    fewest = _fewest_refit_epochs(forecaster._recipe, folder) if is_update else 1
     lengths = [max(round(_REFIT_SHARE * (run.best_epoch or 1)), fewest) for run in runs]
     epochs, rates = max(lengths), tuple(_REFIT_RATE * rate for rate in options.member_lr)
     if isinstance(forecaster.model, EnsembleModel):
@@ -235,7 +248,7 @@ def _refit(
         member_lr=rates,
         keep_every=None,
         profile=False,
-        resume=folder is not None,
+        resume=folder is not None and (options.resume or True),
         overwrite=False,
         strata=None if options.gradient == "plain" else options.strata,
     )

@@ -1,9 +1,10 @@
 """A trained forecaster."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,16 +15,17 @@ from jaxtrain._base import (
     InputError,
     PathLike,
     check_limit,
-    check_not_an_input,
+    check_not_inputs,
     check_seed,
     saved,
     some,
 )
-from jaxtrain._model import Model
+from jaxtrain._model import Model, assign
 from jaxtrain._parallel import DeviceChoice
-from jaxtrain._run import Run, has_blown_up
+from jaxtrain._run import Learnt, Run, has_blown_up
 from jaxtrain._train import EnsembleModel
 from jaxtrain.forecast import _cutoffs, _plots
+from jaxtrain.forecast._encoding import learn_encodings
 from jaxtrain.forecast._footprint import check_paths_fit
 from jaxtrain.forecast._frames import quantile_columns, step_frame
 from jaxtrain.forecast._future import Ahead, at_steps, with_future
@@ -33,18 +35,21 @@ from jaxtrain.forecast._input._following import read_following
 from jaxtrain.forecast._input._options import DataOptions
 from jaxtrain.forecast._input._read import read_panel
 from jaxtrain.forecast._input._sources import files_of
+from jaxtrain.forecast._learnt import check_unlearnt, learnt_lengths, unlearnt
 from jaxtrain.forecast._metrics import DECILES, SCORED_LEVELS
 from jaxtrain.forecast._network import Forecasting
+from jaxtrain.forecast._options import ForecastOptions
 from jaxtrain.forecast._outliers import without_wild_values
 from jaxtrain.forecast._outlook import Outlook, Request, generators, outlook_of, paths_of
 from jaxtrain.forecast._panel import Origins, Panel
 from jaxtrain.forecast._predictor import MOST_PATHS, PATHS, Cases, Predictor
-from jaxtrain.forecast._preparing import forecast_of
+from jaxtrain.forecast._preparing import for_training, forecast_of
 from jaxtrain.forecast._pretrained import PretrainedForecasting
 from jaxtrain.forecast._recipe import Recipe
+from jaxtrain.forecast._recognising import recognised_lengths
 from jaxtrain.forecast._scores import Scores, score_windows
 from jaxtrain.forecast._sources import training_lengths
-from jaxtrain.forecast._totals import GRID, Errors
+from jaxtrain.forecast._totals import GRID, Errors, after_refit
 from jaxtrain.layers import add_lora
 
 _LOG = logging.getLogger("jaxtrain")
@@ -75,7 +80,7 @@ class Forecaster:
         [10.0, 20.0, 30.0, 40.0]
         >>> round(forecaster.test(sales, np.array([12.0, 22.0, 32.0, 42.0]))["mae"], 1)
         2.0
-        >>> len(forecaster.backtest(sales, windows=3))
+        >>> len(forecaster.backtest(np.tile(sales, 2), windows=3))
         12
         >>> figure = forecaster.plot(sales, file="forecast.png")
     """
@@ -91,13 +96,14 @@ class Forecaster:
         devices: DeviceChoice = None,
         members: int = 1,
     ) -> None:
-        self._recipe = recipe
+        self._recipe, self._network = recipe, network
         rngs = (nnx.Rngs((seed + index) % 2**32) for index in range(members))
         models = [_model_of(recipe, network, each, seed) for each in rngs]
         self.model = EnsembleModel(models) if members > 1 else models[0]
         self.model.module.eval()
         self._predictor = Predictor(self.model, recipe, devices)
         self._errors: dict[str, Errors] = {}  # For each kind of series that validation had.
+        self._learnt = Learnt()
 
     @property
     def horizon(self) -> int:
@@ -191,6 +197,7 @@ class Forecaster:
         *,
         future: Any = None,
         total: int | None = None,
+        allow_learnt: bool = False,
         **columns: Any,
     ) -> Scores:
         """Forecast from `data`, and score that against `actuals`, beside seasonal naive.
@@ -200,10 +207,12 @@ class Forecaster:
             actuals: The values of the steps that follow them.
             future: The known covariates of those steps. By default, they come from `actuals`.
             total: Score the sums of each so many steps.
+            allow_learnt: Score even steps that the model has learnt from. Otherwise that raises.
             **columns: How to read `data`, where that differs from training.
         """
         request = Request.of(SCORED_LEVELS, True, total, self.horizon)
         ahead = self._ahead(data, columns, future=future, actuals=actuals)
+        self._check_unlearnt(ahead.panel, ahead.origins, allow_learnt=allow_learnt)
         found = self._outlook(ahead, request)
         return score_windows(
             ahead.panel,
@@ -226,11 +235,12 @@ class Forecaster:
         quantiles: Iterable[float] = DECILES,
         mean: bool = False,
         total: int | None = None,
+        allow_learnt: bool = False,
         **columns: Any,
     ) -> pd.DataFrame:
         """Like `jt.forecast.backtest`, but with this model as it is.
 
-        The result is a fair test only if the model was trained on nothing after the first cutoff.
+        Windows whose steps the model has learnt from are left out. If all are, that raises.
 
         Args:
             data: The whole series.
@@ -240,6 +250,7 @@ class Forecaster:
             quantiles: The levels to return.
             mean: As for `predict`.
             total: As for `predict`.
+            allow_learnt: Keep those windows, though their errors flatter the model.
             **columns: How to read `data`, where that differs from training.
 
         Returns:
@@ -250,7 +261,9 @@ class Forecaster:
         lengths = _cutoffs.rolling_lengths(panel, self.horizon, windows, step, cutoffs)
         origins = _cutoffs.origins_of(panel, lengths)
         _cutoffs.warn_of_absent(panel, origins.series)
-        return self._rolling(panel, origins, request)
+        if not allow_learnt:
+            origins = unlearnt(panel, origins, self._learnt_lengths(panel, origins))
+        return self._rolling(panel, origins, request, allow_learnt=True)
 
     def plot(
         self,
@@ -277,7 +290,7 @@ class Forecaster:
             **columns: How to read `data`, where that differs from training.
         """
         _check_draws(paths, seed)
-        check_not_an_input(file, files_of(data, actuals, future))
+        check_not_inputs([file], files_of(data, actuals, future))
         panel, every, _ = self._ahead(data, columns, future=future, actuals=actuals, warn=False)
         chosen = _plots.choose_series(panel, series)
         origins = Origins(chosen, every.positions[chosen])
@@ -367,7 +380,8 @@ class Forecaster:
             self._predictor.quantiles, levels=levels, paths=paths, seed=seed
         )
         scores = normal_scores(levels)
-        return forecast_of(panel, origins, self._recipe, network, lambda _: scores, warn=warn)
+        recipe = self._recipe_for(panel, origins)
+        return forecast_of(panel, origins, recipe, network, lambda _: scores, warn=warn)
 
     def _quantiles_at(
         self, panel: Panel, origins: Origins, levels: Sequence[float], *, warn: bool = True
@@ -390,11 +404,27 @@ class Forecaster:
         """If the run has not validated on such series, the end of these histories has to serve."""
         if kind in self._errors:
             return self._errors[kind]
-        with contextlib.suppress(InputError):  # They are too short.
-            history = ahead.panel.before_first(ahead.origins)
-            lengths = training_lengths(history, self.horizon, None)
-            return self._measure_errors(history, lengths).get(kind, Errors())
+        with contextlib.suppress(InputError):  # They are too short, or were all trained on.
+            history = _cutoffs.history_before(ahead.panel, ahead.origins)
+            trained = learnt_lengths(self._learnt.trained, history)
+            lengths = np.maximum(training_lengths(history, self.horizon, None), trained)
+            measure = functools.partial(self._measure_errors, history, lengths)
+            with self._before_any_refit() as has_refit:
+                errors = measure()
+            if has_refit:
+                errors = after_refit(errors, measure)
+            return errors.get(kind, Errors())
         return Errors()
+
+    @contextlib.contextmanager
+    def _before_any_refit(self) -> Iterator[bool]:
+        """Use the best epoch's parameters meanwhile. Gives whether those are others."""
+        refitted = [each for each in self._networks() if each.refit_run is not None]
+        with contextlib.ExitStack() as stack:
+            for each in refitted:
+                stack.callback(assign, each.model, each.model.get_parameters(grad_only=False))
+                each.run.restore(each.model)
+            yield bool(refitted)
 
     def _measure_errors(self, panel: Panel, lengths: np.ndarray) -> dict[str, Errors]:
         """Learn from forecasts of what follows the first `lengths[i]` points of each series."""
@@ -403,12 +433,73 @@ class Forecaster:
         grid = self._quantiles_at(panel, origins, GRID, warn=False)
         return errors_by_kind(grid, without_wild_values(panel, self.season, warn=False), origins)
 
-    def _rolling(self, panel: Panel, origins: Origins, request: Request) -> pd.DataFrame:
+    def _rolling(
+        self, panel: Panel, origins: Origins, request: Request, *, allow_learnt: bool = False
+    ) -> pd.DataFrame:
+        self._check_unlearnt(panel, origins, allow_learnt=allow_learnt)
         ahead = Ahead.of(panel.extended(self.horizon), origins, self.horizon)
         return _frame(ahead, request, self._outlook(ahead, request), with_actuals=True)
 
+    def _check_unlearnt(
+        self, panel: Panel, origins: Origins, *, allow_learnt: bool = False
+    ) -> None:
+        if not allow_learnt:
+            check_unlearnt(panel, origins, self._learnt_lengths(panel, origins))
+
+    def _learnt_lengths(self, panel: Panel, origins: Origins) -> np.ndarray:
+        """Return how many points of each series can't be scored, since they have been learnt."""
+        if self._is_untouched:
+            return np.zeros(len(panel), int)
+        lengths = learnt_lengths(self._learnt, panel)
+        # An update's own record stands for that of its start, in the series that it has.
+        if self._learnt.is_complete or lengths[origins.series].all():
+            return lengths
+        ends = panel.observed_lengths()
+        most_added = int((ends[origins.series] - origins.positions).max())
+        for each in self._networks():
+            found = recognised_lengths(
+                panel, most_added, each._recipe, each.run.config, each._prepared
+            )
+            if found is not None:
+                return np.maximum(lengths, found)
+        _LOG.warning(
+            "This run has no record of all its training data, so the scores are fair only if it "
+            "has not learnt from their steps."
+        )
+        return lengths
+
+    @property
+    def _is_untouched(self) -> bool:
+        """Whether it is a pretrained network that is used as it is."""
+        return "epochs" not in self.run.config and "members" not in self.run.config["task"]
+
+    def _recipe_for(self, panel: Panel, origins: Origins) -> Recipe:
+        """An untouched network took only a few statistics from its data, such as holidays' effects.
+
+        For windows within that data, they are taken again from the history alone.
+        """
+        recipe = self._recipe
+        if not (recipe.is_pretrained and self._is_untouched):
+            return recipe
+        if (origins.positions >= learnt_lengths(self._learnt, panel)[origins.series]).all():
+            return recipe
+        history = self._prepared(_cutoffs.history_before(panel, origins))
+        schema = recipe.schema | history.schema
+        return dataclasses.replace(recipe, schema=schema, encodings=learn_encodings(history))
+
+    def _prepared(self, panel: Panel) -> Panel:
+        """Return what this network would have been shown, had it been trained on `panel`."""
+        recipe = self._recipe
+        options = ForecastOptions(
+            model=self._network, horizon=self.horizon, season=self.season, holidays=recipe.holidays
+        )
+        return for_training(panel, options, warn=False)
+
+    def _networks(self) -> list["Forecaster"]:
+        return [self]
+
     def _recipes(self) -> list[Recipe]:
-        return [self._recipe]
+        return [each._recipe for each in self._networks()]
 
     def _has_own_paths(self) -> bool:
         return self._recipe.output_head.has_samples

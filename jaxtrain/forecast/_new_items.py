@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxtrain.forecast._cutoffs import history_before
 from jaxtrain.forecast._panel import Origins, Panel
 from jaxtrain.forecast._windows import movement
 
@@ -52,8 +53,8 @@ def borrow_bands(
         rows = rows[panel.before(Origins(*(x[rows] for x in origins)), movement) == 0]
     if not len(rows):
         return rows
-    # A run that stored none has only what the other series showed before their first window.
-    spreads = spreads or learn_spreads(panel.before_first(origins), values.shape[1])
+    # If training gave none, there is only what the other series showed before the first window.
+    spreads = spreads or learn_spreads(history_before(panel, origins), values.shape[1])
     if spreads is None:
         return rows[:0]
     last = panel.last_values(Origins(*(x[rows] for x in origins)))

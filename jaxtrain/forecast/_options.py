@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from jaxtrain._base import InputTypeError, check_count, check_limit
+from jaxtrain._run import run_path
 from jaxtrain._train import TrainOptions, check_ensemble, check_learning_rates, option
 from jaxtrain.data import DEFAULT_POLICY
 from jaxtrain.forecast._heads import HEADS
 from jaxtrain.forecast._holidays import checked_code
-from jaxtrain.forecast._input._options import DataOptions
+from jaxtrain.forecast._input._options import COVARIATE_ROLES, DataOptions
 from jaxtrain.optim import GRADIENTS, Estimator
 
 SCALINGS = ("standard", "mean")
@@ -35,6 +36,9 @@ class ForecastOptions(TrainOptions, DataOptions):
         None, "A setting of the network, such as width=128.", flags=("--model-option",)
     )
     load: Any = option(None, "Start from this run's parameters and settings.", metavar="RUN")
+    allow_learnt: bool = option(
+        False, "Validate and score even on steps which that run has learnt."
+    )
     holidays: str | None = option(
         None,
         "Learn the holidays of a country, subdivision or market: US, DE-BY, NYSE.",
@@ -96,9 +100,19 @@ class ForecastOptions(TrainOptions, DataOptions):
             rates = check_learning_rates(self.member_lr, self.ensemble)
             object.__setattr__(self, "member_lr", rates)
             object.__setattr__(self, "lr", rates[0])
+        else:
+            object.__setattr__(self, "member_lr", ())
         estimator = self._estimator()
         if self.ensemble > 1:
             check_ensemble(estimator)
+
+    def as_recorded(self) -> dict[str, Any]:
+        """A run keeps its networks and how its data was read apart from these."""
+        apart = {"model", *vars(DataOptions())} - {"freq", "outliers", *COVARIATE_ROLES}
+        recorded = {name: x for name, x in super().as_recorded().items() if name not in apart}
+        if self.load is not None:  # A resume may be started in another directory.
+            recorded["load"] = str(run_path(self.load))
+        return recorded
 
     def fit_keywords(self) -> dict[str, Any]:
         own = {"gradient": self._estimator(), "strata": self.strata, "full_batch": self.full_batch}

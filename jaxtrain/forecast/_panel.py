@@ -155,9 +155,6 @@ class Panel:
         np.minimum.at(first, origins.series, origins.positions)
         return np.where(first > self.lengths, 0, first)
 
-    def before_first(self, origins: Origins) -> "Panel":
-        return self.head(self.first_origins(origins))
-
     def take(self, series: np.ndarray) -> "Panel":
         """Return these series, in this order. One may come twice."""
         rows = spans(self.offsets[series], self.lengths[series])

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from jaxtrain._base import InputError
-from jaxtrain._run import FORMAT_KEY
 from jaxtrain.forecast import _calendar, _profiles
 from jaxtrain.forecast._encoding import Encoding, count_numbers, embedding_shapes, learn_encodings
 from jaxtrain.forecast._heads import HEADS, Head, OwnQuantiles
@@ -23,7 +22,6 @@ from jaxtrain.zoo import (
     trait,
 )
 
-FIRST_BLEND, _BLEND = "blend-1", {"model": "blend"}
 _SHORTEST_CONTEXT = 4
 _LONGEST_CYCLE = 10_080  # A window can't hold more, such as a day of seconds, in ordinary memory.
 
@@ -44,39 +42,23 @@ class Recipe:
     encodings: dict[str, Encoding]
     non_negative: bool
     schema: dict[str, Any]
-    # Format 1 has none of these.
     found_season: int | None = None  # For the network. Scores still use `season`.
     profile: str | None = None
     exact_zeros: bool = False
-    # Format 3 has these. All but the first are for a pretrained network.
     holidays: str | None = None
+    # The rest are for a pretrained network.
     levels: list[float] | None = None  # Of its own quantiles.
     together: int = 1
     lora_rank: int | None = None
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Recipe":
-        recipe = cls(**config["recipe"], schema=config["notes"])
-        if FORMAT_KEY not in config and recipe.network == _BLEND:
-            return dataclasses.replace(recipe, network={"model": FIRST_BLEND})
-        return recipe
+        return cls(**config["recipe"], schema=config["notes"])
 
-    def as_config(self) -> dict[str, Any]:
+    def as_config(self, options: ForecastOptions) -> dict[str, Any]:
         # How the file was read is only a note, so that the same data saved anew still resumes.
         fields = dict(vars(self))
-        config = {"notes": fields.pop("schema"), "recipe": fields}
-        has_grown = any("size" in how for each in self.encodings.values() for how in each.values())
-        has_opening_hours = " " in (self.schema.get("freq") or "")
-        if self.is_pretrained or self.holidays or has_grown or has_opening_hours:
-            return config | {FORMAT_KEY: 3}
-        for name in ("holidays", "levels", "together", "lora_rank"):
-            del fields[name]
-        newer = {name: fields.pop(name) for name in ("found_season", "profile", "exact_zeros")}
-        if self.network == _BLEND or any(newer.values()) or _calendar.has_harmonics(self.calendar):
-            return config | {"recipe": fields | newer, FORMAT_KEY: 2}
-        if self.network == {"model": FIRST_BLEND}:
-            fields["network"] = _BLEND
-        return config
+        return {"notes": fields.pop("schema"), "recipe": fields, "options": options.as_recorded()}
 
     @property
     def is_pretrained(self) -> bool:

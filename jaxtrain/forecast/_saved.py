@@ -10,12 +10,14 @@ from typing import Any
 
 from etils.epath import Path
 
-from jaxtrain._base import InputError, JaxtrainError, OccupiedError, PathLike, writing
+from jaxtrain._base import InputError, JaxtrainError, PathLike, writing
+from jaxtrain._migrations import migrate_calibration
 from jaxtrain._model import Model
 from jaxtrain._parallel import DeviceChoice, on_leader
 from jaxtrain._run import (
     CALIBRATION,
     REFIT,
+    Learnt,
     Run,
     RunFolder,
     exists,
@@ -28,7 +30,7 @@ from jaxtrain.data import checksum
 from jaxtrain.forecast._calibration import Calibration
 from jaxtrain.forecast._combination import Combination
 from jaxtrain.forecast._forecaster import Forecaster
-from jaxtrain.forecast._recipe import FIRST_BLEND, Recipe
+from jaxtrain.forecast._recipe import Recipe
 from jaxtrain.forecast._totals import Errors
 from jaxtrain.zoo import find_network
 
@@ -94,6 +96,7 @@ def _forecaster_of(run: Run, devices: DeviceChoice) -> Forecaster:
         forecaster: Forecaster = Combination(members, list(weights.values()), run)
     else:
         forecaster = _network_of(run, run.workdir, devices)
+    forecaster._learnt = Learnt.read(folder)
     errors = folder.read_info().get("errors", {})
     if forecaster.refit_run is not None:
         errors = folder.refit.read_info().get("errors", errors)
@@ -116,20 +119,37 @@ def _network_of(run: Run, workdir: PathLike, devices: DeviceChoice) -> Forecaste
     forecaster._set_runs(run)
     if "epochs" in run.config:  # Or else it is a pretrained network, as it is.
         run.restore(forecaster.model)
-    if recipe.is_pretrained:
-        return forecaster
-    folder, source = run_path(workdir), fingerprint(forecaster.model)
-    if calibrations := _read_calibrations(folder, source):
-        forecaster._predictor.calibrations = calibrations
-    elif recipe.output_head.is_point:
-        _LOG.warning("%s has not finished training, so its bands are only rough.", workdir)
+    is_finished = run.status == "finished"
+    if not recipe.is_pretrained:
+        is_finished &= _use_additions(forecaster, run_path(workdir))
+    if not is_finished:
+        _LOG.warning(
+            "%s has not finished training, so its best epoch so far is used. Wait for it, or "
+            "repeat the training command with --resume.",
+            workdir,
+        )
+    return forecaster
+
+
+def _use_additions(forecaster: Forecaster, folder: Path) -> bool:
+    """Give a network its calibration and its refit. Returns False if either is still to come."""
+    source = fingerprint(forecaster.model)
+    calibrations = _read_calibrations(folder, source)
+    if calibrations:
+        forecaster._predictor.calibrations = [*calibrations]
     try:
-        if refit_source(folder) == source:
+        has_begun_refit = refit_source(folder) == source
+        if has_begun_refit:
             _use_refit(forecaster, folder / REFIT)
     except JaxtrainError as error:
         _LOG.warning("The refit can't be used, so the validated model is. %s", error)
-        run.restore(forecaster.model)
-    return forecaster
+        forecaster.run.restore(forecaster.model)
+        return True
+    options = forecaster.run.config["task"]["options"]
+    needs_refit = has_begun_refit or (options.get("refit") and options["quit"] != "fixed")
+    if needs_refit and forecaster.refit_run is None:
+        return False
+    return bool(calibrations) or forecaster._recipe.output_head.has_samples
 
 
 def _use_refit(forecaster: Forecaster, folder: Path) -> None:
@@ -141,31 +161,6 @@ def _use_refit(forecaster: Forecaster, folder: Path) -> None:
             raise InputError(f"{folder} has lost its last checkpoint.")
         refit.restore(forecaster.model)
         forecaster._set_runs(forecaster.run, refit)
-
-
-def has_first_blend(folder: RunFolder) -> bool:
-    """Whether the folder has a run of the default network as format 1 had it."""
-    info = folder.read_info() if folder.holds_run() else {}
-    if info.get("kind") != KIND or "members" in info["config"]["task"]:
-        return False
-    return Recipe.from_config(info["config"]["task"]).network["model"] == FIRST_BLEND
-
-
-def how_it_was_read(folder: RunFolder) -> dict[str, Any]:
-    """Return what a resumed run must keep, though a new run might choose otherwise."""
-    info = folder.read_info() if folder.holds_run() else {}
-    notes = info["config"]["task"].get("notes") if info.get("kind") == KIND else None
-    return {"freq": notes["freq"], "outliers": notes.get("outliers", "keep")} if notes else {}
-
-
-def check_free(folder: RunFolder) -> None:
-    """Raise if the folder has a file of the user's under a name that training needs."""
-    is_ours = any(
-        x.holds_run() and x.read_info()["kind"] == KIND for x in (folder, folder.replaced)
-    )
-    path = folder.path / CALIBRATION
-    if not is_ours and path.is_file() and not read_file(path).startswith(b'{"source": '):
-        raise OccupiedError(f"Training would replace {path}. Move it, or choose another folder.")
 
 
 def fingerprint(model: Model) -> str:
@@ -185,11 +180,8 @@ def finish(workdir: PathLike, source: str, calibrations: list[Any], *, refits: b
         with writing(folder / CALIBRATION):
             (folder / CALIBRATION).unlink(missing_ok=True)
     else:
-        each = [vars(calibration) for calibration in calibrations]
-        if not any(calibration.naive_share for calibration in calibrations):  # As in format 1.
-            each = [{key: x for key, x in own.items() if key != "naive_share"} for own in each]
-        fields = each[0] if len(each) == 1 else {"members": each}
-        write_file(folder / CALIBRATION, json.dumps({"source": source, **fields}).encode())
+        fields = {"source": source, "members": [vars(each) for each in calibrations]}
+        write_file(folder / CALIBRATION, json.dumps(fields).encode())
     refit = RunFolder(folder).refit
     try:
         found = refit_source(folder)
@@ -207,9 +199,8 @@ def _read_calibrations(folder: Path, source: str) -> list[Calibration | None]:
     if not path.is_file():
         return []
     try:
-        fields = json.loads(read_file(path))
-        is_current = fields.pop("source") == source
-        return [Calibration(**each) for each in fields.get("members", [fields]) if is_current]
+        fields = migrate_calibration(json.loads(read_file(path)))
+        return [Calibration(**each) for each in fields["members"] if fields["source"] == source]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"{path} is damaged ({error}). Repeat the training command with --resume to remake it."

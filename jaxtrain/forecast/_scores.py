@@ -91,7 +91,7 @@ def score_windows(
     naive = measure(y, baseline, SCORED_LEVELS, units, series, baseline[..., _MIDDLE])
     points = np.bincount(series, (~np.isnan(y)).sum(1)).astype(int)
     table = pd.DataFrame(
-        {"unique_id": [panel.ids[index] for index in indices], "points": points}
+        {"unique_id": panel.unique_ids.take(indices), "points": points}
         | model.per_series
         | {f"seasonal_naive_{name}": column for name, column in naive.per_series.items()}
     )[points > 0].reset_index(drop=True)

@@ -58,7 +58,7 @@ def fields_of(panel: Panel, origins: Origins, season: int) -> dict[str, Callable
 def frame_of(panel: Panel, origins: Origins) -> pd.DataFrame:
     """Describe each window to a user's function: its series, first forecast time and constants."""
     columns = {name: _by_window(x, origins) for name, x in (panel.static | panel.groups).items()}
-    names = np.array(panel.ids, object)[origins.series]
+    names = panel.unique_ids.take(origins.series)
     return pd.DataFrame({"unique_id": names, "ds": panel.clock.times(*origins), **columns})
 
 

@@ -5,16 +5,16 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jaxtrain._base import InputError, PathLike, note, suggest, warning_once
+from jaxtrain._base import InputError, MissingFileError, PathLike, note, suggest, warning_once
 from jaxtrain._parallel import on_leader
-from jaxtrain._run import RunFolder
-from jaxtrain.forecast import _saved, _updating
+from jaxtrain._run import Learnt, RunFolder
+from jaxtrain.forecast import _resuming, _saved, _updating
 from jaxtrain.forecast._combining import combine, options_of_members
 from jaxtrain.forecast._fine_tuning import check_pretrained, take_up
 from jaxtrain.forecast._fitting import train_network, usual_options
 from jaxtrain.forecast._forecaster import Forecaster
 from jaxtrain.forecast._input._read import describe, read_panel
-from jaxtrain.forecast._job import Job
+from jaxtrain.forecast._job import Job, is_update
 from jaxtrain.forecast._metrics import METRICS
 from jaxtrain.forecast._options import ForecastOptions
 from jaxtrain.forecast._panel import Panel
@@ -36,7 +36,7 @@ def train(
 
     Args:
         data: A path, a pandas frame or series, an array, or a list or dict of arrays.
-        horizon: Steps to forecast. With `load=RUN`, it is that run's.
+        horizon: Steps to forecast. With `load=RUN` or `resume=True`, it is that run's.
         workdir: The run folder.
         weights: Gives each training window's weight in the loss, from a frame with a row for
             each: `unique_id`, `ds` (its first forecast step) and any static columns.
@@ -57,30 +57,33 @@ def train(
 
 def check_options(keywords: dict[str, Any], workdir: PathLike | None) -> ForecastOptions:
     """Return the options with the network's defaults. Raises for what would stop training later."""
-    if keywords.get("load") is not None:
+    folder = RunFolder(workdir) if workdir is not None and keywords.get("resume") else None
+    resumed = _resuming.config_to_resume(folder)
+    if folder is not None and resumed:
+        keywords = _resuming.with_recorded(folder, resumed, keywords)
+    elif keywords.get("load") is not None:
         keywords = _updating.with_model_of(keywords["load"], keywords)
     options = ForecastOptions.from_keywords(keywords)
-    if len(models := networks_in(options.model)) > 1:
-        for member in _members_of(options):
-            member.check(None)
+    models = networks_in(options.model)
+    if len(models) > 1:
+        for member in options_of_members(options):
+            _checked(member).check(None)
     else:
-        load = options.load and _updating.networks_of(options.load)[0][0]
-        options = _checked(dataclasses.replace(options, model=models[0], load=load))
+        options = dataclasses.replace(options, model=models[0])
+        options = _checked(options if resumed else _with_base(options, 0))
     options.check(workdir)
     return options
 
 
-def _members_of(options: ForecastOptions) -> list[ForecastOptions]:
-    members = options_of_members(options)
-    if options.load is not None:
-        pairs = zip(members, _updating.networks_of(options.load), strict=True)
-        members = [dataclasses.replace(own, load=folder) for own, (folder, _) in pairs]
-    return list(map(_checked, members))
+def _with_base(options: ForecastOptions, index: int) -> ForecastOptions:
+    """Point `load` at one network of its run, and take that network's settings."""
+    if options.load is None:
+        return options
+    folder, _ = _updating.networks_of(options.load)[index]
+    return _updating.with_settings_of(dataclasses.replace(options, load=folder))
 
 
 def _checked(options: ForecastOptions) -> ForecastOptions:
-    if options.load is not None:
-        options = _updating.with_settings_of(options)
     if issubclass(find_network(options.model), PretrainedNet):
         check_pretrained(options)
     elif options.together > 1:
@@ -89,7 +92,7 @@ def _checked(options: ForecastOptions) -> ForecastOptions:
         # These two wait for the devices, which a process that only hands out tasks must not start.
         options = options.with_defaults(**usual_options(options) | {"batch_size": None, "lr": None})
     monitor = options.monitor if options.monitor == "loss" else options.monitor.removeprefix("val_")
-    if monitor != "loss" and monitor not in METRICS:
+    if monitor not in ("loss", "coverage_error", *METRICS):
         raise InputError(
             f"Can't monitor {options.monitor!r}.{suggest(monitor, METRICS)} "
             f"Choose loss, val_loss or one of {', '.join(METRICS)}."
@@ -104,16 +107,23 @@ def read_for_training(
     data: Any, options: ForecastOptions, workdir: PathLike | None = None
 ) -> Panel:
     counts, groups = options.head == "negative-binomial", columns_in(options.strata)
-    remembered = {}
-    if options.load is not None:
-        remembered = _updating.networks_of(options.load)[0][1]["task"]["notes"]
-    elif options.resume and workdir is not None:
-        remembered = on_leader(lambda: _saved.how_it_was_read(RunFolder(workdir)))
+    remembered = _how_it_was_read(options, workdir)
     panel = read_panel(
         data, options.data_options(), remembered=remembered, counts=counts, groups=groups
     )
     note(describe(panel), options.progress)
     return panel
+
+
+def _how_it_was_read(options: ForecastOptions, workdir: PathLike | None) -> dict[str, Any]:
+    """Return the schema of the run that is resumed, or else of the one that is updated."""
+    if options.resume and workdir is not None:
+        networks = _resuming.networks_to_resume(RunFolder(workdir))
+        if networks:
+            return networks[0]["task"]["notes"]
+    if options.load is not None:
+        return _updating.networks_of(options.load)[0][1]["task"]["notes"]
+    return {}
 
 
 def train_on(
@@ -125,15 +135,54 @@ def train_on(
 ) -> Forecaster:
     """Train with options that `check_options` has returned."""
     folder = None if workdir is None else RunFolder(workdir)
-    is_combination = len(networks_in(options.model)) > 1
-    each = _members_of(options) if is_combination else [options]
-    # Training may be about to overwrite the run that it starts from.
-    starts = [own.load and _saved.load(own.load, devices=own.devices) for own in each]
-    jobs = [Job(own, start, weights, on_epoch) for own, start in zip(each, starts, strict=True)]
-    if not is_combination:
-        return _train_one(panel, jobs[0], folder)
+    resumed = _resuming.config_to_resume(folder) if options.resume else {}
+    if len(networks_in(options.model)) == 1:
+        return _train_one(panel, _job(options, folder, resumed, weights, on_epoch), folder)
+    jobs = []
+    for index, own in enumerate(options_of_members(options)):
+        place = folder and folder.member(index)
+        own_config = _resuming.config_to_resume(place) if resumed else {}
+        if folder is not None and own_config:
+            own = _resuming.member_options(own, options, folder, index)
+        else:
+            with _explaining_a_lost_base(options, is_resumed=bool(resumed)):
+                own = _with_base(own, index)
+        jobs.append(_job(_checked(own), place, own_config, weights, on_epoch))
     with _claimed(folder), warning_once():
         return combine(panel, options, jobs, folder, _train_one)
+
+
+def _job(
+    options: ForecastOptions,
+    folder: RunFolder | None,
+    resumed: dict[str, Any],
+    weights: Any,
+    on_epoch: Any,
+) -> Job:
+    """Read all that a network starts from, since training may be about to overwrite it."""
+    start, learnt = None, Learnt()
+    if folder is not None and resumed:
+        _resuming.check_settings(options, resumed, folder)
+        if is_update(options, resumed):
+            learnt = Learnt.from_data(on_leader(lambda: Learnt.read(folder).as_data()))
+    elif options.load is not None:
+        start = _saved.load(options.load, devices=options.devices)
+        if not start._is_untouched:
+            learnt = start._learnt
+    return Job(options, start, resumed, learnt, weights, on_epoch)
+
+
+@contextlib.contextmanager
+def _explaining_a_lost_base(options: ForecastOptions, *, is_resumed: bool) -> Iterator[None]:
+    try:
+        yield
+    except MissingFileError as error:
+        if not is_resumed:
+            raise
+        raise MissingFileError(
+            f"A network of this combination has not begun, and starts from {options.load}, which "
+            "is missing. To resume, give --load the place where that run is now."
+        ) from error
 
 
 @contextlib.contextmanager
@@ -141,7 +190,6 @@ def _claimed(folder: RunFolder | None) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if folder is not None:
             on_leader(lambda: stack.enter_context(folder.claim()))
-            on_leader(lambda: _saved.check_free(folder))
         yield
 
 

@@ -17,8 +17,8 @@ from jaxtrain.forecast._holidays import checked_code
 from jaxtrain.forecast._input._options import COVARIATE_ROLES, names_in
 from jaxtrain.forecast._options import ForecastOptions
 from jaxtrain.forecast._panel import Panel
-from jaxtrain.forecast._recipe import FIRST_BLEND, Recipe
-from jaxtrain.zoo import find_network, identify_network, networks_in
+from jaxtrain.forecast._recipe import Recipe
+from jaxtrain.zoo import identify_network, model_for, networks_in
 
 _SHARE_OF_THE_EPOCHS, _PATIENCE = 1 / 4, 2
 
@@ -27,10 +27,8 @@ def with_model_of(workdir: PathLike, given: dict[str, Any]) -> dict[str, Any]:
     """Add a run's networks, and what they share, to the options. Raises for any contradiction."""
     configs = [config for _, config in networks_of(workdir)]
     recipes = [Recipe.from_config(config["task"]) for config in configs]
-    models = [
-        find_network(**x.network) if "path" in x.network else x.network["model"] for x in recipes
-    ]
-    each = [_settings(*pair) for pair in zip(recipes, configs, strict=True)]
+    models = [model_for(recipe.network) for recipe in recipes]
+    each = [settings_of(*pair) for pair in zip(recipes, configs, strict=True)]
     given = {name: value for name, value in given.items() if value is not None}
     for name, value in given.items():
         theirs = [own[name] for own in each if name in own]
@@ -58,7 +56,7 @@ def with_settings_of(options: ForecastOptions) -> ForecastOptions:
     ((_, config),) = networks_of(options.load)
     recipe = Recipe.from_config(config["task"])
     options = options.with_defaults(**_training(config, recipe))
-    return dataclasses.replace(options, **_settings(recipe, config))
+    return dataclasses.replace(options, **settings_of(recipe, config))
 
 
 def networks_of(workdir: PathLike) -> list[tuple[str, dict[str, Any]]]:
@@ -66,7 +64,7 @@ def networks_of(workdir: PathLike) -> list[tuple[str, dict[str, Any]]]:
     return on_leader(lambda: _saved.networks_of(RunFolder(workdir)))
 
 
-def _settings(recipe: Recipe, config: dict[str, Any]) -> dict[str, Any]:
+def settings_of(recipe: Recipe, config: dict[str, Any]) -> dict[str, Any]:
     """Return the options that the network was built with."""
     same = "horizon context season head scaling holidays together model_options"
     settings = {name: getattr(recipe, name) for name in same.split()}
@@ -105,8 +103,7 @@ def _training(config: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
 
 
 def _names_of(model: Any) -> str:
-    names = (identify_network(each)["model"] for each in networks_in(model))
-    return "+".join("blend" if name == FIRST_BLEND else name for name in names)
+    return "+".join(identify_network(each)["model"] for each in networks_in(model))
 
 
 def _check(workdir: PathLike, name: str, value: Any, theirs: list[Any]) -> None:
@@ -121,8 +118,12 @@ def updated_recipe(start: Forecaster, panel: Panel) -> Recipe:
     """Keep a run's recipe, with any new categories after the ones that it has."""
     recipe, config, found = start._recipe, start.run.config, learn_encodings(panel)
     encodings = {role: _grown(own, found[role]) for role, own in recipe.encodings.items()}
-    # So that each update of an update is as long as the first.
-    notes = {"fresh_epochs": recipe.schema.get("fresh_epochs", config.get("epochs"))}
+    notes = {
+        # So that each update of an update is as long as the first.
+        "fresh_epochs": recipe.schema.get("fresh_epochs", config.get("epochs")),
+        # An update is soon at its best, but has as much to learn in its refit as its start had.
+        "refit_epochs": start.refit_run.config["epochs"] if start.refit_run else 1,
+    }
     return dataclasses.replace(
         recipe,
         encodings=encodings,

@@ -16,6 +16,7 @@ from jaxtrain.zoo._registry import (
     check_network_options,
     find_network,
     identify_network,
+    model_for,
     names,
     networks_in,
     options_of,

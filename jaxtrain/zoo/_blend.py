@@ -27,6 +27,9 @@ class Blend(ForecastNet):
     it learns the weights (as FFORMA does: Montero-Manso et al., 2020), a correction for each step
     and the bands. The effect of known covariates is taken out of the history and put back into the
     forecast, as in a regression with ARIMA errors.
+
+    With `robust`, one classical forecast discounts surprising values, the bands follow the spread
+    at each step of the cycle, and the covariates' effect adapts to each window.
     """
 
     covariates: ClassVar[tuple[str, ...]] = ("known", "calendar", "past", "static", "profile")
@@ -37,16 +40,22 @@ class Blend(ForecastNet):
         "batch_size": 64,
         "lr": 1.2e-3,
     }
-    exact_target = exact_zeros = finds_season = falls_back = _is_robust = True
+    exact_target = exact_zeros = finds_season = falls_back = True
 
     def __init__(
-        self, spec: ForecastSpec, *, width: int = 256, dropout: float = 0.2, rngs: nnx.Rngs
+        self,
+        spec: ForecastSpec,
+        *,
+        width: int = 256,
+        dropout: float = 0.2,
+        robust: bool = True,
+        rngs: nnx.Rngs,
     ) -> None:
-        self.spec, self.smoothers = spec, Smoothers(spec, robust=self._is_robust)
+        self.spec, self.smoothers = spec, Smoothers(spec, robust=robust)
         self.recent = min(spec.context, _RECENT)
         bases = self.smoothers.bases
         gates = ANCHORS * bases * LEVELS
-        effect = AdaptedEffect if self._is_robust else Effect
+        effect = AdaptedEffect if robust else Effect
         self.effect = effect(spec, rngs) if spec.known else None
 
         seen = gates + bases * LEVELS + ANCHORS + 3 + self.recent + spec.calendar
@@ -60,7 +69,7 @@ class Blend(ForecastNet):
 
         self.decode = dense(width, spec.horizon * _DECODED, rngs)
         self.shared = dense(width, _STEP_WIDTH, rngs)
-        spreads = len(self.smoothers.periods) if self._is_robust else 0
+        spreads = len(self.smoothers.periods) if robust else 0
         self.spread_powers = nnx.Param(jnp.zeros(spreads)) if spreads else None
         per_step = _DECODED + bases + spreads + 3 + 2 * spec.known + spec.calendar
         self.step = dense(per_step, _STEP_WIDTH, rngs)
@@ -152,23 +161,6 @@ class Blend(ForecastNet):
         logits = self.gates(hidden).reshape(bank.log_errors.shape) + QUICK * self.preference[...]
         logits -= 6 * jnp.exp(QUICK * self.log_sharpness[...]) * bank.log_errors
         return jax.nn.softmax(logits, axis=(2, 3), where=bank.usable[:, None, :, None])
-
-
-class FirstBlend(Blend):
-    """`blend` as runs of format 1 have it, with the settings that they were trained with."""
-
-    covariates = ("known", "calendar", "past", "static")
-    train_defaults: ClassVar[Mapping[str, Any]] = {
-        "sampling": "balanced",
-        "epochs": 25,
-        "patience": 5,
-    }
-    exact_zeros = finds_season = falls_back = _is_robust = False
-
-    @staticmethod
-    def default_context(horizon: int, season: int) -> int:
-        cycles = [min(8 * season, max(3 * season, 256)), *(3 * p for p in cycles_of(season))]
-        return max(min(6 * horizon, max(2 * horizon, 512)), 32, *cycles)
 
 
 def _by_step(x: jax.Array, shares: np.ndarray) -> jax.Array:

@@ -15,6 +15,8 @@ ENTRY_POINTS = "jaxtrain.zoo"
 
 _BUILT_IN = {
     "blend": "jaxtrain.zoo._blend:Blend",
+    "chronos-2": "jaxtrain.zoo._chronos:Chronos2",
+    "conformer": "jaxtrain.zoo._conformer:Conformer",
     "deepar": "jaxtrain.zoo._deepar:DeepAR",
     "dlinear": "jaxtrain.zoo._dlinear:DLinear",
     "feedforward": "jaxtrain.zoo._feedforward:FeedForward",
@@ -25,13 +27,6 @@ _BUILT_IN = {
     "seasonal-naive": "jaxtrain.zoo._seasonal_naive:SeasonalNaive",
     "tide": "jaxtrain.zoo._tide:TiDE",
 }
-# Programs and runs that already use one of these names for a network of their own keep it.
-_YIELDING = {
-    "chronos-2": "jaxtrain.zoo._chronos:Chronos2",
-    "conformer": "jaxtrain.zoo._conformer:Conformer",
-}
-# Unlisted, for the runs that were trained with them.
-_EARLIER = {"blend-1": "jaxtrain.zoo._blend:FirstBlend"}
 _REGISTERED: dict[str, type] = {}
 
 Network = TypeVar("Network", bound=type)
@@ -43,7 +38,7 @@ def register(name: str) -> Callable[[Network], Network]:
     Registering a name again replaces the earlier class, so a notebook cell can be re-run.
 
     Args:
-        name: Any name without a colon, other than a built-in forecaster's.
+        name: Any name without a colon, other than a built-in network's.
 
     Examples:
         >>> @jt.zoo.register("my-linear")
@@ -77,7 +72,7 @@ def names() -> list[str]:
         ['nbeats', 'nbeats-interpretable']
     """
     installed = importlib.metadata.entry_points(group=ENTRY_POINTS).names
-    return sorted({*_BUILT_IN, *_YIELDING, *_REGISTERED, *installed})
+    return sorted({*_BUILT_IN, *_REGISTERED, *installed})
 
 
 def find_network(model: str | type, path: str | None = None) -> Any:
@@ -86,11 +81,13 @@ def find_network(model: str | type, path: str | None = None) -> Any:
         return _checked(model, "model")
     if model in _REGISTERED:
         return _REGISTERED[model]
-    if model in _BUILT_IN or ":" in model:
-        return _imported(_BUILT_IN.get(model, model))
+    if model in _BUILT_IN:  # A recorded path means the user's own network, whatever its name.
+        return _imported(path or _BUILT_IN[model])
+    if ":" in model:
+        return _imported(model)
     for entry in importlib.metadata.entry_points(group=ENTRY_POINTS, name=model):
         return _imported(entry.value)
-    if path := path or (_YIELDING | _EARLIER).get(model):
+    if path is not None:
         return _imported(path)
     raise InputError(
         f"There is no network {model!r}.{suggest(model, names())} "
@@ -112,10 +109,16 @@ def identify_network(model: str | type) -> dict[str, str]:
     network = find_network(model)
     path = f"{network.__module__}:{network.__qualname__}"
     if isinstance(model, str):
-        is_ours = model in _BUILT_IN or path == (_YIELDING | _EARLIER).get(model)
-        return {"model": model} if is_ours else {"model": model, "path": path}
+        return {"model": model} if model in _BUILT_IN else {"model": model, "path": path}
     registered = [name for name, other in _REGISTERED.items() if other is network]
     return {"model": registered[0] if registered else path, "path": path}
+
+
+def model_for(identity: Mapping[str, str]) -> str | type:
+    """Return a `model` for what `identify_network` gave: its name if that will do, or its class."""
+    network, name = find_network(**identity), identity["model"]
+    is_known = name in names() and find_network(name) is network
+    return name if is_known else network
 
 
 def options_of(network: type, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -29,9 +29,11 @@ def test_a_new_category_is_learnt_and_the_old_ones_keep_their_meaning(first, tmp
     jt.forecast.train(more, load=first.run.workdir, workdir=tmp_path, lr=1e-9, **QUIET)
     update = jt.forecast.load(tmp_path)
     assert update._recipe.encodings["static"]["region"]["categories"] == ["north", "south", "east"]
-    old, new = (x.backtest(SALES, windows=1)["forecast"] for x in (first, update))
+    old, new = (
+        x.backtest(SALES, windows=1, allow_learnt=True)["forecast"] for x in (first, update)
+    )
     np.testing.assert_allclose(new, old, rtol=0.02)
-    update.backtest(east, windows=1)
+    update.backtest(east, windows=1, allow_learnt=True)
     assert "east" not in caplog.text
 
 
@@ -58,7 +60,7 @@ def test_a_run_can_be_updated_in_its_own_folder_again_and_again(first, tmp_path)
         update = jt.forecast.train(SALES, load=tmp_path, workdir=tmp_path, overwrite=True, **QUIET)
     assert update.run.config["epochs"] == 3
     loaded = jt.forecast.load(tmp_path)
-    pd.testing.assert_frame_equal(*(x.backtest(SALES, windows=1) for x in (loaded, update)))
+    pd.testing.assert_frame_equal(*(x.predict(HISTORY, future=SALES) for x in (loaded, update)))
 
 
 def test_an_interrupted_update_resumes_exactly(first, tmp_path):
