@@ -135,7 +135,7 @@ def test_evaluation_gives_weighted_metrics_without_dropout_or_batch_statistics()
     )
 
 
-def test_an_edit_of_the_model_is_reported_once_until_it_is_read(caplog):
+def test_an_edit_of_the_model_is_refused_until_it_is_read(caplog):
     model = linear()
     step = jt.Step(model, squared_error, optax.sgd(0.1), devices=1)
     state, _ = step(step.init(), BATCH)
@@ -144,9 +144,9 @@ def test_an_edit_of_the_model_is_reported_once_until_it_is_read(caplog):
     assert caplog.messages == []
 
     model.module.bias[...] += 5
-    step(state, BATCH)
-    step(state, BATCH)
-    assert len(caplog.messages) == 1 and "step.read(state)" in caplog.text
+    for _ in range(2):
+        with pytest.raises(jt.JaxtrainError, match=r"step\.read\(state\)"):
+            step(state, BATCH)
     expected = np.mean(errors(snapshot(model), BATCH) ** 2)
     assert step(step.read(state), BATCH)[1]["loss"] == pytest.approx(expected, rel=1e-5)
 
