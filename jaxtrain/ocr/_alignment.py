@@ -48,6 +48,9 @@ def aligned(line: Line, log_chances: np.ndarray | None, recipe: Recipe) -> Align
 
 def best_path(log_chances: np.ndarray, labels: Sequence[int]) -> tuple[list[Mark] | None, float]:
     """Return the likeliest place of each label, if all have room, and the loss of all paths."""
+    repeats = np.count_nonzero(np.diff(labels) == 0)  # Each needs a blank before it.
+    if len(labels) + repeats > len(log_chances):
+        return None, np.inf
     states = np.zeros(2 * len(labels) + 1, int)  # A blank lies on each side of each label.
     states[1::2] = labels
     skip = np.where(states != np.append([0, 0], states)[:-2], 0, -np.inf)
@@ -58,14 +61,15 @@ def best_path(log_chances: np.ndarray, labels: Sequence[int]) -> tuple[list[Mark
 
     best = total = np.where(np.arange(len(states)) == 0, 0, -np.inf)
     moves = []
-    for row in log_chances[:, states]:
-        moves.append((ways := ways_in(best)).argmax(0))
+    for frame in log_chances:
+        ways, row = ways_in(best), frame[states]
+        moves.append(ways.argmax(0).astype(np.int8))
         best, total = ways.max(0) + row, np.logaddexp.reduce(ways_in(total)) + row
     if np.isinf(loss := -float(np.logaddexp.reduce(total[-2:]))):
         return None, loss
     path = [len(states) - 1 - int(best[::-1][:2].argmax())]
     for move in moves[:0:-1]:
-        path.append(path[-1] - move[path[-1]])
+        path.append(path[-1] - int(move[path[-1]]))
     bounds = np.searchsorted(path[::-1], np.arange(1, len(states))).reshape(-1, 2).tolist()
     marks = [
         Mark(label, start, end, float(np.exp(log_chances[start:end, label].max())))

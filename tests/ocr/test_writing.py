@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import tracemalloc
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -197,6 +198,16 @@ def test_alignment_agrees_with_trying_every_path(labels):
     for mark in marks or ():
         found[mark.start : mark.end] = mark.label
     assert (marks and tuple(found)) == max(paths, key=paths.get, default=None)
+
+
+def test_a_text_with_more_labels_than_frames_takes_no_memory_to_refuse():
+    log_chances, labels = np.zeros((1000, 3)), [1, 2] * 5000
+    tracemalloc.start()
+    try:
+        assert best_path(log_chances, labels) == (None, np.inf)
+        assert tracemalloc.get_traced_memory()[1] < 1_000_000
+    finally:
+        tracemalloc.stop()
 
 
 def test_the_list_of_lines_starts_with_wrong_transcriptions():
