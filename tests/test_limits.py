@@ -85,7 +85,7 @@ def test_an_entity_is_never_expanded_or_fetched(dtd):
 
 def test_a_bare_doctype_and_character_references_are_read():
     assert on_page("<!DOCTYPE PcGts>" + PAGE.format(BOX, BASE, "&#233;&lt;")).text == "é<"
-    assert "undefined entity" in on_page(PAGE.format(BOX, BASE, "&e;")).problem
+    assert "Entity 'e' not defined" in on_page(PAGE.format(BOX, BASE, "&e;")).problem
     Path("p.xml").write_text(PAGE.format(BOX, BASE, "a"))
     Path("notes.xml").write_text('<!DOCTYPE TEI SYSTEM "tei.dtd"><TEI/>')
     assert only_line(".").text == "a"
@@ -94,7 +94,7 @@ def test_a_bare_doctype_and_character_references_are_read():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (PAGE.format(BOX, BASE, "<b>" * 10_000), "over 100 elements deep"),
+        (PAGE.format(BOX, BASE, "<b>" * 10_000), "Excessive depth"),
         (PAGE.format(BOX + " 0,20" * 10_000, BASE, "a"), "limit of 10,000 points"),
         (PAGE.format(BOX, " ".join([BASE] * 1000), "a"), "too long a baseline"),
     ],

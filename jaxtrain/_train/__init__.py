@@ -7,7 +7,7 @@
    the counters of `_run/_history.py`. `_fit.py` sets it up, and `_resume.py` restores it.
 
 The extras are `_skipping.py`, which `fit` always uses, `_averaging.py`, `_variance_reduction.py`
-and `_ensemble.py`. At first, pass over `_changes.py`, `_code.py` and `_tracing.py`: they notice a
+and `_ensemble.py`. At first, pass over `_changes.py`, `_watch.py` and `_tracing.py`: they notice a
 user's edits to the model or the code.
 """
 

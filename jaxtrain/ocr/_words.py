@@ -1,7 +1,8 @@
 """A line's words, with their places on the page."""
 
-import itertools
+import bisect
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,39 +23,64 @@ class Word(NamedTuple):
 
 
 def words_of(line: Line, prediction: Prediction) -> list[Word]:
-    """Return them in logical order. Each reaches to the spaces on its two sides in the image."""
+    """Return what lies between its spaces, in logical order."""
     matches = list(re.finditer(r"\S+", prediction.text))
-    if not matches:
+    return _placed(line, prediction, [(match[0], slice(*match.span())) for match in matches])
+
+
+def words_spelt(line: Line, prediction: Prediction, texts: Sequence[str]) -> list[Word]:
+    """Return a word for each of `texts`, which together have the prediction's `letters_of`."""
+    owners = [place for place, x in enumerate(prediction.text) for _ in letters_of(x)]
+    if not owners:
+        return []
+    counts = [len(letters_of(text)) for text in texts]
+    visible = [place for place, count in enumerate(counts) if count]
+    ends = np.cumsum(counts).clip(1, len(owners))
+    spans = []
+    for place, text in enumerate(texts):
+        # One that leaves no trace, such as a direction mark, shares the box of the next.
+        shown = visible[min(bisect.bisect_left(visible, place), len(visible) - 1)]
+        own = owners[max(ends[shown] - counts[shown], 0) : ends[shown]]
+        spans.append((text, slice(own[0], own[-1] + 1)))
+    return _placed(line, prediction, spans)
+
+
+def split_at_spaces(text: str) -> list[str]:
+    """Return parts that single spaces join to `text`. Any further spaces go with the next word."""
+    return re.split(r"(?<=\S) (?=\s*\S)", text)
+
+
+def letters_of(text: str) -> str:
+    """Return what stays of a text in every Unicode form, without spaces and direction marks."""
+    decomposed = unicodedata.normalize("NFKD", text)
+    return "".join(x for x in decomposed if not x.isspace() and not is_control(x))
+
+
+def _placed(line: Line, prediction: Prediction, spans: Sequence[tuple[str, slice]]) -> list[Word]:
+    """Each word reaches to the spaces on its two sides in the image, or halfway to a letter."""
+    if not spans:
         return []
     positions = np.array(prediction.positions, float)
     centres = positions.mean(1)
-    spaces = centres[[character.isspace() for character in prediction.text]]
+    is_space = np.array([character.isspace() for character in prediction.text])
     letter = np.ptp(centres) / (len(centres) - 1) if len(centres) > 1 else line.source_width
+
+    def room(distances: np.ndarray) -> float:
+        ahead = np.where(distances > 0, distances, np.inf)
+        nearest = ahead.argmin()
+        if is_space[nearest]:
+            return ahead[nearest] - _HALF_A_SPACE * letter
+        return ahead[nearest] / 2
+
     words = []
-    for match in matches:
-        own = slice(*match.span())
+    for text, own in spans:
         first, last = positions[own].min(), positions[own].max()
-        left = spaces[spaces < centres[own].min()].max(initial=-np.inf) + _HALF_A_SPACE * letter
-        right = spaces[spaces > centres[own].max()].min(initial=np.inf) - _HALF_A_SPACE * letter
-        left = np.clip(left, first - _BEYOND_THE_MARKS * letter, first)
-        right = np.clip(right, last, last + _BEYOND_THE_MARKS * letter)
+        low, high = centres[own].min(), centres[own].max()
+        left = np.clip(low - room(low - centres), first - _BEYOND_THE_MARKS * letter, first)
+        right = np.clip(high + room(centres - high), last, last + _BEYOND_THE_MARKS * letter)
         confidence = float(np.mean(prediction.confidences[own]))
-        words.append(Word(match[0], _corners(line, left, right), confidence))
+        words.append(Word(text, _corners(line, left, right), confidence))
     return words
-
-
-def respelt(words: Sequence[Word], texts: Sequence[str]) -> list[Word]:
-    """Give each text the box of its word. One with a no-break space spans several."""
-    found, start = [], 0
-    for text in texts:
-        count = len("".join(itertools.filterfalse(is_control, text)).split())
-        own = words[min(start, len(words) - 1) :][: max(count, 1)]
-        start += count
-        first, last = own[0].corners, own[-1].corners
-        if (last[0] - first[0]) @ (first[1] - first[0]) < 0:  # It runs from right to left.
-            first, last = last, first
-        found.append(Word(text, np.array([first[0], *last[1:3], first[3]]), own[0].confidence))
-    return found
 
 
 def _corners(line: Line, left: float, right: float) -> np.ndarray:

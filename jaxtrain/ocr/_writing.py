@@ -1,21 +1,19 @@
 """Writing copies of page files, with the text that was read or the places of its words."""
 
 import os
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxtrain._base import InputError, check_not_an_input, local_path, some, write_whole
+from jaxtrain._base import InputError, check_not_inputs, local_path, some, write_whole
 from jaxtrain.ocr._input._find import Found
 from jaxtrain.ocr._input._line import Entry, Line, check_files_were_read
-from jaxtrain.ocr._options import WriteOptions
+from jaxtrain.ocr._options import ReadOptions, WriteOptions
 from jaxtrain.ocr._page_editing import with_words
 from jaxtrain.ocr._predictions import Prediction
-from jaxtrain.ocr._words import Word, respelt, words_of
+from jaxtrain.ocr._words import Word, letters_of, split_at_spaces, words_of, words_spelt
 
 Results = Sequence[tuple[Line, Prediction]]
-_BETWEEN_WORDS = re.compile(r"(?<=\S) (?=\s*\S)")  # Any further spaces go with the next word.
 
 
 class Copies:
@@ -29,17 +27,13 @@ class Copies:
         if not self._entries:
             check_files_were_read(found.lines)
             raise InputError("--write needs ALTO or PAGE files, and the inputs have none.")
-        names = {file: Path(file.name) for file in self._entries}
-        if len(set(names.values())) < len(names):  # Then they keep their folders.
-            paths = {file: Path(os.path.abspath(file)) for file in names}  # noqa: PTH100
-            root = os.path.commonpath([path.parent for path in paths.values()])
-            names = {file: path.relative_to(root) for file, path in paths.items()}
         if (folder := local_path(options.write)).is_file():
             raise InputError(f"{options.write} is a file. Give --write a folder.")
-        self._targets = {x: folder / y.with_suffix(suffix or y.suffix) for x, y in names.items()}
+        self._targets = {x: folder / name for x, name in _names_of(self._entries, suffix).items()}
         inputs = {file for line in found.lines for file in line.read_from}.union(found.xml_files)
-        for target in filter(Path.exists, self._targets.values()):
-            check_not_an_input(target, inputs)
+        if isinstance(options, ReadOptions):
+            inputs.add(options.ngram_text)
+        check_not_inputs(self._targets.values(), inputs)
 
     def write_read(self, results: Results, *, keep_text: bool, plain_text: bool) -> None:
         """Write what a model read. A line that it could not read stays as it was."""
@@ -59,18 +53,25 @@ class Copies:
         return self._write(contents)
 
     def write_aligned(self, results: Results) -> None:
-        """The words keep their spelling, which the model's Unicode form may not have."""
+        """The words keep their spelling, and the file's own stay apart if they spell the line."""
         words = {}
         for line, aligned in results:
-            if line.entry and (found := words_of(line, aligned)):
-                words[line.entry] = respelt(found, _BETWEEN_WORDS.split(line.text or ""))
+            if line.entry is None or line.text is None:
+                continue
+            texts = line.entry.text.words
+            if letters_of("".join(texts)) != letters_of(line.text):
+                texts = (line.text,)
+            parts = [part for text in texts for part in split_at_spaces(text)]
+            if found := words_spelt(line, aligned, parts):
+                words[line.entry] = found
         self._write_words(words, is_new=False)
 
     def _write_words(self, words: Mapping[Any, Sequence[Word]], *, is_new: bool) -> None:
         contents = {}
         for file, entries in self._entries.items():
             own = {entry.number: words[entry] for entry in entries if entry in words}
-            contents[file] = with_words(file, self._options.encoding, own, is_new=is_new)
+            truth_index = entries[0].truth_index if entries else None
+            contents[file] = with_words(file, truth_index, own, is_new=is_new)
         self._write(contents)
 
     def _write(self, contents: Mapping[Path, bytes]) -> None:
@@ -84,3 +85,18 @@ class Copies:
             )
         for target, content in wanted.items():
             write_whole(target, content)
+
+
+def _names_of(files: Collection[Path], suffix: str) -> dict[Path, Path]:
+    """Return where in the folder each file's copy goes. Files of one name keep their folders."""
+    paths = {file: Path(os.path.abspath(file)) for file in files}  # noqa: PTH100
+    copies = {file: path.with_suffix(suffix or path.suffix) for file, path in paths.items()}
+    # Some file systems don't tell upper from lower case.
+    if len({copy.name.casefold() for copy in copies.values()}) == len(copies):
+        return {file: Path(copy.name) for file, copy in copies.items()}
+    sources: dict[Path, Path] = {}
+    for file, copy in copies.items():
+        if sources.setdefault(copy, paths[file]) != paths[file]:
+            raise InputError(f"{sources[copy]} and {file} would share one copy. Rename one.")
+    root = os.path.commonpath([copy.parent for copy in copies.values()])
+    return {file: copy.relative_to(root) for file, copy in copies.items()}

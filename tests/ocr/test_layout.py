@@ -131,3 +131,48 @@ def test_training_keeps_to_the_wanted_types():
     file = edit(typed_page("page"), "ab c", "xy z")
     recognizer = jt.ocr.train(file, valid=file, epochs=1, line_type="Heading", **QUICK)
     assert sorted(recognizer.codec.labels) == [" ", "a", "b", "c"]
+
+
+def test_old_ocr_needs_no_confidence_and_shows_on_pages_that_nobody_has_corrected():
+    ocr = '<TextEquiv index="1">'
+    both = f'{ocr}<Unicode>cc</Unicode></TextEquiv><TextEquiv index="0">'
+    untouched = write_page("page", ["ab"], ["bb"]).rename("q.xml")
+    Path("p.png").rename("q.png")
+    edit(untouched, "<TextEquiv>", ocr, "p.png", "q.png")
+    edit(write_page("page", SHOWN[:2], ["ab c", "aa"]), "<TextEquiv>", both, "<TextEquiv>", ocr)
+    report = READER.test(".")
+    assert (report["lines"], report["errors"], report["skipped"]) == (1, 0, 2)
+    assert READER.test(untouched)["lines"] == 1  # Alone, its lowest index is its truth.
+
+
+def test_two_files_of_one_page_may_not_have_different_truths():
+    write_page("alto", SHOWN).rename("a.xml")
+    file = write_page("page", SHOWN)
+    assert READER.test(".")["lines"] == 3
+    edit(file, "ca b", "ca bb")
+    with pytest.raises(ValueError, match=r"a\.xml and .*p\.xml have different texts"):
+        READER.test(".")
+    assert texts(".") == SHOWN
+
+
+def test_a_comment_is_no_part_of_a_text():
+    file = edit(write_page("page", ["ab c"]), "ab c", "a<!-- or c? -->b<![CDATA[ c]]>")
+    assert READER.test(file).readings[0].truth == "ab c"
+
+
+@pytest.mark.parametrize(
+    ("starts", "order"),
+    [
+        (('ID="x" IDNEXT="z"', 'ID="y"', 'ID="z" IDNEXT="y"'), [0, 2, 1]),
+        (('ID="x"', 'ID="y" IDNEXT="nowhere"', 'ID="z" IDNEXT="x"'), [1, 2, 0]),
+        (('ID="x" IDNEXT="z"', 'ID="y" IDNEXT="x"', 'ID="z" IDNEXT="y"'), [0, 2, 1]),
+    ],
+    ids=["chain", "later start", "circle"],
+)
+def test_blocks_are_read_as_they_are_linked(starts, order):
+    file = edit(write_page("alto", SHOWN), 'ID="r"', starts[0])
+    for number in (1, 2):
+        line = f'<TextLine ID="l{number}"'
+        edit(file, line, f"</TextBlock><TextBlock {starts[number]}>{line}")
+    READER.predict(file, write="out", plain_text=True)
+    assert Path("out/p.txt").read_text().splitlines() == [SHOWN[x] for x in order]

@@ -66,15 +66,21 @@ def test_the_surround_is_black_for_models_of_krakens_baseline_kind(read):
 def test_alto_and_page_agree_in_any_unit_and_encoding(read):
     (expected,) = read(page_xml((POLYGON, BASELINE)))
     alto = (
-        '\n<?xml version="1.0"?><alto><Description><fileName>p.png</fileName></Description><Page '
+        "<alto><Description><fileName>p.png</fileName></Description><Page "
         f'WIDTH="1000" HEIGHT="600"><TextLine ID="a" BASELINE="{points(2 * BASELINE)}"><Shape>'
         f'<Polygon POINTS="{points(2 * POLYGON).replace(",", " ")}"/></Shape><String CONTENT="é"/>'
         '<SP/><String CONTENT="&amp;"/><SP/><String CONTENT="b"/></TextLine></Page></alto>'
     )
-    for encoding in ("utf-8-sig", "utf-16", "cp1252"):
-        (line,) = read(alto, encoding)
+    # An editor that saves a file again with a byte order mark leaves its declaration as it was.
+    for encoding, declared in [("utf-8-sig", "UTF-8"), ("utf-16", "UTF-8"), ("cp1252", "cp1252")]:
+        (line,) = read(f'<?xml version="1.0" encoding="{declared}"?>{alto}', encoding)
         assert line.text == expected.text
         np.testing.assert_array_equal(line.pixels, expected.pixels)
+
+
+def test_a_page_that_is_not_in_its_declared_encoding_is_named(read):
+    (line,) = read(page_xml((POLYGON, BASELINE)), "cp1252")
+    assert "line 1, column" in line.problem and "save it as UTF-8" in line.problem
 
 
 def test_an_old_alto_line_is_its_box(read):

@@ -1,6 +1,5 @@
 """Chronos-2 as it is. The expected quantiles are chronos-forecasting's."""
 
-
 import numpy as np
 import pandas as pd
 import pytest

@@ -23,6 +23,7 @@ from jaxtrain._base import (
 from jaxtrain._text import read_text
 from jaxtrain.ocr._input._images import SUFFIXES
 from jaxtrain.ocr._input._line import Line
+from jaxtrain.ocr._input._page_text import with_rivals_named, without_old_ocr
 from jaxtrain.ocr._input._pages import read_page
 from jaxtrain.ocr._input._transcriptions import GT_SUFFIX, with_texts
 from jaxtrain.ocr._input._xml import OtherXmlError
@@ -97,7 +98,7 @@ class _Finder:
         self._open_lists: set[Path] = set()
         self._page_images: set[str] = set()
         self._described: dict[str, str] = {}  # For each page image, the file that gave its lines.
-        self._repeats: list[str] = []
+        self._repeats: dict[str, list[Line]] = {}  # The lines of later files for those images.
         self._other_xml: list[str] = []
         self._xml_files: list[Path] = []
         self._blank: dict[str, Path] = {}  # For each page image, a file that has no lines.
@@ -125,6 +126,7 @@ class _Finder:
             )
         if self._repeats:
             _LOG.warning("Left out files whose page was already read: %s.", some(self._repeats, 3))
+        lines = with_rivals_named(without_old_ocr(lines), self._repeats)
         pages = [*dict.fromkeys(line.entry.file for line in lines if line.entry)]
         pages += [file for image, file in self._blank.items() if image not in self._described]
         return Found([x for x in lines if not self._is_whole_page(x)], pages, self._xml_files)
@@ -141,7 +143,7 @@ class _Finder:
     def _on_page(self, path: Path, name: str) -> list[Line]:
         self._xml_files.append(path)
         try:
-            image, lines = read_page(path, name, self._encoding)
+            image, lines = read_page(path, name)
         except OtherXmlError as error:
             self._other_xml.append(f"{name}: {error}")
             self._left_out.append(name)
@@ -155,7 +157,7 @@ class _Finder:
             self._page_images.add(page := realpath(image))
             # Transkribus exports each page as both ALTO and PAGE.
             if lines and self._described.setdefault(page, realpath(path)) != realpath(path):
-                self._repeats.append(name)
+                self._repeats[name] = lines
                 return []
         return lines
 

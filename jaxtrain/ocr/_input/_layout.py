@@ -3,14 +3,15 @@
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from xml.etree.ElementTree import Element
 
 from jaxtrain._base import InputError, some, suggest
-from jaxtrain.ocr._input._line import Entry, Line, check_files_were_read
+from jaxtrain.ocr._input._line import Entry, Line, Text, check_files_were_read
+from jaxtrain.ocr._input._xml import Element, tag_of
 
 _UNTAGGED = ("default",)  # As kraken calls it.
 _DIRECTIONS = {"ltr": "L", "left-to-right": "L", "rtl": "R", "right-to-left": "R"}
 _STRUCTURE = re.compile(r"structure\s*\{[^}]*?\btype:\s*([^;}]+)")
+_BLOCKS = "{*}TextBlock", "{*}ComposedBlock", "{*}Illustration", "{*}GraphicalElement"
 _READING_ORDER = re.compile(r"readingOrder\s*\{\s*index:\s*(\d+)")
 
 
@@ -18,21 +19,26 @@ class Layout:
     """A line takes what it does not state from its region, and that from those around it."""
 
     def __init__(self, root: Element) -> None:
-        self._parents = {child: parent for parent in root.iter() for child in parent}
-        self._places = {element: place for place, element in enumerate(root.iter())}
-        self._labels = {tag.get("ID"): tag.get("LABEL") for tag in root.iterfind("Tags/*")}
-        order = [name for group in root.iter("ReadingOrder") for name in _in_order(group)]
+        self._labels = {tag.get("ID"): tag.get("LABEL") for tag in root.iterfind("{*}Tags/*")}
+        order = [name for group in root.iter("{*}ReadingOrder") for name in _in_order(group)]
         self._ranks = {name: rank for rank, name in enumerate(dict.fromkeys(order))}
+        parents = [*_linked_blocks(root), *(x.getparent() for x in root.iter("{*}TextLine"))]
+        self._places = {element: place for place, element in enumerate(dict.fromkeys(parents))}
 
-    def entry_of(self, line: Element, file: Path, number: int) -> Entry:
-        _, *around = outwards = list(self._outwards(line))
-        names = (x.get("ID") or x.get("id") for x in outwards)
+    def entry_of(
+        self, line: Element, file: Path, number: int, text: Text, truth_index: int | None
+    ) -> Entry:
+        around = list(line.iterancestors())
+        # ALTO's reading order may also name a line's words.
+        names = (x.get("ID") or x.get("id") for x in (line, *line.iter("{*}String"), *around))
         stated = self._stated(line, "BASEDIRECTION", "readingDirection")
-        regions = [x for x in around if x.tag.endswith(("Region", "Block"))]
+        regions = [x for x in around if tag_of(x).endswith(("Region", "Block"))]
         rank = next((self._ranks[x] for x in names if x in self._ranks), len(self._ranks))
         return Entry(
             file=file,
             number=number,
+            text=text,
+            truth_index=truth_index,
             rank=(rank, self._places[around[0]], _index_of(line)),
             line_types=self._types_of(line) or _UNTAGGED,
             region_types=sum(map(self._types_of, regions), ()) or _UNTAGGED,
@@ -44,13 +50,8 @@ class Layout:
         stated = self._stated(line, "ROTATION", "orientation").strip()
         return (float(stated) + 180) % 360 - 180 if re.fullmatch(r"[+-]?\d+\.?\d*", stated) else 0
 
-    def _outwards(self, element: Element | None) -> Iterator[Element]:
-        while element is not None:
-            yield element
-            element = self._parents.get(element)
-
     def _stated(self, line: Element, *names: str) -> str:
-        values = (each.get(name) for each in self._outwards(line) for name in names)
+        values = (each.get(name) for each in (line, *line.iterancestors()) for name in names)
         return next(filter(None, values), "")
 
     def _types_of(self, element: Element) -> tuple[str, ...]:
@@ -63,8 +64,34 @@ class Layout:
 def _in_order(group: Element) -> Iterator[str]:
     """Yield the ids in a reading order. PAGE numbers a group's members, and ALTO lists them."""
     yield from (group.get("regionRef") or group.get("REF") or "").split()
-    for member in sorted(group, key=_index_of):
+    for member in sorted(group.iterchildren("*"), key=_index_of):
         yield from _in_order(member)
+
+
+def _linked_blocks(root: Element) -> list[Element]:
+    """Return ALTO's blocks in the file's order, but each followed by the one in its IDNEXT."""
+    blocks = list(root.iter(*_BLOCKS))
+    by_id = {block.get("ID"): block for block in blocks if block.get("ID")}
+    successors = {x: by_id[x.get("IDNEXT")] for x in blocks if x.get("IDNEXT") in by_id}
+    followers = set(successors.values())
+    outermost = [x for x in blocks if tag_of(x.getparent()) != "ComposedBlock"]
+    # Blocks that link in a circle have no first one, and so come last.
+    waiting = [*(x for x in outermost if x not in followers), *blocks][::-1]
+    ordered: dict[Element, None] = {}
+    while waiting:
+        block = waiting.pop()
+        if block in ordered:
+            continue
+        ordered[block] = None
+        if block in successors:
+            waiting.append(successors[block])
+        waiting += [x for x in block.iterchildren(*_BLOCKS, reversed=True) if x not in followers]
+    return list(ordered)
+
+
+def ordered_lines(region: Element) -> list[Element]:
+    """Return a region's own lines in reading order."""
+    return sorted(region.iterchildren("{*}TextLine"), key=_index_of)
 
 
 def _index_of(element: Element) -> int:

@@ -28,15 +28,29 @@ class Region:
 
 
 @dataclasses.dataclass(frozen=True)
+class Text:
+    """A line's text as a page file has it, which may be a program's and no transcription."""
+
+    content: str | None
+    words: tuple[str, ...] = ()  # The texts of its own word elements.
+    index: float = 0  # Of PAGE's TextEquiv. One with only a confidence has infinity.
+    has_confidence: bool = False
+    other_indices: tuple[float, ...] = ()  # Of its further TextEquivs.
+
+
+@dataclasses.dataclass(frozen=True)
 class Entry:
-    """What a page file says of a line, besides its text and its place."""
+    """What a page file says of a line, besides its place."""
 
     file: Path
     number: int  # Among the file's lines, from 0.
+    text: Text
+    truth_index: int | None  # Of the TextEquivs that are transcriptions, if they have one.
     rank: tuple[int, ...]  # Sorts the lines into reading order.
     line_types: tuple[str, ...]
     region_types: tuple[str, ...]
     direction: str | None  # "L" or "R", for the side that it starts on.
+    rival: str | None = None  # A file that was left out, and has other text for the same image.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 from urllib.parse import unquote
-from xml.etree.ElementTree import Element
 
 import numpy as np
 
@@ -16,8 +15,10 @@ from jaxtrain.ocr._input._bands import with_bands
 from jaxtrain.ocr._input._images import SUFFIXES
 from jaxtrain.ocr._input._layout import Layout
 from jaxtrain.ocr._input._line import Line, Region
-from jaxtrain.ocr._input._xml import read_xml
+from jaxtrain.ocr._input._page_text import alto_text, page_text, truth_index
+from jaxtrain.ocr._input._xml import Element, numbers_of, read_xml, tag_of, text_at
 
+ROOTS = ("alto", "PcGts")
 _MOST_POINTS = 10_000
 _IMAGE_FOLDERS = ("images", "Images", "image", "img", "imgs", "scans", "jpg", "png", "tif", "tiff")
 
@@ -27,29 +28,29 @@ class Page(NamedTuple):
     lines: list[Line]  # In the order of the file, each named `file#id`.
 
 
-def read_page(file: Path, name: str, encoding: str | None = None) -> Page:
+def read_page(file: Path, name: str) -> Page:
     """An ALTO file may have several pages, which are then the frames of its image."""
-    root = read_xml(file, ("alto", "PcGts"), encoding)
-    pages, is_alto = root.findall(".//Page"), root.tag == "alto"
+    root = read_xml(file, ROOTS)
+    pages, is_alto = root.findall(".//{*}Page"), tag_of(root) == "alto"
     if not pages or (len(pages) > 1 and not is_alto):
         raise InputError("it must describe exactly one <Page>")
-    stated = root.findtext(".//fileName") if is_alto else pages[0].get("imageFilename")
-    image = _find_image(file, stated or "")
+    stated = text_at(root, ".//{*}fileName") if is_alto else pages[0].get("imageFilename", "")
+    image = _find_image(file, stated)
     missing = f"has no page image ({stated or 'none is named'}; put it beside the XML file)"
-    layout, truth = Layout(root), index_of_the_truth(root)
+    layout, truth = Layout(root), truth_index(root)
     lines: list[Line] = []
     for frame, page in enumerate(pages):
         size = _size_of(page, root)
         own: list[Line] = []
         group = f"{image or file}#{frame}" if frame else str(image or file)
-        for element in page.iter("TextLine"):
+        for element in page.iter("{*}TextLine"):
             number = len(lines) + len(own)
             label = element.get("ID") or element.get("id") or number + 1
-            text = _alto_text(element) if is_alto else _page_text(element, truth)
-            line = Line(f"{name}#{label}", image, text, group=group, read_from=(file,))
-            line = line.with_(entry=layout.entry_of(element, file, number))
+            text = alto_text(element) if is_alto else page_text(element)
+            line = Line(f"{name}#{label}", image, text.content, group=group, read_from=(file,))
+            line = line.with_(entry=layout.entry_of(element, file, number, text, truth))
             try:
-                polygon, baseline = _alto_points(element) if is_alto else _page_points(element)
+                polygon, baseline = alto_points(element) if is_alto else _page_points(element)
                 region = Region(polygon, baseline, size, frame, layout.angle_of(element))
                 line = line.with_(region=region)
             except ValueError as error:
@@ -60,10 +61,10 @@ def read_page(file: Path, name: str, encoding: str | None = None) -> Page:
 
 
 def _size_of(page: Element, root: Element) -> tuple[float, float] | None:
-    size = _numbers(page, "WIDTH", "HEIGHT") or _numbers(page, "imageWidth", "imageHeight")
+    size = numbers_of(page, "WIDTH", "HEIGHT") or numbers_of(page, "imageWidth", "imageHeight")
     if size and min(size) > 0:
         return size[0], size[1]
-    if (root.findtext(".//MeasurementUnit") or "pixel").strip() != "pixel":
+    if (text_at(root, ".//{*}MeasurementUnit") or "pixel").strip() != "pixel":
         raise InputError("it is not measured in pixels, so its <Page> needs a WIDTH and a HEIGHT")
     return None
 
@@ -87,45 +88,14 @@ def _find_image(file: Path, stated: str) -> Path | None:
     return None
 
 
-def _alto_text(line: Element) -> str | None:
-    """Spaces are <SP> elements. A line without any has one between its words."""
-    parts = [part for part in line if part.tag in ("String", "SP", "HYP")]
-    gap = "" if line.find("SP") is not None else " "
-    before = {"String": gap, "SP": " ", "HYP": ""}
-    text = "".join(before[part.tag] + part.get("CONTENT", "") for part in parts)
-    return text.strip(" ") if parts else None
-
-
-def index_of_the_truth(root: Element) -> float | None:
-    """A reading with a confidence is a program's. Return the lowest index of any other."""
-    typed = [x for x in root.iterfind(".//TextLine/TextEquiv") if "conf" not in x.attrib]
-    return min((index[0] for x in typed if (index := _numbers(x, "index"))), default=None)
-
-
-def _page_text(element: Element, truth: float | None) -> str | None:
-    """The reading with the lowest index is the true one. Without any, the words make it up."""
-
-    def index_of(reading: Element) -> float:
-        unstated = np.inf if "conf" in reading.attrib else 0
-        return (_numbers(reading, "index") or [unstated])[0]
-
-    first = min(element.findall("TextEquiv"), key=index_of, default=None)
-    words = " ".join(filter(None, (_page_text(x, truth) for x in element.findall("Word"))))
-    if first is None:
-        return words or None
-    if truth is not None and "conf" in first.attrib and index_of(first) > truth:
-        return None  # It is old OCR, in a file that keeps its truth elsewhere.
-    own = first.findtext("Unicode") or first.findtext("PlainText") or ""
-    return own if own or "conf" in first.attrib else words  # Someone emptied a program's reading.
-
-
-def _alto_points(line: Element) -> tuple[np.ndarray, np.ndarray | None]:
-    shape = line.find("Shape/Polygon")
+def alto_points(line: Element) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return its polygon, which may be empty, and its baseline."""
+    shape = line.find("{*}Shape/{*}Polygon")
     polygon = _points("" if shape is None else shape.get("POINTS", ""))
-    if shape is None and (box := _numbers(line, "HPOS", "VPOS", "WIDTH", "HEIGHT")):
+    if shape is None and (box := numbers_of(line, "HPOS", "VPOS", "WIDTH", "HEIGHT")):
         polygon = box[:2] + np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) * box[2:]
     # Before ALTO 4.2 a baseline was one number, a height, which says that the line is level.
-    is_level = _numbers(line, "BASELINE") is not None
+    is_level = numbers_of(line, "BASELINE") is not None
     return polygon, None if is_level else _baseline(_points(line.get("BASELINE", "")))
 
 
@@ -133,10 +103,10 @@ def _page_points(line: Element) -> tuple[np.ndarray, np.ndarray | None]:
     def points(element: Element | None) -> np.ndarray:
         if element is None:
             return _points("")
-        older = " ".join(f"{point.get('x')} {point.get('y')}" for point in element.iter("Point"))
+        older = " ".join(f"{x.get('x')} {x.get('y')}" for x in element.iter("{*}Point"))
         return _points(element.get("points", older))
 
-    return points(line.find("Coords")), _baseline(points(line.find("Baseline")))
+    return points(line.find("{*}Coords")), _baseline(points(line.find("{*}Baseline")))
 
 
 def _baseline(points: np.ndarray) -> np.ndarray | None:
@@ -150,11 +120,3 @@ def _points(text: str) -> np.ndarray:
     if len(values) > 2 * _MOST_POINTS:
         raise ValueError(f"they are over the limit of {_MOST_POINTS:,} points")
     return values.reshape(-1, 2)
-
-
-def _numbers(element: Element, *attributes: str) -> list[float] | None:
-    try:
-        values = [float(element.get(name, "")) for name in attributes]
-    except ValueError:
-        return None
-    return values if np.isfinite(values).all() else None

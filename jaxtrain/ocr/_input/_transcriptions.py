@@ -17,6 +17,12 @@ _STAGES = (".bin", ".nrm")  # OCRopus marks binarised and normalised copies of a
 
 def with_texts(lines: Sequence[Line], suffix: str, encoding: str | None = None) -> list[Line]:
     """Give each line its text, or a problem. An empty text is one: nobody has transcribed it."""
+    for line in lines:
+        if line.entry and line.entry.rival:
+            raise InputError(
+                f"{line.entry.file} and {line.entry.rival} have different texts for {line.source}. "
+                "Give only the file, or the folder, that has the right one."
+            )
     suffix = suffix if suffix[:1] in "._-" else f".{suffix}"
     paired = [_checked(_with_file(line, suffix, encoding)) for line in lines]
     if not any(line.group or line.text is not None for line in paired):

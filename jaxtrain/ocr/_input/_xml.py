@@ -1,73 +1,61 @@
 """Parsing users' XML within limits. No entity is ever expanded or fetched."""
 
-import contextlib
-import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
-from xml.etree.ElementTree import Element, TreeBuilder
-from xml.parsers import expat
+
+import numpy as np
+from lxml import etree
 
 from jaxtrain._base import InputError
-from jaxtrain._text import check_encoding, decode, read_bytes
+from jaxtrain._text import read_bytes
 
-MOST_BYTES, MOST_DEPTH = 100_000_000, 100
+Element = etree._Element
+MOST_BYTES = 100_000_000  # lxml itself refuses elements that are nested over 256 deep.
 
 
 class OtherXmlError(InputError):
     """The file is XML of another kind."""
 
 
-def read_xml(file: Path, roots: Collection[str], encoding: str | None = None) -> Element:
-    """Return the root, which must be one of `roots`. Tags lose their namespaces."""
-    builder, depth = TreeBuilder(), 0
-
-    def check_root(name: str) -> None:
-        if name not in roots:
-            wanted = " or ".join(f"<{root}>" for root in roots)
-            raise OtherXmlError(f"its root is <{name:.40}>, not {wanted}")
-
-    def doctype(name: str, address: str | None, _: Any, has_declarations: int) -> None:
-        check_root(name.rpartition(":")[2])
-        if address or has_declarations:
-            raise InputError(
-                f"line {parser.CurrentLineNumber} has a DTD, whose entities are never expanded or "
-                "fetched; write them out, and remove the <!DOCTYPE>"
-            )
-
-    def start(tag: str, attributes: dict[str, str]) -> None:
-        nonlocal depth
-        tag, depth = tag.rpartition("}")[2], depth + 1
-        if depth == 1:
-            check_root(tag)
-        if depth > MOST_DEPTH:
-            raise InputError(
-                f"line {parser.CurrentLineNumber} is nested over {MOST_DEPTH} elements deep; "
-                "export it again"
-            )
-        builder.start(tag, attributes)
-
-    def end(tag: str) -> None:
-        nonlocal depth
-        depth -= 1
-        builder.end(tag.rpartition("}")[2])
-
-    # Unlike ElementTree's parser, this one stops as soon as a handler raises.
-    parser = expat.ParserCreate(namespace_separator="}")
-    parser.StartDoctypeDeclHandler, parser.CharacterDataHandler = doctype, builder.data
-    parser.StartElementHandler, parser.EndElementHandler = start, end
+def read_xml(file: Path, roots: Collection[str]) -> Element:
+    """Return the root, which must be one of `roots`. The file itself states its encoding."""
+    parser = etree.XMLParser(resolve_entities=False, strip_cdata=False)
     try:
-        parser.Parse(xml_text(file, encoding), True)
-    except expat.ExpatError as error:
-        raise InputError(f"{error}; export it again") from None
-    return builder.close()
+        root = etree.fromstring(read_bytes(file, most=MOST_BYTES), parser)
+    except etree.XMLSyntaxError as error:
+        mend = "export it again"
+        if "encoding" in error.msg.lower() or "UTF-8" in error.msg:
+            mend = 'save it as UTF-8, or name its encoding in <?xml version="1.0" encoding="..."?>'
+        raise InputError(f"{error.msg}; {mend}") from None
+    if tag_of(root) not in roots:
+        wanted = " or ".join(f"<{name}>" for name in roots)
+        raise OtherXmlError(f"its root is <{tag_of(root):.40}>, not {wanted}")
+    dtd = root.getroottree().docinfo.internalDTD
+    if dtd is not None and (dtd.system_url or dtd.entities()):
+        raise InputError(
+            "it has a DTD, whose entities are never expanded or fetched; write them out, and "
+            "remove the <!DOCTYPE>"
+        )
+    return root
 
 
-def xml_text(file: Path, encoding: str | None) -> str:
-    """A file that is saved again keeps its declaration, so Unicode content overrules that."""
-    content = read_bytes(file, most=MOST_BYTES)
-    if declared := re.match(rb"<\?xml[^>]*encoding=.((?i:(?!utf))[\w-]+)", content):
-        with contextlib.suppress(InputError):
-            check_encoding(declared[1].decode())
-            encoding = encoding or declared[1].decode()
-    return decode(content, file.name, encoding).strip("\ufeff \t\r\n\x1a")
+def tag_of(element: Element) -> str:
+    """Return the tag without its namespace, which differs from one version to the next."""
+    return element.tag.rpartition("}")[2]
+
+
+def text_at(element: Element, path: str) -> str:
+    """Return the text of the first element at `path`, without any comments in it."""
+    found = element.find(path)
+    if found is None:
+        return ""
+    return "".join([found.text or "", *(child.tail or "" for child in found)])
+
+
+def numbers_of(element: Element, *attributes: str) -> list[float] | None:
+    """Return the attributes' values, if all are finite numbers."""
+    try:
+        values = [float(element.get(name, "")) for name in attributes]
+    except ValueError:
+        return None
+    return values if np.isfinite(values).all() else None
