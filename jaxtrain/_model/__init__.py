@@ -24,6 +24,7 @@ from jaxtrain._model._variables import (
     RowMask,
     digest_of,
     mismatches,
+    parameter_paths,
     signature,
     stored,
     under,

@@ -134,13 +134,27 @@ def _has_gradient(variable: nnx.Variable) -> bool:
 
 def named(module: nnx.Module, kind: type = nnx.Variable) -> dict[str, Any]:
     """Return a module's variables of one type by name. A tied variable appears once."""
-    return {
-        "/".join(map(str, path)): variable
-        for path, variable in nnx.to_flat_state(nnx.state(module))
-        if isinstance(variable, nnx.Variable)
-        and isinstance(variable, kind)
-        and variable.get_value() is not None
-    }
+    return {name: variable for name, (_, variable) in _by_name(module, kind).items()}
+
+
+def parameter_paths(module: nnx.Module) -> dict[str, tuple[str | int, ...]]:
+    """Return the keys that lead to each parameter in `nnx.state(module)`, by its name."""
+    return {name: path for name, (path, _) in _by_name(module, nnx.Param).items()}
+
+
+def _by_name(module: nnx.Module, kind: type) -> dict[str, tuple[tuple, Any]]:
+    found: dict[str, tuple[tuple, Any]] = {}
+    for path, variable in nnx.to_flat_state(nnx.state(module)):
+        if not isinstance(variable, nnx.Variable) or variable.get_value() is None:
+            continue
+        name = "/".join(map(str, path))
+        if name in found:
+            raise InputError(
+                f"The module's variables at {found[name][0]} and {path} would both be called "
+                f"{name!r}, so one would be lost. Rename a key, for instance without its '/'."
+            )
+        found[name] = path, variable
+    return {name: (path, x) for name, (path, x) in found.items() if isinstance(x, kind)}
 
 
 def stored(module: nnx.Module) -> dict[str, nnx.Variable]:

@@ -24,5 +24,6 @@ from jaxtrain.optim._optax import (
     has_evaluation_point,
 )
 from jaxtrain.optim._schedules import SCHEDULES, Rates
+from jaxtrain.optim._trees import with_nested_tree
 
 __all__ = ["Estimator", "named"]

@@ -109,7 +109,7 @@ def _closures(
     """
     packages = ["optax."] if only_optax else ["optax.", "jaxtrain.optim._optax"]
     seen: set[int] = set()
-    waiting: list[Any] = [root]
+    waiting: list[Any] = [getattr(root, "stands_for", root)]  # See `with_nested_tree`.
     while waiting:
         node = waiting.pop()
         if id(node) in seen:

@@ -261,3 +261,9 @@ def test_missing_and_damaged_parameter_files_are_named(tmp_path):
     (tmp_path / "junk").write_bytes(b"not tensors")
     with pytest.raises(jt.JaxtrainError, match="junk is damaged"):
         linear().load_parameters(tmp_path / "junk")
+
+
+def test_two_variables_that_would_share_a_name_are_refused():
+    inner, outer = (nnx.Param(jnp.zeros(1)) for _ in range(2))
+    with pytest.raises(jt.JaxtrainError, match="would both be called 'a/b'"):
+        jt.Model("q", nnx.Dict({"a": nnx.Dict({"b": inner}), "a/b": outer})).get_parameters()
