@@ -5,6 +5,8 @@ from jaxtrain._parallel._devices import (
     AXIS,
     DeviceChoice,
     Devices,
+    as_one_device,
+    device_index,
     explaining_device_errors,
     first_replica,
     sum_over_devices,

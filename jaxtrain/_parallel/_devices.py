@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxtrain._base import InputError, OutOfMemoryError, check_count
@@ -33,6 +34,7 @@ class Devices:
         self.platform: str = self.local[0].platform
         # Any placement but pmap's own mesh and axis name makes the second call trace again.
         self.replicated = NamedSharding(Mesh(np.array(self.local), (AXIS,)), PartitionSpec())
+        self._mesh = Mesh(np.array(self._everyone), (AXIS,))
 
     @classmethod
     def of(cls, choice: Any, *, all_hosts: bool) -> "Devices":
@@ -58,11 +60,66 @@ class Devices:
 
         return Program(function, transform, donate=donate)
 
+    def jointly(self, function: Callable, *, in_axes: Any, donate: bool) -> Callable:
+        """Compile `function` as for one device, and let XLA share its work out among all.
+
+        It takes the arguments that `pmap` would, but sees the shares of all devices at once. Each
+        device gets the whole result.
+        """
+        whole = NamedSharding(self._mesh, PartitionSpec())
+
+        def transform(of_leaves: Callable, arguments: tuple, donated: range) -> Callable:
+            return jax.jit(
+                lambda *leaves: of_leaves(*map(_anew_if_empty, leaves)),
+                out_shardings=whole,
+                donate_argnums=donated,
+            )
+
+        program = Program(as_one_device(function), transform, donate=donate)
+
+        def run(*arguments: Any) -> Any:
+            leaves, tree = jax.tree.flatten(arguments)
+            placed = map(self._over_all, leaves, _for_each_leaf(in_axes, arguments))
+            results = program(*jax.tree.unflatten(tree, placed))
+            if self.total == len(self):
+                return results
+            return multihost_utils.global_array_to_host_local_array(results, self._mesh, whole.spec)
+
+        return run
+
+    def spread(self, batch: Any) -> Any:
+        """Inside `jointly`, ask XLA to share the rows of a batch out among the devices."""
+        by_rows = NamedSharding(self._mesh, PartitionSpec(AXIS))
+        return jax.lax.with_sharding_constraint(batch, by_rows)
+
+    def _over_all(self, array: Any, axis: int | None) -> Any:
+        """Return this process's array, or its share of one, as an array on all devices."""
+        spec = PartitionSpec() if axis is None else PartitionSpec(AXIS)
+        if self.total > len(self):
+            return multihost_utils.host_local_array_to_global_array(array, self._mesh, spec)
+        return array if axis is None else jax.device_put(array, NamedSharding(self._mesh, spec))
+
     def replicate(self, tree: Any, *, copy: bool = True) -> Any:
         """Put a pytree on every device. With `copy`, each leaf is safe to donate."""
         # Donating an alias deletes its source, and donating one buffer twice crashes.
         placed = jax.device_put(tree, self.replicated)
         return _copy(placed) if copy else placed
+
+
+def as_one_device(function: Callable) -> Callable:
+    """Let code that is written for `pmap` run outside it, as if on the only device."""
+
+    def run(*arguments: Any) -> Any:
+        mapped = jax.vmap(lambda _: function(*arguments), axis_name=AXIS)
+        return jax.tree.map(lambda x: x[0], mapped(np.zeros(1)))
+
+    return run
+
+
+def device_index() -> Any:
+    """Inside a step, return this device's place among all."""
+    # A plain 0 keeps `as_one_device` from mapping over all that is made from it.
+    return 0 if jax.lax.axis_size(AXIS) == 1 else jax.lax.axis_index(AXIS)
 
 
 def sum_over_devices(tree: Any) -> Any:

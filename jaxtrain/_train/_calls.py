@@ -5,6 +5,7 @@ call takes many steps, and the host sends only their indices.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -27,7 +28,12 @@ def _as_it_is(data: None, inputs: Any) -> Any:
     return inputs
 
 
-@jax.tree_util.register_dataclass
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["inputs", "weights", "first", "count", "data", "short"],
+    meta_fields=["gather"],
+    drop_fields=["sizes"],
+)
 @dataclasses.dataclass(frozen=True)
 class Call:
     """One or more batches, dealt out to the devices."""
@@ -37,7 +43,9 @@ class Call:
     first: Any = 0  # The first batch's place in its epoch.
     count: Any = 1  # How many of the steps are to be taken.
     data: Any = None  # What is on the devices, from which `gather(data, inputs)` makes the rows.
-    gather: Callable = dataclasses.field(default=_as_it_is, metadata=_STATIC)
+    gather: Callable = _as_it_is
+    sizes: Any = None  # The real rows over all devices, shape (steps, micro-batches). Host only.
+    short: Shard | None = None  # As in a `Shard`.
 
     def in_axes(self) -> "Call":
         return Call(inputs=0, weights=0, first=None, count=None, gather=self.gather)
@@ -143,15 +151,16 @@ class Batches:
         size = weights.shape[1]
         dealt = deal(size, size, self.devices.total, self.micro_batches)
         rows, real = (x[self.devices.share] for x in dealt)
+        lengths = size - np.argmax(weights[:, ::-1] != 0, axis=1)  # Any padding comes last.
+        sizes = _micro_batch_sizes(lengths, size, self.micro_batches)
         while skip < len(weights):
             limits = [every - steps_done % every for every in pause_every]
             count = min(self.capacity - skip % self.capacity, len(weights) - skip, *limits)
             steps = np.minimum(skip + np.arange(self.capacity), skip + count - 1)
             places = steps[None, :, None, None], rows[:, None]
             numbers = np.int32(skip), np.int32(count)
-            yield Call(
-                indices[places], weights[places] * real[:, None], *numbers, self.data, self.gather
-            )
+            dealt = indices[places], weights[places] * real[:, None]
+            yield Call(*dealt, *numbers, self.data, self.gather, sizes[steps])
             skip, steps_done = skip + count, steps_done + count
 
 
@@ -159,7 +168,15 @@ def call_of(batch: Lazy, size: int, devices: Devices, micro_batches: int, first:
     """Make a call of one batch, padded to at least `size` rows."""
     dealt = deal(batch.rows, size, devices.total, micro_batches)
     rows, real = (x[devices.share, None] for x in dealt)
-    return Call(batch.take(rows), real.astype(np.float32), np.int32(first), np.int32(1))
+    sizes = _micro_batch_sizes(np.array([batch.rows]), size, micro_batches)
+    numbers = np.int32(first), np.int32(1)
+    return Call(batch.take(rows), real.astype(np.float32), *numbers, sizes=sizes)
+
+
+def _micro_batch_sizes(lengths: np.ndarray, size: int, micro_batches: int) -> np.ndarray:
+    """Return the real rows that `deal` gives each micro-batch, in batches of these lengths."""
+    most = -(-size // micro_batches)
+    return np.clip(lengths[:, None] - most * np.arange(micro_batches), 0, most)
 
 
 def one_behind(results: Iterable[Any]) -> Iterator[Any]:
@@ -193,7 +210,7 @@ def for_each_batch(one_step: Callable, state: Any, call: Call) -> tuple[Any, Pac
 
     @jax.jit  # So that sizing the metrics does not trace the step a second time.
     def advance(state: Any, index: jax.Array) -> tuple[Any, PackedMetrics]:
-        shard = jax.tree.map(lambda x: x[index], Shard(call.inputs, call.weights))
+        shard = jax.tree.map(lambda x: x[index], Shard(call.inputs, call.weights, call.short))
         return one_step(state, shard, call.first + index)
 
     zero, capacity = jnp.zeros_like(call.count), len(call.weights)

@@ -29,7 +29,6 @@ from jaxtrain._model import (
 from jaxtrain._parallel import Devices, from_all_hosts, from_leader, to_host
 from jaxtrain._train._calls import Call
 from jaxtrain._train._objective import Objective
-from jaxtrain._train._rows import RowChecks
 from jaxtrain._train._tracing import Trace, digest, trace
 from jaxtrain._train._watch import Watch
 from jaxtrain.data import checksum
@@ -56,7 +55,6 @@ class ChangeTracker:
         self.model, self._objective, self._optimizer = model, objective, optimizer
         self._devices = devices
         self.traces: dict[tuple[bool, Any], Trace] = {}
-        self.rows = RowChecks(objective, devices)
         self._said: set[str] = set()
         self._changes = 0
         self._others: dict[str, Arrays] = {}
@@ -132,7 +130,6 @@ class ChangeTracker:
                 warn_if_sharded(other)
         self._warn_of_bare_modules(found)
         self._watch_anew()
-        self.rows.check_trace(found, call)
         return found
 
     def refresh(self) -> bool:

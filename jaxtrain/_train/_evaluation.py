@@ -12,14 +12,16 @@ import optax
 
 from jaxtrain._base import InputError, InputTypeError
 from jaxtrain._model import Arrays, Model
-from jaxtrain._parallel import AXIS, DeviceChoice, Devices, from_all_hosts
+from jaxtrain._parallel import DeviceChoice, Devices, device_index, from_all_hosts
 from jaxtrain._run import Record, Totals, add_totals, as_metric, is_media, means
 from jaxtrain._train._calls import Batches, Call, deal, one_behind
 from jaxtrain._train._changes import warn_if_sharded
 from jaxtrain._train._objective import Objective, divided
 from jaxtrain._train._plain_step import Shard, State, plain_step
+from jaxtrain._train._row_flow import row_use
 from jaxtrain._train._step import FitStep
-from jaxtrain.data import Lazy, Loader, Resident, Source, arrays, as_source, in_batches
+from jaxtrain._train._whole_batch import over_devices
+from jaxtrain.data import Lazy, Resident, Source, arrays, as_source, in_batches
 from jaxtrain.optim import global_norm
 
 _BATCH_SIZE = 256  # For arrays that are not in batches.
@@ -84,10 +86,11 @@ class Forward:
 
     def __init__(self, model: Model, function: Callable, devices: DeviceChoice = None) -> None:
         self._model, self.devices = model, Devices(devices)
-        bound = Objective(model, function)
+        self._objective = bound = Objective(model, function)
+        self._needs_whole_batch: bool | None = None  # The first batch tells.
 
         def run(arrays: Arrays, batch: Any, real: jax.Array, number: jax.Array) -> Any:
-            key = jax.random.fold_in(jax.random.key(number), jax.lax.axis_index(AXIS))
+            key = jax.random.fold_in(jax.random.key(number), device_index())
             result, _ = bound.apply(arrays, {}, batch, real, key, jnp.int32(0), training=False)
             if odd := [x for x in map(jnp.shape, jax.tree.leaves(result)) if x[:1] != real.shape]:
                 raise InputError(
@@ -96,7 +99,11 @@ class Forward:
                 )
             return result
 
+        def run_whole(arrays: Arrays, batch: Any, *more: Any) -> Any:
+            return run(arrays, self.devices.spread(batch), *more)
+
         self._run = self.devices.pmap(run, in_axes=(None, 0, 0, None), out_axes=0, donate=False)
+        self._run_whole = self.devices.jointly(run_whole, in_axes=None, donate=False)
 
     def __call__(
         self, batches: Iterable[Any], batch_size: int, model: Model | None = None
@@ -104,7 +111,7 @@ class Forward:
         """Yield each batch's result as NumPy arrays, with the model's current parameters.
 
         Batches are padded to `batch_size` rows, so that short ones need no new compilation.
-        Nor does another `model` with the same layers.
+        Nor does another `model` with the same layers. A function that mixes rows gets no padding.
         """
         return self.of_lazy(((Lazy.of(batch), batch_size) for batch in batches), model, vary=False)
 
@@ -116,9 +123,18 @@ class Forward:
         arrays = self.devices.replicate(given, copy=False)
 
         def start(number: int, batch: Lazy, size: int) -> tuple[Any, np.ndarray]:
+            seed = np.uint32(number * vary)
             dealt = deal(batch.rows, max(size, batch.rows), len(self.devices))
             rows, real = (x[:, 0] for x in dealt)
-            return self._run(arrays, batch.take(rows), real, np.uint32(number * vary)), real
+            shares = batch.take(rows)
+            if self._needs_whole_batch is None:
+                share = jax.tree.map(lambda x: x[0], shares)
+                use = row_use(self._objective, share, training=False)
+                self._needs_whole_batch = use.needs_whole_batch
+            if not self._needs_whole_batch:
+                return self._run(arrays, shares, real, seed), real
+            whole, all_real = jax.tree.map(lambda x: np.asarray(x)[real], (shares, real))
+            return self._run_whole(arrays, whole, all_real, seed), all_real
 
         started = (start(number, *batch) for number, batch in enumerate(batches))
         return itertools.starmap(_real_rows, one_behind(started))
@@ -167,12 +183,11 @@ class FullBatch:
 
     def __init__(self, step: FitStep, train: Batches, rows_at_once: int) -> None:
         self._step, source = step, train.source
-        if isinstance(source, Loader):
-            if source.one_pass:
-                raise InputError("full_batch goes through train again, so it can't be an iterator.")
-            train = dataclasses.replace(train, source=Loader(source.iterable, "full_batch"))
-        elif isinstance(source, Resident):
+        if isinstance(source, Resident):
             population, size = source.population(), rows_at_once * train.devices.total
+            use = row_use(step.objective, train.example().batch_shapes(), training=False)
+            if use.needs_whole_batch:  # Its loss depends on the batch's size.
+                size = source.plan(None)[1].shape[1]
             indices, weights = in_batches(population.indices, size)
             if population.odds is not None:
                 weights *= in_batches(population.odds / population.odds.mean(), size)[0]
@@ -194,7 +209,7 @@ class FullBatch:
             nonlocal grads
             if self._compiled is None or self._compiled[0] != code:
                 self._compiled = code, self._pmap(call)
-            grads, sums = self._compiled[1](grads, state, step.tracker.others(), call)
+            grads, sums = self._compiled[1](grads, (state, step.tracker.others()), call)
             return sums
 
         sums = list(map(np.asarray, one_behind(map(start, self._batches.calls(None)))))
@@ -205,15 +220,16 @@ class FullBatch:
         return {"full_loss": as_metric(loss), "full_grad_norm": as_metric(norm)}
 
     def _pmap(self, example: Call) -> Callable:
-        def add(so_far: Arrays, state: State, others: Any, call: Call) -> Any:
+        def add(so_far: Arrays, given: tuple[State, Any], call: Call) -> Any:
+            state, others = given
             loss = self._step.objective.loss_function(call.rows_of, others, training=False)
-            shard = Shard(*jax.tree.map(lambda x: x[0], (call.inputs, call.weights)))
+            shard = jax.tree.map(lambda x: x[0], Shard(call.inputs, call.weights, call.short))
             _, found = plain_step(loss, optax.identity()).gradient(state, shard)
             total, weight = found.sums["loss"]
             return optax.tree.add_scale(so_far, weight, found.grads), jnp.stack([total, weight])
 
-        in_axes = None, None, None, example.in_axes()
-        return self._step.devices.pmap(add, in_axes=in_axes, out_axes=None, donate=True)
+        devices, objective = self._step.devices, self._step.objective
+        return over_devices(add, devices, objective, example, training=False, donate=True)
 
 
 def for_evaluation(step: FitStep, batches: Batches, members: int = 1) -> Batches:

@@ -56,7 +56,7 @@ from jaxtrain._train._loop import Loop
 from jaxtrain._train._plain_step import State
 from jaxtrain._train._step import FitStep
 from jaxtrain._train._variance_reduction import label_strata, with_strata
-from jaxtrain.data import Loader, Source, as_source, checksum
+from jaxtrain.data import Loader, Source, as_source, checksum, keeping_position, read_again
 from jaxtrain.optim import Estimator, NamedOptimizer, Optimizer, as_estimator, describe_optimizer
 
 _MOST_MEMBERS = 10_000
@@ -130,7 +130,8 @@ def fit(
         strata: For those: a policy such as `"cluster:16"` (the default) or an array's name, a
             label for each row, or a function of the arrays that gives them.
         full_batch: Add the exact `full_loss` and `full_grad_norm` over `train` to the history.
-        max_nonfinite: Raise after this many non-finite steps in a row.
+        max_nonfinite: Raise after this many non-finite steps in a row, or if more than this many,
+            20 and a tenth of all steps were not finite.
         eval_every: Evaluate every N steps rather than every epoch. The stopper then counts
             evaluations.
         evaluate: `evaluate(model)` returns more `val_` metrics, computed on the host. Any text
@@ -179,6 +180,7 @@ def fit(
     members, estimator = members_of(model), as_estimator(gradient)
     sources = _as_sources(train, valid, one_pass_will_do=steps is not None or epochs == 1)
     source = sources["train"]
+    whole = read_again(source, "full_batch") if full_batch else None
     if ensemble:
         check_ensemble(estimator, source)
     labels = label_strata(source, estimator, strata)
@@ -221,9 +223,8 @@ def fit(
             resumed = _resume.prepare_to_resume(step, source, resumed, folder)
         step.set_schedule(info["schedule_steps"])
         training = _for_training(step, source, estimator, labels, len(members))
-        validation = _validation(
-            step, members, sources.get("valid"), evaluate, training, full_batch
-        )
+        with keeping_position(source):
+            validation = _validation(step, members, sources.get("valid"), evaluate, training, whole)
         _resume.warn_if_hosts_batches_differ(sources)
         if stopper and evaluate is None:
             _check_monitor(stopper, step, full_batch=full_batch)
@@ -389,7 +390,9 @@ def _devices_as_before(folder: RunFolder) -> int | None:
 
 def _as_sources(train: Any, valid: Any, *, one_pass_will_do: bool) -> dict[str, Source]:
     sources = {"train": as_source(train, "train")}
-    if valid is not None:
+    if valid is train:
+        sources["valid"] = read_again(sources["train"], "valid")
+    elif valid is not None:
         sources["valid"] = as_source(valid, "valid")
     for name, source in sources.items():
         if _is_one_pass(source) and not (name == "train" and one_pass_will_do):
@@ -442,13 +445,15 @@ def _validation(
     valid: Source | None,
     evaluate: Any,
     train: Batches,
-    full: bool,
+    whole: Source | None,
 ) -> Validation:
     batches, full_batch = None, None
     if valid is not None:
         batches = for_evaluation(step, Batches.of(valid, step.devices), len(members))
-    if full:
+    if whole is not None:
         rows = step.trace(train.example(), training=True).rows_at_once()
+        if isinstance(whole, Loader):
+            train = dataclasses.replace(train, source=whole)
         full_batch = FullBatch(step, train, rows)
     return Validation(step, members, batches, evaluate, full_batch)
 

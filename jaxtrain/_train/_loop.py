@@ -30,9 +30,11 @@ from jaxtrain._train._evaluation import Validation
 from jaxtrain._train._plain_step import State
 from jaxtrain._train._resume import take_snapshot
 from jaxtrain._train._step import FitStep
-from jaxtrain.data import checksum, epoch_rng
+from jaxtrain.data import checksum, epoch_rng, keeping_position
 
-_ADVICE = "Look for NaN in the data, even at weight 0, lower the learning rate, or clip gradients."
+_ADVICE = "Look for NaN in the data, lower the learning rate, or clip gradients."
+_MOST_SKIPPED = 0.1  # Of the steps, once more than `max_nonfinite` have been.
+_FEWEST_SKIPS_TO_JUDGE = 20
 
 
 class Stop(Exception):
@@ -94,8 +96,9 @@ class Loop:
         self._signals, self._sync = Signals(), HostSync()
         self._stop_raised = self._edited = False  # By a callback, since the processes last met.
         self._all_interrupted = False
-        self._unread: collections.deque[tuple[PackedMetrics, int]] = collections.deque()
+        self._unread: collections.deque[tuple[PackedMetrics, Call]] = collections.deque()
         self._timed_from = time.monotonic(), self.progress.all_rows
+        self._started_at = self.progress.step, [member.skipped for member in self.progress.each]
 
     def run(self) -> Snapshot:
         """Train. Whatever happens, save the state and leave the model in a usable one."""
@@ -146,7 +149,7 @@ class Loop:
     def _take_steps(self, call: Call, epoch: int) -> None:
         progress, count = self.progress, int(call.count)
         self.state, metrics = self.step.train_call(self.state, call)
-        self._unread.append((metrics, count))
+        self._unread.append((metrics, call))
         progress.position += count
         progress.step += count
         # Reading only the call before this one keeps the devices busy and the queue short.
@@ -176,11 +179,13 @@ class Loop:
         self._read_metrics()
         progress, members, (since, rows) = self.progress, self._still_training(), self._timed_from
         speed = (progress.all_rows - rows) / max(time.monotonic() - since, 1e-9)
+        self._check_skipped_share(members)
         if all(member.diverging for member in progress.each):
             raise DivergedError(
                 f"Training diverged. Every member's loss or gradient stayed non-finite. {_ADVICE}"
             )
-        scores, media = self.validation(self.state, members, self._call_back)
+        with keeping_position(self.train.source):
+            scores, media = self.validation(self.state, members, self._call_back)
         for index in members:
             member = progress.each[index]
             member.step = progress.step
@@ -239,7 +244,7 @@ class Loop:
         flags = self._signals.received, self._stop_raised, self._edited
         signals, stops, edits = zip(*self._sync.exchange(flags), strict=True)
         if any(edits) and host_count() > 1:
-            self._warn_if_hosts_differ()
+            self._check_hosts_agree()
         if any(stops):
             if self.progress.unevaluated:
                 self._report(self._evaluate(self.progress.epoch + 1))
@@ -288,11 +293,14 @@ class Loop:
     def _read_metrics(self, leave: int = 0, *, may_raise: bool = True) -> None:
         """Wait for all but the last `leave` calls, and count their steps."""
         while len(self._unread) > leave:
-            packed, count = self._unread.popleft()
-            metrics = packed.unpack(count)
-            for index in self._still_training():
+            packed, call = self._unread.popleft()
+            metrics, members = packed.unpack(int(call.count)), self._still_training()
+            streaks = [self.progress.each[index].add_steps(metrics[index]) for index in members]
+            for index, streak in zip(members, streaks, strict=True):
                 member = self.progress.each[index]
-                if (streak := member.add_steps(metrics[index])) < self.max_nonfinite:
+                if may_raise:
+                    self.step.check_masked_nan(self.state, call, metrics[index], index)
+                if streak < self.max_nonfinite:
                     continue
                 if self.progress.is_ensemble:
                     member.diverging = True  # It stops at the next evaluation, wherever calls end.
@@ -302,6 +310,23 @@ class Loop:
                         f"infinite) in {streak} steps in a row, in epoch {member.epoch + 1}. Those "
                         f"updates were skipped. {_ADVICE}"
                     )
+
+    def _check_skipped_share(self, members: list[int]) -> None:
+        """Skipping is for accidents. A run that skips much has not learnt from the data given."""
+        first_step, skipped_before = self._started_at
+        steps = self.progress.step - first_step
+        allowed = max(_MOST_SKIPPED * steps, self.max_nonfinite, _FEWEST_SKIPS_TO_JUDGE)
+        for index in members:
+            member = self.progress.each[index]
+            skipped = member.skipped - skipped_before[index]
+            if skipped <= allowed:
+                continue
+            if not self.progress.is_ensemble:
+                raise DivergedError(
+                    f"{skipped} of {steps} steps were skipped, because their loss or gradient was "
+                    f"not finite. {_ADVICE} To train on the rest anyway, raise max_nonfinite."
+                )
+            member.diverging = True
 
     def _snapshot(self) -> Snapshot:
         self._read_metrics()
@@ -321,10 +346,10 @@ class Loop:
         scales.flat[index] *= self.plateau_factor
         self.state = self.state._replace(rate_scale=self.step.devices.replicate(scales))
 
-    def _warn_if_hosts_differ(self) -> None:
+    def _check_hosts_agree(self) -> None:
         digest = checksum((self.step.host_variables(self.state), self.step.tracker.others()))
         if len(set(from_all_hosts(digest))) > 1:
-            LOG.warning(
-                "A callback changed a model differently in different processes, which now train "
+            raise InputError(
+                "A callback changed a model differently in different processes, which would train "
                 "different parameters. Make the same change in every process."
             )

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jaxtrain._base import InputError, InputTypeError
 from jaxtrain._model import Arrays, ForwardPass, Model, PureModel
-from jaxtrain._parallel import AXIS
+from jaxtrain._parallel import AXIS, device_index
 from jaxtrain._run import RESERVED
 
 PRECISIONS = {"float32": None, "bfloat16": jnp.bfloat16}
@@ -94,7 +94,7 @@ class Context:
     def rows(self) -> jax.Array:
         """The places of this device's rows among all rows, shape (rows,)."""
         count = len(self._real_here)
-        return jax.lax.axis_index(AXIS) * count + jnp.arange(count)
+        return device_index() * count + jnp.arange(count)
 
     @property
     def real(self) -> jax.Array:
@@ -211,10 +211,10 @@ def weighted_sums(loss: Any, row_weights: jax.Array) -> Sums:
     return sums
 
 
-def weight_by_row(loss: Any, given: jax.Array) -> jax.Array:
-    """Return each row's whole weight in an objective's result. `given` has shape (rows,)."""
+def values_and_weights(loss: Any, row_weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return the values of an objective's result, and the weight of each."""
     loss = _as_loss(loss)
-    return _weights("The loss", loss.values, loss.weights, given).reshape(len(given), -1).sum(1)
+    return loss.values, _weights("The loss", loss.values, loss.weights, row_weights)
 
 
 def _as_loss(loss: Any) -> Loss:

@@ -2,7 +2,8 @@
 
 Each device adds up its rows' weighted losses, their gradients and their weights. Those sums are
 added over micro-batches and devices and divided once, so each row counts the same however the
-batch was cut up. All of this runs inside the `pmap` of `_step.py`.
+batch was cut up. All of this runs inside the `pmap` of `_step.py`, or, for an objective that
+needs all rows at once, as on one device (`_whole_batch.py`).
 """
 
 from collections.abc import Callable
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxtrain._model import Arrays
-from jaxtrain._parallel import AXIS, sum_over_devices
+from jaxtrain._parallel import device_index, sum_over_devices
 from jaxtrain._train._objective import LossFunction, Sums, divided
 from jaxtrain.optim import edit_copies, evaluation_point, extra_arguments, global_norm
 
@@ -36,6 +37,10 @@ class Shard(NamedTuple):
 
     inputs: Any  # The rows themselves, or their indices in data that is on the device.
     weights: jax.Array  # 0 for padding.
+    short: "Shard | None" = None  # A last micro-batch with fewer rows, where none may be padded.
+
+    def micro_batch(self, index: Any) -> tuple[Any, jax.Array]:
+        return jax.tree.map(lambda x: x[index], (self.inputs, self.weights))
 
 
 class Gradient(NamedTuple):
@@ -84,8 +89,8 @@ def plain_step(
     def gradient(state: State, shard: Shard) -> tuple[State, Gradient]:
         key = device_key(state.seed, state.step, training=True)
 
-        def micro_batch(non_trainable: Arrays, index: Any) -> tuple[Arrays, Any]:
-            inputs, weights = jax.tree.map(lambda x: x[index], shard)
+        def one_part(non_trainable: Arrays, index: Any, part: Any) -> tuple[Arrays, Any]:
+            inputs, weights = part
             grads, (sums, statistics) = backward(
                 state.params,
                 non_trainable,
@@ -95,15 +100,16 @@ def plain_step(
                 state.step,
             )
             rows = jnp.sum(weights != 0, dtype=float)
-            return non_trainable | _mean_over_devices(statistics, non_trainable, rows), (
-                grads,
-                sums,
-                rows,
-            )
+            return _with_statistics(non_trainable, statistics, rows), (grads, sums, rows)
 
-        non_trainable, totals = _accumulate(
-            micro_batch, state.non_trainable, len(shard.weights), cpu_may_loop
-        )
+        def micro_batch(non_trainable: Arrays, index: Any) -> tuple[Arrays, Any]:
+            return one_part(non_trainable, index, shard.micro_batch(index))
+
+        count = len(shard.weights)
+        non_trainable, totals = _accumulate(micro_batch, state.non_trainable, count, cpu_may_loop)
+        if shard.short is not None:
+            non_trainable, more = one_part(non_trainable, count, shard.short.micro_batch(0))
+            totals = optax.tree.add(totals, more)
         grads, sums, rows = sum_over_devices(totals)
         grads = divided(grads, sums["loss"].weight)
         logs = {"rows": rows, "grad_norm": global_norm(grads)}
@@ -148,7 +154,7 @@ def plain_step(
 def device_key(seed: jax.Array, step: jax.Array, *, training: bool) -> jax.Array:
     """Return a key for this step, device and mode. No random state is carried along."""
     key = jax.random.fold_in(jax.random.key(seed), step)
-    return jax.random.fold_in(key, 2 * jax.lax.axis_index(AXIS) + int(training))
+    return jax.random.fold_in(key, 2 * device_index() + int(training))
 
 
 def _accumulate(
@@ -178,21 +184,15 @@ def _accumulate(
     return jax.lax.platform_dependent(first, cpu=unrolled, default=looped)
 
 
-def _mean_over_devices(statistics: Arrays, before: Arrays, rows: jax.Array) -> Arrays:
-    """Make new statistics the same on every device: their mean, weighted by real rows."""
+def _with_statistics(before: Arrays, statistics: Arrays, rows: jax.Array) -> Arrays:
+    """Take the new statistics, unless the micro-batch was all padding."""
     if not statistics:
-        return {}
-    all_rows = jax.lax.psum(rows, AXIS)
-
-    def merge(new: jax.Array, old: jax.Array) -> jax.Array:
-        new = jnp.asarray(new, old.dtype)
-        if jnp.issubdtype(old.dtype, jnp.inexact):
-            merged = jax.lax.psum(jnp.where(rows > 0, new * (rows / all_rows), 0), AXIS)
-        else:
-            merged = jax.lax.pmax(new, AXIS)
-        return jnp.where(all_rows > 0, merged, old).astype(old.dtype)
-
-    return {name: merge(new, before[name]) for name, new in statistics.items()}
+        return before
+    has_rows = sum_over_devices(rows) > 0
+    return before | {
+        name: jnp.where(has_rows, new, before[name]).astype(before[name].dtype)
+        for name, new in statistics.items()
+    }
 
 
 def _clipped(grads: Arrays, norm: jax.Array, clip_norm: float | None) -> Arrays:

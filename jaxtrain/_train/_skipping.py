@@ -14,11 +14,12 @@ from jaxtrain._train._plain_step import Gradient, PureStep, Shard, State
 def with_skipping(step: PureStep, *, donated: bool) -> PureStep:
     def gradient(state: State, shard: Shard) -> tuple[State, Gradient]:
         state, found = step.gradient(state, shard)
-        statistics = [
-            x for name, x in found.non_trainable.items() if x is not state.non_trainable[name]
-        ]
-        checked = divided(*found.sums["loss"]), found.logs["grad_norm"], *statistics
-        finite = jnp.stack([jnp.isfinite(x).all() for x in checked]).all()
+        checks = [jnp.isfinite(divided(*found.sums["loss"])), jnp.isfinite(found.logs["grad_norm"])]
+        for name, new in found.non_trainable.items():
+            old = state.non_trainable[name]
+            if new is not old:  # A running maximum may start at minus infinity, and stay there.
+                checks.append((jnp.isfinite(new) | (new == old)).all())
+        finite = jnp.stack(checks).all()
         return state, found._replace(logs=found.logs | {"finite": finite})
 
     def update(state: State, found: Gradient, shard: Shard) -> State:

@@ -1,6 +1,8 @@
 """`jt.Step`: the plain step with its extras, mapped over the devices, and tied to a model."""
 
+import collections
 import functools
+import math
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -17,7 +19,7 @@ from jaxtrain._base import (
     check_number,
     check_seed,
 )
-from jaxtrain._model import Arrays, Model, count_unwritten_steps
+from jaxtrain._model import Arrays, Model, count_unwritten_steps, parameter_paths
 from jaxtrain._parallel import (
     DeviceChoice,
     Devices,
@@ -27,17 +29,29 @@ from jaxtrain._parallel import (
     sum_over_devices,
     to_host,
 )
+from jaxtrain._run import StepMetrics
 from jaxtrain._train._averaging import with_average
 from jaxtrain._train._calls import Call, PackedMetrics, call_of, for_each_batch
 from jaxtrain._train._changes import ChangeTracker
 from jaxtrain._train._editing import carried_over, with_edits
+from jaxtrain._train._masked_nan import MaskedNanCheck
 from jaxtrain._train._objective import PRECISIONS, Objective
 from jaxtrain._train._plain_step import PureStep, Shard, State, device_key, plain_step, train_step
 from jaxtrain._train._skipping import with_skipping
 from jaxtrain._train._tracing import Trace
 from jaxtrain._train._variance_reduction import AnchorSample, with_anchors
-from jaxtrain.data import Lazy, as_batch, can_go_as_it_is, check_rows, warn_of_rounding
-from jaxtrain.optim import NamedOptimizer, Optimizer, Rates, as_optimizer, learning_rate
+from jaxtrain._train._whole_batch import over_devices
+from jaxtrain.data import Lazy, as_batch, can_go_as_it_is, check_rounding, check_rows
+from jaxtrain.optim import (
+    NamedOptimizer,
+    Optimizer,
+    Rates,
+    as_optimizer,
+    learning_rate,
+    with_nested_tree,
+)
+
+_MOST_SKIPS_TO_EXPLAIN = 4  # Of one call. A run that diverges skips hundreds.
 
 
 class ReadOnly(NamedTuple):
@@ -108,12 +122,16 @@ class Step:
         self._skips = skip_nonfinite
         self._devices = Devices.of(devices, all_hosts=True)
         self._objective = Objective(self._one_member(model), objective, PRECISIONS[precision])
+        if not isinstance(self._optimizer, NamedOptimizer):
+            paths = parameter_paths(self._objective.pure.model.module)
+            self._optimizer = with_nested_tree(self._optimizer, paths)
         self._tracker = ChangeTracker(model, self._objective, self._optimizer, self._devices)
         self._rates: Rates | None = None
         self._sample: AnchorSample | None = None
         self._compiled: dict[Any, Callable] = {}  # Until the user changes something.
         # Each frozen parameter as a state has it, and as the model had it. Neither is a copy.
         self._frozen: dict[str, tuple[jax.Array, Any]] = {}
+        self._unchecked: collections.deque[tuple[Any, Any]] = collections.deque()  # Batch, metrics.
 
     def init(self, seed: int = 0) -> State:
         """Return a first state, made of the model's variables as they are now.
@@ -144,6 +162,7 @@ class Step:
     def write(self, state: State) -> None:
         """Give the model this state's variables, and evaluation mode unless it was told `train`."""
         _check_state(state)
+        self._check_skipped_steps(state, wait=True)
         self._tracker.write(self._unstacked(self._variables(state, first_replica)))
 
     def read(self, state: State) -> State:
@@ -204,7 +223,7 @@ class Step:
         def evaluate_batch(_: None, shard: Shard, place: jax.Array) -> tuple[None, PackedMetrics]:
             def evaluate_member(state: State) -> PackedMetrics:
                 params, key = step.eval_params(state), device_key(state.seed, place, training=False)
-                inputs, weights = jax.tree.map(lambda x: x[0], shard)
+                inputs, weights = shard.micro_batch(0)
                 _, (sums, _) = loss(params, state.non_trainable, inputs, weights, key, state.step)
                 return PackedMetrics.pack(sum_over_devices(sums), {})
 
@@ -219,8 +238,14 @@ class Step:
         if training:
             options: dict[str, Any] = {"cpu_may_loop": trace.may_loop("cpu"), "donated": donate}
             on_each_device = functools.partial(self._train, **options)
-        in_axes = None, None, example.in_axes()
-        return self._devices.pmap(on_each_device, in_axes=in_axes, out_axes=None, donate=donate)
+        return over_devices(
+            on_each_device,
+            self._devices,
+            self._objective,
+            example,
+            training=training,
+            donate=donate,
+        )
 
     # What the host does around that.
 
@@ -229,23 +254,48 @@ class Step:
         self._tracker.warn_if_out_of_step()
         if not can_go_as_it_is(batch):
             batch = as_batch(batch, "batch")
-        if training not in self._compiled:
+        is_first = training not in self._compiled
+        if is_first:
             self._compiled[training] = self._batch_program(batch, training=training)
-        return self._compiled[training](state, batch)
+        after, metrics = self._compiled[training](state, batch)
+        if isinstance(metrics["loss"], jax.core.Tracer):  # The user's own `jit` is around this.
+            return after, metrics
+        if "grad_norm" in metrics:
+            self._unchecked.append((batch, (metrics["loss"], metrics["grad_norm"])))
+        self._check_skipped_steps(state, wait=is_first)
+        return after, metrics
+
+    def _check_skipped_steps(self, state: State, *, wait: bool) -> None:
+        """Look at the steps that have ended, or with `wait` at all, for one with a masked NaN."""
+        while self._unchecked:
+            batch, (loss, norm) = self._unchecked[0]
+            if isinstance(state.step, jax.core.Tracer) or not (wait or norm.is_ready()):
+                return
+            self._unchecked.popleft()
+            if not math.isfinite(np.asarray(norm)):
+                call = self._as_call(batch, training=True)
+                self._check_masked_nan(state, call, (0,), float(loss))
+
+    def _check_masked_nan(self, state: State, call: Call, place: tuple, loss: float) -> None:
+        if MaskedNanCheck not in self._compiled:
+            self._compiled[MaskedNanCheck] = MaskedNanCheck(self._objective)
+        own = state.params, state.non_trainable, state.step
+        params, variables, step = jax.tree.map(lambda x: x[place[1:]], own)
+        rest = variables, self._tracker.others(), step
+        self._compiled[MaskedNanCheck](params, rest, call, place, loss)
+
+    def _as_call(self, batch: Any, *, training: bool) -> Call:
+        check_rows(batch, "batch")
+        rows = Lazy.of(batch)
+        return call_of(rows, rows.rows, self._devices, self._accumulate if training else 1)
 
     def _batch_program(self, example: Any, *, training: bool) -> Callable:
         """Return `run(state, batch)`, which deals the batch out and takes its metrics' means."""
-
-        def as_call(batch: Any) -> Call:
-            check_rows(batch, "batch")
-            rows = Lazy.of(batch)
-            call = call_of(rows, rows.rows, self._devices, self._accumulate if training else 1)
-            return call
-
+        as_call = functools.partial(self._as_call, training=training)
         if training and isinstance(self._optimizer, NamedOptimizer):
             self._rates = self._devices.replicate(_rates_without_fit(self._optimizer))
         pmapped = self._pmap(as_call(example), training=training, donate=False)
-        warn_of_rounding(example, "batch")
+        check_rounding(example, "batch")
 
         def compute(state: State, given: ReadOnly, batch: Any) -> Any:
             after, packed = pmapped(state, given, as_call(batch))
@@ -352,6 +402,13 @@ class FitStep(Step):
         rest, frozen = _split(state, self.tracker.constant)
         after, metrics = self.program(call, training=True)(rest, self._read_only(frozen), call)
         return _joined(after, frozen), metrics
+
+    def check_masked_nan(self, state: State, call: Call, metrics: StepMetrics, member: int) -> None:
+        """Raise if a NaN that is only masked is why one of this call's steps was skipped."""
+        totals, _ = metrics.sums["loss"]
+        for index in np.flatnonzero(metrics.logs["finite"] == 0)[:_MOST_SKIPS_TO_EXPLAIN]:
+            place = (index, member) if state.step.ndim else (index,)
+            self._check_masked_nan(state, call, place, totals[index])
 
     def evaluate_call(self, state: State, call: Call) -> PackedMetrics:
         return self.program(call, training=False)(state, self._read_only(), call)[1]

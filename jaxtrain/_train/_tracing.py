@@ -14,7 +14,6 @@ from jaxtrain._parallel import AXIS
 from jaxtrain._run import named_arrays
 from jaxtrain._train._jaxprs import chooses_platform, equations, on_cpu, shape_of
 from jaxtrain._train._objective import Objective, weighted_sums
-from jaxtrain._train._rows import follow_rows
 from jaxtrain.data import checksum, count_rows
 
 _MOST_STEPS_PER_CALL = 1024
@@ -37,7 +36,6 @@ class Trace:
     constants: list[Any]  # The arrays that are compiled in.
     primitives: set[str]
     operations: int  # A rough count.
-    compares_rows: bool  # One row's result depends on the others on its device.
 
     def may_loop(self, platform: str) -> bool:
         """XLA's CPU convolutions are some thirty times slower inside a device loop."""
@@ -77,25 +75,20 @@ def trace(objective: Objective, batch: Any, devices: int, *, training: bool) -> 
     weights = jax.ShapeDtypeStruct((rows,), jnp.result_type(float))
     given = weights, objective.current_arrays(), jax.random.key(0)
     make = jax.make_jaxpr(forward, axis_env=[(AXIS, devices)], return_shape=True)
-    closed, (statistics, loss, sums) = make(batch, *given, jnp.int32(0))
+    closed, (_, _, sums) = make(batch, *given, jnp.int32(0))
     if len(objective.pure.called) > called:  # Their arrays were constants this time.
         return trace(objective, batch, devices, training=training)
-    jaxpr, first, digests = closed.jaxpr, len(statistics), [digest(closed)]
+    jaxpr, digests = closed.jaxpr, [digest(closed)]
     if training and any(map(_has_a_users_derivative, equations(jaxpr))):
         backward = jax.make_jaxpr(gradient, axis_env=[(AXIS, devices)])
         digests.append(digest(backward(batch, *given, jnp.int32(0))))
-    results = jaxpr.outvars[first : first + len(jax.tree.leaves(loss))]
-    inputs = jaxpr.invars[: len(jax.tree.leaves(batch))]
-    # The gathering of `context.real` comes first, and is not the objective's own doing.
-    mask = [x.outvars for x in jaxpr.eqns[:2] if x.primitive.name == "all_gather"]
     return Trace(
         batch=batch,
         metrics={name: total.shape for name, (total, _) in sums.items()},
         digest=" ".join(digests),
         constants=closed.consts,
-        primitives={x.primitive.name for x in equations(jaxpr, on_cpu) if x.outvars not in mask},
+        primitives={x.primitive.name for x in equations(jaxpr, on_cpu)},
         operations=_operations(jaxpr),
-        compares_rows=follow_rows(jaxpr, dict.fromkeys(inputs, 0), rows, results, first),
     )
 
 

@@ -12,10 +12,10 @@ from jax.extend.core import jaxpr_as_fun
 
 from jaxtrain._base import LOG, InputError
 from jaxtrain._model import Arrays
-from jaxtrain._parallel import AXIS, first_replica, jit, sum_over_devices
+from jaxtrain._parallel import AXIS, device_index, first_replica, jit, sum_over_devices
 from jaxtrain._train._calls import Batches, deal
 from jaxtrain._train._jaxprs import sources_of
-from jaxtrain._train._objective import LossFunction, Objective, divided, weight_by_row
+from jaxtrain._train._objective import LossFunction, Objective, divided, values_and_weights
 from jaxtrain._train._plain_step import Gradient, PureStep, Shard, State
 from jaxtrain.data import (
     DEFAULT_POLICY,
@@ -92,7 +92,7 @@ def _sample_gradient(
     # All devices share this key, so that the rows don't depend on how many there are.
     key = jax.random.fold_in(jax.random.key(state.seed), state.step)
     key = jax.random.fold_in(key, _SHARED_STREAM)
-    size, device = sample.batch_size, jax.lax.axis_index(AXIS)
+    size, device = sample.batch_size, device_index()
     dealt = deal(size, size, jax.lax.axis_size(AXIS), micro_batches)
     rows, real = (jnp.asarray(x)[device] for x in dealt)
 
@@ -160,7 +160,8 @@ def _loss_weights(
         (arrays, others, key, step), ones = changing, jnp.ones(len(indices))
         batch = train.gather(data, indices)
         loss, _ = objective.apply(arrays, others, batch, ones != 0, key, step, training=True)
-        return weight_by_row(loss, ones)
+        _, weights = values_and_weights(loss, ones)
+        return weights.reshape(len(ones), -1).sum(axis=1)
 
     on_one_device = jax.vmap(weigh, (None, None, 0), axis_name=AXIS)
     traced = jax.make_jaxpr(on_one_device)(changing, data, chunks[:1])

@@ -5,13 +5,13 @@ from jaxtrain.data._batches import (
     as_batch,
     as_weights,
     can_go_as_it_is,
+    check_rounding,
     check_rows,
     checksum,
     count_rows,
     padded_sizes,
-    warn_of_rounding,
 )
-from jaxtrain.data._loader import Loader, Source, as_source
+from jaxtrain.data._loader import Loader, Source, as_source, keeping_position, read_again
 from jaxtrain.data._policies import DEFAULT_POLICY, label_rows, name_and_count, terms_of
 from jaxtrain.data._sources import (
     Lazy,

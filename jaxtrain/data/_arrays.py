@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxtrain._base import check_count
 from jaxtrain._model import signature
-from jaxtrain.data._batches import as_batch, checksum, count_rows, warn_of_rounding
+from jaxtrain.data._batches import as_batch, check_rounding, checksum, count_rows
 from jaxtrain.data._sources import Lazy, Population, Resident, Rng, Stream, in_batches
 
 _MOST_RESIDENT_BYTES = 2 * 2**30
@@ -36,7 +36,7 @@ def arrays(
     """
     check_count("batch_size", batch_size)
     data = as_batch(data, "data")
-    warn_of_rounding(data, "data")
+    check_rounding(data, "data")
     rows = count_rows(data)
     steps = -(-rows // batch_size)
     if resident is None:

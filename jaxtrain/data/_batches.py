@@ -52,7 +52,7 @@ def check_rows(batch: Any, what: str) -> None:
         raise InputError(f"{what} has no rows.")
 
 
-def warn_of_rounding(batch: Any, what: str) -> None:
+def check_rounding(batch: Any, what: str) -> None:
     """JAX holds float64 as float32, which ruins values with a large offset, such as times."""
     for path, leaf in jax.tree.leaves_with_path(batch):
         if leaf.dtype.kind != "f" or jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype:
@@ -63,14 +63,16 @@ def warn_of_rounding(batch: Any, what: str) -> None:
             error, spread = abs(sample.astype(np.float32) - sample).max(0), sample.std(0)
             varies = spread > 1e-12 * abs(sample).max(0)
             blurred = varies & (error > 1e-3 * spread)
+            ruined = varies & (error > 0.1 * spread) & (error > 1e-3)
             miscounted = (error >= 1) & (sample % 1 == 0).all(0) & (abs(sample) < 2**53).all(0)
-        if (blurred | miscounted | np.isinf(error)).any():
-            LOG.warning(
-                "%s%s is float64, and loses detail as the float32 that a device holds. Subtract an "
-                "offset or scale it, or turn on jax_enable_x64.",
-                what,
-                jax.tree_util.keystr(path),
-            )
+        problem = (
+            f"{what}{jax.tree_util.keystr(path)} is float64, and loses detail as the float32 that "
+            "a device holds. Subtract an offset or scale it, or turn on jax_enable_x64."
+        )
+        if (ruined | np.isinf(error)).any():
+            raise InputError(f"{problem} If that detail does not matter, cast it to float32.")
+        if (blurred | miscounted).any():
+            LOG.warning("%s", problem)
 
 
 def as_weights(given: Any, rows: int, what: str) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Batches from a user's own loader, and putting that loader back where it was."""
 
 import base64
+import contextlib
 import copy
 import io
 import itertools
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrain._base import LOG, InputError, InputTypeError
-from jaxtrain.data._batches import as_batch, checksum, warn_of_rounding
+from jaxtrain.data._batches import as_batch, check_rounding, checksum
 from jaxtrain.data._sources import Lazy, Resident, Rng, Stream, epoch_of
 
 _STATE_METHODS = (("get_state", "set_state"), ("state_dict", "load_state_dict"))  # Grain, PyTorch.
@@ -74,14 +75,8 @@ class Loader:
         """Return where the loader is, as JSON data."""
         if self._peeked:
             return self._before_peeking
-        state = None
-        if methods := _state_methods(self.iterable) or _state_methods(self._iterator):
-            try:
-                state = _encode(methods[0]())
-            except Exception:  # The loader's own code. A resume will draw its batches again.
-                state = None
         return {
-            "state": state,
+            "state": self._state(),
             "drawn": self._drawn,
             "longest": self._longest,
             "first": self._first,
@@ -114,6 +109,13 @@ class Loader:
             LOG.warning("%s was cut off with a batch drawn but unused. It is left out.", self._name)
         return None
 
+    def _state(self) -> Any:
+        if methods := _state_methods(self.iterable) or _state_methods(self._iterator):
+            # The loader's own code may fail. A resume will then draw its batches again.
+            with contextlib.suppress(Exception):
+                return _encode(methods[0]())
+        return None
+
     def _begin(self, epoch: int | None) -> Iterator[Any]:
         if epoch is not None:
             _set_epoch(self.iterable, epoch)
@@ -127,7 +129,7 @@ class Loader:
         self._last = as_batch(item, f"batch {self._drawn} of {self._name}")
         if self._drawn == 1:
             if self._first is None:
-                warn_of_rounding(self._last, self._name)
+                check_rounding(self._last, self._name)
             before, self._first = self._first, checksum(self._last)
             self._reshuffles |= before not in (None, self._first)
             self._warn_if_reshuffled()
@@ -200,6 +202,32 @@ def as_source(batches: Any, name: str) -> Source:
             "Wrap arrays in jt.data.arrays(data, batch_size=32)."
         )
     return Loader(batches, name)
+
+
+def read_again(source: Source, name: str) -> Source:
+    """Return a source of the same batches, which may be walked while `source` is in mid-pass."""
+    if not isinstance(source, Loader):
+        return source
+    if source.one_pass:
+        raise InputError(f"{name} goes through train again, so train can't be an iterator.")
+    if isinstance(source.iterable, Sequence):
+        return Loader(source.iterable, name)
+    return Loader(copy.copy(source.iterable), name)  # A loader may keep its position in itself.
+
+
+@contextlib.contextmanager
+def keeping_position(source: Source) -> Iterator[None]:
+    """Raise if the code inside moves a loader that is in mid-pass."""
+    if not isinstance(source, Loader) or source._iterator is None:
+        yield
+        return
+    before = source._state()
+    yield
+    if source._state() != before:
+        raise InputError(
+            "Evaluation moved the position of train, so batches would be repeated or left out. "
+            "Give valid, and any callback, a loader of its own."
+        )
 
 
 def _emptying(items: list[Any]) -> Iterator[Any]:

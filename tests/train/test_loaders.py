@@ -335,3 +335,29 @@ def test_a_run_that_is_given_more_steps_is_the_run_that_had_them_all(tmp_path, c
     assert [(x["epoch"], x["step"]) for x in run.history] == [(1, 3), (2, 4), (2, 6), (3, 8)]
     assert_same(model, expected)
     assert caplog.messages == []
+
+
+class Cursor:
+    """Keeps its position in itself, so that a new pass goes on from where any other is."""
+
+    def __init__(self):
+        self.position = 0
+
+    def __iter__(self):
+        while self.position < 5:
+            self.position += 1
+            yield table(4, seed=self.position)
+        self.position = 0
+
+
+def test_one_loader_serves_training_validation_and_the_full_batch():
+    options = {"eval_every": 2, "full_batch": True, "devices": 1}
+    expected = fit(linear(), train=list(Cursor()), valid=list(Cursor()), **options)
+    assert fit(linear(), train=(one := Cursor()), valid=one, **options).history == expected.history
+
+
+def test_an_evaluation_that_moves_the_training_loader_is_refused():
+    loader = Cursor()
+    loader.get_state, loader.set_state = lambda: loader.position, print
+    with pytest.raises(jt.JaxtrainError, match="a loader of its own"):
+        fit(linear(), train=loader, eval_every=2, evaluate=lambda _: {"n": len(list(loader))})

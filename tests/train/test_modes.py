@@ -273,10 +273,15 @@ def one_step(batch):
     ],
     ids=["arrays", "step", "loader", "evaluate", "predict"],
 )
-def test_float64_that_rounding_would_blur_is_named_once(use, caplog):
+def test_float64_that_rounding_would_blur_is_named_once_and_refused_if_ruined(use, caplog):
     harmless = np.random.default_rng(0).normal(size=8)
-    use(BATCH | {"time": 1.7e9 + np.arange(8.0), "harmless": harmless, "same": np.full(8, 0.1)})
+    use(
+        BATCH
+        | {"time": 1.7e9 + 1e4 * np.arange(8.0), "harmless": harmless, "same": np.full(8, 0.1)}
+    )
     assert len(caplog.messages) == 1 and "['time'] is float64" in caplog.text
+    with pytest.raises(jt.JaxtrainError, match=r"\['time'\] is float64"):
+        use(BATCH | {"time": 1.7e9 + np.arange(8.0)})
 
 
 def placed(spec, name="q"):
@@ -305,118 +310,4 @@ def test_sharded_parameters_are_named_once_when_they_are_gathered(use, caplog):
 
 def test_replicated_parameters_are_not_called_sharded(caplog):
     train(placed(jax.P()), epochs=1)
-    assert caplog.messages == []
-
-
-SIDE = 4  # Steps and features. With as many rows on a device, no size gives an axis away.
-
-
-def trace_a_step(module, losses, *, rows=6, devices=2, **options):
-    """Warnings come before any compilation, so this leaves that out."""
-    batch = {"x": np.ones((rows, SIDE, SIDE), np.float32), "label": np.zeros(rows, np.int32)}
-
-    def objective(net, batch):
-        return jt.Loss(losses(net, batch["x"], batch["label"]))
-
-    step = jt.Step(jt.Model("q", module), objective, optax.sgd(0.1), devices=devices, **options)
-    state = step.init()
-    jax.eval_shape(lambda: step(state, batch))
-
-
-def dense(rngs):
-    return nnx.Linear(SIDE, SIDE, rngs=rngs)
-
-
-def cross_entropy(logits, labels):
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-
-
-def info_nce(a, b):
-    return cross_entropy(a @ b.T, jnp.arange(len(a)))
-
-
-COMPARING = {
-    "info-nce": info_nce,
-    "jitted": jax.jit(info_nce),
-    "einsum": lambda a, b: jax.nn.logsumexp(jnp.einsum("id,jd->ij", a, b), axis=1),
-    "distances": lambda a, b: ((a[:, None] - b[None]) ** 2).sum(-1).min(1),
-    "vmap": lambda a, b: jax.vmap(lambda row: jax.nn.logsumexp(b @ row))(a),
-    "centred": lambda a, b: (a - a.mean(axis=0)) * b,
-    "covariance": lambda a, b: jnp.full(len(a), ((a.T @ b) ** 2).sum()),
-    "listwise": lambda a, b: jax.nn.log_softmax(a[:, 0]) * b[:, 0],
-    "rolled-negatives": lambda a, b: a * (b - jnp.roll(b, 1, axis=0)),
-    "reversed-negatives": lambda a, b: a * (b - b[::-1]),
-    "permuted-negatives": lambda a, b: a * (b - b[np.array([2, 0, 1])]),
-    "simclr": lambda a, b: info_nce(jnp.vstack([a, b]), jnp.vstack([b, a])).reshape(2, -1).sum(0),
-}
-
-
-def comparing(name):
-    return lambda net, x, _: COMPARING[name](net(x[:, 0]), net(x[:, 1]))
-
-
-@pytest.mark.parametrize("name", COMPARING)
-def test_a_loss_that_compares_rows_is_reported_on_several_devices(name, caplog):
-    trace_a_step(dense(nnx.Rngs(0)), comparing(name))
-    assert len(caplog.messages) == 1 and "context.all_gather" in caplog.text
-
-
-def test_it_is_also_reported_with_as_many_rows_on_a_device_as_features(caplog):
-    trace_a_step(dense(nnx.Rngs(0)), comparing("info-nce"), rows=2 * SIDE)
-    assert len(caplog.messages) == 1 and "context.all_gather" in caplog.text
-
-
-def test_on_one_device_it_is_reported_only_with_accumulation_or_padding(caplog):
-    trace_a_step(dense(nnx.Rngs(0)), comparing("info-nce"), devices=1)
-    assert caplog.messages == []
-    trace_a_step(dense(nnx.Rngs(0)), comparing("info-nce"), devices=1, accumulate=2)
-    assert len(caplog.messages) == 1 and "accumulate" in caplog.text
-
-    def objective(net, batch):
-        return jt.Loss(info_nce(net(batch["x"]), net(-batch["x"])))
-
-    fit(linear(), objective, jt.data.arrays(table(7), 4), devices=1)
-    assert len(caplog.messages) == 2 and "padded" in caplog.text
-
-
-def applied(net, x, _):
-    return net(x) ** 2
-
-
-def attention(rngs):
-    return nnx.MultiHeadAttention(2, SIDE, decode=False, dropout_rate=0.1, rngs=rngs)
-
-
-ORDINARY = {
-    "padded": (dense, lambda net, x, _: jnp.pad(net(x[:, 0]), ((0, 0), (2, 2)), mode="edge")),
-    "square": (dense, lambda net, x, label: cross_entropy(net(x.mean(1)), label)),
-    "cross-entropy": (dense, lambda net, x, label: cross_entropy(net(x[:, 0]), label)),
-    "one-hot": (dense, lambda net, x, y: optax.softmax_cross_entropy(net(x[:, 0]), jnp.eye(4)[y])),
-    "chosen-action": (dense, lambda net, x, y: net(x[:, 0])[jnp.arange(len(x)), y]),
-    "cosine": (dense, lambda net, x, _: optax.cosine_distance(net(x[:, 0]), x[:, 1])),
-    "time-major": (dense, lambda net, x, _: net(x.swapaxes(0, 1)).cumsum(0).sum((0, 2))),
-    "folded-time": (dense, lambda net, x, _: net(x.reshape(-1, SIDE)).reshape(len(x), -1)),
-    "stacked-views": (dense, lambda net, x, _: jnp.stack([net(x), net(-x)]).mean(0)),
-    "joined-views": (dense, lambda net, x, _: jnp.subtract(*jnp.split(net(jnp.vstack([x, x])), 2))),
-    "gram": (dense, lambda net, x, _: jax.vmap(lambda row: net(row) @ row.T)(x)),
-    "input-gradient": (dense, lambda net, x, _: jax.grad(lambda x: jnp.tanh(net(x)).sum())(x)),
-    "weight-decay": (dense, lambda net, x, _: net(x) + (net.kernel[...] ** 2).sum()),
-    "ctc": (dense, lambda net, x, y: optax.ctc_loss(net(x), x[..., 0], y[:, None], x[:, :1, 0])),
-    "batch-norm": (lambda r: nnx.Sequential(dense(r), nnx.BatchNorm(SIDE, rngs=r)), applied),
-    "own-batch-norm": (lambda r: jt.layers.BatchNorm(SIDE, rngs=r), applied),
-    "layer-norm": (lambda r: nnx.LayerNorm(SIDE, rngs=r), applied),
-    "group-norm": (lambda r: nnx.GroupNorm(SIDE, 2, rngs=r), applied),
-    "attention": (attention, applied),
-    "convolution": (lambda r: nnx.Conv(SIDE, SIDE, (3,), rngs=r), applied),
-    "rnn": (lambda r: nnx.RNN(nnx.GRUCell(SIDE, SIDE, rngs=r)), applied),
-    "own-lstm": (lambda r: jt.layers.LSTM(SIDE, SIDE, rngs=r), applied),
-    "embedding": (lambda r: nnx.Embed(SIDE, SIDE, rngs=r), lambda net, _, y: net.attend(net(y))),
-}
-
-
-@pytest.mark.parametrize("name", ORDINARY)
-def test_an_ordinary_loss_is_not_said_to_compare_rows(name, caplog):
-    make, losses = ORDINARY[name]
-    for rows_on_a_device in (3, SIDE):
-        trace_a_step(make(nnx.Rngs(0)), losses, rows=2 * rows_on_a_device)
     assert caplog.messages == []

@@ -152,6 +152,51 @@ def test_a_non_finite_step_changes_nothing_and_is_counted(caplog):
     assert "2 of 6 steps were skipped" in caplog.text
 
 
+def error_of(net, batch):
+    return squared_error(net, batch).values
+
+
+MASKING = {
+    "weights": lambda net, b: jt.Loss(error_of(net, b), b["known"]),
+    "where": lambda net, b: jt.Loss(jnp.where(jnp.isnan(b["y"]), 0, error_of(net, b))),
+    "product": lambda net, b: jt.Loss(error_of(net, b) * b["known"]),
+}
+
+
+def with_a_gap():
+    data = table(16)
+    data["y"][11] = np.nan
+    return data | {"known": np.float32(np.isfinite(data["y"]))}
+
+
+@pytest.mark.parametrize("name", MASKING)
+def test_a_nan_that_is_only_masked_is_named(name):
+    with pytest.raises(jt.JaxtrainError, match=r"batch\['y'\] has NaN .* only masked"):
+        fit(linear(), MASKING[name], jt.data.arrays(with_a_gap(), 8), accumulate=2)
+
+
+def test_a_step_names_a_masked_nan_by_the_time_that_it_writes():
+    step = jt.Step(linear(), MASKING["weights"], optax.sgd(0.1))
+    state, _ = step(step.init(), jax.tree.map(np.nan_to_num, with_a_gap()))
+    with pytest.raises(jt.JaxtrainError, match="only masked"):
+        step.write(step(state, with_a_gap())[0])
+
+
+def test_a_nan_that_the_objective_makes_at_weight_zero_is_refused():
+    def objective(net, batch):
+        return jt.Loss((net(batch["x"])[:, 0] - jnp.log(batch["y"])) ** 2, batch["y"] > 0)
+
+    with pytest.raises(jt.JaxtrainError, match="where its weight is 0"):
+        fit(linear(), objective, [table(8)])
+
+
+def test_a_run_may_not_skip_a_large_share_of_its_steps_unless_told_to():
+    train = jt.data.arrays(with_a_gap(), 4, shuffle=False)
+    with pytest.raises(jt.JaxtrainError, match=r"21 of 84 steps were skipped.*max_nonfinite"):
+        fit(linear(), train=train, epochs=30)
+    assert fit(linear(), train=train, epochs=30, max_nonfinite=30).skipped_steps == 30
+
+
 def test_a_finite_loss_with_an_infinite_gradient_is_skipped():
     model = linear()
     run = fit(model, lambda net, batch: jt.Loss(jnp.sqrt(net.bias[0]) + batch["y"]))
@@ -291,7 +336,6 @@ def test_only_the_cpus_branch_of_a_choice_of_platform_is_counted():
         alone = traced(own)
         for found in choice(cpu=own, default=other), choice(cuda=other, default=own):
             assert found.operations == alone.operations
-            assert found.compares_rows == alone.compares_rows == (own is centred)
             assert found.may_loop("cpu") == (own is centred) and found.may_loop("tpu")
     assert choice(cpu=centred, default=abs).digest != choice(cpu=centred, default=jnp.sin).digest
 

@@ -7,6 +7,7 @@ from series import weekly_sales
 
 import jaxtrain as jt
 from jaxtrain._train._loop import Loop
+from jaxtrain._train._row_flow import row_use
 from jaxtrain.zoo._registry import _BUILT_IN
 
 pytestmark = pytest.mark.one_python
@@ -21,6 +22,9 @@ class Lowered(Exception):
 @pytest.mark.parametrize("network", [*_BUILT_IN, "chronos-2", "recognizer", "kraken", "conformer"])
 def test_the_step_lowers_for_tpu_and_cuda(network, precision, monkeypatch, tiny_chronos):
     def lower(loop):
+        batch = loop.train.example().batch_shapes()
+        for training in (True, False):  # Or its batches would not be shared out by `pmap`.
+            assert not row_use(loop.step.objective, batch, training=training).needs_whole_batch
         raise Lowered(lowered(loop, "tpu", "cuda"))
 
     monkeypatch.setattr(Loop, "run", lower)
