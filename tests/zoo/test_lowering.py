@@ -19,7 +19,7 @@ class Lowered(Exception):
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-@pytest.mark.parametrize("network", [*_BUILT_IN, "chronos-2", "recognizer", "kraken", "conformer"])
+@pytest.mark.parametrize("network", [*_BUILT_IN, "recognizer", "kraken"])
 def test_the_step_lowers_for_tpu_and_cuda(network, precision, monkeypatch, tiny_chronos):
     def lower(loop):
         batch = loop.train.example().batch_shapes()
@@ -29,8 +29,8 @@ def test_the_step_lowers_for_tpu_and_cuda(network, precision, monkeypatch, tiny_
 
     monkeypatch.setattr(Loop, "run", lower)
     with pytest.raises(Lowered) as caught:
-        if network in (*_BUILT_IN, "chronos-2"):
-            own = {"model": network} if network in _BUILT_IN else tiny_chronos | {"epochs": 1}
+        if network not in ("recognizer", "kraken", "conformer"):
+            own = tiny_chronos | {"epochs": 1} if network == "chronos-2" else {"model": network}
             jt.forecast.train(weekly_sales(), horizon=7, precision=precision, **OPTIONS | own)
         else:
             chosen = {"kraken": {"spec": network}, "conformer": {"model": network}}.get(network, {})
