@@ -87,7 +87,7 @@ def recognizer(options: dict[str, Any]) -> Costs:
     lines = [(image, "".join(rng.choice(letters, LABELS))) for image in images]
     return train_and_predict(
         jt.ocr.Recognizer,
-        lambda: jt.ocr.train(lines, valid=lines, batch_size=LINES, **options),
+        lambda: jt.ocr.train(lines, valid=lines, allow_learnt=True, batch_size=LINES, **options),
         list(images),
     )
 

@@ -26,11 +26,16 @@ _SHAPES = {"a": (8, 20), "b": (20, 30), "c": (30, 42)}
 
 
 def glyph_lines(count, seed=0, shapes=_SHAPES):
-    """Return (image, text) pairs. Each letter is a block of ink at its own height."""
+    """Return (image, text) pairs. Each letter is a block of ink at its own height.
+
+    Faint specks in the last row make each a line of its own, even where two have one text.
+    """
     rng, pairs = np.random.default_rng(seed), []
-    for _ in range(count):
+    for number in range(count):
         text = "".join(rng.choice(list(shapes), rng.integers(2, 5)))
-        pairs.append((drawn(text, shapes), text))
+        image = drawn(text, shapes)
+        image[-1, :32] -= np.unpackbits(np.uint16([seed, number]).view(np.uint8))
+        pairs.append((image, text))
     return pairs
 
 

@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 import jaxtrain.ocr as library
-from jaxtrain._cli._flags import option_flags, training_flags
+from jaxtrain._base import note
+from jaxtrain._cli._flags import given_flags, option_flags, training_flags
 from jaxtrain._cli._output import (
     check_outputs,
     file_flag,
@@ -86,7 +87,8 @@ def train(
         resuming=out if options["resume"] else None,
         most_by_default=max(options["batch_size"] or _USUAL_BATCH, 1),
     )
-    run = library.train([*inputs, *training_data], valid=valid or None, workdir=out, **options).run
+    lines = [*inputs, *training_data]
+    run = library.train(lines, valid=valid or None, workdir=out, **given_flags(options)).run
     assert run is not None
     print_summary(run_summary(run), as_json)
 
@@ -144,18 +146,19 @@ def test(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Score a recogniser on transcribed lines."""
+    """Score a recogniser on transcribed lines that it has not learnt."""
     check_outputs([html, per_line], [*inputs, options["ngram_text"]], model)
     set_up_cpu_to_predict()
-    report = library.load(model).test(inputs, **options)
+    report = library.load(model).test(inputs, per_line=per_line, **options)
     if as_json:
         print_json(report)
     else:
         click.echo(report)
     if html is not None:
         report.write_html(html)
-    if per_line is not None:
-        report.write_per_line(per_line)
+    learnt = report["learnt_left_out"] + report["learnt_scored"]
+    if per_line is not None and learnt:
+        note(f"{per_line} includes {learnt} lines that the model has learnt, and marks them.")
 
 
 @ocr.command()

@@ -7,4 +7,5 @@ names of arrays, and never write to a file.
 from jaxtrain._migrations._checkpoints import migrate_snapshot
 from jaxtrain._migrations._forecasters import migrate_calibration
 from jaxtrain._migrations._lora import migrate_parameters, with_wide_factors
+from jaxtrain._migrations._recognizers import migrate_exported
 from jaxtrain._migrations._runs import FORMAT, migrate_run

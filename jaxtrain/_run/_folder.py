@@ -37,7 +37,8 @@ FORMAT_KEY = "jaxtrain_format"
 REFIT = "refit"  # The folder and the kind of a run that goes on from this one, and belongs to it.
 CALIBRATION, TRAINING_TEXT = "calibration.json", "training-text.txt.gz"  # Of the two jobs.
 LEARNT = "learnt.json.gz"
-_FILES_BY_KIND = {"forecast": (CALIBRATION, LEARNT), "ocr": (TRAINING_TEXT, LEARNT)}
+LOADED = "loaded.msgpack"  # The model that a recogniser started from.
+_FILES_BY_KIND = {"forecast": (CALIBRATION, LEARNT), "ocr": (TRAINING_TEXT, LEARNT, LOADED)}
 _MAY_CHANGE = {"epochs": None, "steps": None}  # To extend a run.
 # A file manager's or a notebook's litter does not make a folder occupied.
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", ".run.json.partial"}
@@ -300,7 +301,7 @@ class RunFolder:
         """Remove a copy of a run, of which a kill may have left any part."""
         with changing(self.name):
             # Once the first is gone, readers pass over the rest.
-            for name in (self._info.name, CALIBRATION, TRAINING_TEXT, LEARNT):
+            for name in (self._info.name, CALIBRATION, TRAINING_TEXT, LEARNT, LOADED):
                 (self.path / name).unlink(missing_ok=True)
         for part in (self.refit, *self._member_folders()):
             if exists(part.path):

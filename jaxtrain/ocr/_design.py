@@ -9,8 +9,10 @@ from flax import nnx
 
 from jaxtrain._base import InputError, some
 from jaxtrain._model import Model, assign
+from jaxtrain._run import Learnt
 from jaxtrain.ocr._bidi import usual_direction
 from jaxtrain.ocr._codec import Codec, extended, reduced
+from jaxtrain.ocr._ensemble import Ensemble
 from jaxtrain.ocr._input._line import Line
 from jaxtrain.ocr._input._prepare import ImageSettings, dewarping_helps
 from jaxtrain.ocr._options import OcrOptions
@@ -34,35 +36,44 @@ _USUAL_PRESET = "residual"
 
 
 class Design:
-    """What the options ask for. Making one checks all that does not depend on the lines.
+    """What the options ask for. Making one checks all that does not depend on the lines."""
 
-    A resumed run keeps the network and the way of cutting lines that it `began_with`, unless the
-    options name others.
-    """
-
-    def __init__(self, options: OcrOptions, began_with: Recipe | None = None) -> None:
-        self._options, self._began_with = options, began_with
+    def __init__(self, options: OcrOptions) -> None:
+        self._options = options
         self._codec = _as_codec(options.codec, options.encoding)
         self.loaded: Recognizer | None = options.load
         if options.load is not None and not isinstance(options.load, Recognizer):
             self.loaded = load(options.load)
+        if isinstance(self.loaded, Ensemble):
+            self.loaded = self.loaded.members[self.loaded.best]
         self._kept_layers: list[str] = []
         self._network, image = self._choose_network()
         self._image = options.applied_to(image)
 
+    @property
+    def learnt(self) -> Learnt:
+        """What the first weights were fitted to."""
+        return Learnt() if self.loaded is None else self.loaded._learnt
+
+    def as_options(self, recipe: Recipe) -> dict[str, Any]:
+        """Return the options that give this recipe again, whatever the defaults are by then."""
+        settings = vars(recipe.image) | vars(recipe.text)
+        options = {name: x for name, x in settings.items() if hasattr(self._options, name)}
+        if self._codec is not None:
+            options["codec"] = self._codec.labels
+        if self.loaded is None:
+            options |= {name: x for name, x in recipe.network.items() if name in ("spec", "model")}
+        return options
+
     def image_settings(self, lines: Sequence[Line]) -> ImageSettings:
         """Choose how to cut and level these training lines."""
-        image = self._image
+        image = dataclasses.replace(self._image, clip_band=False)
         if 2 * sum(line.has_baseline for line in lines) > len(lines):
             on_pages = any(line.region and line.has_baseline for line in lines)
             # A loaded model that knows pages goes on as it was trained.
             band = image.band if image.black_surround else on_pages
             image = dataclasses.replace(image, black_surround=True, band=band)
-        if self._began_with is not None:
-            earlier = self._began_with.image
-            dewarp = earlier.dewarp and image.may_dewarp
-            image = dataclasses.replace(image, band=earlier.band, dewarp=dewarp)
-        elif self.loaded is None and self._options.dewarp is None:
+        if self.loaded is None and self._options.dewarp is None:
             image = dataclasses.replace(image, dewarp=dewarping_helps(lines, image))
         return self._options.applied_to(image)
 
@@ -129,9 +140,7 @@ class Design:
             described = identify_network(options.model) | {"options": settings}
             return described, ImageSettings(height, 0, channels)
         if self.loaded is None:
-            earlier = self._began_with.network if self._began_with else {}
-            usual = earlier.get("spec", _USUAL_PRESET)
-            spec = parse(usual if options.spec is None else options.spec)
+            spec = parse(_USUAL_PRESET if options.spec is None else options.spec)
             image = ImageSettings(*spec.image)
         elif options.append is None:
             return self.loaded._recipe.network, self.loaded._recipe.image

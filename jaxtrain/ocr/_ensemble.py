@@ -26,10 +26,15 @@ class Ensemble(Recognizer):
         >>> both.export("best.safetensors")
     """
 
-    def __init__(self, members: Sequence[Recognizer], run: Run) -> None:
+    def __init__(
+        self, members: Sequence[Recognizer], run: Run, training_text: bytes | None
+    ) -> None:
         self.members = list(members)
         self.best = min(range(len(members)), key=lambda index: _score_of(members[index]))
-        vars(self).update(vars(members[self.best]), run=run, _training_text=None)
+        vars(self).update(vars(members[self.best]))
+        self.run, self._training_text = run, training_text
+        for member in members:
+            self._learnt |= member._learnt
 
     def __repr__(self) -> str:
         return f"Ensemble({len(self.members)} of {self.members[0]})"

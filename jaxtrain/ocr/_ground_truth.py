@@ -2,13 +2,12 @@
 
 import collections
 import dataclasses
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from itertools import compress
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxtrain._base import InputError, note, some
+from jaxtrain._base import LOG, InputError, note, some
 from jaxtrain.data import checksum
 from jaxtrain.layers import frames_needed
 from jaxtrain.ocr import _ctc
@@ -20,47 +19,101 @@ from jaxtrain.ocr._input._prepare import ImageSettings
 from jaxtrain.ocr._input._transcriptions import with_texts
 from jaxtrain.ocr._options import OcrOptions
 from jaxtrain.ocr._recipe import Recipe
+from jaxtrain.ocr._splits import Parts, Splitter, in_parts
 from jaxtrain.ocr._text import TextSettings, describe
-
-# Holding out whole pages may cost this share of the lines more than was asked for.
-_MOST_EXCESS = 0.4
-_LEAST_OF_WANTED = 0.3  # With fewer lines than this in whole pages, single lines are held out.
 
 
 def gather(
-    inputs: Any, valid: Any, design: Design, options: OcrOptions
+    inputs: Any, valid: Any, design: Design, options: OcrOptions, splitter: Splitter
 ) -> tuple[dict[Line, str], list[Line], Recipe]:
-    """Return the training lines with their displayed texts, the validation lines and the recipe."""
-    notation = options.gt_suffix, options.encoding
-    found, found_valid = (
-        [] if given is None else with_texts(find_lines(given, *notation), *notation)
-        for given in (inputs, valid)
-    )
-    found, found_valid = (
-        options.chosen(found, among=found_valid),
-        options.chosen(found_valid, among=found),
-    )
+    """Return the training lines with their displayed texts, the validation lines and the recipe.
+
+    An ensemble that was given no validation lines gets none here, since its members have folds.
+    """
+    found, found_valid = _find(inputs, valid, options)
     image = design.image_settings(found)
     found = with_pixels(found, image, "training", options.cache)
     check_most_usable(found, "training")
     lines = [line for line in found if not line.problem]
-    held_out: list[Line] = []  # An ensemble's members have their folds.
-    if valid is None and options.ensemble == 1:
-        lines, held_out = split(lines, options.partition, options.seed)
-    elif valid is not None:
-        held_out = usable(
-            with_pixels(found_valid, image, "validation", options.cache), "validation"
-        )
+    own_share: list[Line] = []
+    if valid is not None or found_valid:
+        named = usable(with_pixels(found_valid, image, "validation", options.cache), "validation")
+        lines, held_out = _beside_named(lines, named, options, splitter)
+    elif options.ensemble > 1:
+        held_out = []
+    else:
+        lines, held_out = splitter.split(lines)
+        own_share = held_out
+        if not held_out:
+            raise splitter.why_not_split(lines)
+        _name_pages(held_out, lines, options.progress)
 
     text = design.text_settings([line.text or "" for line in lines])
     displayed = as_displayed(lines, text)
     checked = with_room(displayed, design.recipe(displayed, image, text))
     failed = [line for line in found if line.problem]
-    usable([*failed, *checked, *(held_out if valid is None else ())], "training")
+    usable([*failed, *checked, *own_share], "training")
     check_most_usable(checked, "training")
     displayed = {line: displayed[line] for line in checked if not line.problem}
     # Again, so that a skipped line leaves no character in the codec.
     return displayed, held_out, design.recipe(displayed, image, text)
+
+
+def _find(inputs: Any, valid: Any, options: OcrOptions) -> Parts:
+    """Return the lines that were named for training and for validation. No image is opened yet."""
+    notation = options.gt_suffix, options.encoding
+    found, named = (
+        [] if given is None else with_texts(find_lines(given, *notation), *notation)
+        for given in (inputs, valid)
+    )
+    found, named = options.chosen(found, among=named), options.chosen(named, among=found)
+    if not options.fixed_splits:
+        return found, named
+    unmarked = [line for line in found if line.part is None]
+    if found and not unmarked:
+        raise InputError(
+            f"All lines, such as {found[0].name}, are marked for validation or testing. "
+            "To train on them, pass --no-fixed-splits (fixed_splits=False)."
+        )
+    if len(unmarked) < len(found):
+        marked = len(found) - len(unmarked)
+        note(f"{marked} lines are marked for validation or testing.", options.progress)
+    if valid is None:
+        return unmarked, [line for line in found if line.part == "validation"]
+    return unmarked, in_parts(named, "validation", None)
+
+
+def _beside_named(
+    lines: list[Line], named: list[Line], options: OcrOptions, splitter: Splitter
+) -> Parts:
+    """Return the lines to train and validate on, given that `named` may be among `lines`."""
+    kept, held_out = splitter.apart(lines, named)
+    if len(kept) < len(lines):
+        count = len(lines) - len(kept)
+        note(f"Left {count} lines out of training, as they are to validate.", options.progress)
+    if held_out:
+        return kept, held_out
+    instead = "each member validates on its fold"
+    if options.ensemble == 1:
+        kept, held_out = splitter.split(lines)
+        instead = f"{len(held_out)} of them are held out"
+        if not held_out:
+            instead = "there is no validation, and the loss chooses the best epoch"
+    LOG.warning(
+        "The validation lines are the training lines, so %s. To train and validate on all of "
+        "them, pass --allow-learnt (allow_learnt=True).",
+        instead,
+    )
+    _name_pages(held_out, kept, options.progress)
+    return kept, held_out
+
+
+def _name_pages(held_out: Sequence[Line], kept: Sequence[Line], enabled: bool) -> None:
+    files = dict.fromkeys(line.entry.file for line in held_out if line.entry)
+    if files:
+        is_shared = any(line.entry and line.entry.file in files for line in kept)
+        what = "some lines of " if is_shared else ""
+        note(f"Held out {what}{some(map(str, files), 20)}.", enabled)
 
 
 def fingerprint(lines: Sequence[Line], recipe: Recipe) -> dict[str, Any]:
@@ -80,46 +133,6 @@ def as_kraken_cuts(lines: Iterable[Line], image: ImageSettings, cache: Any) -> d
     bare = [line.with_(pixels=None) for line in bands]
     again = with_pixels(bare, dataclasses.replace(image, band=False), "training", cache)
     return {old: new.pixels for old, new in zip(bands, again, strict=True) if not new.problem}
-
-
-def split(lines: Sequence[Line], share: float, seed: int) -> tuple[list[Line], list[Line]]:
-    """Return about `share` of the lines and the rest. Pages stay whole where their sizes allow."""
-    if len(lines) < 2:
-        raise InputError("One line can't be split. Give more, or name validation lines (--valid).")
-    wanted = max((1 - share) * len(lines), 1)
-    held = _held_out([line.group or index for index, line in enumerate(lines)], wanted, seed)
-    if sum(held) < _LEAST_OF_WANTED * wanted or all(held):
-        held = _held_out(range(len(lines)), wanted, seed)
-    return list(compress(lines, np.logical_not(held))), list(compress(lines, held))
-
-
-def _held_out(groups: Sequence[Hashable], wanted: float, seed: int) -> list[bool]:
-    """Flag about `wanted` lines, in whole groups."""
-    sizes = list(collections.Counter(groups).items())
-    room, count = min(wanted + _MOST_EXCESS * len(groups), len(groups) - 1), 0
-    held: set[Hashable] = set()
-    for index in np.random.default_rng(seed).permutation(len(sizes)):
-        group, size = sizes[index]
-        if (count + size / 2 < wanted or not held) and count + size <= room:
-            held.add(group)
-            count += size
-    return [group in held for group in groups]
-
-
-def folds(lines: Sequence[Line], count: int, seed: int) -> list[list[Line]]:
-    """Share the lines out evenly. Pages stay whole where their sizes allow."""
-    if len(lines) < count:
-        raise InputError(f"{len(lines)} lines don't make {count} folds. Give a smaller --ensemble.")
-    pages = collections.defaultdict(list)
-    for index, line in enumerate(lines):
-        pages[line.group or index].append(line)
-    groups = list(pages.values())
-    if max(map(len, groups)) > len(lines) / count:
-        groups = [[line] for line in lines]
-    parts: list[list[Line]] = [[] for _ in range(count)]
-    for index in np.random.default_rng(seed).permutation(len(groups)):
-        min(parts, key=len).extend(groups[index])
-    return parts
 
 
 def as_displayed(lines: Iterable[Line], settings: TextSettings) -> dict[Line, str]:

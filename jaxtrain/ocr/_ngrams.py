@@ -1,10 +1,28 @@
 """A character n-gram model over labels, with Witten-Bell smoothing."""
 
+import gzip
+import zlib
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from jaxtrain._base import InputError
+from jaxtrain._run import TRAINING_TEXT
+
 _MOST_REMEMBERED = 20_000_000  # Probabilities, over all the contexts that were asked for.
+
+
+def packed(texts: Iterable[str]) -> bytes:
+    """Return a training text as a run stores it."""
+    return gzip.compress("\n".join(texts).encode(errors="replace"), mtime=0)
+
+
+def unpacked(content: bytes) -> list[str]:
+    try:
+        return gzip.decompress(content).decode().split("\n")
+    except (OSError, EOFError, ValueError, zlib.error) as error:
+        message = f"The run's {TRAINING_TEXT} is damaged ({error}). Restore it from a copy."
+        raise InputError(message) from error
 
 
 class NGrams:

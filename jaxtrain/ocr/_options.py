@@ -52,6 +52,9 @@ class LineOptions(Options):
     band: bool | None = option(
         None, "Cut a band along a baseline, not the polygon.  [default: the model's, or yes]"
     )
+    clip_band: bool | None = option(
+        None, "Cut off ink that the polygon holds outside the band.  [default: the model's, or no]"
+    )
     encoding: str | None = option(None, ENCODING_HELP, metavar="NAME")
     line_type: tuple[str, ...] = option((), "Only a page's lines of this type.", metavar="NAME")
     region_type: tuple[str, ...] = option((), "Only those in regions of this type.", metavar="NAME")
@@ -124,7 +127,15 @@ class TruthOptions(LineOptions):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TestOptions(TruthOptions, ReadOptions):
+class ScoreOptions(TruthOptions):
+    """Which lines a score may come from."""
+
+    allow_learnt: bool = option(False, "Also score lines that the model has learnt.")
+    fixed_splits: bool = option(True, "Follow the validation and test marks of an .arrow file.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TestOptions(ScoreOptions, ReadOptions):
     pass
 
 
@@ -134,7 +145,7 @@ class AlignOptions(WriteOptions, TruthOptions):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class OcrOptions(TruthOptions, TrainOptions):
+class OcrOptions(ScoreOptions, TrainOptions):
     optimizer: str | None = option(
         None,
         "The optimiser.  [default: muon for the usual network, else adamw]",

@@ -26,7 +26,7 @@ class Prediction:
     Examples:
         >>> lines = jt.ocr.synth(["one line"], "lines", count=2)
         >>> spec = "[1,16,0,1 Mp2,2 S1(1x0)1,3]"
-        >>> recognizer = jt.ocr.train(lines, valid=lines, spec=spec, epochs=1, progress=False)
+        >>> recognizer = jt.ocr.train(lines, spec=spec, epochs=1, progress=False)
         >>> good, bad = recognizer.predict([lines[0], np.full((16, 64), np.nan)])
         >>> len(good.text) == len(good.confidences) == len(good.positions)
         True

@@ -6,7 +6,6 @@ from typing import Any
 from flax import nnx
 
 from jaxtrain._base import InputError
-from jaxtrain._run import FORMAT_KEY
 from jaxtrain.ocr._codec import Codec
 from jaxtrain.ocr._input._prepare import ImageSettings
 from jaxtrain.ocr._text import TextSettings
@@ -36,13 +35,7 @@ class Recipe:
         return network(spec, rngs=nnx.Rngs(seed), **self.network["options"])
 
     def to_config(self) -> dict[str, Any]:
-        config = vars(self) | {"codec": list(self.codec.labels.items())}
-        if self.image.band:
-            return config | {FORMAT_KEY: 4}
-        # Format 1 has no such field.
-        return config | {
-            "image": {name: x for name, x in vars(self.image).items() if name != "band"}
-        }
+        return vars(self) | {"codec": list(self.codec.labels.items())}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Recipe":

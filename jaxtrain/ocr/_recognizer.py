@@ -2,21 +2,19 @@
 
 import dataclasses
 import functools
-import gzip
 import itertools
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from rapidfuzz.distance import Levenshtein
 
-from jaxtrain._base import InputError, PathLike, check_not_an_input, local_path
+from jaxtrain._base import LOG, InputError, PathLike, check_not_inputs, local_path
 from jaxtrain._model import Model
 from jaxtrain._parallel import DeviceChoice, Devices
-from jaxtrain._run import TRAINING_TEXT, Run, read_file, run_path
+from jaxtrain._run import Learnt, Run
 from jaxtrain._text import read_text
 from jaxtrain._train import Forward
 from jaxtrain.ocr import _ctc, _decoding
@@ -27,7 +25,8 @@ from jaxtrain.ocr._input._find import find, find_lines
 from jaxtrain.ocr._input._line import Line, usable
 from jaxtrain.ocr._input._prepare import prepared
 from jaxtrain.ocr._input._transcriptions import with_texts
-from jaxtrain.ocr._ngrams import NGrams
+from jaxtrain.ocr._learnt import are_learnt, without_texts
+from jaxtrain.ocr._ngrams import NGrams, unpacked
 from jaxtrain.ocr._options import (
     AlignOptions,
     LineOptions,
@@ -38,6 +37,7 @@ from jaxtrain.ocr._options import (
 from jaxtrain.ocr._predictions import Prediction, Reading, make_prediction
 from jaxtrain.ocr._recipe import Recipe
 from jaxtrain.ocr._report import Report, make_report
+from jaxtrain.ocr._splits import in_parts
 from jaxtrain.ocr._voting import voted
 from jaxtrain.ocr._writing import Copies
 
@@ -45,6 +45,12 @@ _LINES_PER_CPU = 2  # So that a layer's values stay in a core's cache.
 _COLUMNS_PER_ACCELERATOR = 32 * 1024
 _LINES_AT_ONCE, _LINES_AT_ONCE_IN_FULL = 2048, 128  # The second is with every class's chance.
 _BEAM_WITH_NGRAMS = 10
+
+
+class _Scored(NamedTuple):
+    lines: list[Line]
+    readings: list[Reading]  # One for each of `lines`.
+    skipped: list[Line]
 
 
 class Recognizer:
@@ -57,13 +63,13 @@ class Recognizer:
     Examples:
         >>> lines = jt.ocr.synth(["one line"], "lines", count=2)
         >>> spec = "[1,16,0,1 Mp2,2 S1(1x0)1,3]"  # Far too small to read well, but quick.
-        >>> recognizer = jt.ocr.train(lines, valid=lines, spec=spec, epochs=1, progress=False)
+        >>> recognizer = jt.ocr.train(lines, spec=spec, epochs=1, progress=False)
         >>> sorted(recognizer.codec.labels)
         [' ', 'e', 'i', 'l', 'n', 'o']
         >>> recognizer.predict("lines")
         [Prediction(name='...line-000001.png', ...), Prediction(name='...line-000002.png', ...)]
-        >>> recognizer.test("lines")["chars"]
-        16
+        >>> recognizer.test("lines")["chars"]  # Of the line that training held out.
+        8
         >>> [line.name for line in recognizer.align("lines")]
         ['...line-000001.png', '...line-000002.png']
         >>> recognizer.export("for-kraken.safetensors")
@@ -75,7 +81,8 @@ class Recognizer:
         self.model = Model("recognizer", network)
         self.run: Run | None = None
         self._file: PathLike | None = None  # The kraken model that this was read from.
-        self._training_text: Sequence[str] | None = None
+        self._learnt = Learnt()
+        self._training_text: bytes | None = None  # Packed.
         self._forward = Forward(self.model, _likeliest, devices)
         self._forward_in_full = Forward(self.model, _log_chances, devices)
 
@@ -133,19 +140,37 @@ class Recognizer:
             copies.write_aligned(results)
         return [prediction for _, prediction in results]
 
-    def test(self, inputs: Any, **options: Any) -> Report:
+    def test(self, inputs: Any, *, per_line: PathLike | None = None, **options: Any) -> Report:
         """Read transcribed lines, and score the result against their transcriptions.
+
+        Lines that the model has learnt are counted and left out of the scores, unless
+        `allow_learnt` is set. Raises if no other line is left.
 
         Args:
             inputs: As for `jt.ocr.train`.
-            **options: The flags of `jaxtrain ocr test`, such as `beam` and `gt_suffix`.
+            per_line: Also write `Report.per_line` to this file. That lists the learnt lines too,
+                so a set that has no others is then scored, and the report says so.
+            **options: The flags of `jaxtrain ocr test`, such as `beam` and `allow_learnt`.
         """
         chosen = TestOptions.from_keywords(options)
         notation = chosen.gt_suffix, chosen.encoding
         lines = chosen.chosen(with_texts(find_lines(inputs, *notation), *notation))
-        report = self._score(lines, chosen)
+        if chosen.fixed_splits:
+            lines = in_parts(lines, "test")
+        unseen = [] if chosen.allow_learnt else [line.text for line in lines if line.text]
+        scored = self._scored(lines, chosen, unseen)
+        is_learnt = are_learnt(scored.lines, self._learnt)
+        if all(is_learnt) and not chosen.allow_learnt and per_line is None:
+            raise InputError(
+                f"The model has learnt all {len(is_learnt)} of these lines, such as "
+                f"{scored.lines[0].name}, so their score would flatter it. Test it on others, or "
+                "pass --allow-learnt (allow_learnt=True)."
+            )
+        report = self._report(scored, chosen, is_learnt, chosen.allow_learnt or all(is_learnt))
         files = {x for line in lines for x in (line.source, *line.read_from) if isinstance(x, Path)}
         report._inputs = [*files, self._file, chosen.ngram_text]
+        if per_line is not None:
+            report.write_per_line(per_line)
         return report
 
     def export(self, file: PathLike, *, overwrite: bool = False) -> None:
@@ -157,38 +182,53 @@ class Recognizer:
         """
         from jaxtrain.ocr._kraken._write import write_model
 
-        check_not_an_input(file, [self._file])
-        write_model(file, self._recipe, self.model.get_parameters(False), self.run, overwrite)
+        check_not_inputs([file], [self._file])
+        arrays = self.model.get_parameters(grad_only=False)
+        write_model(file, self._recipe, arrays, self.run, self._learnt, overwrite)
 
     def _score(self, lines: Sequence[Line], options: ReadOptions) -> Report:
-        recipe = self._adjusted(options)
-        results = [(line, prediction.text) for line, prediction in self._read(lines, options)]
-        scored = usable([line for line, _ in results], "test")
-        truths = [recipe.text.clean(line.text or "") for line in scored]
-        texts = [text for line, text in results if not line.problem]
-        readings = [
-            Reading(line.name, truth, text, Levenshtein.distance(truth, text))
-            for line, truth, text in zip(scored, truths, texts, strict=True)
-        ]
+        """Score lines that have been checked for learnt ones already."""
+        return self._report(self._scored(lines, options), options)
 
+    def _scored(
+        self, lines: Sequence[Line], options: ReadOptions, unseen: Sequence[str] = ()
+    ) -> _Scored:
+        """Read transcribed lines. No n-gram model of another text gets to see those `unseen`."""
+        results = list(self._read(lines, options, unseen))
+        readable = usable([line for line, _ in results], "test")
+        readings, settings = [], self._adjusted(options).text
+        for line, prediction in results:
+            if not line.problem:
+                truth, text = settings.clean(line.text or ""), prediction.text
+                readings.append(Reading(line.name, truth, text, Levenshtein.distance(truth, text)))
+        return _Scored(readable, readings, [line for line, _ in results if line.problem])
+
+    def _report(
+        self,
+        scored: _Scored,
+        options: ReadOptions,
+        is_learnt: Sequence[bool] = (),
+        score_learnt: bool = False,
+    ) -> Report:
         def pixels(indices: Sequence[int]) -> list[Any]:
-            return [line.pixels for line in prepared((scored[i] for i in indices), recipe.image)]
+            lines = (scored.lines[index] for index in indices)
+            return [line.pixels for line in prepared(lines, self._adjusted(options).image)]
 
         @functools.cache
         def losses() -> list[float]:
-            return [each.loss for each in self._aligned(scored, options)]
+            return [each.loss for each in self._aligned(scored.lines, options)]
 
-        return make_report(readings, [line for line, _ in results if line.problem], pixels, losses)
+        return make_report(scored.readings, scored.skipped, pixels, losses, is_learnt, score_learnt)
 
     def _adjusted(self, options: LineOptions) -> Recipe:
         image, text = options.applied_to(self._recipe.image), options.applied_to(self._recipe.text)
         return dataclasses.replace(self._recipe, image=image, text=text)
 
     def _read(
-        self, lines: Sequence[Line], options: ReadOptions
+        self, lines: Sequence[Line], options: ReadOptions, unseen: Sequence[str] = ()
     ) -> Iterator[tuple[Line, Prediction]]:
         """Yield each line, without its pixels, and its prediction."""
-        recipe, decode = self._adjusted(options), self._decoder(options)
+        recipe, decode = self._adjusted(options), self._decoder(options, unseen)
         for line, outputs in self._outputs(lines, recipe, self._voters(), _LINES_AT_ONCE):
             if line.problem:
                 prediction = Prediction(line.given or line.name, "", problem=line.problem)
@@ -228,36 +268,38 @@ class Recognizer:
                 for line, *arrays, frames in zip(group, *results, strict=True):
                     yield line, [array[:frames] for array in arrays]
 
-    def _decoder(self, options: ReadOptions) -> Callable[..., list[_decoding.Mark]]:
+    def _decoder(
+        self, options: ReadOptions, unseen: Sequence[str]
+    ) -> Callable[..., list[_decoding.Mark]]:
         if not options.ngram and (options.beam or 1) == 1:
             return _decoding.greedy
         return functools.partial(
             _decoding.beam_search,
             width=options.beam or _BEAM_WITH_NGRAMS,
-            ngrams=self._ngrams(options) if options.ngram else None,
+            ngrams=self._ngrams(options, unseen) if options.ngram else None,
             weight=options.ngram_weight,
         )
 
-    def _ngrams(self, options: ReadOptions) -> NGrams:
-        texts, file = self._training_text, options.ngram_text
-        if file is None and texts is None:
-            if self.run is None or self.run.workdir is None:
-                raise InputError("A kraken model has no training text. Give some: --ngram-text.")
-            file = run_path(self.run.workdir) / TRAINING_TEXT
-            content = read_file(file)
-            try:
-                texts = gzip.decompress(content).decode().split("\n")
-            except (OSError, EOFError, ValueError, zlib.error) as error:
-                raise InputError(f"{file} is damaged ({error}). Give --ngram-text.") from error
-        elif file is not None:
+    def _ngrams(self, options: ReadOptions, unseen: Sequence[str]) -> NGrams:
+        file = options.ngram_text
+        if file is not None:
             texts = read_text(local_path(file), options.encoding).split("\n")
+        elif self._training_text is not None:
+            texts = unpacked(self._training_text)
+        else:
+            raise InputError("This model has no training text. Give some: --ngram-text.")
+        if file is not None and unseen:
+            clean = self._recipe.text.clean
+            texts, cuts = without_texts(list(map(clean, texts)), map(clean, unseen))
+            if cuts:
+                LOG.warning("Left %d passages of %s out, as they are the test lines.", cuts, file)
         known, display = self.codec.labels, self._recipe.text.to_display
         lines = [
             [label for entry in self.codec.split(display(text)) for label in known.get(entry, ())]
-            for text in texts or ()
+            for text in texts
         ]
         if not any(lines):
-            raise InputError(f"{file} has no text in the model's alphabet.")
+            raise InputError(f"{file} has no text in the model's alphabet, test lines apart.")
         return NGrams(lines, options.ngram, self._recipe.classes)
 
 

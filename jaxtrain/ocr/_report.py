@@ -6,7 +6,7 @@ from typing import Any
 
 from rapidfuzz.distance import Levenshtein
 
-from jaxtrain._base import PathLike, check_not_an_input, local_path, write_whole
+from jaxtrain._base import PathLike, check_not_inputs, local_path, write_whole
 from jaxtrain.ocr._html import page
 from jaxtrain.ocr._input._line import Line
 from jaxtrain.ocr._predictions import Reading
@@ -24,6 +24,7 @@ class Report(dict[str, Any]):
 
     It has `cer`, `wer`, `chars`, `words`, `errors`, `insertions`, `deletions`, `substitutions`,
     `lines`, `skipped`, `scripts`, `confusions` and `skipped_lines`. Rates are fractions.
+    `learnt_left_out` and `learnt_scored` count the lines that the model has learnt.
 
     Attributes:
         readings: Each scored line's `name`, `truth`, `text` and `errors`.
@@ -31,16 +32,16 @@ class Report(dict[str, Any]):
     Examples:
         >>> lines = jt.ocr.synth(["one line"], "lines", count=2)
         >>> spec = "[1,16,0,1 Mp2,2 S1(1x0)1,3]"
-        >>> recognizer = jt.ocr.train(lines, valid=lines, spec=spec, epochs=1, progress=False)
+        >>> recognizer = jt.ocr.train(lines, spec=spec, epochs=1, progress=False)
         >>> report = recognizer.test(lines)
-        >>> report["lines"], report["words"], report["chars"]
-        (2, 4, 16)
+        >>> report["lines"], report["words"], report["chars"], report["learnt_left_out"]
+        (1, 2, 8, 1)
         >>> report["cer"] == report["errors"] / report["chars"]
         True
         >>> report.readings[0].truth
         'one line'
         >>> list(report.per_line.columns)
-        ['name', 'truth', 'text', 'errors', 'loss']
+        ['name', 'truth', 'text', 'errors', 'loss', 'learnt']
         >>> report.write_per_line("lines.csv")
         >>> report.write_html("report.html")
     """
@@ -50,10 +51,10 @@ class Report(dict[str, Any]):
         scores: Mapping[str, Any],
         readings: list[Reading],
         pixels: Pixels,
-        losses: Losses | None = None,
+        per_line: Callable[[], Any],
     ) -> None:
         super().__init__(scores)
-        self.readings, self._pixels, self._losses = readings, pixels, losses
+        self.readings, self._pixels, self._per_line = readings, pixels, per_line
         self._inputs: list[object] = []  # What the page must not replace.
 
     def __repr__(self) -> str:
@@ -64,22 +65,21 @@ class Report(dict[str, Any]):
         """A frame with each line's `name`, `truth`, `text`, `errors` and CTC `loss`, worst first.
 
         The worst are those whose truth the model finds least likely. It reads the lines again.
+        Lines that the model has learnt are listed too, since they may have slips. If there are
+        any, a column `learnt` marks them.
         """
-        import pandas as pd
-
-        frame = pd.DataFrame(self.readings).assign(loss=self._losses and self._losses())
-        return frame.sort_values(["loss", "errors"], ascending=False, ignore_index=True)
+        return self._per_line()
 
     def write_per_line(self, file: PathLike) -> None:
         """Write `per_line` as CSV, TSV, Parquet or `.xlsx`, by the file's name."""
         from jaxtrain._tables import write_table
 
-        check_not_an_input(file, self._inputs)
+        check_not_inputs([file], self._inputs)
         write_table(self.per_line, file)
 
     def write_html(self, file: PathLike, *, worst: int = 50) -> None:
         """Write one page with the scores, and the `worst` lines beside their images."""
-        check_not_an_input(file, self._inputs)
+        check_not_inputs([file], self._inputs)
         write_whole(local_path(file), self._html(worst))
 
     def _html(self, worst: int = 50) -> bytes:
@@ -89,11 +89,16 @@ class Report(dict[str, Any]):
         return page(self._summary(), self._tables(), list(shown)).encode(errors="replace")
 
     def _summary(self) -> str:
-        return (
+        summary = (
             "CER {cer:.2%}: {errors} errors in {chars} characters ({insertions} insertions, "
             "{deletions} deletions, {substitutions} substitutions)\n"
             "WER {wer:.2%} of {words} words\n{lines} lines, and {skipped} skipped"
-        ).format_map(self)
+        )
+        if self["learnt_left_out"]:
+            summary += "\nLeft out of the scores: {learnt_left_out} lines that the model has learnt"
+        if self["learnt_scored"]:
+            summary += "\nThe model has learnt {learnt_scored} of these lines, so this flatters it"
+        return summary.format_map(self)
 
     def _tables(self) -> list[list[Sequence[str]]]:
         tables: list[list[Sequence[str]]] = [
@@ -113,8 +118,35 @@ class Report(dict[str, Any]):
 
 
 def make_report(
-    readings: list[Reading], skipped: Sequence[Line], pixels: Pixels, losses: Losses | None = None
+    listed: list[Reading],
+    skipped: Sequence[Line],
+    pixels: Pixels,
+    losses: Losses | None = None,
+    is_learnt: Sequence[bool] = (),
+    score_learnt: bool = False,
 ) -> Report:
+    """Score the `listed` readings. Those that `is_learnt` flags count only with `score_learnt`."""
+    learnt = {index for index, flag in enumerate(is_learnt) if flag}
+    left_out = set() if score_learnt else learnt
+    places = [index for index in range(len(listed)) if index not in left_out]
+    readings = [listed[index] for index in places]
+
+    def scored_pixels(indices: Sequence[int]) -> list[Any]:
+        return pixels([places[index] for index in indices])
+
+    def per_line() -> Any:
+        import pandas as pd
+
+        frame = pd.DataFrame(listed).assign(loss=losses and losses())
+        if learnt:
+            frame["learnt"] = list(is_learnt)
+        return frame.sort_values(["loss", "errors"], ascending=False, ignore_index=True)
+
+    counts = {"learnt_left_out": len(left_out), "learnt_scored": len(learnt - left_out)}
+    return Report(_scores(readings, skipped) | counts, readings, scored_pixels, per_line)
+
+
+def _scores(readings: Sequence[Reading], skipped: Sequence[Line]) -> dict[str, Any]:
     edits: collections.Counter[tuple[str, str]] = collections.Counter()
     for _, truth, text, _ in readings:
         for edit in Levenshtein.editops(truth, text):
@@ -123,7 +155,7 @@ def make_report(
     characters = collections.Counter(x for reading in readings for x in reading.truth)
     words = [(reading.truth.split(), reading.text.split()) for reading in readings]
     word_count = sum(len(truth) for truth, _ in words)
-    scores = {
+    return {
         "cer": edits.total() / max(characters.total(), 1),
         "wer": sum(Levenshtein.distance(*pair) for pair in words) / max(word_count, 1),
         "chars": characters.total(),
@@ -141,7 +173,6 @@ def make_report(
         ],
         "skipped_lines": [{"name": line.name, "problem": line.problem} for line in skipped],
     }
-    return Report(scores, readings, pixels, losses)
 
 
 def _by_script(

@@ -3,9 +3,20 @@
 from jaxtrain._base import LOG, MissingFileError, PathLike, local_path
 from jaxtrain._model import assign
 from jaxtrain._parallel import DeviceChoice
-from jaxtrain._run import Run, exists, load_run, run_path
+from jaxtrain._run import (
+    TRAINING_TEXT,
+    Learnt,
+    Run,
+    RunFolder,
+    exists,
+    load_run,
+    read_file,
+    run_path,
+)
 from jaxtrain.ocr._ensemble import Ensemble
 from jaxtrain.ocr._kraken._read import read_model
+from jaxtrain.ocr._learnt import learnt_from_texts
+from jaxtrain.ocr._ngrams import unpacked
 from jaxtrain.ocr._recipe import Recipe
 from jaxtrain.ocr._recognizer import Recognizer
 
@@ -20,7 +31,7 @@ def load(model: PathLike, *, devices: DeviceChoice = None) -> Recognizer:
     Examples:
         >>> lines = jt.ocr.synth(["one line"], "lines", count=2)
         >>> options = dict(spec="[1,16,0,1 Mp2,2 S1(1x0)1,3]", epochs=1, progress=False)
-        >>> trained = jt.ocr.train(lines, valid=lines, workdir="runs/print", **options)
+        >>> trained = jt.ocr.train(lines, workdir="runs/print", **options)
         >>> jt.ocr.load("runs/print").predict(lines) == trained.predict(lines)
         True
     """
@@ -31,19 +42,34 @@ def load(model: PathLike, *, devices: DeviceChoice = None) -> Recognizer:
         run = load_run(model, kind="ocr")
         if "members" in run.config["task"]:
             return _ensemble_of(run, devices)
-        return _recognizer_of(run, devices)
-    recipe, arrays = read_model(local_path(model))
+        recognizer = _recognizer_of(run, devices)
+        if run.status != "finished":
+            message = "%s has not finished (its status is %s), so this is its best epoch so far."
+            LOG.warning(message, model, run.status)
+        return recognizer
+    recipe, arrays, learnt = read_model(local_path(model))
     recognizer = Recognizer(recipe, devices=devices)
     assign(recognizer.model, arrays, source=str(model))
-    recognizer._file = local_path(model).absolute()
+    recognizer._file, recognizer._learnt = local_path(model).absolute(), learnt
     return recognizer
 
 
 def _recognizer_of(run: Run, devices: DeviceChoice) -> Recognizer:
     recognizer = Recognizer(Recipe.from_config(run.config["task"]), devices=devices)
     run.restore(recognizer.model)
-    recognizer.run = run
+    assert run.workdir is not None
+    learnt, text = Learnt.read(RunFolder(run.workdir)), _training_text(run)
+    if text is not None and not learnt.lines:  # The texts are then the best evidence.
+        learnt = learnt_from_texts(unpacked(text))
+    recognizer.run, recognizer._learnt, recognizer._training_text = run, learnt, text
     return recognizer
+
+
+def _training_text(run: Run) -> bytes | None:
+    """Read it now, since another run may be in the folder by the time that it is needed."""
+    assert run.workdir is not None
+    file = run_path(run.workdir) / TRAINING_TEXT
+    return read_file(file) if exists(file) else None
 
 
 def _ensemble_of(run: Run, devices: DeviceChoice) -> Ensemble:
@@ -55,4 +81,5 @@ def _ensemble_of(run: Run, devices: DeviceChoice) -> Ensemble:
     if len(ready) < wanted:
         message = "Only %d of the %d members of %s have finished. Resume it to train the rest."
         LOG.warning(message, len(ready), wanted, run.workdir)
-    return Ensemble([_recognizer_of(member, devices) for member in ready or run.members[:1]], run)
+    members = [_recognizer_of(member, devices) for member in ready or run.members[:1]]
+    return Ensemble(members, run, _training_text(run))

@@ -1,6 +1,7 @@
 """Making training lines from text and fonts."""
 
 import dataclasses
+import io
 import re
 import textwrap
 import unicodedata
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import features
+from PIL import Image, PngImagePlugin, features
 
 from jaxtrain._base import (
     InputError,
@@ -18,20 +19,25 @@ from jaxtrain._base import (
     PathLike,
     check_count,
     check_limit,
-    check_not_an_input,
+    check_not_inputs,
     check_seed,
     local_path,
+    locked,
+    some,
+    write_whole,
     writing,
 )
 from jaxtrain._text import ENCODING_HELP, check_encoding, read_text
 from jaxtrain._train import Options, option
 from jaxtrain.ocr._bidi import direction_of, usual_direction
+from jaxtrain.ocr._input._digests import digest_of_bytes
 from jaxtrain.ocr._input._line import Line, usable
 from jaxtrain.ocr._input._transcriptions import GT_SUFFIX
 from jaxtrain.ocr._render import default_fonts, render
 from jaxtrain.ocr._text import describe
 
 _MOST_LINES = 10_000_000
+_MARK = "jaxtrain-synth"  # The key of a text chunk in each PNG file.
 _OWN_FILE = re.compile(r"line-\d{6,}(\.png|\.gt\.txt)")
 # From Hebrew to Khmer and Mongolian, letters are reordered or change shape with their neighbours.
 _SHAPED = re.compile("[\u0590-\u109f\u1780-\u18af\ufb1d-\ufdff\ufe70-\ufefc]")
@@ -43,7 +49,7 @@ class SynthOptions(Options):
     count: int | None = option(None, "Lines to make, reusing the text.  [default: each once]")
     max_length: int = option(60, "Wrap longer lines at this many characters.")
     seed: int = option(0, "Seeds the choice of fonts and the wear.")
-    overwrite: bool = option(False, "Replace the lines that are in the folder.")
+    overwrite: bool = option(False, "Replace the synthetic lines that are in the folder.")
     encoding: str | None = option(None, ENCODING_HELP, metavar="NAME")
 
 
@@ -74,19 +80,43 @@ def synth(text: PathLike | Iterable[str], out: PathLike, **options: Any) -> list
     fonts = {font: _characters_in(font) for font in [*map(local_path, given)] or default_fonts()}
     lines = usable([_checked(line, fonts) for line in _lines(text, chosen)], "text")
     usual, folder = usual_direction(line.text or "" for line in lines), local_path(out)
-    _make_room(folder, chosen.overwrite, text)
-
     files = [folder / f"line-{index + 1:06}.png" for index in range(chosen.count or len(lines))]
-    for index, file in enumerate(files):
-        line, rng = lines[index % len(lines)], np.random.default_rng([chosen.seed, index])
-        content = line.text or ""
-        able = [font for font, has in fonts.items() if not _lacking(content, has)]
-        font = able[rng.integers(len(able))]
-        image = render(content, font, rng, right_to_left=direction_of(content, usual) == "R")
-        with writing(file):
-            image.save(file)
-            file.with_suffix(GT_SUFFIX).write_text(f"{content}\n", encoding="utf-8")
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder) as is_free:
+        if not is_free:
+            raise OccupiedError(f"Another process is writing to {folder}. Use another folder.")
+        _make_room(folder, chosen.overwrite, text)
+        for index, file in enumerate(files):
+            content = lines[index % len(lines)].text or ""
+            rng = np.random.default_rng([chosen.seed, index])
+            able = [font for font, has in fonts.items() if not _lacking(content, has)]
+            font = able[rng.integers(len(able))]
+            image = render(content, font, rng, right_to_left=direction_of(content, usual) == "R")
+            _write_line(image, content, file)
     return files
+
+
+def _write_line(image: Image.Image, text: str, file: Path) -> None:
+    """The image carries a digest of its text, which shows later that both files are ours."""
+    transcription, mark, png = f"{text}\n".encode(), PngImagePlugin.PngInfo(), io.BytesIO()
+    mark.add_text(_MARK, digest_of_bytes(transcription))
+    image.save(png, "PNG", pnginfo=mark)
+    write_whole(file, png.getvalue())
+    write_whole(file.with_suffix(GT_SUFFIX), transcription)
+
+
+def _is_ours(file: Path) -> bool:
+    """Whether `_write_line` wrote this image or transcription, and nobody has edited it."""
+    image_file = file.with_name(f"{file.name.partition('.')[0]}.png")
+    try:
+        with Image.open(image_file) as image:
+            mark = image.info.get(_MARK)
+        if file == image_file:
+            return mark is not None
+        return mark == digest_of_bytes(file.read_bytes())
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return False
 
 
 def _lines(text: PathLike | Iterable[str], options: SynthOptions) -> Iterator[Line]:
@@ -126,14 +156,19 @@ def _checked(line: Line, fonts: dict[Path, set[str]]) -> Line:
 
 def _make_room(folder: Path, overwrite: bool, text: object) -> None:
     with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        earlier = [file for file in folder.iterdir() if _OWN_FILE.fullmatch(file.name)]
+        # A transcription comes before its image, without which it would not be known for ours.
+        earlier = sorted(file for file in folder.iterdir() if _OWN_FILE.fullmatch(file.name))
     if earlier and not overwrite:
         raise OccupiedError(
             f"{folder} already has lines. Pass --overwrite (overwrite=True), or use another folder."
         )
-    for file in earlier:
-        check_not_an_input(file, [text])
+    check_not_inputs(earlier, [text])
+    others = [file.name for file in earlier if not _is_ours(file)]
+    if others:
+        raise OccupiedError(
+            f"{folder} has lines that were edited, or are not marked as synthetic: "
+            f"{some(others, 3)}. Move or delete them, or use another folder."
+        )
     with writing(folder):
         for file in earlier:
             file.unlink()

@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
-import gzip
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,25 +9,16 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxtrain._base import (
+    LOG,
     DivergedError,
-    InputError,
     PathLike,
     check_memory,
-    check_not_an_input,
-    is_leader,
+    check_not_inputs,
     note,
     usable_cores,
 )
 from jaxtrain._parallel import Devices, on_leader
-from jaxtrain._run import (
-    FORMAT_KEY,
-    TRAINING_TEXT,
-    Run,
-    RunFolder,
-    has_blown_up,
-    recording_run,
-    write_file,
-)
+from jaxtrain._run import TRAINING_TEXT, Learnt, Run, RunFolder, has_blown_up, recording_run
 from jaxtrain._train import fit
 from jaxtrain.data import as_weights, checksum
 from jaxtrain.ocr import _ctc
@@ -37,19 +26,16 @@ from jaxtrain.ocr._augmenters import Augmenters
 from jaxtrain.ocr._batches import training_batches
 from jaxtrain.ocr._design import Design, is_usual_network
 from jaxtrain.ocr._ensemble import Ensemble
-from jaxtrain.ocr._ground_truth import (
-    announce,
-    as_kraken_cuts,
-    fingerprint,
-    folds,
-    gather,
-    labels_of,
-)
+from jaxtrain.ocr._ground_truth import announce, as_kraken_cuts, fingerprint, gather, labels_of
 from jaxtrain.ocr._input._line import Line
+from jaxtrain.ocr._learnt import are_learnt, learnt_from
+from jaxtrain.ocr._ngrams import packed
 from jaxtrain.ocr._options import OcrOptions, ReadOptions
 from jaxtrain.ocr._pictures import samples
 from jaxtrain.ocr._recipe import Recipe
 from jaxtrain.ocr._recognizer import Recognizer
+from jaxtrain.ocr._resuming import Request, as_paths, include_loaded, member_defaults, with_recorded
+from jaxtrain.ocr._splits import Splitter
 
 # The default number of epochs shows the network about this many lines, within these limits.
 _LINES_TO_SEE, _LEAST_EPOCHS, _MOST_EPOCHS = 40_000, 10, 60
@@ -74,51 +60,46 @@ def train(
     Args:
         inputs: Images beside their transcriptions, ALTO or PAGE files, folders, lists of paths,
             or (image, text) pairs.
-        valid: The same, to validate on. By default, a seeded share of `inputs`.
+        valid: The same, to validate on. They are left out of training, even if `inputs` has them
+            too. By default, a seeded share of `inputs` that a loaded model has not learnt.
         workdir: The run folder.
         weights: Gives each training line's weight in the loss, from a frame with its `name` and
             `text`.
         on_epoch: Called with each epoch's record. If it raises `jt.Stop`, training ends as if the
             stopper had ended it.
         **options: The flags of `jaxtrain ocr train`, such as `epochs`, `spec` and `load`.
+            With `resume=True` their defaults, and that of `valid`, are the run's own.
 
     Examples:
         >>> lines = jt.ocr.synth(["one line"], "lines", count=2)
         >>> spec = "[1,16,0,1 Mp2,2 S1(1x0)1,3]"  # Far too small to read well, but quick.
-        >>> recognizer = jt.ocr.train(lines, valid=lines, spec=spec, epochs=1, progress=False)
+        >>> recognizer = jt.ocr.train(lines, spec=spec, epochs=1, progress=False)
         >>> recognizer.run.best_epoch
         1
     """
-    chosen = OcrOptions.from_keywords(options)
-    chosen.check(workdir)
-    check_not_an_input(workdir, [chosen.load] if chosen.overwrite else [])
     folder = None if workdir is None else RunFolder(workdir)
-    design = Design(chosen, _recipe_to_resume(chosen, folder))
-    displayed, held_out, recipe = gather(inputs, valid, design, chosen)
+    request = with_recorded(options | {"valid": valid}, folder)
+    keywords = dict(request.keywords)
+    valid = keywords.pop("valid")
+    chosen = OcrOptions.from_keywords(keywords)
+    chosen.check(workdir)
+    check_not_inputs([workdir], [chosen.load] if chosen.overwrite else [])
+    design = Design(chosen)
+    splitter = Splitter(
+        chosen.partition, chosen.seed, design.learnt, chosen.allow_learnt, request.held_out
+    )
+    displayed, held_out, recipe = gather(inputs, valid, design, chosen, splitter)
     polygons = as_kraken_cuts(displayed, recipe.image, chosen.cache)
-    job = _Job(design, displayed, polygons, held_out, recipe, weights, on_epoch)
+    job = _Job(design, displayed, polygons, held_out, recipe, as_paths(valid), weights, on_epoch)
     with contextlib.ExitStack() as stack:
         if folder is not None:  # Until the run is known not to have diverged.
             on_leader(lambda: stack.enter_context(folder.claim()))
-        if chosen.ensemble > 1:
-            return _train_ensemble(job, chosen, folder)
-        return _train_one(job, chosen, folder)
-
-
-def _recipe_to_resume(options: OcrOptions, folder: RunFolder | None) -> Recipe | None:
-    if folder is None or not options.resume:
-        return None
-
-    def recorded() -> dict[str, Any] | None:
-        if not folder.holds_run() or (info := folder.read_info())["kind"] != "ocr":
-            return None
-        task = info["config"]["task"]
-        if (count := task.get("members", 1)) != options.ensemble:
-            raise InputError(f"{folder} began with --ensemble {count}. Give that to resume it.")
-        return folder.members[0].read_info()["config"]["task"] if folder.members else task
-
-    config = on_leader(recorded)
-    return Recipe.from_config(config) if config and "network" in config else None
+            # A resume may yet be refused, so it leaves the copy alone.
+            if design.loaded is not None and not request.is_resumed:
+                include_loaded(design.loaded, folder)
+        if chosen.ensemble == 1:
+            return _train_one(job, chosen, folder)
+        return _train_ensemble(job, splitter, chosen, request, folder)
 
 
 class _Job(NamedTuple):
@@ -127,6 +108,7 @@ class _Job(NamedTuple):
     polygons: dict[Line, Any]  # The pixels of those that are bands, when cut by their polygons.
     held_out: list[Line]
     recipe: Recipe
+    valid_paths: list[str] | None
     weights: Callable[[Any], Any] | None
     on_epoch: Callable[[dict[str, Any]], object] | None
 
@@ -134,40 +116,67 @@ class _Job(NamedTuple):
     def texts(self) -> list[str]:
         return [self.recipe.text.clean(line.text or "") for line in self.displayed]
 
+    def recorded(self, options: OcrOptions) -> dict[str, Any]:
+        """Return the defaults of a resume. The cache belongs to a machine, not to the run."""
+        recorded = dataclasses.replace(options, cache=None).as_recorded()
+        return recorded | self.design.as_options(self.recipe) | {"valid": self.valid_paths}
 
-def _train_ensemble(job: _Job, options: OcrOptions, folder: RunFolder | None) -> Ensemble:
-    """Each member leaves out one fold, and validates on that unless other lines were given."""
-    config = {"stopper": None, "task": {"members": options.ensemble, FORMAT_KEY: 3}}
-    parts, members = folds(list(job.displayed), options.ensemble, options.seed), []
+
+def _train_ensemble(
+    job: _Job, splitter: Splitter, options: OcrOptions, request: Request, folder: RunFolder | None
+) -> Ensemble:
+    """Each member leaves out one fold, and validates on that unless other lines were given.
+
+    The first member chooses the options that were not given, for all of them.
+    """
+    if job.held_out:  # The folds validate nothing, so they may hold learnt lines.
+        splitter = dataclasses.replace(splitter, learnt=Learnt())
+    folds, text = splitter.folds(list(job.displayed), options.ensemble), packed(job.texts)
+    if folder is not None and not request.is_resumed:
+        folder.include(TRAINING_TEXT, text)
+    config = {"stopper": None, "task": {"members": len(folds)}}
+    members: list[Recognizer] = []
+    first: dict[str, Any] = {}
+    resume = folder is not None and (options.resume or True)  # A forced resume stays forced.
     ways = {"resume": options.resume, "overwrite": options.overwrite}
     with recording_run(folder, "ocr", config, **ways) as finish:
-        if folder is not None and not folder.members:
-            _save_text(job.texts, folder)
-        for index, fold in enumerate(parts):
-            note(f"Member {index}, of 0 to {len(parts) - 1}:", options.progress)
-            left_out = set(fold)
+        for index, fold in enumerate(folds):
+            note(f"Member {index}, of 0 to {len(folds) - 1}:", options.progress)
+            left_out, own_folder = set(fold), folder and folder.member(index)
             displayed = {line: x for line, x in job.displayed.items() if line not in left_out}
             own = job._replace(displayed=displayed, held_out=job.held_out or fold)
-            changes: Any = {"seed": options.seed + index, "resume": folder is not None}
-            settings = dataclasses.replace(options, overwrite=False, **changes)
-            members.append(_train_one(own, settings, folder and folder.member(index)))
-        ensemble = Ensemble(members, finish([member.run for member in members]))
-    ensemble._training_text = job.texts
-    return ensemble
+            defaults = member_defaults(own_folder, first)
+            changes = {name: x for name, x in defaults.items() if name not in request.given}
+            changes |= {"seed": options.seed + index, "resume": resume, "overwrite": False}
+            members.append(_train_one(own, dataclasses.replace(options, **changes), own_folder))
+            assert members[0].run is not None
+            first = members[0].run.config["task"]["options"]
+        run = finish([member.run for member in members])
+    return Ensemble(members, run, text)
 
 
 def _train_one(job: _Job, chosen: OcrOptions, folder: RunFolder | None) -> Recognizer:
-    design, displayed, polygons, held_out, recipe, weights, on_epoch = job
+    design, displayed, polygons, held_out, recipe, _, weights, on_epoch = job
     lines = list(displayed)
     if chosen.progress or chosen.verbose:
         announce(displayed, held_out, recipe, verbose=chosen.verbose)
     recognizer = design.recognizer(recipe, chosen.seed)
+    recognizer._learnt = design.learnt | learnt_from(lines)
+    recognizer._training_text = packed(job.texts)
+    if folder is not None:
+        recognizer._learnt.record_in(folder)
+        folder.include(TRAINING_TEXT, recognizer._training_text)
+    if chosen.allow_learnt:
+        _say_if_learnt(held_out, recognizer._learnt)
     chosen = _with_defaults(chosen, recognizer, len(lines), folder)
+    if not held_out:
+        chosen = dataclasses.replace(chosen, monitor="loss")
     keywords = chosen.fit_keywords()
-    recognizer._training_text = texts = job.texts
-    config = recipe.to_config() | {"validation": fingerprint(held_out, recipe)}
-    if chosen.robust:  # Format 1 has no such field.
-        config["robust"] = True
+    config = recipe.to_config() | {
+        "validation": fingerprint(held_out, recipe),
+        "robust": bool(chosen.robust),
+        "options": job.recorded(chosen),
+    }
     if design.loaded is not None:
         config["loaded"] = checksum(design.loaded.model.get_parameters(grad_only=False))
     if chosen.freeze_backbone:
@@ -176,11 +185,7 @@ def _train_one(job: _Job, chosen: OcrOptions, folder: RunFolder | None) -> Recog
         changes: dict[str, Any] = {"hold": held, "hold_steps": chosen.freeze_backbone}
         keywords["optimizer"] = dataclasses.replace(keywords["optimizer"], **changes)
 
-    # By the first evaluation the folder is this run's, and it has no best epoch.
-    save_text_once = functools.cache(lambda: _save_text(texts, folder))
-
     def evaluate(_: object) -> dict[str, Any]:
-        save_text_once()
         if not (own := held_out[jax.process_index() :: jax.process_count()]):
             return {}
         report = recognizer._score(own, ReadOptions())
@@ -201,7 +206,7 @@ def _train_one(job: _Job, chosen: OcrOptions, folder: RunFolder | None) -> Recog
         [labels_of(text, recipe) for text in displayed.values()],
         chosen.batch_size,
         augmenters=augmenters if chosen.augment else None,
-        weights=None if weights is None else _weigh(lines, texts, weights),
+        weights=None if weights is None else _weigh(lines, job.texts, weights),
         alternatives=[polygons.get(line, line.pixels) for line in lines] if polygons else (),
     )
     with augmenters:
@@ -220,9 +225,11 @@ def _train_one(job: _Job, chosen: OcrOptions, folder: RunFolder | None) -> Recog
     return recognizer
 
 
-def _save_text(texts: Sequence[str], folder: RunFolder | None) -> None:
-    if folder is not None and is_leader():
-        write_file(folder.path / TRAINING_TEXT, gzip.compress("\n".join(texts).encode(), mtime=0))
+def _say_if_learnt(held_out: Sequence[Line], learnt: Learnt) -> None:
+    count = sum(are_learnt(held_out, learnt))
+    if count:
+        message = "The model learns %d of its %d validation lines, so their scores flatter it."
+        LOG.warning(message, count, len(held_out))
 
 
 def _check_sound(run: Run, folder: RunFolder | None) -> None:

@@ -12,9 +12,11 @@ def test_a_ketos_command_line_trains_a_model_that_reads_scores_and_exports(jaxtr
     Path("c.yaml").write_text(f"spec: '{TINY}'\nlrate: 0.02\naugment: no\nwarmup: 0\n")
     outcome = jaxtrain(
         "ocr train -t all.lst -e all.lst -f path -o run -N 3 -B 4 --lag 1 --quit dumb -u nfd "
+        "--allow-learnt "
         f"--schedule 1cycle --optimizer Adam --config c.yaml --devices {UP_TO_TWO} --verbose --json"
     )
     assert outcome.json["epochs"] == 3
+    assert "learns 16 of its 16 validation lines" in outcome.err
     assert "16 lines with 3 different characters (NFD)" in outcome.err
 
     Path("lines/002.png").write_bytes(b"")
@@ -26,12 +28,18 @@ def test_a_ketos_command_line_trains_a_model_that_reads_scores_and_exports(jaxtr
     line = jaxtrain("ocr predict run all.lst --beam 3 --ngram 3 --json").json["lines"][0]
     assert line["name"] == "lines/000.png" and len(line["confidences"]) == len(line["text"])
 
-    scores = jaxtrain("ocr test run lines --json --html report.html").json
+    assert "--allow-learnt" in jaxtrain("ocr test run lines").err
+    assert "has learnt 16 of these" in jaxtrain("ocr test run lines --per-line lines.csv").out
+    scores = jaxtrain("ocr test run lines --allow-learnt --json --html report.html").json
     assert {"cer", "wer", "chars", "errors", "lines", "skipped"} <= scores.keys()
     assert scores["cer"] == pytest.approx(outcome.json["best_value"])
     assert f"CER {scores['cer']:.2%}" in Path("report.html").read_text()
     assert jaxtrain("ocr export run model.safetensors").status == 0
-    assert f"CER {scores['cer']:.2%}" in jaxtrain("ocr test model.safetensors lines").out
+    assert (
+        f"CER {scores['cer']:.2%}"
+        in jaxtrain("ocr test model.safetensors lines --allow-learnt").out
+    )
+    assert jaxtrain("ocr train lines --out run --resume -N 4 --json").json["epochs"] == 4
     assert "of kind 'ocr'" in jaxtrain("forecast predict run lines").err
 
 

@@ -1,8 +1,5 @@
 """What training chooses by itself: the network, its optimiser and loss, and how lines are cut."""
 
-import json
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -35,7 +32,9 @@ def planned(monkeypatch):
     def planned(lines=LINES, **options):
         with monkeypatch.context() as patch, pytest.raises(StopIteration) as stopped:
             patch.setattr(_train, "fit", fit)
-            jt.ocr.train(lines, valid=lines, devices=1, progress=False, **options)
+            jt.ocr.train(
+                lines, valid=lines, allow_learnt=True, devices=1, progress=False, **options
+            )
         return stopped.value.value
 
     return planned
@@ -50,30 +49,21 @@ def test_the_usual_network_gets_muon_and_the_robust_loss_unless_told_otherwise(p
         assert (plan["optimizer"].name, plan["objective"]) == ("adamw", _ctc.objective)
 
 
-def test_a_run_resumes_with_the_network_and_the_cut_that_it_began_with():
-    page = write_page("page", SHOWN, baselines=True)
-    options = QUICK | {"valid": page, "workdir": "run", "resume": True}
-    first = jt.ocr.train(page, epochs=1, band=False, **options)
-    second = jt.ocr.train(page, epochs=2, **options | {"spec": None})
-    assert second.spec == first.spec and second.run.history[:1] == first.run.history
-    assert json.loads(Path("run/run.json").read_text())["format"] == 1
-
-
 @pytest.mark.parametrize("baselines", [True, False])
 def test_pages_with_baselines_are_cut_as_bands(planned, baselines):
     plan = planned(write_page("page", SHOWN, baselines=baselines), spec=QUICK["spec"])
-    assert plan["config"].get("jaxtrain_format") == (4 if baselines else None)
+    assert plan["config"]["image"].band == baselines
 
 
 def test_a_saved_or_exported_model_keeps_its_cut_and_hands_it_on(planned):
     page = write_page("page", SHOWN, baselines=True)
     for band in (True, False):
-        options = QUICK | {"valid": page, "epochs": 1, "band": band, "overwrite": True}
+        options = QUICK | {"epochs": 1, "band": band, "overwrite": True}
         trained = jt.ocr.train(page, workdir="run", **options)
         trained.export(file := f"{band}.safetensors")
         for model in ("run", file):
             assert jt.ocr.load(model)._recipe.image.band == band
-            assert ("jaxtrain_format" in planned(page, load=model)["config"]) == band
+            assert planned(page, load=model)["config"]["image"].band == band
 
 
 def test_the_robust_loss_is_ctcs_but_a_wrong_text_pulls_less():
@@ -116,7 +106,7 @@ def test_the_larger_batch_and_rate_go_with_muon(planned):
 @pytest.mark.parametrize("change", [{"robust": False}, {"spec": "[1,16,0,3 Mp2,2 S1(1x0)1,3]"}])
 def test_a_run_is_not_resumed_with_another_loss_or_other_colours(change):
     colour = [(np.dstack([image] * 3), text) for image, text in LINES]
-    options = QUICK | {"valid": colour, "workdir": "run", "resume": True, "epochs": 1}
-    jt.ocr.train(colour, robust=True, dewarp=True, **options)
+    options = QUICK | {"workdir": "run", "resume": True, "epochs": 1}
+    jt.ocr.train(colour, robust=True, **options)
     with pytest.raises(ValueError, match="can't be resumed"):
         jt.ocr.train(colour, **options | {"robust": True} | change)

@@ -1,12 +1,11 @@
 import numpy as np
 import pytest
 from lines import QUICK, glyph_lines
+from machine import UP_TO_TWO
 from regression import assert_same
 
 import jaxtrain as jt
 from jaxtrain.ocr._decoding import greedy
-from jaxtrain.ocr._ground_truth import folds
-from jaxtrain.ocr._input._line import Line
 from jaxtrain.ocr._voting import voted
 
 pytestmark = pytest.mark.one_python
@@ -44,20 +43,14 @@ def test_a_voted_label_lies_between_its_voters_and_has_their_mean_chance():
     assert mark == pytest.approx((1, 2, 3, 0.9))
 
 
-def test_folds_are_even_and_keep_pages_whole_where_they_can():
-    lines = [Line(str(number), group=f"page {number // 10}") for number in range(60)]
-    assert [len({line.group for line in fold}) for fold in folds(lines, 3, 0)] == [2, 2, 2]
-    parts = folds(lines[:20], 5, 0)
-    assert [len(fold) for fold in parts] == [4] * 5 and set().union(*parts) == set(lines[:20])
-    with pytest.raises(ValueError, match="smaller --ensemble"):
-        folds(lines[:2], 3, 0)
-
-
 def test_an_ensemble_reads_resumes_exports_and_is_overwritten(tmp_path, caplog, capsys):
     whole = jt.ocr.train(LINES, workdir=tmp_path / "whole", **OPTIONS)
     first, second = (member.run.config["task"]["validation"] for member in whole.members)
     assert first["lines"] == second["lines"] == 32 and first["checksum"] != second["checksum"]
     assert jt.ocr.load(tmp_path / "whole").test(HELD_OUT, ngram=3)["errors"] == 0
+    for ensemble in (whole, jt.ocr.load(tmp_path / "whole")):
+        assert ensemble.test(LINES + HELD_OUT)["learnt_left_out"] == 64
+    assert whole.members[0].test(LINES)["lines"] == 32
 
     epochs = []
 
@@ -72,8 +65,12 @@ def test_an_ensemble_reads_resumes_exports_and_is_overwritten(tmp_path, caplog, 
     assert len(jt.ocr.load(parts).members) == 1 and "Only 1 of the 2 members" in caplog.text
     with pytest.raises(ValueError, match="can't be resumed"):
         jt.ocr.train(LINES, workdir=parts, resume=True, **OPTIONS | {"lr": 0.5})
+    text = (parts / "training-text.txt.gz").read_bytes()
+    with pytest.raises(ValueError, match="can't be resumed"):
+        jt.ocr.train(LINES[:40], workdir=parts, resume=True, **OPTIONS)
+    assert (parts / "training-text.txt.gz").read_bytes() == text
     assert jt.load_run(parts).status == "interrupted"
-    resumed = jt.ocr.train(LINES, workdir=parts, resume=True, **OPTIONS)
+    resumed = jt.ocr.train(LINES, workdir=parts, resume=True, progress=False, devices=UP_TO_TWO)
     for ours, theirs in zip(resumed.members, whole.members, strict=True):
         assert_same(ours.model, theirs.model)
     for count in (1, 3):

@@ -10,18 +10,19 @@ from PIL import Image
 from scipy import ndimage
 
 import jaxtrain as jt
+from jaxtrain._base import locked
 from jaxtrain.ocr._augment import augment
 from jaxtrain.ocr._batches import training_batches
-from jaxtrain.ocr._ground_truth import split
 from jaxtrain.ocr._input import _prepare
 from jaxtrain.ocr._input._cache import with_pixels
+from jaxtrain.ocr._input._cutting import cut
 from jaxtrain.ocr._input._dewarp import _centre_line
 from jaxtrain.ocr._input._find import find_lines
-from jaxtrain.ocr._input._line import Line, usable
+from jaxtrain.ocr._input._line import Region, usable
 from jaxtrain.ocr._input._prepare import ImageSettings, prepared
 from jaxtrain.ocr._input._transcriptions import with_texts
 
-PIXELS = glyph_lines(1)[0][0]
+PIXELS = drawn("babc")
 
 
 def read(inputs, suffix=".gt.txt", **settings):
@@ -159,14 +160,13 @@ def test_an_array_that_would_be_misread_says_why(array, message):
     assert message in read_image(array).problem
 
 
-def test_images_pair_with_their_own_transcriptions(caplog):
+def test_images_pair_with_their_own_transcriptions():
     for name in ("p.1.png", "p.2.png", "p.bin.png", "q.nrm.png", "r.1.png"):
         Image.fromarray(PIXELS).save(name)
     Path("p.1.gt.txt").write_text("one\r\n", encoding="utf-16")
     Path("p.gt.txt").write_text(" \nplain\n\t\n\n", encoding="utf-8-sig")
-    Path("q.gt.txt").write_text("né", encoding="cp1252")
+    Path("q.gt.txt").write_text("né", encoding="utf-8")
     assert [line.text for line in read(".")] == ["one", None, "plain", "né", None]
-    assert "q.gt.txt: not Unicode" in caplog.text
 
 
 def test_bad_lines_are_named_and_nothing_takes_their_place(caplog):
@@ -210,11 +210,13 @@ def test_a_data_set_of_ketos_gives_its_lines_and_straight_ones_are_not_dewarped(
         read("set.arrow")
 
 
-def test_a_page_that_is_given_as_a_line_gets_a_warning(caplog):
-    usable(read((np.tile(PIXELS, (1, 8)), "a")), "input")
-    assert not caplog.text
-    usable(read((np.tile(drawn("bbbb"), (14, 8)), "a")), "input")
-    assert "looks like a page" in caplog.text and "ALTO or PAGE" in caplog.text
+def test_a_page_is_refused_as_a_line_but_a_large_character_is_not():
+    assert not read_image(np.tile(PIXELS, (1, 8))).problem
+    character = np.full((300, 300), 255, np.uint8)
+    character[np.arange(300) % 40 > 25, 30:270] = character[:, 140:160] = 0
+    assert not read_image(character).problem
+    with pytest.raises(ValueError, match=r"is a page.*ALTO or PAGE"):
+        usable(read((np.tile(drawn("bbbb"), (14, 8)), "a")), "input")
 
 
 def test_damaged_metadata_gets_one_line(caplog, recwarn):
@@ -300,14 +302,36 @@ def test_the_cache_prepares_again_only_what_changed(monkeypatch):
     assert len(check()) == 4
 
 
-def test_a_split_is_seeded_and_keeps_pages_whole():
-    lines = [Line(str(number), group=f"page {number // 10}") for number in range(100)]
-    kept, held = split(lines, 0.8, seed=0)
-    assert (len(kept), len(held), len({line.group for line in held})) == (80, 20, 2)
-    assert split(lines, 0.8, seed=0)[1] == held != split(lines, 0.8, seed=1)[1]
-    assert [len(part) for part in split(lines[:10], 0.8, seed=0)] == [8, 2]
-    assert [len(part) for part in split(lines[:11], 0.5, seed=0)] == [6, 5]
-    assert all(len(split(lines[:12], 0.9, seed)[1]) == 2 for seed in range(4))
+def test_synth_replaces_only_the_lines_that_it_wrote():
+    jt.ocr.synth(["one", "two", "three"], "made")
+    jt.ocr.synth(["four", "five"], "made", overwrite=True)
+    assert [line.text for line in read("made")] == ["four", "five"]
+    with locked(Path("made")), pytest.raises(OSError, match="Another process"):
+        jt.ocr.synth(["six"], "made", overwrite=True)
+    Path("made/line-000002.gt.txt").write_text("corrected")
+    Image.fromarray(PIXELS).save("made/line-000003.png")
+    with pytest.raises(OSError, match=r"line-000002\.gt\.txt.*line-000003\.png"):
+        jt.ocr.synth(["six"], "made", overwrite=True)
+    assert [line.text for line in read("made")] == ["four", "corrected", None]
+
+
+def test_a_band_grows_for_the_ink_in_its_polygon_and_shows_no_other_there():
+    tall_letter = [(90, 100), (90, 40), (110, 40), (110, 100)]
+    outline = [(0, 100), *tall_letter, (300, 100), (300, 130), (0, 130)]
+    region = Region(np.array(outline, float), np.array([(0.0, 125), (300, 125)]), None)
+    page = np.full((200, 300), 255, np.uint8)
+    page[105:125, ::10] = 0
+    page[60:70, 150:250] = 0  # Of the line above.
+
+    def ink(**settings):
+        line, _ = cut(Image.fromarray(page), region, black_surround=False, band=True, **settings)
+        return line.height, (255 - np.asarray(line)).sum() / 255
+
+    usual = ink(clip_band=True)
+    assert ink() == usual
+    page[50:60, 95:105] = 0
+    assert ink(clip_band=True) == usual
+    assert ink()[1] == pytest.approx(usual[1] + 100, abs=5)
 
 
 def test_an_epoch_has_every_line_once_in_a_few_shapes():

@@ -16,12 +16,12 @@ from jaxtrain.ocr._report import make_report
 
 LINES, HELD_OUT = glyph_lines(64), glyph_lines(12, seed=1)
 IMAGES, TEXTS = map(list, zip(*HELD_OUT, strict=True))
-OTHERS = glyph_lines(16, shapes={"c": (30, 42), "d": (8, 42), "A": (0, 8)})
+OTHERS = glyph_lines(16, seed=2, shapes={"c": (30, 42), "d": (8, 42), "A": (0, 8)})
 KERNEL, BIAS = "layers/O_3/kernel", "layers/O_3/bias"
 
 
 def train(lines=LINES, **options):
-    return jt.ocr.train(lines, **QUICK | {"valid": lines[:2], "epochs": 1} | options)
+    return jt.ocr.train(lines, **QUICK | {"valid": HELD_OUT[:2], "epochs": 1} | options)
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +120,7 @@ def test_a_resumed_run_with_augmentation_ends_bit_identical(tmp_path):
 
 
 def test_unknown_characters_are_named_with_a_file_before_training(trained, tmp_path):
-    write_lines(tmp_path / "lines", [LINES[0], (IMAGES[0], "ad")])
+    write_lines(tmp_path / "lines", [LINES[0], (IMAGES[5], "ad")])
     with pytest.raises(ValueError, match=r"d \(U\+0064\) in .*001.png\n.*--resize add"):
         train([tmp_path / "lines"], spec=None, load=trained, workdir=tmp_path / "run")
     assert not (tmp_path / "run").exists()

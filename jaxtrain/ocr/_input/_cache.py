@@ -1,13 +1,13 @@
 """Keeping the prepared lines of a large set in a memory-mapped file.
 
 The file is the pixels, then an index with a row a line, then the number of rows. A line's key
-covers its image's path, size and times, so a changed image is prepared again, as is a line whose
-pixels fail their checksum. A file is replaced
-whole and never edited, so several processes can share it.
+covers the bytes of its image's file, so a changed image is prepared again, as is a line that fails
+its checksum. A file is replaced whole and never edited, so several processes can share it.
 """
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import math
 import mmap
@@ -20,17 +20,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import PIL
 
 from jaxtrain._base import PathLike, StorageError, cache_folder, local_path
+from jaxtrain.ocr._input._digests import LONGEST_DIGEST
 from jaxtrain.ocr._input._line import Line
 from jaxtrain.ocr._input._prepare import ImageSettings, prepared
 
-_VERSION = 3  # Raise it whenever lines are prepared differently.
-_ROW = np.dtype([("key", "V16"), *((x, "<i8") for x in ("offset", "width", "source_width", "crc"))])
+_VERSION = 4  # Raise it whenever lines are prepared differently.
+_NUMBERS = [(name, "<i8") for name in ("offset", "width", "source_width", "crc")]
+_ROW = np.dtype([("key", "V16"), *_NUMBERS, ("digest", f"S{LONGEST_DIGEST}")])
 _MOST_IN_MEMORY = 400_000_000  # Bytes, if each line is a dozen times as wide as it is high.
 _FEW = 2000
 _READS_BETWEEN_RELEASES = 256
 _SECONDS_UNTIL_ABANDONED = 3600
+_ANY_DIGEST = "[0-9a-f]" * 32
 
 
 def with_pixels(
@@ -42,10 +46,10 @@ def with_pixels(
     if not on_disk or (folder is None and size < _MOST_IN_MEMORY):
         return list(prepared(lines, settings))
     root = os.path.commonpath({line.source.parent.absolute() for line in on_disk})
-    name = _digest(_VERSION, dataclasses.astuple(settings), root).hex()
+    name = _digest(_VERSION, PIL.__version__, dataclasses.astuple(settings), root).hex()
     file = local_path(folder or cache_folder()) / f"{purpose}-{name}.lines"
 
-    keys = [_key(line) for line in lines]
+    keys = _keys(lines)
     lines = _attach(lines, keys, file, settings)
     missing = [line for key, line in zip(keys, lines, strict=True) if key and line.pixels is None]
     if len(missing) <= _FEW:
@@ -93,20 +97,28 @@ def _digest(*parts: Any) -> bytes:
     return hashlib.blake2b(ascii(parts).encode(), digest_size=16).digest()
 
 
-def _crc(pixels: bytes, source_width: int) -> int:
-    return zlib.crc32(pixels, source_width % 2**32)
+def _crc(pixels: bytes, source_width: int, digest: bytes) -> int:
+    return zlib.crc32(pixels + digest, source_width % 2**32)
 
 
-def _key(line: Line) -> bytes | None:
-    if line.problem or not isinstance(line.source, Path):
-        return None
-    try:
-        facts = line.source.stat()
-    except OSError:
-        return None
-    place = line.region and [np.asarray(x).tolist() for x in vars(line.region).values()]
-    stamp = facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
-    return _digest(str(line.source.absolute()), stamp, place)
+def _keys(lines: Sequence[Line]) -> list[bytes | None]:
+    """Return what each line is stored under, or None for one that is not to be stored."""
+
+    @functools.cache
+    def digest_of_file(file: Path) -> bytes:
+        with file.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").digest()
+
+    def key(line: Line) -> bytes | None:
+        if line.problem or not isinstance(line.source, Path):
+            return None
+        place = line.region and [np.asarray(x).tolist() for x in vars(line.region).values()]
+        try:
+            return _digest(digest_of_file(line.source), place)
+        except OSError:
+            return None
+
+    return list(map(key, lines))
 
 
 def _attach(
@@ -127,11 +139,13 @@ def _look_up(
         raise ValueError("the index does not match the pixels")
     rows = {key: row for key, *row in index.tolist()}
 
-    def attach(line: Line, offset: int, width: int, source_width: int, crc: int) -> Line:
+    def attach(
+        line: Line, offset: int, width: int, source_width: int, crc: int, digest: bytes
+    ) -> Line:
         pixels = _Stored(mapping, offset, (settings.height, width, settings.channels))
-        if _crc(mapping.read(offset, math.prod(pixels.shape)), source_width) != crc:
+        if _crc(mapping.read(offset, math.prod(pixels.shape)), source_width, digest) != crc:
             return line
-        return line.with_(pixels=pixels, source_width=source_width)
+        return line.with_(pixels=pixels, source_width=source_width, digest=digest.decode())
 
     return [attach(x, *rows[key]) if key in rows else x for x, key in zip(lines, keys, strict=True)]
 
@@ -140,7 +154,7 @@ def _rewrite(
     lines: Sequence[Line], keys: Sequence[bytes | None], file: Path, settings: ImageSettings
 ) -> list[Line]:
     file.parent.mkdir(parents=True, exist_ok=True)
-    for other in file.parent.glob("*.lines.*.partial"):
+    for other in file.parent.glob(f"*-{_ANY_DIGEST}.lines.{_ANY_DIGEST}.partial"):
         with contextlib.suppress(OSError):
             if time.time() - other.stat().st_mtime > _SECONDS_UNTIL_ABANDONED:
                 other.unlink()
@@ -152,7 +166,9 @@ def _rewrite(
                 if key and not line.problem:
                     content = np.asarray(line.pixels).tobytes()
                     widths = line.pixels.shape[1], line.source_width
-                    rows.append((key, stream.tell(), *widths, _crc(content, line.source_width)))
+                    digest = line.digest.encode()
+                    crc = _crc(content, line.source_width, digest)
+                    rows.append((key, stream.tell(), *widths, crc, digest))
                     stream.write(content)
                 done.append(line.with_(pixels=None, edges=None) if key else line)
             stream.write(np.array(rows, _ROW).tobytes() + len(rows).to_bytes(8, "little"))

@@ -17,14 +17,21 @@ _MOST_EDGE_POINTS = 128
 # A band reaches this far past a polygon's usual top and bottom, but only so far past its furthest
 # corner. The unit is its usual thickness.
 _ABOVE, _BELOW, _PAST_THE_CORNERS = 0.25, 0.2, 0.1
+_FAINTEST_INK = 0.3  # Of the contrast between a line's strokes and its paper.
 
 
 def cut(
-    page: Image.Image, region: Region, *, black_surround: bool, band: bool = False
+    page: Image.Image,
+    region: Region,
+    *,
+    black_surround: bool,
+    band: bool = False,
+    clip_band: bool = False,
 ) -> tuple[Image.Image, np.ndarray]:
     """Return the line, with black or its own paper wherever the polygon does not reach.
 
-    With `band`, nothing is hidden, and the line is as high as `_rows_of_band` says.
+    With `band`, nothing is hidden in the rows that `_rows_of_band` gives. Unless `clip_band` is
+    set, the rows above and below them are added as far as the polygon has ink there.
     Also returns its edges, as `Line` has them.
     """
     width, height = size = region.page_size or page.size
@@ -72,6 +79,11 @@ def cut(
     edges = edges if mesh is None else _before_straightening(edges, mesh)
     if band:
         top, bottom = _rows_of_band(np.asarray(mask) > 0)
+    if band and not clip_band:
+        first, last = _rows_of_ink(np.asarray(patch.convert("L")), np.asarray(mask) > 0)
+        mask.paste(255, (0, top, mask.width, bottom))  # The added rows show no other line.
+        patch = Image.composite(patch, Image.new(patch.mode, patch.size, colour), mask)
+        top, bottom = min(top, first), max(bottom, last)
     return patch.crop((left, top, right, bottom)), ((edges + corner) / scale).astype(np.float32)
 
 
@@ -91,6 +103,16 @@ def _rows_of_band(inside: np.ndarray) -> tuple[int, int]:
         np.median(bottoms) + _BELOW * thickness, bottoms.max() + _PAST_THE_CORNERS * thickness
     )
     return max(int(top), 0), min(int(np.ceil(bottom)), len(inside))
+
+
+def _rows_of_ink(grey: np.ndarray, inside: np.ndarray) -> tuple[int, int]:
+    """Return the top and bottom of the ink inside a mask. Without any, the top is the lower."""
+    if not inside.any():
+        return len(grey), 0
+    contrast = np.abs(grey - np.median(grey[inside]))
+    is_ink = inside & (contrast > _FAINTEST_INK * np.percentile(contrast[inside], 99))
+    rows = np.flatnonzero(is_ink.any(axis=1))
+    return int(rows.min(initial=len(grey))), int(rows.max(initial=-1)) + 1
 
 
 def _forwards(baseline: np.ndarray, outline: np.ndarray) -> np.ndarray:

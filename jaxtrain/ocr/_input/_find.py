@@ -61,9 +61,9 @@ def find(inputs: Any, gt_suffix: str = GT_SUFFIX, encoding: str | None = None) -
     return finder.finish(lines)
 
 
-def line_files(inputs: Any) -> list[Path]:
+def line_files(inputs: Any, gt_suffix: str = GT_SUFFIX, encoding: str | None = None) -> list[Path]:
     """Return the images, pages and transcriptions that these transcribed lines are read from."""
-    lines = with_texts(find_lines(inputs), GT_SUFFIX)
+    lines = with_texts(find_lines(inputs, gt_suffix, encoding), gt_suffix, encoding)
     named = dict.fromkeys(x for line in lines for x in (line.source, *line.read_from))
     return [file for file in named if isinstance(file, Path) and file.is_file()]
 
@@ -202,12 +202,15 @@ def _in_data_set(file: Path, name: str) -> list[Line]:
         raise InputError(
             f"{name} is not a data set of ketos ({error}). Give the images or pages themselves."
         ) from error
-    if any(any(table[x].to_pylist()) for x in {"validation", "test"} & {*table.column_names}):
-        _LOG.warning("%s has fixed splits, but all its lines are read.", name)
+    parts: list[str | None] = [None] * len(rows)
+    for part in ("validation", "test"):
+        if part in table.column_names:
+            marks = table[part].to_pylist()
+            parts = [part if mark else other for mark, other in zip(marks, parts, strict=True)]
     line = Line(name, read_from=(file,), was_cut_by_baseline=kind.endswith("baseline"))
     return [
-        line.with_(name=f"{name}#{number}", source=io.BytesIO(image), text=text)
-        for number, (image, text) in enumerate(rows, start=1)
+        line.with_(name=f"{name}#{index + 1}", source=io.BytesIO(image), text=text, part=part)
+        for index, ((image, text), part) in enumerate(zip(rows, parts, strict=True))
     ]
 
 

@@ -67,8 +67,9 @@ class Line:
         source_width: The width of the line before it was prepared.
         edges: For a line of a page, its upper and lower edge in the page's coordinates, at even
             steps from its left end to its right. The shape is (steps, 2, 2).
-        doubt: What is odd about it, though it can be used.
         was_cut_by_baseline: Its image is from a page, and kraken has straightened it already.
+        digest: Once prepared, what tells it from other lines. Its text and its path play no part.
+        part: `validation` or `test`, if its data set marks it so.
         problem: Why the line can't be used: the kind of fault, then any details in brackets.
     """
 
@@ -84,8 +85,9 @@ class Line:
     read_from: tuple[Any, ...] = ()
     entry: Entry | None = None
     edges: np.ndarray | None = None
-    doubt: str | None = None
     was_cut_by_baseline: bool = False
+    digest: str = ""
+    part: str | None = None
 
     def with_(self, **changes: Any) -> "Line":
         return dataclasses.replace(self, **changes)
@@ -104,9 +106,6 @@ def usable(lines: Sequence[Line], purpose: str) -> list[Line]:
     check_most_usable(lines, purpose)
     if any(line.problem for line in lines):
         _LOG.warning("Skipped %s:\n  %s", *_account(lines, purpose))
-    if doubted := [line for line in lines if line.doubt and not line.problem]:
-        more = f" The same goes for {len(doubted) - 1:,} more." if len(doubted) > 1 else ""
-        _LOG.warning("%s %s.%s", doubted[0].name, doubted[0].doubt, more)
     return [line for line in lines if not line.problem]
 
 

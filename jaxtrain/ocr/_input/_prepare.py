@@ -15,10 +15,10 @@ from PIL import Image
 from jaxtrain._base import LOG, InputError, some, usable_cores
 from jaxtrain.ocr._input._cutting import cut
 from jaxtrain.ocr._input._dewarp import dewarp
+from jaxtrain.ocr._input._digests import digest_of_image, digest_on_page
 from jaxtrain.ocr._input._images import looks_like_a_page, open_image
 from jaxtrain.ocr._input._line import Line
 
-WHOLE_PAGE = "looks like a page, but is read as one line. A page needs its ALTO or PAGE file"
 _LEAST_WIDTH, _MOST_WIDTH = 32, 16_384
 _MOST_PIXELS_TO_DEWARP = 20_000_000  # It takes some fifty bytes for each.
 _IMAGES_AT_ONCE = 256
@@ -38,6 +38,7 @@ class ImageSettings:
     dewarp: bool = False  # A line that was straightened along its baseline never is.
     black_surround: bool = False  # Of a polygon, as kraken cuts a line that has a baseline.
     band: bool = False  # Such a line is instead a band along its baseline, with nothing hidden.
+    clip_band: bool = False  # The band does not grow to hold all the ink inside the polygon.
 
     @property
     def margin(self) -> int:
@@ -132,19 +133,25 @@ def _from_one_image(lines: Sequence[Line], settings: ImageSettings) -> list[Line
     except InputError as error:
         problem = f"has a page image that {error}" if region else str(error)
         return [line.failing(problem) for line in lines]
-    return [_from_image(line, image, settings) if line in wanted else line for line in lines]
+    digest = digest_of_image(image)
+    done = {line: _from_image(line, image, digest, settings) for line in wanted}
+    return [done.get(line, line) for line in lines]
 
 
-def _from_image(line: Line, image: Image.Image, settings: ImageSettings) -> Line:
+def _from_image(line: Line, image: Image.Image, digest: str, settings: ImageSettings) -> Line:
     try:
         if line.region is not None:
             band = settings.band and line.has_baseline
             black = settings.black_surround and line.has_baseline and not band
-            image, edges = cut(image, line.region, black_surround=black, band=band)
+            page = image
+            image, edges = cut(
+                page, line.region, black_surround=black, band=band, clip_band=settings.clip_band
+            )
+            digest = digest_on_page(digest, page.size, line.region)
             line = line.with_(edges=edges)
         elif looks_like_a_page(image):
-            line = line.with_(doubt=WHOLE_PAGE)
+            raise InputError("is a page, not a line (give its ALTO or PAGE file, or its lines)")
         pixels = settings.pixels(image, is_level=line.has_baseline)
-        return line.with_(pixels=pixels, source_width=image.width)
+        return line.with_(pixels=pixels, source_width=image.width, digest=digest)
     except InputError as error:
         return line.failing(str(error))

@@ -9,6 +9,8 @@ import numpy as np
 import safetensors
 
 from jaxtrain._base import InputError, JaxtrainError, some
+from jaxtrain._migrations import migrate_exported
+from jaxtrain._run import Learnt
 from jaxtrain.ocr._codec import Codec
 from jaxtrain.ocr._input._prepare import ImageSettings
 from jaxtrain.ocr._kraken._coreml import read_coreml
@@ -18,8 +20,8 @@ from jaxtrain.ocr._text import TextSettings, form_of_alphabet
 from jaxtrain.zoo import Block, Spec, blocks, parse
 
 
-def read_model(file: Path) -> tuple[Recipe, dict[str, np.ndarray]]:
-    """Return the recipe and the weights of a `.safetensors` or `.mlmodel` file."""
+def read_model(file: Path) -> tuple[Recipe, dict[str, np.ndarray], Learnt]:
+    """Return the recipe, weights and learnt lines of a `.safetensors` or `.mlmodel` file."""
     try:
         with file.open("rb") as stream:
             is_safetensors = stream.read(9)[8:] == b"{" or file.suffix.lower() == ".safetensors"
@@ -57,7 +59,7 @@ def _read_safetensors(file: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]
 
 def _convert(
     metadata: dict[str, Any], tensors: dict[str, np.ndarray], file: Path
-) -> tuple[Recipe, dict[str, np.ndarray]]:
+) -> tuple[Recipe, dict[str, np.ndarray], Learnt]:
     if "recognition" not in (metadata["model_type"] or "recognition"):
         raise InputError(f"{file} is not a recogniser: it is for {metadata['model_type']}.")
     if (kind := metadata.get("_model", "TorchVGSLModel")) != "TorchVGSLModel":
@@ -95,11 +97,14 @@ def _convert(
     image = ImageSettings(*spec.image, black_surround=metadata.get("seg_type") == "baselines")
     image = dataclasses.replace(image, dewarp=image.may_dewarp)
     text = TextSettings(form_of_alphabet(codec.labels))
-    if own_settings := metadata.get("jaxtrain"):
-        padding, band = own_settings["padding"], own_settings.get("band", False)
-        image = dataclasses.replace(image, padding=padding, band=band)
-        text = TextSettings(**own_settings["text"])
-    return Recipe({"spec": str(spec)}, codec, classes, image, text), arrays
+    learnt = Learnt(is_complete=False)
+    if metadata.get("jaxtrain"):
+        settings: dict[str, Any] = migrate_exported(metadata["jaxtrain"])
+        cut = {name: settings[name] for name in ("padding", "band", "clip_band")}
+        image, text = dataclasses.replace(image, **cut), TextSettings(**settings["text"])
+        lines = frozenset(map(str, settings["learnt"]["lines"]))
+        learnt = Learnt(lines=lines, is_complete=settings["learnt"]["is_complete"])
+    return Recipe({"spec": str(spec)}, codec, classes, image, text), arrays, learnt
 
 
 def _as_kraken_builds_it(block: Block) -> Block:

@@ -11,8 +11,9 @@ import safetensors.numpy
 from flax import nnx
 
 from jaxtrain._base import InputError, OccupiedError, PathLike, local_path, write_whole
+from jaxtrain._migrations import FORMAT
 from jaxtrain._model import Arrays
-from jaxtrain._run import Run
+from jaxtrain._run import Learnt, Run
 from jaxtrain.ocr._input._prepare import ImageSettings
 from jaxtrain.ocr._kraken._weights import paths, to_kraken
 from jaxtrain.ocr._recipe import Recipe
@@ -30,7 +31,7 @@ _LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)  # How Pillow makes gr
 
 
 def write_model(
-    file: PathLike, recipe: Recipe, arrays: Arrays, run: Run | None, overwrite: bool
+    file: PathLike, recipe: Recipe, arrays: Arrays, run: Run | None, learnt: Learnt, overwrite: bool
 ) -> None:
     path = local_path(file)
     if path.suffix.lower() != ".safetensors":
@@ -51,7 +52,7 @@ def write_model(
     prefix = uuid.uuid5(uuid.NAMESPACE_OID, str(spec))
     content = safetensors.numpy.save(
         {f"{prefix}.{name}": np.array(x, np.float32, order="C") for name, x in tensors.items()},
-        {"kraken_meta": json.dumps({str(prefix): _metadata(spec, recipe, run)})},
+        {"kraken_meta": json.dumps({str(prefix): _metadata(spec, recipe, run, learnt)})},
     )
     write_whole(path, content)
     if flags := _flags_for_kraken(recipe):
@@ -135,11 +136,12 @@ def _in_colour(spec: Spec, weights: dict[str, np.ndarray]) -> tuple[Spec, dict[s
     return Spec((spec.input[0], height, 0, 3), Group(items)), weights | changes
 
 
-def _metadata(spec: Spec, recipe: Recipe, run: Run | None) -> dict[str, Any]:
+def _metadata(spec: Spec, recipe: Recipe, run: Run | None, learnt: Learnt) -> dict[str, Any]:
     """kraken takes the last accuracy for the model's own, so the history ends at the best epoch."""
     history = [x for x in run.history if x["epoch"] <= (run.best_epoch or 0)] if run else []
+    validated = [x for x in history if "val_cer" in x]
     scores = [
-        {"val_accuracy": 1 - x["val_cer"], "val_word_accuracy": 1 - x["val_wer"]} for x in history
+        {"val_accuracy": 1 - x["val_cer"], "val_word_accuracy": 1 - x["val_wer"]} for x in validated
     ]
     return {
         "_kraken_min_version": "5.0.0",
@@ -151,13 +153,16 @@ def _metadata(spec: Spec, recipe: Recipe, run: Run | None) -> dict[str, Any]:
         "seg_type": "baselines" if recipe.image.black_surround else "bbox",
         "one_channel_mode": None if spec.image[2] == 3 else "L",
         "legacy_polygons": False,
-        "accuracy": [[x["step"], 1 - x["val_cer"]] for x in history],
-        "metrics": [[x["step"], score] for x, score in zip(history, scores, strict=True)],
+        "accuracy": [[x["step"], 1 - x["val_cer"]] for x in validated],
+        "metrics": [[x["step"], score] for x, score in zip(validated, scores, strict=True)],
         "hyper_params": {"completed_epochs": history[-1]["epoch"] if history else 0},
         "jaxtrain": {
+            "format": FORMAT,
             "padding": recipe.image.padding,
             "band": recipe.image.band,
+            "clip_band": recipe.image.clip_band,
             "text": vars(recipe.text),
+            "learnt": {"lines": sorted(learnt.lines), "is_complete": learnt.is_complete},
         },
     }
 

@@ -1,0 +1,122 @@
+"""What a run records so that a resume needs only its training lines, and reading that back."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from flax import serialization
+
+from jaxtrain._base import InputError, is_leader, local_path, plain
+from jaxtrain._model import assign
+from jaxtrain._parallel import from_leader, on_leader
+from jaxtrain._run import LOADED, Learnt, RunFolder, exists, read_file, run_path
+from jaxtrain._train import recorded_options
+from jaxtrain.ocr._recipe import Recipe
+from jaxtrain.ocr._recognizer import Recognizer
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The keywords of `train`, with `valid` among them.
+
+    Attributes:
+        keywords: Those that were given, and for the others those that a resumed run recorded.
+        given: The names of those that were given.
+        is_resumed: Whether there is a run to go on from.
+        held_out: The number of validation lines that a resumed run has.
+    """
+
+    keywords: dict[str, Any]
+    given: frozenset[str]
+    is_resumed: bool = False
+    held_out: int | None = None
+
+
+def with_recorded(given: dict[str, Any], folder: RunFolder | None) -> Request:
+    """Complete the `given` keywords with the settings of the run that they resume, if any."""
+    named = {name: value for name, value in given.items() if value is not None}
+    task = None
+    if folder is not None and given.get("resume"):
+        task = on_leader(lambda: _recorded_task(folder))
+    if folder is None or task is None:
+        return Request(given, frozenset(named))
+    recorded = task["options"] | {"ensemble": task["members"]}
+    if named.get("ensemble", task["members"]) != task["members"]:
+        raise InputError(f"{folder} began with --ensemble {task['members']}. Give that, or none.")
+    keywords = given | recorded | named
+    if "loaded" in task and not _is_at_hand(named.get("load")):
+        keywords["load"] = _read_loaded(folder)
+    held_out = task["validation"]["lines"]
+    if keywords.get("partition") != recorded.get("partition", keywords.get("partition")):
+        held_out = None  # So the split changes, and the resume is refused.
+    return Request(keywords, frozenset(named), True, held_out)
+
+
+def _recorded_task(folder: RunFolder) -> dict[str, Any] | None:
+    """Return the run's `config.task`, with the number of `members`. An ensemble has its first's."""
+    if not folder.has_progress() or folder.read_info()["kind"] != "ocr":
+        return None
+    task = folder.read_info()["config"]["task"]
+    if "members" not in task:
+        return task | {"members": 1}
+    return folder.member(0).read_info()["config"]["task"] | task
+
+
+def member_defaults(folder: RunFolder | None, first: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the defaults of an ensemble's member: its own once it has begun, else the first's."""
+    defaults = dict(first) | recorded_options(folder, "ocr")
+    if first:  # A resume may have given the first more epochs, and been stopped.
+        defaults["epochs"] = max(defaults["epochs"], first["epochs"])
+    defaults.pop("valid", None)
+    return defaults
+
+
+def as_paths(inputs: Any) -> list[str] | None:
+    """Return inputs as absolute paths, or None if some are in memory."""
+    items = inputs if isinstance(inputs, list | tuple) else [inputs]
+    if not all(isinstance(item, str | os.PathLike) for item in items):
+        return None
+    return [str(local_path(item).absolute()) for item in items]
+
+
+def include_loaded(loaded: Recognizer, folder: RunFolder) -> None:
+    """Have the run keep a copy of the model that it starts from, which may be deleted later."""
+    arrays = loaded.model.get_parameters(grad_only=False)
+    content = {
+        "recipe": plain(loaded._recipe.to_config()),
+        "arrays": {name: np.asarray(array) for name, array in arrays.items()},
+        "learnt": loaded._learnt.as_data(),
+    }
+    folder.include(LOADED, serialization.msgpack_serialize(content))
+
+
+def _is_at_hand(model: Any) -> bool:
+    if model is None or isinstance(model, Recognizer):
+        return model is not None
+    return on_leader(lambda: exists(run_path(model)))
+
+
+def _read_loaded(folder: RunFolder) -> Recognizer:
+    file = folder.path / LOADED
+    mend = (
+        "To resume it, name that model with --load (load=...). If it is gone, go on in a new run, "
+        f"with --load {folder}."
+    )
+    if not on_leader(lambda: exists(file)):
+        raise InputError(f"{folder} has no copy of the model that it started from. {mend}")
+    stored = {"file": np.frombuffer(read_file(file), np.uint8)} if is_leader() else {}
+    _, stored = from_leader(None, stored)
+    try:
+        content: Mapping[str, Any] = serialization.msgpack_restore(stored["file"].tobytes())
+        recipe, arrays = Recipe.from_config(content["recipe"]), content["arrays"]
+        learnt = Learnt.from_data(content["learnt"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{file}, the model that the run started from, is damaged ({error}). {mend}"
+        ) from error
+    recognizer = Recognizer(recipe)
+    assign(recognizer.model, arrays, source=str(file))
+    recognizer._learnt = learnt
+    return recognizer
