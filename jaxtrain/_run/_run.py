@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrain._base import LOG, InputError, MissingFileError, PathLike, check_choice, saved, some
-from jaxtrain._model import Arrays, Model, as_left_out, assign, under
+from jaxtrain._model import Arrays, Model, as_left_out, assign, rescaled_for, under
 from jaxtrain._run import _orbax
 from jaxtrain._run._curves import draw_curves
 from jaxtrain._run._folder import RunFolder
@@ -87,6 +87,9 @@ class Run:
             arrays, checksums = _read_epoch(RunFolder(self.workdir), epoch)
         if self._member is not None:
             arrays, checksums = under(self._member, arrays), under(self._member, checksums)
+        arrays = rescaled_for(
+            model.module, arrays, self.config.get("model", {}).get("settings", {})
+        )
         source = str(self.workdir or "The run")
         missing = {name: digest for name, digest in checksums.items() if name not in arrays}
         assign(model, arrays | as_left_out(model, missing, source), source=source)

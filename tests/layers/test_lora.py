@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import safetensors.numpy
 from flax import linen, nnx
 from regression import assert_same, snapshot
 
@@ -149,6 +150,34 @@ def test_16_bit_weights_have_32_bit_corrections_and_keep_their_dtype(dtype, tmp_
     merged = jt.layers.merge_lora(model)(x)
     assert trained.dtype == merged.dtype == model.module.kernel.dtype == dtype
     np.testing.assert_allclose(np.float32(merged), np.float32(trained), atol=0.04)
+
+
+@pytest.mark.parametrize("way", ["run", "folder", "file", "copy"])
+def test_what_was_learnt_with_another_alpha_gives_the_same_outputs(way, tmp_path):
+    def adapted(alpha):
+        return jt.layers.add_lora(jt.Model("q", nnx.Linear(6, 3, rngs=nnx.Rngs(0))), alpha=alpha)
+
+    trained, other, folder = adapted(2), adapted(16), tmp_path / "run" if way == "folder" else None
+    options = {"optimizer": optax.adam(0.1), "epochs": 2, "progress": False}
+    run = jt.fit(trained, objective, [X], workdir=folder, **options)
+    if way == "file":
+        trained.save_parameters(tmp_path / "file")
+        other.load_parameters(tmp_path / "file")
+    elif way == "copy":
+        other.sync_from(trained)
+    else:
+        (jt.load_run(folder) if folder else run).restore(other)
+    np.testing.assert_allclose(other(X), trained(X), atol=1e-5)
+
+
+def test_an_earlier_file_with_16_bit_corrections_is_read(tmp_path):
+    layer = nnx.Linear(6, 3, param_dtype=jnp.float16, rngs=nnx.Rngs(0))
+    model = jt.layers.add_lora(jt.Model("q", layer), rank=2)
+    arrays = {name: np.full(x.shape, 0.25, np.float16) for name, x in snapshot(model).items()}
+    safetensors.numpy.save_file(arrays, tmp_path / "file", {"jaxtrain_format": "1"})
+    model.load_parameters(tmp_path / "file")
+    up = snapshot(model)["kernel_lora/up"]
+    assert up.dtype == np.float32 and (up == 0.25).all()
 
 
 def test_a_correction_is_alpha_over_rank_times_the_product_of_its_factors():
