@@ -15,6 +15,7 @@ from jaxtrain._tables._table import (
     Notation,
     Table,
     as_text,
+    case_twins,
     fold,
     is_text,
 )

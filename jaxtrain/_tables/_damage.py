@@ -1,15 +1,18 @@
-"""Signs that a text table which could be read is not what was written."""
+"""Refusing a text table that could be parsed, but is not what was written."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxtrain._base import LOG
+from jaxtrain._base import InputError
+from jaxtrain._tables._kinds import cell_kind, column_kind
 from jaxtrain._tables._numbers import is_number
 from jaxtrain._tables._table import Table, as_text
+
+_ROWS_TO_COMPARE = 20
 
 
 def count_in_rows(columns: Iterable[pa.ChunkedArray], text: str) -> np.ndarray:
@@ -24,27 +27,49 @@ def count_in_rows(columns: Iterable[pa.ChunkedArray], text: str) -> np.ndarray:
     return counts
 
 
-def warn_of_stray_quotes(table: Table, delimiter: str) -> None:
+def refuse_stray_quotes(table: Table, delimiter: str) -> None:
     """Two stray quotes make one cell of all the rows between them."""
-    if not (breaks := count_in_rows(table.columns.values(), "\n")).any():
+    breaks = count_in_rows(table.columns.values(), "\n")
+    if not breaks.any():
         return
     delimiters = count_in_rows(table.columns.values(), delimiter)
-    if (
-        rows := np.flatnonzero((breaks > 0) & (delimiters >= breaks * (len(table.columns) - 1)))
-    ).size:
-        LOG.warning(
-            f"{table.name}, {table.place(rows[0])}: a quote opens here that makes the next "
-            f"{breaks[rows[0]]} lines part of one cell. If they are rows, remove the quote."
+    rows = np.flatnonzero((breaks > 0) & (delimiters > 0))
+    kinds = [column_kind(table, column) for column in table.columns]
+    cells = [values.take(rows).to_pylist() for values in table.columns.values()]
+    for row, *texts in zip(rows, *cells, strict=True):
+        lines = delimiter.join(text or "" for text in texts).split("\n")
+        if sum(_is_row(line.split(delimiter), kinds) for line in lines) > 1:
+            raise InputError(
+                f"{table.name}, {table.place(row)}: a quote opens here that makes the next "
+                f"{breaks[row]} lines part of one cell, though they are rows. Remove the quote."
+            )
+
+
+def _is_row(cells: Sequence[str], kinds: Sequence[str]) -> bool:
+    """Whether a line has dates and numbers just where the table's rows have them."""
+    places = [n for n, kind in enumerate(kinds) if kind not in ("text", "empty")]
+    if not places or len(cells) <= max(places[-1], 1):
+        return False
+    found = [cell_kind(cells[n]) for n in places]
+    return "text" not in found and any(kind != "empty" for kind in found)
+
+
+def refuse_if_cut_short(table: Table) -> None:
+    """A download that broke off ends in a number that has lost some of its whole digits."""
+    last_column = list(table.columns.values())[-1]
+    *above, last = as_text(last_column[-_ROWS_TO_COMPARE:]).to_pylist()
+    if len(above) < 4 or not all(map(is_number, (*above, last))):
+        return
+    smallest = min(map(_whole_part, above))
+    # Losing a digit leaves a tenth at most, and never a 0.
+    if 0 < _whole_part(last) <= smallest / 5:
+        raise InputError(
+            f"{table.name}, {table.place(len(table) - 1)}: the file seems to be cut short. It has "
+            f"no line end, and ends in {last!r} below values such as {above[-1]!r}. Copy it "
+            "again or, if that value is right, end its line."
         )
 
 
-def warn_if_cut_short(table: Table) -> None:
-    """A download that broke off ends in a number with fewer whole digits than those above it."""
-    *above, last = as_text(list(table.columns.values())[-1][-20:]).to_pylist()
-    *usual, digits = (len(re.split(r"[.,]\d\d?$|\.\d{4,}$|$", x)[0]) for x in (*above, last))
-    if len(above) > 3 and all(map(is_number, above)) and digits < min(usual):
-        LOG.warning(
-            f"{table.name}, {table.place(len(table) - 1)}: the file may have been cut short. It "
-            f"has no line end, and ends in {last!r} below values such as {above[-1]!r}. Copy it "
-            "again, or end that line."
-        )
+def _whole_part(number: str) -> float:
+    whole = re.split(r"[.,]\d\d?$|[.,]\d{4,}$|\.\d+[eE]", number)[0]
+    return float(re.sub(r"\D", "", whole) or 0)

@@ -110,7 +110,7 @@ def _from_text(table: Table, column: str, texts: pa.Array, refuse: Refuse) -> Ti
     if not pattern and (usual in NUMBERED or _strptime(texts[0].as_py(), usual)):
         pattern = usual
     if pattern in (None, "spreadsheet"):
-        texts = without_serials(texts, table.name, column, refuse, is_sure=bool(pattern))
+        texts = without_serials(texts, table, column, refuse, is_sure=bool(pattern))
         texts = with_weeks(texts, named="week" in fold(column))
     whole = matches(texts, r"^[+-]?\d{1,18}(\.0*)?$")
     if "%" not in (pattern or "") and whole.mean() > 0.5:

@@ -12,13 +12,13 @@ import pyarrow as pa
 import pyarrow.csv
 
 from jaxtrain._base import InputError, check_memory
-from jaxtrain._tables._damage import count_in_rows, warn_if_cut_short, warn_of_stray_quotes
+from jaxtrain._tables._damage import count_in_rows, refuse_if_cut_short, refuse_stray_quotes
 from jaxtrain._tables._formulas import unescaped
 from jaxtrain._tables._header import SAMPLE_ROWS, assemble, columns_of, find_header
 from jaxtrain._tables._kinds import cell_kind
 from jaxtrain._tables._numbers import is_number
 from jaxtrain._tables._table import Table
-from jaxtrain._text import File, decode, read_text, unicode_form
+from jaxtrain._text import File, decode, encoding_of, read_text
 
 # Commas come last because they are also decimal marks.
 _DELIMITERS = "\t;|,"
@@ -34,7 +34,7 @@ def read_delimited(file: File, decimal: str | None, encoding: str | None) -> Tab
         head = stream.read(_BLOCK).rpartition(b"\n")[0]
         stream.seek(max(size - 1, 0))
         has_line_end = stream.read() in b"\r\n"
-    if size > _BLOCK and head and unicode_form(head) in ("utf-8", "utf-8-sig"):
+    if size > _BLOCK and head and encoding_of(head, encoding) in ("utf-8", "utf-8-sig"):
         start = decode(head, name)
         delimiter = _delimiter(name, start, decimal)
         with pa.OSFile(str(file.path)) as source:
@@ -47,9 +47,9 @@ def read_delimited(file: File, decimal: str | None, encoding: str | None) -> Tab
         delimiter = _delimiter(name, start, decimal)
         table = _read_regular(name, start, delimiter, pa.BufferReader(text.encode()))
         table = table or _read_ragged(name, text, delimiter)
-    warn_of_stray_quotes(table, delimiter)
+    refuse_stray_quotes(table, delimiter)
     if not has_line_end:
-        warn_if_cut_short(table)
+        refuse_if_cut_short(table)
     columns = {unescaped(label): values for label, values in table.columns.items()}
     return dataclasses.replace(table, columns=columns, is_csv=True, plain_points=delimiter in ", ")
 

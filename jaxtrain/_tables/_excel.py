@@ -4,12 +4,14 @@ import datetime
 import io
 import zipfile
 from typing import Any
+from xml.etree import ElementTree
 
 from jaxtrain._base import InputError, missing_extra, some, suggest
 from jaxtrain._tables._header import SAMPLE_ROWS, assemble, columns_of, find_header
 from jaxtrain._tables._numbers import is_number
+from jaxtrain._tables._sheet_sizes import check_stored_spans
 from jaxtrain._tables._table import Notation, Table, fold
-from jaxtrain._text import File, check_unpacked_size, read_bytes
+from jaxtrain._text import File, count_unpacked, read_bytes
 
 
 def read_excel(file: File, given: Notation, usual: Notation) -> Table:
@@ -22,13 +24,14 @@ def read_excel(file: File, given: Notation, usual: Notation) -> Table:
     try:
         if zipfile.is_zipfile(file.path):
             with zipfile.ZipFile(file.path) as archive:
-                check_unpacked_size(file, sum(part.file_size for part in archive.infolist()))
+                count_unpacked(file, sum(part.file_size for part in archive.infolist()))
+                check_stored_spans(name, archive, given.sheet or usual.sheet)
         book = python_calamine.load_workbook(io.BytesIO(read_bytes(file)))
         sheets = {
             sheet: book.get_sheet_by_name(sheet).to_python(skip_empty_area=False)
             for sheet in _wanted(name, book.sheet_names, given, usual)
         }
-    except (python_calamine.CalamineError, zipfile.BadZipFile) as error:
+    except (python_calamine.CalamineError, zipfile.BadZipFile, ElementTree.ParseError) as error:
         raise InputError(
             f"{name} cannot be read as a spreadsheet ({error}). Save it again, as .xlsx or CSV."
         ) from None

@@ -78,7 +78,7 @@ def assemble(
         lambda row: f"{word} {lines[first + np.flatnonzero(kept)[row]]}",
         headed=header is not None,
         untyped=frozenset(names),
-        blank_rows=blank_rows,
+        blank_rows=[int(lines[first + row]) for row in blank_rows],
     )
 
 
@@ -116,17 +116,16 @@ def _after_wide_title(rows: Sequence[Row], filled: list[int]) -> int:
         if any(map(_USUAL_NAME.fullmatch, above)):
             break
         data = kinds(n + 1)
-        if (
-            set(kinds(n)) != {"text"}
-            or not 2 <= len(data) <= len(kinds(n))
-            or set(data) == {"text"}
-        ):
+        has_usual_name = any(map(_USUAL_NAME.fullmatch, cells(n)))
+        fewest = 1 if has_usual_name else 2  # The first row's last cells may be empty.
+        fits = fewest <= len(data) <= len(kinds(n))
+        if set(kinds(n)) != {"text"} or not fits or set(data) == {"text"}:
             continue
         if any(kinds(other) == data for other in range(n)) or {*cells(n)} & {*cells(n + 1)}:
             break
         # Without one of these signs, it may as well be a header with a row of units below it.
         if (
-            any(map(_USUAL_NAME.fullmatch, cells(n)))
+            has_usual_name
             or gap(n) > gap(n + 1)
             or len(above) > len(cells(n))
             or any(cell.endswith(":") for cell in above)
@@ -194,10 +193,10 @@ def _blank(values: pa.ChunkedArray) -> np.ndarray:
     return np.concatenate([np.zeros(0, bool), *(np.asarray(blank(x), bool) for x in values.chunks)])
 
 
-def _data_rows(columns: list[pa.ChunkedArray]) -> tuple[np.ndarray, int, list[int]]:
-    """Return which rows hold data, how many blank ones lie among them, and the notes below."""
+def _data_rows(columns: list[pa.ChunkedArray]) -> tuple[np.ndarray, np.ndarray, list[int]]:
+    """Return which rows hold data, the blank ones among them, and the notes below."""
     if not columns:
-        return np.zeros(0, bool), 0, []
+        return np.zeros(0, bool), np.zeros(0, int), []
     blank = _blank(columns[0])
     for values in columns[1:]:
         if not blank.any():
@@ -209,7 +208,7 @@ def _data_rows(columns: list[pa.ChunkedArray]) -> tuple[np.ndarray, int, list[in
         count -= 1
     end = filled[count - 1] + 1 if count else 0
     kept = np.arange(len(blank)) < end
-    among = int(end - filled[0] - count) if count else 0
+    among = np.flatnonzero(blank & kept & np.logical_or.accumulate(~blank))
     # In a lone column, a blank row is the only way to leave a value empty.
     return (kept if len(columns) == 1 else kept & ~blank), among, list(filled[count:])
 

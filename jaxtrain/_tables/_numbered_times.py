@@ -6,9 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxtrain._base import LOG
 from jaxtrain._tables._date_order import Refuse
-from jaxtrain._tables._table import all_match, fold
+from jaxtrain._tables._table import Table, all_match, fold
 
 NUMBERED = ("spreadsheet", "steps")  # The date formats that say what plain numbers are.
 _RECENT_SERIALS = range(40_179, 51_136)  # The years 2010 to 2039.
@@ -29,7 +28,7 @@ def compact_pattern(texts: list[str]) -> str | None:
 
 
 def without_serials(
-    texts: pa.Array, name: str, column: str, refuse: Refuse, *, is_sure: bool
+    texts: pa.Array, table: Table, column: str, refuse: Refuse, *, is_sure: bool
 ) -> pa.Array:
     """Spell out a spreadsheet's day numbers, such as 45352 for 1 March 2024."""
     if not all_match(texts, r"^\d{5}([.,]\d+)?$" if is_sure else r"^[2-5]\d{4}([.,]\d+)?$"):
@@ -49,11 +48,12 @@ def without_serials(
             f"may be seconds or the like, or a spreadsheet's date, {times[fractions][0]}. For "
             "dates, give --date-format spreadsheet. Otherwise multiply them into whole numbers.",
         )
-    LOG.warning(
-        f"{name}: column {column!r} is read as a count of steps. If {days[0]:.0f} is a "
-        f"spreadsheet's number for {times[0].astype('M8[D]')}, give --date-format spreadsheet. "
-        "--date-format steps says that it is not."
-    )
+    if not table.usual.counts_steps:
+        refuse(
+            np.ones(len(texts), bool),
+            f"may be a count of steps, or a spreadsheet's number for {times[0].astype('M8[D]')}. "
+            "Give --date-format steps or --date-format spreadsheet.",
+        )
     return texts
 
 

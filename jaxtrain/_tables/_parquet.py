@@ -48,7 +48,7 @@ def read_partitioned(folder: File, parts: list[Path]) -> Table:
         )
         _check_size(folder.name, dataset.count_rows() * len(schema))
         table = arrow_table(dataset.to_table(), folder.name)
-    return dataclasses.replace(table, keys=keys, untyped=frozenset(keys))
+    return dataclasses.replace(table, keys=keys, pieces=keys, untyped=frozenset(keys))
 
 
 def _check_size(name: str, cells: int) -> None:

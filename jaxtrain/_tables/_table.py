@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -23,12 +23,16 @@ UNNAMED = "Unnamed: "
 
 @dataclasses.dataclass(frozen=True)
 class Notation:
-    """What a user can say about how a table is written."""
+    """What a user can say about how a table is written.
+
+    `counts_steps` is for an earlier table, and says that its times were not dates.
+    """
 
     decimal: str | None = None
     date_format: str | None = None
     sheet: str | None = None
     encoding: str | None = None
+    counts_steps: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,12 +45,14 @@ class Table:
         headed: False if the columns had no names, and are called "0", "1" and so on.
         has_integer_labels: Whether columns of a frame were labelled with numbers, not with text.
         keys: The columns that were the levels of a frame's MultiIndex, or a folder's partitions.
+        pieces: The columns that only say which file or partition of a folder a row is from.
         parts: The files' own tables, if this is a stack of them. Each has its own notation.
         untyped: The columns whose source does not tell numbers from text, as CSV does not.
         is_csv: Whether an apostrophe may have been put before text that looks like a formula.
         plain_points: Whether `1.234` has a decimal point unless something says otherwise.
         evident_decimal: The decimal mark that the first rows show, if they show one.
-        blank_rows: How many blank rows lay between the others.
+        blank_rows: The line numbers of the blank rows that lay between the others.
+        left_out: The columns of a stack's files that its first file lacks, each with its file.
         given: The notation that the user stated, which is obeyed.
         usual: The notation of earlier tables, which only settles what is ambiguous.
     """
@@ -57,12 +63,14 @@ class Table:
     headed: bool = True
     has_integer_labels: bool = False
     keys: tuple[str, ...] = ()
+    pieces: tuple[str, ...] = ()
     parts: tuple["Table", ...] = ()
     untyped: frozenset[str] = frozenset()
     is_csv: bool = False
     plain_points: bool = True
     evident_decimal: str | None = None
-    blank_rows: int = 0
+    blank_rows: Sequence[int] = ()
+    left_out: dict[str, str] = dataclasses.field(default_factory=dict)
     given: Notation = dataclasses.field(default_factory=Notation)
     usual: Notation = dataclasses.field(default_factory=Notation)
 
@@ -120,7 +128,7 @@ class Table:
             texts = pa.array(map(unescaped, cells) if self.is_csv else cells, pa.string())
         merged = pc.dictionary_encode(texts)
         labels = merged.dictionary.to_pylist()
-        if twins := _twins(labels):
+        if twins := [f"{one!r} and {other!r}" for one, other in case_twins(labels)]:
             LOG.warning(
                 f"{self.name}: column {column!r} has {some(twins, 3)}, which are kept apart. "
                 "If they are the same, write them in the same case."
@@ -138,14 +146,14 @@ class Table:
         return texts[:size]
 
 
-def _twins(labels: list[str]) -> list[str]:
-    """Name the pairs that differ only in case, unless their case never matters."""
+def case_twins(labels: Sequence[str]) -> list[tuple[str, str]]:
+    """Return the pairs that differ only in case, unless their case never matters."""
     if len(set(map(str.casefold, labels))) == len(labels):
         return []
     firsts: dict[str, str] = {}
     pairs = ((firsts.setdefault(label.casefold(), label), label) for label in labels)
     caseless = {*MISSING, *BOOLEANS}
-    return [f"{a!r} and {b!r}" for a, b in pairs if a != b and a.casefold() not in caseless]
+    return [(a, b) for a, b in pairs if a != b and a.casefold() not in caseless]
 
 
 def fold(name: str) -> str:

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from jaxtrain._base import LOG, some
 from jaxtrain._tables._delimited import read_delimited
 from jaxtrain._tables._excel import read_excel
 from jaxtrain._tables._numbers import evident_decimal
@@ -46,9 +45,12 @@ def stack(name: str, tables: list[Table]) -> Table:
         if len({part.type for part in parts}) > 1:
             parts = [part.cast(pa.string()) for part in parts]
         columns[column] = pa.chunked_array([chunk for part in parts for chunk in part.chunks])
-    others = [f"{c!r} of {x.name}" for x in tables for c in x.columns if not first.find(c)]
-    if others := [other for other in others if UNNAMED not in other]:
-        LOG.warning(f"Left out columns that {first.name} lacks: {some(others)}.")
+    left_out = {
+        column: table.name
+        for table in tables
+        for column in table.columns
+        if not first.find(column) and not column.startswith(UNNAMED)
+    }
     ends = np.cumsum([len(table) for table in tables])
     places = [(table.place, len(table), Path(table.name).name) for table in tables]
 
@@ -64,6 +66,7 @@ def stack(name: str, tables: list[Table]) -> Table:
         place,
         untyped=first.untyped,
         is_csv=is_csv,
+        left_out=left_out,
         parts=tuple(tables),
         given=first.given,
         usual=first.usual,

@@ -292,7 +292,10 @@ def test_an_offset_behind_utc_is_not_taken_for_a_range(freq):
 @pytest.mark.parametrize("name", ["update", "update_second", "candidate", "time"])
 def test_a_counter_is_not_a_date_for_having_date_in_its_name(name):
     steps = range(45_000, 45_010)
-    assert read(save("a.csv", table(f"{name},y", steps)), time=name) == {"y": counting(steps)}
+    file = save("a.csv", table(f"{name},y", steps))
+    with pytest.raises(JaxtrainError, match="may be a count of steps"):
+        read(file, time=name)
+    assert read(file, time=name, date_format="steps") == {"y": counting(steps)}
 
 
 def test_numbers_that_could_be_dates_are_settled_by_the_flag(caplog):
@@ -401,21 +404,32 @@ def test_the_numbered_pieces_of_a_parquet_data_set_are_one_table(name):
 # Damage.
 
 
-@pytest.mark.parametrize(("last", "is_cut"), [("12", True), ("", True), ("12405.6", False)])
-def test_a_last_row_that_was_cut_short_is_warned_of(caplog, last, is_cut):
-    read(save("a.csv", "t,y\n" + "".join(f"{n},1239{n}.67\n" for n in range(9)) + f"9,{last}"))
-    assert ("a.csv, line 11: the file may have been cut short" in caplog.text) == is_cut
+def test_a_last_row_that_was_cut_short_is_refused_until_its_line_is_ended():
+    text = "t,y\n" + "".join(f"{n},1239{n}.67\n" for n in range(9))
+    with pytest.raises(JaxtrainError, match=r"a.csv, line 11: the file seems to be cut short"):
+        read(save("a.csv", text + "9,1240"))
+    assert read(save("a.csv", text + "9,1240\n"))["y"]["9"] == 1240
+
+
+@pytest.mark.parametrize("last", ["9405.6", "0", "12405"])
+def test_an_ordinary_last_row_needs_no_line_end(last):
+    text = "t,y\n" + "".join(f"{n},1239{n}.67\n" for n in range(9))
+    assert read(save("a.csv", f"{text}9,{last}"))["y"]["9"] == float(last)
 
 
 @pytest.mark.parametrize(
-    ("notes", "is_stray"), [('"rush\n4,1,ok\n5,1,pipe 12"', True), ('"two\nlines"', False)]
+    ("notes", "message"),
+    [
+        ('"rush\n4,1,ok\n5,1,pipe 12"', "a.csv, line 85: a quote opens here"),
+        ('"rush\n4,1,pipe 12"', "a.csv, line 85: a quote opens here"),
+        ('"two\nlines"', "line 87: 'x'"),
+        ('"12, Mill Road, Ely\nflat 2, rear, left"', "line 87: 'x'"),
+    ],
 )
-def test_a_quote_that_swallows_rows_is_warned_of(caplog, notes, is_stray):
+def test_a_quote_may_hold_lines_but_not_rows(notes, message):
     rows = "".join(f"{n},1,ok\n" for n in range(-80, 3))
-    file = save("a.csv", f"t,y,note\n{rows}3,1,{notes}\n6,x,ok\n")
-    with pytest.raises(JaxtrainError, match=f"line {86 + notes.count(chr(10))}: 'x'"):
-        read(file, target="y")
-    assert ("a.csv, line 85: a quote opens here" in caplog.text) == is_stray
+    with pytest.raises(JaxtrainError, match=message):
+        read(save("a.csv", f"t,y,note\n{rows}3,1,{notes}\n6,x,ok\n"), target="y")
 
 
 # Encodings.

@@ -195,11 +195,6 @@ def test_gluonts_features_can_be_named_and_may_reach_into_the_future(read, save)
     assert_equal(read_following(path, panel, want="known").known["feat_dynamic_real_0"].values, [9])
 
 
-def test_a_column_for_each_month_is_warned_of(read, caplog):
-    read("Year,Jan,Feb,Mar,Apr,May,June,July,Aug,Sept,Oct,Nov,Dec\n2023" + ",1" * 12, freq="Y")
-    assert "has a column for each month" in caplog.text
-
-
 def test_the_description_says_what_was_chosen(read):
     text = describe(read(SHOPS, **SHOP_OPTIONS))
     for fact in (
@@ -251,11 +246,6 @@ HOURS = [f"2024-03-01 {hour:02}:00" for hour in range(6)]
 def test_bad_input_is_refused_with_its_place(read, content, options, message):
     with pytest.raises(JaxtrainError, match=message):
         read(content, **options)
-
-
-def test_a_gap_that_dwarfs_its_series_is_warned_of(read, caplog):
-    read(daily("2024-03-01", "2024-03-02", "2024-03-03", "2042-03-04"))
-    assert "line 5: 2042-03-04 leaves a gap" in caplog.text
 
 
 def test_the_schema_does_not_depend_on_how_the_data_was_saved(read, save):

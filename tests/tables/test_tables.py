@@ -183,8 +183,8 @@ def test_serial_numbers_under_another_name_are_dates_only_with_a_fraction(read, 
     assert dates(read(lines("ds;y", ["45352", "45352.25"])), "ds")[1] == "2024-03-01 06:00:00"
     assert dates(read(lines("ds;y", ["26303", "26304"])), "ds") == ["26303", "26304"]
     assert not caplog.text
-    assert dates(read(lines("ds;y", ["45352", "45353"])), "ds") == ["45352", "45353"]
-    assert "If 45352 is a spreadsheet's number for 2024-03-01" in caplog.text
+    with pytest.raises(JaxtrainError, match=r"line 2.*number for 2024-03-01.*--date-format steps"):
+        dates(read(lines("ds;y", ["45352", "45353"])), "ds")
 
 
 def test_fractions_of_seconds_are_not_taken_for_serial_dates(read):
@@ -378,7 +378,11 @@ def test_any_mix_of_habits_is_read_rightly_or_names_the_flag(
     path = tmp_path_factory.getbasetemp() / "mes ventes é.CSV"
     path.write_bytes((title + text.getvalue()).encode(encoding))
 
-    table = read_table(path)
+    try:
+        table = read_table(path)
+    except JaxtrainError as error:
+        assert encoding == "cp1252" and "--encoding cp1252" in str(error)
+        table = read_table(path, Notation(encoding=encoding))
     np.testing.assert_equal(read_numbers(table, table.find("sales")), np.array(values, float) / 100)
     try:
         assert dates(table) == list(map(str, days))

@@ -8,7 +8,7 @@ import pytest
 import jaxtrain as jt
 from jaxtrain._text._text_files import read_text
 
-TEXT = "café – 1\nzwölf\n"
+TEXT = "Der Preis für Käse – 12 Euro\nzwölf\n"
 
 
 @pytest.mark.parametrize(
@@ -29,12 +29,46 @@ def test_short_and_rare_unicode_is_never_taken_for_something_else(tmp_path, capl
     assert not caplog.text
 
 
-def test_text_that_is_not_unicode_gets_a_note_unless_its_encoding_is_named(tmp_path, caplog):
-    (tmp_path / "t").write_bytes("Север\n".encode("cp1251"))
-    assert read_text(tmp_path / "t", "cp1251") == "Север\n" and not caplog.text
-    assert read_text(tmp_path / "t") == "Ñåâåð\n"
-    (note,) = caplog.messages
-    assert "t: not Unicode" in note and "Windows-1252" in note and "--encoding" in note
+def sales(*shops):
+    return "shop,day,sold\n" + "".join(
+        f"{x},{n},{n * 37 % 101}\n" for x in shops for n in range(60)
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (sales("Москва", "Новосибирск"), "cp1251"),
+        (sales("Θεσσαλονίκη", "Αθήνα"), "cp1253"),
+        (sales("São Paulo", "Brasília"), "cp1252"),
+        (sales("a").replace("sold", "quantité"), "cp1252"),
+    ],
+)
+def test_an_evident_code_page_needs_no_flag(tmp_path, caplog, text, encoding):
+    (tmp_path / "t").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "t") == text
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("shop", "encoding"),
+    [
+        *((shop, "cp1252") for shop in ("A Coruña", "Tromsø", "Köln")),
+        *((shop, "cp1250") for shop in ("Łódź", "Plzeň", "Győr")),
+        ("Юг", "cp1251"),
+        ("大阪", "cp932"),
+        ("上海", "gbk"),
+        ("부산", "cp949"),
+        ("ภูเก็ต", "cp874"),
+    ],
+)
+def test_a_lone_name_in_a_code_page_is_right_or_refused(tmp_path, shop, encoding):
+    (tmp_path / "t").write_bytes(sales(shop).encode(encoding))
+    try:
+        assert read_text(tmp_path / "t") == sales(shop)
+    except jt.JaxtrainError as error:
+        assert "t, line 2" in str(error) and "--encoding" in str(error)
+    assert read_text(tmp_path / "t", encoding) == sales(shop)
 
 
 @pytest.mark.parametrize("text", ["café", "voilà", "zu Fuß"])
@@ -44,10 +78,12 @@ def test_western_text_may_end_in_its_only_accent(tmp_path, text, named):
     assert read_text(tmp_path / "t", named) == text
 
 
-def test_damaged_utf8_is_named_with_its_line_once_it_is_said_to_be_utf8(tmp_path):
-    (tmp_path / "t").write_bytes(TEXT.encode() + b"\xe9\n")
-    with pytest.raises(jt.JaxtrainError, match="line 3: this is not utf-8 text"):
-        read_text(tmp_path / "t", "utf-8")
+@pytest.mark.parametrize("shop", ["Zürich", "Łódź", "Москва", "東京"])
+@pytest.mark.parametrize("named", [None, "utf-8"])
+def test_damaged_utf8_is_refused_with_the_line_of_the_damage(tmp_path, shop, named):
+    (tmp_path / "t").write_bytes(sales(shop).encode() + b"caf\xc3,1,2\n")
+    with pytest.raises(jt.JaxtrainError, match="line 62: this is not utf-8 text"):
+        read_text(tmp_path / "t", named)
 
 
 def test_an_archive_is_not_taken_for_text_in_another_encoding(tmp_path):

@@ -2,13 +2,12 @@
 
 import dataclasses
 import datetime
-import logging
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jaxtrain._base import InputError, check_choice, some
+from jaxtrain._base import LOG, InputError, check_choice, some
 from jaxtrain._tables import Table, Times
 from jaxtrain.forecast._clock import Clock
 from jaxtrain.forecast._input._grid import (
@@ -105,7 +104,7 @@ def _as_history(loaded: Loaded, history: Panel, *, shared: bool) -> Records:
             f"not {some(map(repr, history.ids))}. Check the ids, and --id."
         )
     if unknown:
-        logging.getLogger("jaxtrain").warning(
+        LOG.warning(
             f"{records.name}: ignored {len(unknown)} series that {history.name} lacks: "
             f"{some(unknown)}."
         )

@@ -1,15 +1,14 @@
 """Putting records on the grid of a clock."""
 
 import dataclasses
-import logging
 from typing import NoReturn
 
 import numpy as np
 import pandas as pd
 
-from jaxtrain._base import InputError
+from jaxtrain._base import LOG, InputError
 from jaxtrain.forecast._clock import Clock
-from jaxtrain.forecast._frequency import Frequency
+from jaxtrain.forecast._frequency import DAY, Frequency
 from jaxtrain.forecast._input._month_edges import onto_edges, onto_working_days
 from jaxtrain.forecast._input._options import DataOptions
 from jaxtrain.forecast._input._records import Records
@@ -42,21 +41,40 @@ def count_within(series: np.ndarray) -> np.ndarray:
     return np.arange(len(series)) - offsets_of(np.bincount(series))[series]
 
 
-def in_opening_hours(records: Records, step: Frequency) -> Records:
-    """Leave out the rows at times that the step does not have, unless a series has no others."""
+def in_opening_hours(records: Records, step: Frequency, *, may_change: bool = True) -> Records:
+    """Leave out the rows at times that the step does not have, unless a series has no others.
+
+    Without `may_change`, such rows must be rare openings, and not the table's new hours.
+    """
     if records.times is None or not step.has_opening_hours:
         return records
-    is_open = is_within(step.rule.partition(" ")[2], records.times.wall, step.span)
+    wall = records.times.wall
+    is_open = is_within(step.rule.partition(" ")[2], wall, step.span)
     kept = is_open[records.times.codes]
     if kept.all() or not np.isin(records.series, records.series[kept]).all():
         return records
     first = int(kept.argmin())
-    logging.getLogger("jaxtrain").warning(
+    problem = (
         f"{records.where(first)}: {records.times.show(first)} is outside the opening hours "
-        f"({step}). Such rows are left out: {(~kept).sum():,} in all. If the hours have changed, "
-        "train afresh, with times in the local zone."
+        f"({step}), with {(~kept).sum():,} rows in all."
     )
+    if not may_change and _have_new_hours(wall, is_open):
+        raise InputError(
+            f"{problem} The hours seem to have changed. Train afresh, with times in the local "
+            f"zone, or give --freq '{step}' to leave such rows out."
+        )
+    LOG.warning(f"{problem} They are left out.")
     return records.take(np.flatnonzero(kept))
+
+
+def _have_new_hours(wall: np.ndarray, is_open: np.ndarray) -> bool:
+    """Whether each of the last three days, or of the last three weeks, has a time outside."""
+    for span in (DAY, 7 * DAY):
+        ago = (wall.max() // DAY - wall // DAY) * DAY // span
+        latest = np.unique(ago)[:3]
+        if len(latest) == 3 and np.isin(latest, ago[~is_open]).all():
+            return True
+    return False
 
 
 def locate(
@@ -166,7 +184,7 @@ def _without_duplicates(
 
 
 def _check_gaps(records: Records, slots: np.ndarray, clock: Clock) -> None:
-    """Refuse a grid that is too empty, and warn of a sparse one, or of one huge gap."""
+    """Refuse a grid that is too empty, and warn of a sparse one."""
     assert records.times is not None
     gaps = np.diff(slots, prepend=-1) - 1
     record, gap, empty = int(gaps.argmax()), int(gaps.max()), int(gaps.sum())
@@ -188,10 +206,8 @@ def _check_gaps(records: Records, slots: np.ndarray, clock: Clock) -> None:
             f"{problem}, and {empty:,} steps in all would be empty, where the limit is {most:,}. "
             "Sum the rows into longer steps, or give the right step with --freq."
         )
-    if gap > max(len(own), 50):
-        logging.getLogger("jaxtrain").warning(f"{problem}. Check that it is not mistyped.")
-    elif empty > max(_EMPTY_STEPS_TO_WARN_OF * len(slots), 50):
-        logging.getLogger("jaxtrain").warning(
+    if empty > max(_EMPTY_STEPS_TO_WARN_OF * len(slots), 50):
+        LOG.warning(
             f"{records.name}: only {len(slots) / (len(slots) + empty):.0%} of the steps of "
             f"{clock.step} have a row, and the rest count as missing, not as 0. If the series are "
             "meant to have longer steps, space their times evenly."

@@ -7,13 +7,15 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
-from jaxtrain._base import LOG, InputError, some
-from jaxtrain._tables import MONTHS, UNNAMED, Table, cell_kind, column_kind, fold
+from jaxtrain._base import InputError, some
+from jaxtrain._tables import UNNAMED, Table, cell_kind, column_kind, fold
+from jaxtrain.forecast._frequency import Frequency
 from jaxtrain.forecast._input._options import DataOptions
 from jaxtrain.forecast._input._time_columns import (
     are_whole_days,
     calendar_columns,
     clock_after,
+    follow_one_another,
     hour_columns,
     named_after_units,
     unit_of,
@@ -22,6 +24,7 @@ from jaxtrain.forecast._input._time_columns import (
 ID_NAMES = ("unique_id", "item_id", "series_id", "series_name", "series", "id")
 _TIME_NAMES = ("ds", "timestamp", "datetime", "date", "time", "time_idx", "t", "step", "period")
 _TARGET_NAMES = ("y", "target", "value")
+_SECONDS_A_DAY = 86_400
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +79,7 @@ class _Survey:
             self.time = self.time or self._find_time()
         self.time += self._find_hours()
         if kind in (None, "long"):
-            self.ids = self.ids or self._find_ids()
+            self.ids = self.ids or self._unless_batches(self._find_ids())
         elif self.options.id:
             self._refuse(f"the {kind} layout has no id column. Leave out --id or --layout")
         else:
@@ -202,22 +205,37 @@ class _Survey:
         """Return the columns that give the dates their times of day."""
         if not are_whole_days(self.table, self.time):
             return ()
-        if clock := clock_after(self.table, self.time[-1], self.ids):
+        clock = clock_after(self.table, self.time[-1], self.ids)
+        if clock and (self._tell_rows_apart((clock,)) or self._belongs_to_the_dates(clock)):
             self.clock = clock
             return (clock,)
         others = [c for c in self.table.columns if c not in (*self.time, *self.ids, *self.targets)]
-        if not (hours := hour_columns(self.table, others)):
+        hours = hour_columns(self.table, others)
+        if not hours or not self._tell_rows_apart(hours):
             return ()
-        keys = self.ids or [c for c in self._rest()[:40] if self._may_be_id(c) and c not in hours]
-        if self.count(*self.time, *keys) == self.count(*self.time, *keys, *hours):
-            return ()  # They tell no rows apart, as with the hour of each day's peak.
-        if self.options.duplicates:
-            LOG.warning(
-                f"{self.table.name}: --duplicates combines each day's hours. To keep them apart, "
-                f"give --time {'+'.join((*self.time, *hours))}."
+        if not self.options.duplicates:
+            return hours
+        if not self.options.time and not self.remembered.get("time"):
+            days = "+".join(self.time)
+            self._refuse(
+                "--duplicates could combine each day's hours, or only equal ones. Give --time "
+                f"{days} for days, or --time {'+'.join((days, *hours))} for hours"
             )
-            return ()
-        return hours
+        return ()
+
+    def _tell_rows_apart(self, hours: tuple[str, ...]) -> bool:
+        """The time of sunrise, or of each day's peak, does not."""
+        keys = self.ids or [c for c in self._rest()[:40] if self._may_be_id(c) and c not in hours]
+        return self.count(*self.time, *keys) < self.count(*self.time, *keys, *hours)
+
+    def _belongs_to_the_dates(self, clock: str) -> bool:
+        """Whether times of day are part of the time, though no series has two on a date."""
+        if clock not in self.free or clock in self.remembered.get("ignored", ()):
+            return False
+        freq = self.options.freq or self.remembered.get("freq")
+        step = Frequency.parse(freq) if freq else None
+        is_under_a_day = step and step.unit != "number" and step.seconds < _SECONDS_A_DAY
+        return bool(is_under_a_day) or self.count(clock) == 1
 
     def _may_be_id(self, column: str) -> bool:
         return fold(column) in ID_NAMES or column in self.table.keys or self.kind(column) == "text"
@@ -260,6 +278,24 @@ class _Survey:
                 "them apart with --id, once for each, and the values with --target"
             )
         return tuple(texts)
+
+    def _unless_batches(self, ids: tuple[str, ...]) -> tuple[str, ...]:
+        """Files or partitions whose times follow one another may be the batches of one series."""
+        if not self.time or self.options.layout:
+            return ids
+        for column in (x for x in ids if x in self.table.pieces and self.count(x) > 1):
+            is_named_as_id = fold(column) in ID_NAMES and not self.table.parts
+            others = [other for other in ids if other != column]
+            if is_named_as_id or not follow_one_another(self.table, self.time, column):
+                continue
+            if not others and self.remembered.get("layout") == "wide":
+                return ()
+            joined = " ".join(f"--id {other}" for other in others) or "--layout wide"
+            self._refuse(
+                "its parts follow one another in time, so they may be of the same series. If "
+                f"they are, give {joined}. If each has its own, give --id {' --id '.join(ids)}"
+            )
+        return ids
 
     def _ids_among_keys(self) -> tuple[str, ...]:
         """A folder may be partitioned by its times, or by a region that has several series."""
@@ -306,16 +342,12 @@ class _Survey:
             series = [c for c in series if fold(c) not in ("id", "index")]
         if not series and len(rest) != 1:
             self._refuse("no column holds numbers to forecast. Name one with --target")
-        if len({MONTHS.get(fold(column)) for column in series} - {None}) == 12:
-            LOG.warning(
-                f"{self.table.name} has a column for each month, and each is read as a series of "
-                "its own. For one monthly series, give each month a row."
-            )
         earlier = self.remembered.get("target")
-        if earlier and self.remembered.get("layout") != "long" and self.table.headed:
-            LOG.warning(
-                f"{self.table.name} has no column {some(earlier)}, so {some(series or rest)} "
-                "is read instead."
+        passed_over = [x for x in series or rest if x in self.remembered.get("ignored", ())]
+        if earlier and passed_over and not self.options.layout:
+            self._refuse(
+                f"the target {some(earlier)} is missing. Add it or, to forecast "
+                f"{some(passed_over, 3)} instead, give --target"
             )
         return tuple(series or rest)
 

@@ -1,15 +1,17 @@
 """From a source to its records in order, and the schema that says how they were read."""
 
 import dataclasses
-import logging
 import re
 from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from jaxtrain._base import LOG
 from jaxtrain._tables import UNNAMED, Notation, Table, read_times
 from jaxtrain.forecast._frequency import Frequency
+from jaxtrain.forecast._input import _doubts
+from jaxtrain.forecast._input._cycles import refuse_cycle, unfolded, year_column
 from jaxtrain.forecast._input._grid import count_within, in_order
 from jaxtrain.forecast._input._layout import Layout, work_out
 from jaxtrain.forecast._input._options import COVARIATE_ROLES, DataOptions
@@ -35,9 +37,17 @@ def open_with(
 ) -> Table | Sequences:
     if options.layout == "rows" and isinstance(source, np.ndarray):
         source = source.T
-    names = [field.name for field in dataclasses.fields(Notation)]
+    names = ("decimal", "date_format", "sheet", "encoding")
     given = Notation(**{name: getattr(options, name) for name in names})
-    return open_source(source, given, Notation(**{name: remembered.get(name) for name in names}))
+    earlier: dict[str, Any] = {name: remembered.get(name) for name in names}
+    usual = Notation(**earlier, counts_steps=bool(remembered.get("step")))
+    opened = open_source(source, given, usual)
+    if isinstance(opened, Sequences) or options.layout or options.target or options.time:
+        return opened
+    by_month = unfolded(opened)
+    if by_month is not opened and remembered.get("time") == year_column(opened):
+        return opened  # The run was trained on years.
+    return by_month
 
 
 def table_of(opened: Table | Sequences) -> Table:
@@ -57,13 +67,14 @@ def load(
         layout = Layout("long", (ID,), (), (TARGET,), every_number=True)
     else:
         layout = work_out(table, options, remembered, targets=targets)
-    if table.blank_rows and not layout.time and layout.kind != "rows":
-        advice = "If they are missing steps, write NA in them; if not, remove them."
-        fate = "read as missing values" if len(table.columns) == 1 else "skipped"
-        logging.getLogger("jaxtrain").warning(
-            f"{table.name}: {table.blank_rows} blank rows were {fate}. {advice}"
-        )
+    _doubts.refuse_lost_columns(table, layout)
+    _doubts.refuse_unclear_blanks(table, layout)
     records = in_order(read_records(table, layout, _kinds(table, options, remembered)))
+    is_settled = options.layout or options.id or options.target
+    if isinstance(opened, Table) and not is_settled and remembered.get("layout") != layout.kind:
+        refuse_cycle(table.name, records.ids, layout.kind)
+    if layout.id:
+        _doubts.refuse_split_by_case(records)
     schema = _schema(table, layout, options, records)
     if isinstance(opened, Sequences):
         schema |= {"layout": opened.kind, "id": []}
@@ -85,7 +96,8 @@ def _complete(table: Table, options: DataOptions, remembered: Mapping[str, Any])
         for name in roles[role]:
             table.require(name, f"named by --{role}" if given else f"a {role} covariate of the run")
     duplicates = options.duplicates or remembered.get("duplicates")
-    return dataclasses.replace(options, duplicates=duplicates, **roles)
+    encoding = options.encoding or remembered.get("encoding")
+    return dataclasses.replace(options, duplicates=duplicates, encoding=encoding, **roles)
 
 
 def _members(table: Table, name: str) -> list[str]:
@@ -122,7 +134,7 @@ def _dated(records: Records, sequences: Sequences, freq: str | None) -> Records:
         return records
     starts = read_times(sequences.starts, START)
     if freq is None:
-        logging.getLogger("jaxtrain").warning(
+        LOG.warning(
             f"{records.name} does not say its frequency, so its start dates are not used. "
             "Give --freq."
         )
@@ -131,7 +143,7 @@ def _dated(records: Records, sequences: Sequences, freq: str | None) -> Records:
         years = dataclasses.replace(sequences.starts, given=Notation(date_format="%Y"))
         starts = read_times(years, START)
     if not starts.dated:
-        logging.getLogger("jaxtrain").warning(
+        LOG.warning(
             f"{records.name}: its starts, such as {starts.show(0)}, are not dates, so they are "
             "not used. Write them as 2024-03-01, or give --date-format."
         )
@@ -143,6 +155,7 @@ def _dated(records: Records, sequences: Sequences, freq: str | None) -> Records:
 
 def _schema(table: Table, layout: Layout, options: DataOptions, records: Records) -> Schema:
     used = {*layout.id, *layout.target, *layout.time, *map(table.find, options.covariates)}
+    unused = [column for column in (*table.columns, *table.left_out) if column not in used]
     # A column of times of day that follows the dates is found again anyway.
     time = "+".join(x for x in layout.time if x != layout.clock) or None
 
@@ -165,7 +178,7 @@ def _schema(table: Table, layout: Layout, options: DataOptions, records: Records
         "decimal": options.decimal,
         "date_format": options.date_format or (records.times and records.times.order),
         "sheet": options.sheet,
-        "ignored": [c for c in table.columns if c not in used and not c.startswith(UNNAMED)],
+        "ignored": [c for c in unused if not c.startswith(UNNAMED)],
     }
     if options.encoding:
         schema["encoding"] = options.encoding

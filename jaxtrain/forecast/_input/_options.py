@@ -37,6 +37,12 @@ class DataOptions(Options):
     duplicates: str | None = option(
         None, "How to combine rows with the same series and time.", choices=("sum", "mean", "last")
     )
+    gaps: str | None = option(
+        None,
+        "Refuse a time that is far from all others, as a mistyped year is, or keep it.  "
+        "[default: refuse]",
+        choices=("refuse", "keep"),
+    )
     outliers: str | None = option(
         None,
         "Read wild values as missing, or keep them.  [default: mask]",

@@ -13,6 +13,7 @@ from jaxtrain.forecast._input._load import load, open_with, table_of
 from jaxtrain.forecast._input._options import COVARIATE_ROLES, DataOptions
 from jaxtrain.forecast._input._records import Records
 from jaxtrain.forecast._input._spacing import make_clock, ticks_for
+from jaxtrain.forecast._input._strays import refuse_stray_times
 from jaxtrain.forecast._panel import Panel
 
 _NO_OPTIONS = DataOptions()
@@ -53,15 +54,22 @@ def read_panel(
     if counts:
         _check_counts(records)
     clock = make_clock(records, loaded.options.freq, remembered)
-    if (kept := in_opening_hours(records, clock.step)) is not records:
+    kept = in_opening_hours(records, clock.step, may_change=bool(loaded.options.freq))
+    if kept is not records:
         records, clock = kept, make_clock(kept, clock.freq, {})
     if records.times is None:
         positions = count_within(records.series)
     else:
         positions = locate(records, clock, ticks_for(clock.step, records.times))
+    gaps = options.gaps or remembered.get("gaps")
+    if gaps != "keep":
+        # An early stray does not move a forecast, so it only matters to what is learnt.
+        refuse_stray_times(records, clock.step, early_too=not remembered)
     panel = to_panel(records, positions, clock, loaded.options)
     more: dict[str, Any] = {"freq": clock.freq, "step": None if clock.dated else clock.step.count}
     more["outliers"] = options.outliers or remembered.get("outliers", "mask")
+    if gaps:
+        more["gaps"] = gaps
     return _set_apart(dataclasses.replace(panel, schema=loaded.schema | more), groups)
 
 

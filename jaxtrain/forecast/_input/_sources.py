@@ -11,8 +11,16 @@ import numpy as np
 import pandas as pd
 
 from jaxtrain._base import InputError, InputTypeError, local_path
-from jaxtrain._tables import Notation, Table, frame_table, is_frame, read_partitioned, read_table
-from jaxtrain._text import File, unpacked
+from jaxtrain._tables import (
+    Notation,
+    Table,
+    column_kind,
+    frame_table,
+    is_frame,
+    read_partitioned,
+    read_table,
+)
+from jaxtrain._text import File, encoding_of, unpacked
 from jaxtrain.forecast._input import _folders, _gluonts
 from jaxtrain.forecast._input._folders import ID_COLUMN
 from jaxtrain.forecast._input._sequences import Entry, Sequences, from_arrays, read_tsf
@@ -38,8 +46,8 @@ def files_of(*sources: Any) -> Iterator[Path]:
         if path.is_dir():
             yield from (path / x for x in _gluonts.METADATA)
             with contextlib.suppress(InputError):
-                folder, parts = _folders.data_in(File.at(path), warn=False)
-                yield from (folder.path / part for part in parts)
+                found = _folders.contents_of(File.at(path))
+                yield from (found.folder.path / part for part in (*found.data, *found.doubtful))
 
 
 def _open_object(source: Any) -> Table | Sequences:
@@ -80,21 +88,49 @@ def _is_dated(series: Any) -> bool:
 
 def _open_path(source: File, given: Notation, usual: Notation) -> Table | Sequences:
     with unpacked(source) as opened:
-        is_folder = opened.path.is_dir()
-        folder, parts = _folders.data_in(opened) if is_folder else (opened, [])
-        if _folders.are_one_table(parts):
-            return read_partitioned(folder, parts)
-        files = [folder / part for part in parts] or [opened]
-        contents = [_read_file(file, given, usual) for file in files]
-        if len(files) == 1 and isinstance(contents[0], Sequences):
-            return contents[0]
-        if tables := _all_of(Table, contents):
-            is_lone = len(files) == 1 and not source.path.is_dir()
-            return tables[0] if is_lone else _folders.series_a_file(folder, files, tables)
-        if not (records := _all_of(list, contents)):
-            raise InputError(f"The files of {folder.name} can't be read together. Give one.")
-        freq = _gluonts.freq_in_metadata(folder.path if is_folder else source.path.parent)
-        return _gluonts.data_set(folder.name, [x for each in records for x in each], freq)
+        if opened.path.is_dir():
+            return _open_folder(opened, given, usual, is_archive=not source.path.is_dir())
+        content = _read_file(opened, given, usual)
+    if isinstance(content, list):
+        freq = _gluonts.freq_in_metadata(source.path.parent)
+        return _gluonts.data_set(source.name, content, freq)
+    return content
+
+
+def _open_folder(
+    top: File, given: Notation, usual: Notation, *, is_archive: bool
+) -> Table | Sequences:
+    found = _folders.contents_of(top)
+    folder = found.folder
+    if _folders.are_one_table(found.data):
+        _folders.warn_of_left_out(folder, found.others + found.doubtful)
+        return read_partitioned(folder, found.data)
+    read = {part: _read_file(folder / part, given, usual) for part in found.data}
+    for part in found.doubtful:
+        with contextlib.suppress(InputError):  # It is prose, and is named below.
+            content = _read_file(folder / part, given, usual)
+            if _have_same_columns(content, read[found.data[0]]):
+                read[part] = content
+    _folders.warn_of_left_out(folder, [x for x in found.others + found.doubtful if x not in read])
+    parts = sorted(read)
+    contents = [read[part] for part in parts]
+    if len(parts) == 1 and isinstance(contents[0], Sequences):
+        return contents[0]
+    if tables := _all_of(Table, contents):
+        if len(tables) == 1 and is_archive:
+            return tables[0]
+        return _folders.series_a_file(folder, [folder / part for part in parts], tables)
+    if not (records := _all_of(list, contents)):
+        raise InputError(f"The files of {folder.name} can't be read together. Give one.")
+    freq = _gluonts.freq_in_metadata(folder.path)
+    return _gluonts.data_set(folder.name, [x for each in records for x in each], freq)
+
+
+def _have_same_columns(one: Any, other: Any) -> bool:
+    if not isinstance(one, Table) or not isinstance(other, Table):
+        return False
+    has_numbers = any(column_kind(one, column) == "number" for column in one.columns)
+    return has_numbers and all(map(one.find, other.columns))
 
 
 def _all_of(kind: type, contents: list[Any]) -> list[Any]:
@@ -105,10 +141,11 @@ def _read_file(packed: File, given: Notation, usual: Notation) -> Table | Sequen
     encoding = given.encoding or usual.encoding
     with unpacked(packed) as file:
         with file.path.open("rb") as stream:
-            start = stream.read(1 << 14).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \r\n")
-        if file.suffix in _gluonts.JSON or start.startswith(b'{"'):
+            head = stream.read(1 << 14)
+        start = head.decode(encoding_of(head, encoding), "replace")
+        if file.suffix in _gluonts.JSON or start.lstrip().startswith('{"'):
             return _gluonts.read_json_lines(file, encoding)
-        if file.suffix == ".tsf" or b"\n@attribute " in start:
+        if file.suffix == ".tsf" or "\n@attribute " in start:
             return read_tsf(file, encoding)
         table = read_table(file, given, usual)
     return _gluonts.entries_of_table(table) if _gluonts.has_whole_series(table) else table

@@ -4,6 +4,7 @@ import dataclasses
 import re
 from collections.abc import Sequence
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -14,6 +15,7 @@ _SHORT_NAMES = {"yr": "year", "qtr": "quarter", "mo": "month", "dy": "day", "hr"
 _NEXT = {"year": "month", "month": "day", "day": "hour", "date": "hour", "hour": "minute"}
 # What goes before each unit's number, to make a date that can be parsed.
 _PREFIXES = {"quarter": "-Q", "month": "-", "week": "-W", "day": "-", "hour": " ", "minute": ":"}
+_MOST_COVER = 1.25  # A batch may repeat the last days of the one before.
 
 
 def unit_of(column: str) -> str | None:
@@ -103,6 +105,15 @@ def read_time_columns(table: Table, columns: Sequence[str]) -> Times:
     joined = pc.binary_join_element_wise(*pieces, "")
     times = read_times(dataclasses.replace(table, columns={name: joined}), name)
     return dataclasses.replace(times, order=order or times.order)
+
+
+def follow_one_another(table: Table, time: Sequence[str], column: str) -> bool:
+    """Whether the values of `column` have a period each, with little overlap, as batches do."""
+    codes = pd.Series(read_time_columns(table, time).codes)
+    periods = codes.groupby(table.distinct(column)[0]).agg(["min", "max"]).sort_values("min")
+    advance = (periods.diff()[1:] > 0).all(axis=None)
+    covered = (periods["max"] - periods["min"] + 1).sum()
+    return bool(advance and covered < _MOST_COVER * (codes.max() + 1))
 
 
 def _replace(texts: pa.ChunkedArray, pattern: str, replacement: str) -> pa.ChunkedArray:
