@@ -22,7 +22,6 @@ import harness
 import jax
 import numpy as np
 import optax
-import pandas as pd
 import scott_one_window
 from flax import nnx
 from scott_problems import PROBLEMS, TUNING_SEED, Problem, best_notch, mean_loss
@@ -133,34 +132,6 @@ class Runs:
         return float(np.median(np.diff(times))) / 500
 
 
-def plot(name: str, curves: pd.DataFrame, folder: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(10, 6.5), layout="constrained")
-    axes = figure.subplots(2, 2, sharex="col", sharey="row")
-    colours = {"SGD": "C0", "Adam": "C1", "Adagrad": "C2"}
-    styles = {"plain": "-", "stratified": "--", "scott": "-o", "scsg": ":x", "cosine": "-.s"}
-    means = curves.groupby(["optimizer", "gradient", "point"], sort=False).mean(numeric_only=True)
-    for row, (y, loss) in zip(
-        axes, [("train", "Full-batch training"), ("held_out", "Held-out")], strict=True
-    ):
-        for axis, x in zip(row, ("evaluations", "seconds"), strict=True):
-            for (optimizer, kind), line in means.groupby(level=[0, 1], sort=False):
-                looks = {"color": colours[optimizer], "linewidth": 1.2, "markersize": 3.5}
-                axis.plot(line[x], line[y], styles[kind], label=f"{optimizer}, {kind}", **looks)
-            axis.grid(alpha=0.3)
-            axis.locator_params(nbins=5)
-        row[0].set_ylabel(f"{loss} loss")
-        low, high = means[y].min(), means[y].quantile(0.92)
-        row[0].set_ylim(low - 0.04 * (high - low), high)
-    axes[1, 0].set_xlabel("Gradient evaluations")
-    axes[1, 1].set_xlabel("Seconds, without compilation")
-    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside right center")
-    figure.suptitle(name)
-    folder.mkdir(parents=True, exist_ok=True)
-    figure.savefig(folder / f"scott-{name}.png", dpi=80)
-
-
 def measure(name: str, flags: argparse.Namespace, rates: dict[str, float]) -> list[dict[str, Any]]:
     runs, rows = Runs(PROBLEMS[name](flags), BUDGETS[name]), []
     for method in METHODS:
@@ -178,7 +149,6 @@ def measure(name: str, flags: argparse.Namespace, rates: dict[str, float]) -> li
         ratios = [runs.step_seconds(one_anchor) / runs.step_seconds("plain") for _ in range(5)]
         spread = f"{np.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
         print(f"{name}: a SCott step between refreshes costs {spread} plain steps.", flush=True)
-        plot(name, pd.DataFrame(rows), flags.plots)
     return rows
 
 
@@ -200,9 +170,7 @@ def compare_in_batches(names: list[str], flags: argparse.Namespace) -> None:
 def compare_on_one_window(names: list[str], flags: argparse.Namespace) -> None:
     rows = []
     for name in names:
-        found = scott_one_window.measure(name, PROBLEMS[name](flags), flags.seeds)
-        scott_one_window.plot(name, pd.DataFrame(found), flags.plots)
-        rows += found
+        rows += scott_one_window.measure(name, PROBLEMS[name](flags), flags.seeds)
     keys = ["data", "equal", "optimizer", "gradient"]
     harness.report(scott_one_window.summary(rows), keys, flags.json, saved=rows)
 
@@ -212,7 +180,6 @@ def main() -> None:
     parser.add_argument("--one-window", action="store_true", help="take one window a step")
     parser.add_argument("--seeds", type=int, nargs="*", help="by default 3, or 5 with --one-window")
     parser.add_argument("--rates", type=Path, help="keep the tuned rates in this file, for reuse")
-    parser.add_argument("--plots", type=Path, default=Path(), help="the folder for the plots")
     flags = parser.parse_args()
     offered = ONE_WINDOW_PROBLEMS if flags.one_window else BUDGETS
     names = [name for name in flags.only if name in offered]

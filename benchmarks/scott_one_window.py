@@ -8,7 +8,6 @@ import functools
 import math
 import sys
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,14 +20,6 @@ GAMMAS, USUAL_GAMMA = (0, 0.25, 0.5, 0.75, 2), 0.25
 FIRST_GUESS = {"SGD": -5, "Adam": -6, "Adagrad": -3}  # Rates are 10 ** (notch / 2).
 SCORED_WINDOWS = 4096
 TUNING_POINTS = 3  # The last loss alone is too noisy to choose by.
-STYLES = {
-    "plain": {"color": "black"},
-    "stratified": {"color": "grey", "linestyle": ":"},
-    "SCSG": {"color": "C2"},
-    "SCott, γ = 0.25": {"color": "C0"},
-    "SCott, tuned γ": {"color": "C3", "linestyle": "--"},
-    "plain, batches of B": {"color": "C1", "linestyle": "-."},
-}
 
 
 class Comparison:
@@ -107,31 +98,3 @@ def summary(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     groups = last.groupby(["data", "equal", "optimizer", "gradient"], sort=False)
     table = groups.median().assign(lowest=groups.train.min(), highest=groups.train.max())
     return table.reset_index().to_dict("records")
-
-
-def plot(name: str, curves: pd.DataFrame, folder: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(11, 6), layout="constrained")
-    axes = figure.subplots(len(BUDGETS), curves.optimizer.nunique(), sharey=True)
-    legend = {}
-    for row, unit in zip(axes, BUDGETS, strict=True):
-        panels = curves[curves.equal == unit].groupby("optimizer", sort=False)
-        for axis, (optimizer, panel) in zip(row, panels, strict=True):
-            for label, runs in panel.groupby("gradient", sort=False):
-                points, style = runs.groupby("point"), STYLES[label]
-                x, loss = points[unit].median(), points.train
-                (legend[label],) = axis.plot(x, loss.median(), linewidth=1.3, **style)
-                axis.fill_between(x, loss.min(), loss.max(), color=style["color"], alpha=0.1, lw=0)
-            axis.set(title=optimizer, xlabel=unit.capitalize())
-            axis.locator_params("x", nbins=4)
-            axis.grid(alpha=0.3, which="both")
-        row[0].set_ylabel(f"Training loss, tuned for {BUDGETS[unit]:,} {unit}", fontsize=9)
-    medians = curves.groupby(["equal", "optimizer", "gradient", "point"]).train.median()
-    low, high = medians.min(), medians.quantile(0.97)
-    axes[0, 0].set_yscale("log" if high > 3 * low else "linear")
-    axes[0, 0].set_ylim(low * (low / high) ** 0.05, high)
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=len(legend))
-    figure.suptitle(f"{name}, one window a step: median and range over seeds")
-    folder.mkdir(parents=True, exist_ok=True)
-    figure.savefig(folder / f"scott-one-window-{name}.png", dpi=80)
