@@ -19,6 +19,6 @@ base:
   reweighter: {class: recency, kwargs: {half_life: 500}}
   record:
     - predictions
-    - {class: signal, kwargs: {periods_per_year: 50.4}}  # A label spans five trading days.
+    - signal
     - {class: portfolio, kwargs: {top: 10, drop: 1}}
 rolling: {step: 126, mode: expanding}

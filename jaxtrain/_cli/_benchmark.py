@@ -4,10 +4,10 @@ from typing import Any
 
 import click
 
-from jaxtrain._base import note, usable_cores
+from jaxtrain._base import local_path, note, usable_cores
 from jaxtrain._cli._output import as_indices, json_flag, print_json
 from jaxtrain._cli._runtime import set_up_cpu
-from jaxtrain.experiments import TERMS, run_benchmark
+from jaxtrain.experiments import TERMS, run_benchmark, table_folders
 
 
 @click.command()
@@ -62,5 +62,5 @@ def benchmark(
         print_json({"results": report.results.to_dict("records"), "summary": report.summary()})
     else:
         click.echo(report)
-    note(f"The tables and a plot are in {out}.")
+    note(f"The tables and a plot are in {table_folders(local_path(out), report.validation)[0]}.")
     return int(report.results["error"].notna().any())

@@ -9,6 +9,7 @@ from jaxtrain.experiments._recorder import STATUSES, Recorder, check_name
 
 DEFAULT_ROOT = "runs"
 DEFAULT_EXPERIMENT = "default"
+REPLACED_BY = "replaced_by"  # The tag of a stale result, with the id of its successor.
 
 
 class Experiment:
@@ -96,6 +97,9 @@ def table_of(recorders: list[Recorder], *, only_varying: bool = False) -> Any:
     import pandas as pd
 
     fixed = {key: [getattr(x, key) for x in recorders] for key in ("id", "name", "status")}
+    successors = [x.tags.get(REPLACED_BY) for x in recorders]
+    if any(successors):
+        fixed[REPLACED_BY] = successors
     params = pd.DataFrame([x.params for x in recorders]).drop(columns=list(fixed), errors="ignore")
     metrics = pd.DataFrame([x.metrics for x in recorders])
     if only_varying:

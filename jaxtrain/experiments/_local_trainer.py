@@ -5,6 +5,7 @@ import uuid
 
 from jaxtrain._base import PathLike, note
 from jaxtrain.experiments._experiment import DEFAULT_EXPERIMENT, DEFAULT_ROOT
+from jaxtrain.experiments._made_from import Survey
 from jaxtrain.experiments._processes import ProcessDiedError, call_in_process
 from jaxtrain.experiments._recorder import Recorder, create_recorder
 from jaxtrain.experiments._running import Work, attempt
@@ -65,11 +66,13 @@ class LocalTrainer(Trainer):
         self._run(recorders, work, fits=True, ends=True)
 
     def _run(self, recorders: list[Recorder], work: Work, *, fits: bool, ends: bool) -> None:
+        survey = Survey()
         for number, recorder in enumerate(recorders, start=1):
             note(f"Task {number} of {len(recorders)}: {recorder.name}", self._progress and fits)
-            run = functools.partial(attempt, recorder, work, fits=fits, ends=ends)
+            run = functools.partial(attempt, recorder, work, survey, fits=fits, ends=ends)
             try:
-                error = call_in_process(run) if self._spawn and fits else run()
+                with survey.running():
+                    error = call_in_process(run) if self._spawn and fits else run()
             except ProcessDiedError as death:
                 error = str(death)
             if error is not None:

@@ -5,6 +5,7 @@ recorder while a worker on another machine sets its status.
 """
 
 import datetime
+import itertools
 import json
 import shutil
 from collections.abc import Callable, Mapping
@@ -21,12 +22,12 @@ from jaxtrain._base import (
     write_whole,
     writing,
 )
+from jaxtrain._migrations import RECORDER_FORMAT, migrate_recorder
 from jaxtrain._version import __version__
 from jaxtrain.experiments import _artifacts
 from jaxtrain.experiments._specs import build
 from jaxtrain.experiments._tasks import Task, name_of
 
-FORMAT = 1
 STATUSES = ("scheduled", "running", "finished", "failed")
 
 
@@ -63,21 +64,23 @@ class Recorder:
         info = self._read("recorder")
         if not info:
             raise MissingFileError(f"{path} is not a recorder. Give ROOT/EXPERIMENT/ID.")
-        if info["format"] > FORMAT:
+        if info["format"] > RECORDER_FORMAT:
             raise InputError(
                 f"{path} has recorder format {info['format']}, but this jaxtrain ({__version__}) "
-                f"reads up to format {FORMAT}. Upgrade jaxtrain."
+                f"reads up to format {RECORDER_FORMAT}. Upgrade jaxtrain."
             )
         self.id: str = self.path.name
         self.name: str = info["name"]
         self.created: str = info["created"]
+        # Whether a result counts although nothing says what it was made from.
+        self._is_trusted: bool = migrate_recorder(info).get("is_trusted", False)
         # A pool's worker sets this to raise once the task is no longer its own.
         self._check_owner: Callable[[], None] | None = None
 
     @property
     def task(self) -> Task:
         """The task, as JSON data."""
-        return self._read("recorder")["task"]
+        return migrate_recorder(self._read("recorder"))["task"]
 
     @property
     def status(self) -> str:
@@ -103,6 +106,11 @@ class Recorder:
     def metrics(self) -> dict[str, Any]:
         """What the model and the task's records measured, and any metrics that were logged."""
         return self._read("metrics")
+
+    @property
+    def made_from(self) -> dict[str, str]:
+        """Digests of the data, code and weights with which the task was last fitted, by name."""
+        return self._read("made_from")
 
     @property
     def artifacts(self) -> list[str]:
@@ -173,7 +181,28 @@ class Recorder:
         return f"Recorder({self.name}, {self.status}, in {self.path})"
 
     def _set_status(self, status: str, error: str | None = None) -> None:
-        self._write("status", {"status": status, "error": error})
+        content: dict[str, Any] = {"status": status, "error": error}
+        if status == "finished":
+            content |= {"metrics": list(self.metrics), "artifacts": self.artifacts}
+        self._write("status", content)
+
+    def _has_all_results(self) -> bool:
+        """Say whether the metrics and artifacts that it finished with are still there."""
+        had = self._read("status")
+        has_metrics = set(had.get("metrics", ())) <= set(self.metrics)
+        return has_metrics and set(had.get("artifacts", ())) <= set(self.artifacts)
+
+    def _set_aside(self, names: list[str]) -> None:
+        """Move these files and folders of an earlier attempt into `earlier/N`."""
+        if self._check_owner:
+            self._check_owner()
+        numbered = (self.path / "earlier" / str(number) for number in itertools.count(1))
+        folder = next(x for x in numbered if not x.exists())
+        with writing(folder):
+            folder.mkdir(parents=True)
+            for name in names:
+                if (self.path / name).exists():
+                    (self.path / name).rename(folder / name)
 
     def _save_model(self, model: Any) -> None:
         folder = self.path / "model"
@@ -211,7 +240,7 @@ def create_recorder(path: Path, task: Task) -> Recorder:
     """Make the folder in one step, unless it is there already."""
     if not (path / "recorder.json").exists():
         created = datetime.datetime.now(datetime.UTC).isoformat(timespec="microseconds")
-        info = {"format": FORMAT, "name": name_of(task), "created": created, "task": task}
+        info = {"format": RECORDER_FORMAT, "name": name_of(task), "created": created, "task": task}
         files = {"recorder.json": info, "params.json": dotted(task)}
         fresh = beside(path)
         with writing(path):

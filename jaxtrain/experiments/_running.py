@@ -1,20 +1,31 @@
 """Running one task."""
 
+import contextlib
 import dataclasses
 import functools
 import signal
 import socket
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxtrain._base import git_commit, versions, writing
+from jaxtrain.experiments._made_from import (
+    ADDED_CALL,
+    CHANGED,
+    OUTPUT,
+    USUAL,
+    Survey,
+    changes,
+    paths_in,
+)
 from jaxtrain.experiments._recorder import Recorder
-from jaxtrain.experiments._specs import build, wanted
+from jaxtrain.experiments._specs import BUILT_IN, build, imported, specs_of, wanted
 from jaxtrain.experiments._tasks import Task
+from jaxtrain.experiments._writes import noticing_writes
 
 TRAIN_STATUS, BEGUN, ENDED = "train_status", "begun", "ended"
 
@@ -69,40 +80,116 @@ def run_task(task: Task, recorder: Recorder, **keywords: Any) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Work:
-    """What a trainer does with a task in one phase. Without a function, it does the usual."""
+    """What a trainer does with a task in one phase. Without a function, it does the usual.
 
-    function: Callable[..., Any] | None = None
+    Attributes:
+        function: It may be an import path, so that a failure to import it counts as the task's.
+        replaces_usual: Whether it is a worker's own, for a task that was added without any.
+    """
+
+    function: Callable[..., Any] | str | None = None
     keywords: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    replaces_usual: bool = False
+
+    @property
+    def is_usual(self) -> bool:
+        return self.function is None and not self.keywords
+
+    def load(self) -> Callable[..., Any] | None:
+        return imported(self.function) if isinstance(self.function, str) else self.function
 
 
 def attempt(
-    recorder: Recorder, work: Work, *, fits: bool, ends: bool, hide: Callable[[str], str] = str
+    recorder: Recorder,
+    work: Work,
+    survey: Survey,
+    *,
+    fits: bool,
+    ends: bool,
+    hide: Callable[[str], str] = str,
 ) -> str | None:
     """Do one phase of a task, and set its status. Returns the traceback if it failed.
 
     Args:
+        survey: Takes the digests of what the task is made from.
         fits: Whether this is the phase that fits the model, and not one that only records it.
         ends: Whether it is `end_train`'s phase.
         hide: Takes secrets out of a traceback.
     """
-    function = work.function or (run_task if fits else None)
+    only_follows_up = ends and recorder.status == "finished"
     try:
         recorder._set_status("running")
         made_with = {"versions": versions(), "git_commit": git_commit(Path.cwd())}
         recorder.set_tags({TRAIN_STATUS: BEGUN, "hostname": socket.gethostname()} | made_with)
         if simple := {f"keywords.{k}": x for k, x in work.keywords.items() if np.isscalar(x)}:
             recorder.log_params(simple)
-        if function is not None:
-            function(recorder.task, recorder, **work.keywords)
+        function = work.load() or (run_task if fits else None)
+        with contextlib.ExitStack() as stack:
+            if fits and not only_follows_up:
+                stack.enter_context(_noting_sources(recorder, work, survey, is_delayed=ends))
+            if function is not None:
+                function(recorder.task, recorder, **work.keywords)
+        if ends:
+            recorder.set_tags({TRAIN_STATUS: ENDED})
+        recorder._set_status("finished" if fits else "scheduled")
     except BaseException as error:
         if _asks_to_stop(error):
-            recorder._set_status("scheduled")
+            recorder._set_status("finished" if only_follows_up else "scheduled")
             raise
         return hide("".join(traceback.format_exception(error)))
-    if ends:
-        recorder.set_tags({TRAIN_STATUS: ENDED})
-    recorder._set_status("finished" if fits else "scheduled")
     return None
+
+
+@contextlib.contextmanager
+def _noting_sources(
+    recorder: Recorder, work: Work, survey: Survey, *, is_delayed: bool
+) -> Iterator[None]:
+    """Record what the block's result is made from. If that has changed, it starts afresh."""
+    task, earlier = recorder.task, recorder.made_from
+    (before,) = survey.of([task], work.load(), work.keywords)
+    # Records only read the model, so an edit of one is no reason to fit it again.
+    if earlier and any(not name.startswith("record ") for name in changes(earlier, before)):
+        results = ["model", "made_from.json"]
+        if not is_delayed:  # Or they may be those of the first phase.
+            results += ["metrics.json", "artifacts"]
+        workdir = recorder.workdir
+        recorder._set_aside([workdir.name, *results])
+        workdir.mkdir()
+    noted = before | {name: OUTPUT for name in earlier if earlier[name] == OUTPUT}
+    if work.replaces_usual:
+        noted[ADDED_CALL] = USUAL
+    recorder._write("made_from", noted)
+
+    written = set()
+
+    def notice(name: str) -> None:
+        written.add(name)
+        # A dataset that writes to its data, as to download it, still reads that.
+        if not name.startswith("dataset "):
+            noted[name] = OUTPUT
+            recorder._write("made_from", noted)
+
+    with noticing_writes(_named_paths(task, work, recorder), notice):
+        yield
+    (after,) = survey.of([task], work.load(), work.keywords)
+    for name in changes(noted, after):
+        noted[name] = after[name] if name in written else CHANGED
+    recorder._write("made_from", noted)
+
+
+def _named_paths(task: Task, work: Work, recorder: Recorder) -> dict[str, Path]:
+    """Return the paths that the user's own classes and keywords name, which may be outputs."""
+    given = [
+        (role, spec.get("kwargs"))
+        for role, spec in specs_of(task)
+        if spec["class"] not in BUILT_IN[role]
+    ]
+    return {
+        f"{role} {text}": path
+        for role, arguments in [*given, ("keyword", work.keywords)]
+        for text, path in paths_in(arguments).items()
+        if not recorder.path.is_relative_to(path.absolute())
+    }
 
 
 def _asks_to_stop(error: BaseException) -> bool:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxtrain._base import InputError, InputTypeError, check_number
+from jaxtrain.experiments._periods import check_periods, horizons_per_year
 
 
 class Analysis(NamedTuple):
@@ -15,7 +16,11 @@ class Analysis(NamedTuple):
 
 
 def signal_analysis(
-    predictions: Any, *, quantile: float = 0.2, periods_per_year: float = 252
+    predictions: Any,
+    *,
+    quantile: float = 0.2,
+    periods_per_year: float | None = None,
+    horizon: int = 1,
 ) -> Analysis:
     """Correlate scores with labels on each date.
 
@@ -24,7 +29,9 @@ def signal_analysis(
             levels. Rows without a score or a label are left out.
         quantile: The long-short return is the mean label of this share of the instruments at the
             top, less that of the same share at the bottom.
-        periods_per_year: Dates in a year, for the annual figures.
+        periods_per_year: Dates in a year, for the annual figures. By default it follows from the
+            dates: 252 for trading days or numbered dates, 52 for weeks, and so on.
+        horizon: How many dates' return a label is.
 
     Returns:
         `ic`, `rank_ic` and `long_short` by date. The metrics are their means, and `icir`,
@@ -51,8 +58,9 @@ def signal_analysis(
     import pandas as pd
 
     check_number("quantile", quantile, 1e-9, 0.5)
-    check_number("periods_per_year", periods_per_year, 0, strict=True)
+    check_periods(periods_per_year, horizon)
     scores, labels = by_date(predictions, "score", "label")
+    labels_per_year = horizons_per_year(scores.index, periods_per_year, horizon)
     both = scores.notna() & labels.notna()
     if not both.any(axis=None):
         raise InputError("No row of the predictions has both a score and a label.")
@@ -69,8 +77,8 @@ def signal_analysis(
     metrics = table.mean().to_dict() | {
         "icir": mean_over_deviation(table["ic"]),
         "rank_icir": mean_over_deviation(table["rank_ic"]),
-        "long_short_annual": float(table["long_short"].mean() * periods_per_year),
-        "long_short_sharpe": mean_over_deviation(table["long_short"]) * periods_per_year**0.5,
+        "long_short_annual": float(table["long_short"].mean() * labels_per_year),
+        "long_short_sharpe": mean_over_deviation(table["long_short"]) * labels_per_year**0.5,
     }
     return Analysis(metrics, table)
 

@@ -1,7 +1,9 @@
 """A spec names a class and its arguments: `{"class": "package.module:Name", "kwargs": {...}}`."""
 
+import contextlib
 import copy
 import inspect
+import itertools
 import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,22 +15,7 @@ Spec = dict[str, Any]
 PLACEHOLDERS = {"<MODEL>": "model", "<DATASET>": "dataset", "<PRED>": "pred"}
 _OFFERED = ("recorder", *PLACEHOLDERS.values())
 _METHODS = {"model": ("fit", "predict"), "record": ("generate",)}
-# Tasks record a class by its module, and that text is part of their ids. So these keep the module
-# that they were released in.
-_RELEASED_IN = {
-    "EarlyStopping": "_stopper",
-    "Ensemble": "_ensemble",
-    "JaxtrainError": "_errors",
-    "Loss": "_loss",
-    "Model": "_model",
-    "RecurrentState": "_variables",
-    "RowMask": "_variables",
-    "Run": "_run",
-    "connect_hosts": "_hosts",
-    "fit": "_fit",
-    "fit_ensemble": "_ensemble",
-    "load_run": "_run",
-}
+_BUILT_IN_PACKAGE = "jaxtrain.experiments._builtin"
 BUILT_IN = {
     "model": {
         "forecaster": "_forecasting:ForecastModel",
@@ -87,7 +74,7 @@ def find(name: Any, role: str) -> Any:
     """Import the class that a spec names."""
     short = BUILT_IN[role]
     if isinstance(name, str) and name in short:
-        return imported(f"jaxtrain.experiments._builtin.{short[name]}")
+        return imported(f"{_BUILT_IN_PACKAGE}.{short[name]}")
     if not isinstance(name, str) or ":" not in name:
         raise InputError(
             f"there is no built-in {role} {name!r}.{suggest(name, short)} "
@@ -98,8 +85,6 @@ def find(name: Any, role: str) -> Any:
 
 def imported(path: str) -> Any:
     module, _, name = path.partition(":")
-    if module.startswith("jaxtrain._core."):
-        module = "jaxtrain"
     loaded = None
     try:
         loaded = pkgutil.resolve_name(f"{module}:")
@@ -115,15 +100,28 @@ def imported(path: str) -> Any:
 
 
 def path_of(named: Any) -> str | None:
-    """Return the path by which a class or function can be imported, if there is one."""
-    try:
-        module, name = named.__module__, named.__qualname__
-        if module.startswith("jaxtrain._") and name in _RELEASED_IN:
-            module = f"jaxtrain._core.{_RELEASED_IN[name]}"
-        path = f"{module}:{name}"
-        return path if imported(path) is named else None
-    except (AttributeError, InputError):
-        return None
+    """Return the path by which a class or function can be imported, if there is one.
+
+    One of jaxtrain's goes by its short name or its public path, which no release changes.
+    """
+    module, name = getattr(named, "__module__", None), getattr(named, "__qualname__", None)
+    paths = [f"{module}:{name}"]
+    if str(module).startswith("jaxtrain."):
+        for short, place in itertools.chain(*map(dict.items, BUILT_IN.values())):
+            if paths[0] == f"{_BUILT_IN_PACKAGE}.{place}":
+                return short
+        paths.insert(0, f"{str(module).partition('._')[0]}:{name}")
+    for path in paths:
+        with contextlib.suppress(InputError):
+            if imported(path) is named:
+                return path
+    return None
+
+
+def specs_of(task: Mapping[str, Any]) -> list[tuple[str, Spec]]:
+    """Return the role and the spec of each class that a checked task names."""
+    specs = [(role, task[role]) for role in ("model", "dataset", "reweighter") if role in task]
+    return specs + [("record", spec) for spec in task.get("record", ())]
 
 
 def build(spec: Spec, role: str, offers: Mapping[str, Callable[[], Any]] | None = None) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxtrain._base import InputTypeError, PathLike, some
 from jaxtrain.experiments._experiment import Experiment
+from jaxtrain.experiments._made_from import Survey
 from jaxtrain.experiments._recorder import Recorder
 from jaxtrain.experiments._running import ENDED, TRAIN_STATUS, Work, attempt
 from jaxtrain.experiments._task_files import as_tasks
@@ -76,7 +77,7 @@ class Trainer(abc.ABC):
             for recorder in due:
                 if work.function is None:
                     recorder.set_tags({TRAIN_STATUS: ENDED})
-                elif error := attempt(recorder, work, fits=True, ends=True):
+                elif error := attempt(recorder, work, Survey(), fits=True, ends=True):
                     recorder._set_status("finished", error)  # Its model is as good as before.
         self._report_failures(due)
         return recorders

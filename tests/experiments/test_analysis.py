@@ -36,6 +36,15 @@ def test_the_long_short_return_by_hand():
     assert metrics["long_short_annual"] == pytest.approx(0.24)
 
 
+@pytest.mark.parametrize(("freq", "count"), [("B", 252), ("D", 365), ("W", 52), ("ME", 12)])
+def test_the_dates_say_how_many_make_a_year(freq, count):
+    dates = pd.date_range("2024-01-01", periods=10, freq=freq)
+    frame = long(score=[[2, 1]] * 10, label=[[0.01, 0]] * 10).rename(
+        dict(enumerate(dates)), level=0
+    )
+    assert signal_analysis(frame).metrics["long_short_annual"] == pytest.approx(0.01 * count)
+
+
 def test_the_backtest_by_hand():
     score = [[4, 3, 2, 1], [1, 2, 4, 3], [1, 4, 3, 2]]
     earned = np.array([[0.1, 0, 0, 0.1], [0.5, -0.1, 0.2, 0], [0, 0.1, 0, 0.3]])

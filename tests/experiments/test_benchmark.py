@@ -1,7 +1,10 @@
 import importlib
 import json
+import os
 import shutil
 import sys
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -13,9 +16,9 @@ from series import weekly_sales, with_promotions
 import jaxtrain as jt
 from jaxtrain.experiments import run_benchmark
 from jaxtrain.experiments._benchmark._entrants import enter
-from jaxtrain.experiments._benchmark._fingerprint import fingerprint
 from jaxtrain.experiments._benchmark._report import Report
 from jaxtrain.experiments._benchmark._tasks import ForecastTask, find_tasks
+from jaxtrain.experiments._builtin._benchmark import _earlier_seconds
 from jaxtrain.forecast import Forecaster
 
 pytestmark = pytest.mark.one_python
@@ -145,90 +148,71 @@ def test_only_what_is_new_or_edited_is_run_again(suite, define, tmp_path):
     assert runs("seasonal-naive")["run"].iloc[0] not in third["run"].tolist()
 
 
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ("GAIN * x", "GAIN + x"),
-        ("0.01", "0.02"),
-        ("fails_on=0", "fails_on=1"),
-        ("window.target", "window.observed"),
-    ],
-)
-def test_an_edit_anywhere_that_a_network_reaches_is_noticed(old, new, define):
-    assert fingerprint(define()) == fingerprint(define())
-    assert fingerprint(define()) != fingerprint(define(NETWORK.replace(old, new)))
+PRETRAINED = """
+import os, jax.numpy as jnp, jaxtrain as jt, numpy as np
+from flax import nnx
 
+class Net(jt.zoo.PretrainedNet):
+    def __init__(self, spec, *, rngs, shift=0.0):
+        self.steps = nnx.Param(jnp.array([-1.0, 0.0, 1.0]) + shift)
 
-PARTS = """
-import dataclasses, functools, logging, types
-import jax, numpy as np
-from flax import linen
+    @classmethod
+    def pin(cls, **options):
+        with open(os.path.join(os.path.dirname(__file__), "latest.txt")) as file:
+            return jt.zoo.Pinned({"shift": float(file.read())}, (0.1, 0.5, 0.9), 32, 64)
 
-def doubled(function):
-    @functools.wraps(function)
-    def wrapper(x):
-        return 2 * function(x)
-    return wrapper
-
-def with_an_empty_cell(has_bias=False):
-    if has_bias:
-        bias = 1
-    return lambda x: x + bias if has_bias else x - 11
-
-@dataclasses.dataclass(slots=True)
-class Sizes:
-    width: int
-
-class Block(linen.Module):
-    @linen.compact
-    def __call__(self, x):
-        return linen.Dense(12)(x)
-
-@jax.custom_vjp
-def clipped(x):
-    return x
-
-clipped.defvjp(lambda x: (x, None), lambda _, gradient: (gradient.clip(-13, 13),))
-PARTS = [
-    doubled(scaled), with_an_empty_cell(), Sizes(14), Block, clipped, logging.getLogger("net"),
-    jax.jit(lambda x: x / 15), jax.random.key(16), np.array(["a" * 17, 0.5], object),
-    np.zeros((18, 1)), nnx.initializers.normal(0.19), types.SimpleNamespace(depth=20),
-    linen.Dense(21), slice(22), (nnx.relu, nnx.gelu, nnx.relu),
-]
-
-class Net(Net):
-    func = staticmethod(nnx.relu)
-
-    def parts(self):
-        return PARTS[23:]
+    def __call__(self, window, *, together=False):
+        horizon = window.known.shape[1] - window.target.shape[1]
+        return jnp.tile(window.target[:, -1:], horizon)[..., None] + self.steps[...]
 """
 
 
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ("2 * function", "3 * function"),
-        ("x - 11", "x + 11"),
-        ("Dense(12)", "Dense(1)"),
-        ("-13", "-1"),
-        ("Sizes(14)", "Sizes(1)"),
-        ("x / 15", "x * 15"),
-        ("key(16)", "key(1)"),
-        ("* 17", "* 1"),
-        ("(18, 1)", "(1, 18)"),
-        ("0.19", "0.1"),
-        ("depth=20", "depth=2"),
-        ("Dense(21)", "Dense(2)"),
-        ("slice(22)", "slice(2)"),
-        ("nnx.gelu, nnx.relu", "nnx.gelu, nnx.gelu"),
-        ("23:", "2:"),
-    ],
-)
-def test_an_edit_is_noticed_in_decorators_closures_and_objects_of_libraries(old, new, define):
-    source = NETWORK + PARTS
-    first, again = define(source), define(source)
-    assert fingerprint(first) == fingerprint(again)
-    assert fingerprint(again) != fingerprint(define(source.replace(old, new)))
+def test_new_weights_are_scored_anew_and_so_is_a_task_that_lost_its_scores(suite, define, tmp_path):
+    run = partial(benchmark, suite / "short", define(PRETRAINED), workdir=tmp_path / "out")
+    (tmp_path / "latest.txt").write_text("0")
+    old = run()
+    (tmp_path / "latest.txt").write_text("9")
+    new = run()
+    assert new["mase"][0] > old["mase"][0]
+    (Path(new["run"][0]).parent / "metrics.json").unlink()
+    assert run()["mase"].equals(new["mase"])
+
+
+@pytest.mark.parametrize("name", ["table.tex", "gift-eval/seasonal-naive/all_results.csv"])
+def test_a_users_file_is_refused_before_any_work_and_so_is_an_edited_table(
+    name, gift_eval, tmp_path
+):
+    out = tmp_path / "paper"
+    run = partial(benchmark, gift_eval / "m4_yearly", "seasonal-naive", workdir=out)
+    file = out / name
+    file.parent.mkdir(parents=True)
+    for has_run in (False, True):
+        file.write_text("mine")
+        with pytest.raises(FileExistsError, match=f"would replace .*{name}"):
+            run()
+        assert file.read_text() == "mine" and (out / "recorders").exists() == has_run
+        file.unlink()
+        run()
+    shutil.rmtree(out / ".written")  # As in the folder of an earlier release.
+    run()
+    with pytest.raises(ValueError, match="would replace the input"):
+        run(published=out / "gift-eval/seasonal-naive/all_results.csv")
+
+
+def test_seconds_count_the_work_that_was_kept_of_earlier_attempts(tmp_path):
+    workdir = tmp_path / "work"
+    workdir.mkdir()
+    assert _earlier_seconds(workdir) == 0
+    (workdir / "checkpoint").touch()
+    for started, saved, expected in [(1000, 1030, 30), (5000, 5020, 50), (9000, 5020, 50)]:
+        os.utime(tmp_path / "seconds.txt", (started, started))
+        os.utime(workdir / "checkpoint", (saved, saved))
+        assert _earlier_seconds(workdir) == expected
+
+
+def test_a_zoo_class_is_stored_by_its_name():
+    _, (entrant,) = enter(jt.zoo.find_network("dlinear"), {"forecasting"})
+    assert entrant.network == {"model": "dlinear"}
 
 
 def test_a_failed_task_is_shown_and_leaves_its_model_without_a_mean(
@@ -269,6 +253,11 @@ def test_tables_of_validation_scores_say_so(suite, tmp_path):
     assert str(report).startswith("Each task (validation): ")
     assert pd.read_csv(tmp_path / "table.csv")["tasks"][0] == "2 forecasting tasks (validation)"
 
+    tested = benchmark(suite, "seasonal-naive", workdir=tmp_path)
+    benchmark(suite, "seasonal-naive", workdir=tmp_path, validation=True)
+    for folder, results in ((tmp_path, tested), (tmp_path / "validation", report.results)):
+        assert pd.read_csv(folder / "results.csv")["run"].tolist() == results["run"].tolist()
+
 
 def report_of(ratios, published=()):
     """`ratios` gives each model's scores, by seed and then task. Seasonal naive has 2 on each."""
@@ -305,12 +294,12 @@ def test_a_task_that_has_no_ratio_is_named_below_the_means():
     )
 
 
-def test_names_stay_text_in_each_table(tmp_path):
-    report_of({"=a_b & $c|d%": [(0.5, 0.5)]}).write(tmp_path)
-    assert r"=a\_b \& \$c\textbar{}d\%" in (tmp_path / "table.tex").read_text()
-    assert r"=a_b \& \$c\|d%" in (tmp_path / "table.md").read_text()
-    assert ",'=a_b & $c|d%," in (tmp_path / "table.csv").read_text()
-    assert (tmp_path / "table.png").read_bytes().startswith(b"\x89PNG")
+def test_names_stay_text_in_each_table():
+    tables = report_of({"=a_b & $c|d%": [(0.5, 0.5)]}).tables()
+    assert rb"=a\_b \& \$c\textbar{}d\%" in tables["table.tex"]
+    assert rb"=a_b \& \$c\|d%" in tables["table.md"]
+    assert b",'=a_b & $c|d%," in tables["table.csv"]
+    assert tables["table.png"].startswith(b"\x89PNG")
 
 
 def write_set(folder, freq, items, files=1):
@@ -350,6 +339,15 @@ def test_gift_evals_download_has_the_boards_tasks(gift_eval):
         "loop_seattle/5T/long": (720, 1, 288),
         "m4_yearly/A/short": (6, 1, 1),
     }
+
+
+def test_gift_eval_scores_a_window_without_history_as_a_forecast_of_zero(define, tmp_path):
+    values = np.full((2, 130), 4.0)
+    values[1, :-18] = np.nan  # It starts halfway through the first of two windows of 12.
+    write_set(tmp_path / "hospital", "M", list(values))
+    (tmp_path / "latest.txt").write_text("0")
+    found = benchmark(tmp_path / "hospital", ["seasonal-naive", define(PRETRAINED)])
+    assert found["mae"].tolist() == pytest.approx([6 * 4 / (24 + 18)] * 2, abs=1e-4)
 
 
 def test_a_copy_beside_a_sets_frequencies_hides_none_of_them(tmp_path):
@@ -433,11 +431,13 @@ def test_a_wrong_model_is_refused_before_anything_runs(model, message):
         enter(model, {"forecasting"})
 
 
-def test_a_misspelt_key_of_a_task_is_pointed_out(suite, caplog):
+def test_a_misspelt_key_and_half_a_task_are_refused(suite):
     (suite / "week/task.json").write_text('{"horizon": 7, "window": 4, "source": "the till"}')
-    find_tasks([suite])
-    (warning,) = caplog.messages
-    assert warning.endswith("are ignored: window. Did you mean 'windows'?")
+    with pytest.raises(ValueError, match=r"no key 'window'\. Did you mean 'windows'"):
+        find_tasks([suite])
+    (suite / "week/task.json").unlink()
+    with pytest.raises(FileNotFoundError, match=r"week is a task without its task\.json"):
+        find_tasks([suite])
 
 
 def test_a_wrong_task_is_named_and_a_stray_folder_is_not_dropped_in_silence(suite, caplog):

@@ -1,16 +1,19 @@
 """The built-in models, datasets and records."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import toys
 from lines import QUICK, glyph_lines, write_lines
 from series import LINEAR, weekly_sales
 
 import jaxtrain as jt
 from jaxtrain.experiments import LocalTrainer, join_predictions, read_tasks, rolling
 from jaxtrain.experiments._builtin._cross_section import CrossSection
+from jaxtrain.experiments._builtin._records import Portfolio, Signal
 from jaxtrain.experiments._builtin._reweighters import ByValue
 
 pytestmark = pytest.mark.one_python
@@ -81,6 +84,44 @@ def test_a_move_during_a_halt_is_earned_by_the_row_before_it():
     assert set(rows.groupby("instrument")["next_return"].sum()) == {-0.5}
 
 
+def scored_by(scores, dataset, record, tmp_path):
+    """Return a record's metrics for a function of the test rows."""
+    (recorder,) = LocalTrainer(root=tmp_path, delay=True).train(toys.task())
+    rows = dataset.segment("test")
+    pred = rows[["date", "instrument"]].assign(score=scores(rows))
+    return record.generate(recorder, pred, dataset)
+
+
+@pytest.mark.parametrize("has_rows", [True, False])
+@pytest.mark.parametrize(("first", "last", "earned"), [(89, 98, 0), (85, 88, 0.5)])
+def test_nothing_is_bought_or_sold_during_a_halt(has_rows, first, last, earned, tmp_path):
+    """A has no price on days 90 to 99, and B doubles on day 95."""
+    prices = pd.DataFrame(100.0, DAYS.rename("date"), list("ABC"))
+    prices.iloc[90:100, 0], prices.iloc[100:, 0], prices.iloc[95:, 1] = np.nan, 150, 200
+    frame = prices.reset_index().melt("date", var_name="instrument", value_name="price")
+    dataset = CrossSection(frame if has_rows else frame.dropna(), SEGMENTS, price="price")
+
+    def scores(rows):
+        is_a_wanted = rows["date"].between(DAYS[first], DAYS[last])
+        is_b_wanted = (rows["date"] > DAYS[last]) & (earned > 0)
+        wanted = np.select([is_a_wanted, is_b_wanted], ["A", "B"], "C")
+        return (rows["instrument"] == wanted) + 0.5 * (rows["instrument"] == "C")
+
+    record = Portfolio(top=1, drop=1, buy_cost=0, sell_cost=0, periods_per_year=38)
+    assert scored_by(scores, dataset, record, tmp_path)["annual_return"] == pytest.approx(earned)
+    labels = dataset.segment("test").set_index(["instrument", "date"])["label"]
+    assert labels["A"].max() == 0
+
+
+@pytest.mark.parametrize("given", [{}, {"periods_per_year": 252}, {"periods_per_year": 50.4}])
+def test_a_label_of_five_days_counts_once_in_five_days(given, tmp_path):
+    frame = market().assign(label=lambda x: 0.05 * (x["Ticker"] < "C"))
+    dataset = CrossSection(frame, SEGMENTS, label="label", horizon=5)
+    run = partial(scored_by, lambda rows: rows["label"], dataset, tmp_path=tmp_path)
+    assert run(Signal(**given))["long_short_annual"] == pytest.approx(2.52)
+    assert run(Portfolio(top=2, buy_cost=0, **given))["annual_return"] == pytest.approx(2.52)
+
+
 def test_a_label_that_looks_ahead_stays_out_of_the_next_segment():
     assert CrossSection(market(), SEGMENTS, horizon=5).segment("train")["date"].max() == DAYS[54]
 
@@ -106,6 +147,8 @@ def test_bare_scores_get_their_labels_and_a_last_window_may_have_none(tmp_path):
 def test_weights_by_value_match_numbers_as_numbers():
     weights = ByValue("size", {"1": 5}).reweight(pd.DataFrame({"size": [1.0, 2.0]}))
     assert weights.tolist() == [5, 1]
+    with pytest.raises(ValueError, match=r"would change nothing.* have 1\.0, 2\.0"):
+        ByValue("size", {"3": 5}).reweight(pd.DataFrame({"size": [1.0, 2.0]}))
 
 
 def test_a_forecasting_window_trains_on_its_own_segments_alone(tmp_path):

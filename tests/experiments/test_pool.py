@@ -223,14 +223,6 @@ def test_a_worker_that_is_quicker_than_end_train_still_gets_its_keywords(make, m
     assert (means([recorder]), recorder.params["keywords.scale"]) == ([20], 10)
 
 
-def test_other_keywords_for_a_finished_task_are_not_ignored_in_silence(make, caplog):
-    make().train(task(), scale=2)
-    make().train(task(), scale=2)
-    assert not caplog.text
-    make().train(task(), scale=3)
-    assert "1 tasks were fitted earlier" in caplog.text
-
-
 def test_a_workers_keywords_go_to_the_tasks_own_function(make):
     (recorder,) = make(train_func=toys.mark).add(task())
     make().worker(word="mine")

@@ -9,7 +9,6 @@ from released import stored, unfinished
 
 import jaxtrain as jt
 from jaxtrain._base._configuration import plain
-from jaxtrain.experiments import _specs
 
 HERE = Path(__file__).parent
 CASES = [
@@ -71,15 +70,3 @@ def test_a_default_forecaster_of_format_1_trains_on_as_it_was(tmp_path):
     )
     assert forecaster.run.history[:1] == before and len(forecaster.run.history) == 2
     assert json.loads((folder / "forecast/blend/run.json").read_text())["format"] == 5
-
-
-@pytest.mark.parametrize(
-    ("named", "path"),
-    [
-        (jt.EarlyStopping, "jaxtrain._core._stopper:EarlyStopping"),
-        (jt.fit, "jaxtrain._core._fit:fit"),
-    ],
-)
-def test_a_task_records_and_finds_a_moved_name_by_its_released_path(named, path):
-    assert _specs.path_of(named) == path
-    assert _specs.imported(path) is named

@@ -15,12 +15,15 @@ def seasonal_naive(
 ) -> np.ndarray:
     """Return the board's baseline, shape (windows, horizon, `SCORED_LEVELS`).
 
-    A gap takes the value before it. The band is normal, except on Chronos's board, which has none.
+    A gap takes the value before it, and a window without any history gets 0. The band is normal,
+    except on Chronos's board, which has none.
     """
     steps, scores = np.arange(horizon), normal_scores(SCORED_LEVELS)
-    quantiles = np.empty((len(origins.series), horizon, len(scores)))
+    quantiles = np.zeros((len(origins.series), horizon, len(scores)))
     for row, (series, position) in enumerate(zip(*origins, strict=True)):
         history = panel.series(series)[:position]
+        if np.isnan(history).all():
+            continue
         if np.isnan(history).any():
             history = pd.Series(history).ffill().bfill().to_numpy()
         if board == FEV_BENCH:

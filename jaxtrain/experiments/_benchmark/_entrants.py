@@ -7,24 +7,22 @@ from typing import Any
 
 from jaxtrain._base import InputError, InputTypeError
 from jaxtrain._text import parse_setting
-from jaxtrain.experiments._benchmark._fingerprint import PYTHON, fingerprint
+from jaxtrain.experiments._specs import path_of
 from jaxtrain.experiments._tasks import as_data, located
 from jaxtrain.forecast import DataOptions, ForecastOptions, check_options
 from jaxtrain.ocr import OcrOptions, ReadOptions
 from jaxtrain.zoo import (
-    VGSL,
     ForecastNet,
     RecognizerNet,
     check_network_options,
     find_network,
     identify_network,
+    names,
     networks_in,
 )
 
 DEFAULT, BASELINE = "default", "seasonal-naive"
 _SET_BY_THE_BENCHMARK = {"horizon", "seed", "resume", "overwrite"}
-# What each network was when this process last entered it, or first ran it.
-_FINGERPRINTS: dict[type, str] = {}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,34 +34,23 @@ class Entrant:
             combination, it has a list of them as `members`.
         options: Those of training.
         reading: Those with which a recogniser is tested, such as `ngram`.
-        code: The network's fingerprint, so that an edit makes a new task.
     """
 
     kind: str
     network: dict[str, Any]
     options: dict[str, Any]
     reading: dict[str, Any]
-    code: str
 
     @property
     def is_baseline(self) -> bool:
         return self.network == {"model": BASELINE} and not self.options
 
     def training_options(self) -> dict[str, Any]:
-        """Raises if this process has another version of the network than the one entered."""
+        """Return the options with `model`, in which a user's network is its class."""
         if not self.network:
             return dict(self.options)
-        members, models = self.network.get("members", [self.network]), []
-        for arguments, code in zip(members, self.code.split("+"), strict=True):
-            network = find_network(**arguments)
-            if network not in _FINGERPRINTS:
-                _FINGERPRINTS[network] = fingerprint(network)
-            if code.startswith(PYTHON) and code != _FINGERPRINTS[network]:
-                raise InputError(
-                    f"{arguments['model']} has been edited since this task was added. "
-                    "Run the benchmark again."
-                )
-            models.append(network if "path" in arguments else arguments["model"])
+        members = self.network.get("members", [self.network])
+        models = [find_network(**x) if "path" in x else x["model"] for x in members]
         return {"model": models if len(models) > 1 else models[0], **self.options}
 
 
@@ -118,7 +105,9 @@ def _forecaster(model: Any, options: dict[str, Any]) -> Entrant:
     if misplaced := set(options) & set(vars(DataOptions())):
         raise InputError(f"{min(misplaced)} says how to read the data, which is up to the task.")
     options = _with_model_options(options, ForecastOptions)
-    check_options({"horizon": 1, "model": model, **options}, None)
+    # The task's horizon is not known yet. A run to start from has its own.
+    horizon = {} if options.get("load") else {"horizon": 1}
+    check_options({"model": model, **horizon, **options}, None)
     return _entrant("forecasting", model, options, {})
 
 
@@ -136,26 +125,27 @@ def _recogniser(model: Any, options: dict[str, Any]) -> Entrant:
 
 
 def _entrant(kind: str, model: Any, options: dict[str, Any], reading: dict[str, Any]) -> Entrant:
-    if model is None:
-        return Entrant(
-            kind=kind, network={}, options=options, reading=reading, code=fingerprint(VGSL)
-        )
-    members, codes = zip(*map(_identified, networks_in(model)), strict=True)
-    network = {"members": list(members)} if len(members) > 1 else members[0]
-    code = "+".join(codes)
-    return Entrant(kind=kind, network=network, options=options, reading=reading, code=code)
+    network: dict[str, Any] = {}
+    if model is not None:
+        members = [_identified(member) for member in networks_in(model)]
+        network = {"members": members} if len(members) > 1 else members[0]
+    return Entrant(kind=kind, network=network, options=options, reading=reading)
 
 
-def _identified(model: Any) -> tuple[dict[str, Any], str]:
-    """Return the arguments of `find_network`, and the network's fingerprint."""
+def _identified(model: Any) -> dict[str, Any]:
+    """Return the arguments of `find_network`. One of jaxtrain's own goes by a public name."""
     network, arguments = find_network(model), identify_network(model)
     if "<locals>" in arguments["model"]:
         raise InputError(
             "a class inside a function can't be found by its name. Define it at the top level, or "
             "give it one with @jt.zoo.register."
         )
-    _FINGERPRINTS[network] = fingerprint(network)
-    return arguments, _FINGERPRINTS[network]
+    if find_network(**arguments) is not network:
+        raise InputError(f"{arguments['model']} has been defined again since. Give the new class.")
+    if "path" in arguments and network.__module__.startswith("jaxtrain."):
+        named = (name for name in names() if find_network(name) is network)
+        return {"model": next(named, path_of(network))}
+    return arguments
 
 
 def _with_model_options(options: dict[str, Any], training: type) -> dict[str, Any]:

@@ -1,16 +1,17 @@
 """A benchmark's results as text, Markdown, LaTeX, CSV and a plot."""
 
 import dataclasses
+import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from jaxtrain._base import new_figure, saved, some, write_whole, writing
-from jaxtrain._tables import write_table
+from jaxtrain._base import new_figure, some
+from jaxtrain._tables import as_csv
 from jaxtrain.experiments._benchmark import _gift_eval
 from jaxtrain.experiments._benchmark._boards import GIFT_EVAL
 from jaxtrain.experiments._benchmark._summary import (
@@ -25,6 +26,7 @@ from jaxtrain.experiments._benchmark._summary import (
 from jaxtrain.experiments._benchmark._tasks import BenchmarkTask
 
 FILES = ("results.csv", "table.csv", "table.md", "table.tex", "table.png")
+_VALIDATION_MARK = " (validation)"
 _METHODS = {
     "forecasting": "geometric means relative to seasonal naive",
     "recognition": "mean error rates",
@@ -64,8 +66,8 @@ class Report:
     def __str__(self) -> str:
         return "\n\n".join(map(_as_text, self._sections()))
 
-    def write(self, folder: Path) -> None:
-        results, table, markdown, latex, plot = (folder / name for name in FILES)
+    def tables(self) -> dict[str, bytes]:
+        """Return the content of each of `FILES`."""
         found = self.comparisons()
         records = [
             {"tasks": each.title, "model": x.model, "published": x.is_published}
@@ -73,31 +75,26 @@ class Report:
             for each in found
             for x in each.standings
         ]
-        write_table(self.results, results)
-        write_table(pd.DataFrame(records), table)
-        for file, form in ((markdown, _as_markdown), (latex, _as_latex)):
-            write_whole(file, "\n\n".join(map(form, self._sections())).encode() + b"\n")
-        saved(_plot(found), plot)
+        plot = io.BytesIO()
+        _plot(found).savefig(plot, format="png", dpi=120)
+        texts = [
+            "\n\n".join(map(form, self._sections())).encode() + b"\n"
+            for form in (_as_markdown, _as_latex)
+        ]
+        contents = [_csv(self.results), _csv(pd.DataFrame(records)), *texts, plot.getvalue()]
+        return dict(zip(FILES, contents, strict=True))
 
-    def write_for_gift_eval(self, folder: Path) -> None:
-        """Write each model's means over the seeds, unless it has failed on one of those tasks."""
+    def for_gift_eval(self, model: str) -> bytes | None:
+        """Return a model's means over the seeds, unless it has failed on one of those tasks."""
         names = {x.name: x.board_name or x.name for x in self.tasks if x.board == GIFT_EVAL}
-        rows = self.results[self.results["task"].isin(names)]
-        taken = {""}
-        for number, (model, own) in enumerate(rows.groupby("model", sort=False), start=1):
-            name = re.sub(r"[^\w=.-]+", "_", str(model)).lstrip(".")[:100]
-            while name.casefold() in taken:
-                name += f"_{number}"
-            taken.add(name.casefold())
-            file = folder / GIFT_EVAL / name / "all_results.csv"
-            with writing(file):
-                file.unlink(missing_ok=True)
-                if own["error"].isna().all():
-                    scores = own.groupby("task").mean(numeric_only=True).rename(names)
-                    write_table(_gift_eval.results_file(str(model), scores), file)
+        own = self.results[self.results["task"].isin(names) & (self.results["model"] == model)]
+        if own["error"].notna().any():
+            return None
+        scores = own.groupby("task").mean(numeric_only=True).rename(names)
+        return _csv(_gift_eval.results_file(model, scores))
 
     def _marked(self, title: str) -> str:
-        return f"{title} (validation)" if self.validation else title
+        return title + _VALIDATION_MARK if self.validation else title
 
     def _names_by_kind(self) -> Iterator[tuple[str, list[str]]]:
         for kind in METRICS:
@@ -126,6 +123,27 @@ class Report:
         if kind == "forecasting":
             shown += " relative to seasonal naive, and the 80% band's coverage"
         return _Section(f"{self._marked('Each task')}: {shown}", rows, [])
+
+
+def gift_eval_files(folder: Path, models: Iterable[str]) -> dict[str, Path]:
+    """Return where each model's `all_results.csv` goes."""
+    files, taken = {}, {""}
+    for number, model in enumerate(models, start=1):
+        name = re.sub(r"[^\w=.-]+", "_", model).lstrip(".")[:100]
+        while name.casefold() in taken:
+            name += f"_{number}"
+        taken.add(name.casefold())
+        files[model] = folder / GIFT_EVAL / name / "all_results.csv"
+    return files
+
+
+def has_test_tables(folder: Path) -> bool:
+    table = folder / "table.csv"
+    return table.is_file() and _VALIDATION_MARK.encode() not in table.read_bytes()
+
+
+def _csv(frame: pd.DataFrame) -> bytes:
+    return "".join(as_csv(frame)).encode()
 
 
 def _overall(comparison: Comparison, seeds: int) -> _Section:

@@ -1,6 +1,5 @@
 """Running a benchmark through the pool."""
 
-import contextlib
 import dataclasses
 import os
 import tempfile
@@ -16,20 +15,20 @@ from jaxtrain._base import (
     PathLike,
     check_choice,
     check_limit,
-    check_not_an_input,
     local_path,
 )
-from jaxtrain._version import __version__
 from jaxtrain.experiments._benchmark import _gift_eval
+from jaxtrain.experiments._benchmark._boards import GIFT_EVAL
 from jaxtrain.experiments._benchmark._entrants import Entrant, enter
+from jaxtrain.experiments._benchmark._outputs import Outputs
 from jaxtrain.experiments._benchmark._published import published_files, read_published
-from jaxtrain.experiments._benchmark._report import FILES, Report
-from jaxtrain.experiments._benchmark._tasks import BenchmarkTask, checksum_of, find_tasks
+from jaxtrain.experiments._benchmark._report import FILES, Report, gift_eval_files, has_test_tables
+from jaxtrain.experiments._benchmark._tasks import BenchmarkTask, find_tasks
 from jaxtrain.experiments._pool._trainer import PoolTrainer
 from jaxtrain.experiments._recorder import Recorder
 from jaxtrain.experiments._trainer import gist
 
-EXPERIMENT = "recorders"
+_RECORDERS = "recorders"
 _MOST_SEEDS = 1000
 _LEASE = 30.0  # How long a benchmark that was killed waits for the task that it was in.
 _SCORES = {"forecasting": ["mase", "wql", "coverage"], "recognition": ["cer", "wer"]}
@@ -84,28 +83,49 @@ def run_benchmark(
     # Published results are for the test windows.
     others = read_published([] if validation else files, found)
     jobs = _jobs(found, _entrants(_as_list(models), found), seeds, validation)
-    with contextlib.ExitStack() as stack:
-        if workdir is None:
-            root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        else:
-            root = local_path(workdir)
-            for name in FILES:
-                check_not_an_input(root / name, files)
-        settings.setdefault("lease", _LEASE)
-        pool = PoolTrainer(EXPERIMENT, root, **settings)
-        pool._how_to_retry = "The same benchmark tries them again."
-        stack.callback(pool._pool.database.close)
-        pool._retry([recorder.id for recorder in pool.add(list(jobs.values()))])
-        recorders = pool.train(list(jobs.values()))
-        results = _frame(dict(zip(jobs, recorders, strict=True)), {task.kind for task in found})
     if workdir is None:
-        results = results.assign(run=None)
-    report = Report(found, results, others, validation)
-    if workdir is not None:
-        report.write(root)
-        if not validation:
-            report.write_for_gift_eval(root)
+        with tempfile.TemporaryDirectory() as scratch:
+            results = _run(jobs, found, Path(scratch), settings)
+        return Report(found, results.assign(run=None), others, validation)
+
+    root = local_path(workdir)
+    on_the_board = {task.name for task in found if task.board == GIFT_EVAL and not validation}
+    labels = dict.fromkeys(label for task, label, _ in jobs if task in on_the_board)
+    board_files = gift_eval_files(root, labels)
+    tables = [folder / name for folder in table_folders(root, validation) for name in FILES]
+    outputs = Outputs(root)
+    outputs.claim([*tables, *board_files.values()], inputs=files)
+
+    report = Report(found, _run(jobs, found, root, settings), others, validation)
+    contents: dict[Path, bytes | None] = {
+        folder / name: content
+        for name, content in report.tables().items()
+        for folder in table_folders(root, validation)
+    }
+    outputs.write(contents | {file: report.for_gift_eval(x) for x, file in board_files.items()})
     return report
+
+
+def table_folders(root: Path, validation: bool) -> list[Path]:
+    """Return where the tables go. Validation scores never take the place of test scores."""
+    if not validation:
+        return [root]
+    return [root / "validation"] if has_test_tables(root) else [root / "validation", root]
+
+
+def _run(
+    jobs: dict[tuple[str, str, int], dict[str, Any]],
+    tasks: list[BenchmarkTask],
+    root: Path,
+    settings: dict[str, Any],
+) -> pd.DataFrame:
+    pool = PoolTrainer(_RECORDERS, root, **{"lease": _LEASE} | settings)
+    pool._how_to_retry = "The same benchmark tries them again."
+    try:
+        recorders = pool._train_as_one(list(jobs.values()))
+    finally:
+        pool._pool.database.close()
+    return _frame(dict(zip(jobs, recorders, strict=True)), {task.kind for task in tasks})
 
 
 def _as_list(given: Any) -> list[Any]:
@@ -143,12 +163,12 @@ def _jobs(
     jobs = {}
     for task in tasks:
         data = dataclasses.asdict(task)
-        data |= {"kind": task.kind, "checksum": checksum_of(task), "validation": validation}
+        data |= {"kind": task.kind, "validation": validation}
         own = {label: x for label, each in entered.items() for x in each if x.kind == task.kind}
         for label, entrant in own.items():
             for seed in range(seeds):
                 model = dataclasses.asdict(entrant)
-                model |= {"seed": 0 if entrant.is_baseline else seed, "version": __version__}
+                model |= {"seed": 0 if entrant.is_baseline else seed}
                 jobs[task.name, label, seed] = {
                     "name": f"{task.name}, {label}, seed {seed}",
                     "model": {"class": "benchmark-entrant", "kwargs": model},

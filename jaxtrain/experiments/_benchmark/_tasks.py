@@ -1,7 +1,6 @@
 """A benchmark's tasks, which are folders."""
 
 import dataclasses
-import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from jaxtrain._base import (
     check_choice,
     check_count,
     local_path,
+    locked,
     some,
     suggest,
     write_whole,
@@ -88,12 +88,17 @@ class ForecastTask:
         return panel.head(panel.lengths - tested)
 
     def origins(self, panel: Panel) -> Origins:
-        """Return the test windows that have a value before them, series by series."""
+        """Return the test windows, series by series.
+
+        GIFT-Eval scores them all. Elsewhere, a window needs a value before it.
+        """
         series = np.repeat(np.arange(len(panel)), self.windows)
-        positions = panel.lengths[:, None] - self.horizon * np.arange(self.windows, 0, -1)
-        every = Origins(series, np.maximum(positions.ravel(), 0))
-        kept = ~np.isnan(panel.last_values(every))
-        return Origins(series[kept], every.positions[kept])
+        steps_left = self.horizon * np.arange(self.windows, 0, -1)
+        positions = (panel.lengths[:, None] - steps_left).ravel()
+        kept = positions >= 0
+        if self.board != GIFT_EVAL:
+            kept &= ~np.isnan(panel.last_values(Origins(series, np.maximum(positions, 0))))
+        return Origins(series[kept], positions[kept])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -112,14 +117,6 @@ class RecognitionTask:
 
 
 BenchmarkTask = ForecastTask | RecognitionTask
-
-
-def checksum_of(task: BenchmarkTask) -> str:
-    digest = hashlib.sha256()
-    for file in task.files():
-        with file.open("rb") as stream:
-            digest.update(hashlib.file_digest(stream, "sha256").digest())
-    return digest.hexdigest()[:16]
 
 
 def find_tasks(paths: list[Path]) -> list[BenchmarkTask]:
@@ -152,11 +149,23 @@ def _tasks_below(folder: Path, depth: int) -> list[BenchmarkTask]:
             ForecastTask(folder=folder, name=terms["board_name"], board=GIFT_EVAL, **terms)
             for terms in _gift_eval.terms_of(folder)
         ]
+    if depth < _DEEPEST:
+        _check_no_half_task(folder)
     inner = sorted(folder.glob("[!.]*/")) if depth else []
     found = {each.name: _tasks_below(each, depth - 1) for each in inner}
     if any(found.values()) and (others := [name for name, tasks in found.items() if not tasks]):
         LOG.warning(f"These folders of {folder} have no task, and are left out: {some(others)}.")
     return [task for tasks in found.values() for task in tasks]
+
+
+def _check_no_half_task(folder: Path) -> None:
+    """A task that was left out would change every mean."""
+    for names in ((DESCRIPTION, SERIES), LISTS):
+        missing = [name for name in names if not (folder / name).is_file()]
+        if len(missing) == 1:
+            raise MissingFileError(
+                f"{folder} is a task without its {missing[0]}. Put that back, or move the folder."
+            )
 
 
 def _described_in(folder: Path) -> ForecastTask:
@@ -166,11 +175,10 @@ def _described_in(folder: Path) -> ForecastTask:
     with located(str(folder / DESCRIPTION)):
         if not isinstance(facts, dict) or "horizon" not in facts:
             raise InputError('give at least the horizon, as in {"horizon": 12, "season": 12}.')
-        if unread := [key for key in facts if key not in _READ | _NOTES]:
-            LOG.warning(
-                f"{folder / DESCRIPTION}: these keys mean nothing here, and are ignored: "
-                f"{some(unread)}.{suggest(unread[0], _READ)}"
-            )
+        for key in (key for key in facts if key not in _READ | _NOTES):
+            if meant := suggest(key, _READ):
+                raise InputError(f"there is no key {key!r}.{meant} Correct it, or remove it.")
+            LOG.warning(f"{folder / DESCRIPTION}: the key {key!r} is taken for a note.")
         columns = {role: facts.get(f"{role}_covariates") for role in COVARIATE_ROLES}
         columns |= {key: facts.get(key) for key in ("freq", "categorical")}
         return ForecastTask(
@@ -211,8 +219,7 @@ def make_task(
         ['series.parquet', 'task.json']
     """
     path = local_path(folder)
-    if taken := [path / name for name in (DESCRIPTION, SERIES) if (path / name).exists()]:
-        raise OccupiedError(f"{taken[0]} exists. Remove it, or choose another folder.")
+    _check_no_task_in(path)
     panel = read_panel(data, DataOptions.from_keywords(columns))
     sizes = {"horizon": horizon, "windows": windows}
     sizes["season"] = panel.clock.season if season is None else season
@@ -222,6 +229,15 @@ def make_task(
     frame = long_frame(panel)
     with writing(path):
         path.mkdir(parents=True, exist_ok=True)
-    write_table(frame, path / SERIES)
-    write_whole(path / DESCRIPTION, json.dumps(facts, indent=2, ensure_ascii=False).encode())
+    with locked(path) as is_free:
+        if not is_free:
+            raise OccupiedError(f"Another process is making a task in {path}. Choose another.")
+        _check_no_task_in(path)
+        write_table(frame, path / SERIES)
+        write_whole(path / DESCRIPTION, json.dumps(facts, indent=2, ensure_ascii=False).encode())
     return path
+
+
+def _check_no_task_in(folder: Path) -> None:
+    if taken := [folder / name for name in (DESCRIPTION, SERIES) if (folder / name).exists()]:
+        raise OccupiedError(f"{taken[0]} exists. Remove it, or choose another folder.")

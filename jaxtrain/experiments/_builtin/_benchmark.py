@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from jaxtrain import ocr
-from jaxtrain._base import DivergedError, InputError
+from jaxtrain._base import DivergedError, InputError, write_whole
 from jaxtrain._model import Model
 from jaxtrain.experiments._benchmark import _boards
 from jaxtrain.experiments._benchmark._entrants import Entrant
@@ -19,10 +19,17 @@ from jaxtrain.experiments._benchmark._tasks import (
     BenchmarkTask,
     ForecastTask,
     RecognitionTask,
-    checksum_of,
 )
-from jaxtrain.forecast import COVARIATE_ROLES, SCORED_LEVELS, Panel, check_options, train_on
-from jaxtrain.zoo import find_network, networks_in, trait
+from jaxtrain.experiments._builtin._sources import sources_of_model
+from jaxtrain.forecast import (
+    COVARIATE_ROLES,
+    SCORED_LEVELS,
+    Origins,
+    Panel,
+    check_options,
+    train_on,
+)
+from jaxtrain.zoo import VGSL, find_network, networks_in, trait
 
 _QUIETLY = {"progress": False, "resume": True}
 
@@ -32,16 +39,19 @@ class TaskData:
 
     Args:
         kind: "forecasting" or "recognition".
-        checksum: Of the task's files, so that other data makes a new task.
         validation: Leave the test data out, and score what comes before it.
         **fields: Those of the task.
     """
 
-    def __init__(self, kind: str, checksum: str, validation: bool, **fields: Any) -> None:
+    def __init__(self, kind: str, validation: bool, **fields: Any) -> None:
         made = ForecastTask if kind == ForecastTask.kind else RecognitionTask
         fields["folder"] = Path(fields["folder"])
         self.task: BenchmarkTask = made(**fields)
-        self.checksum, self.validation = checksum, validation
+        self.validation = validation
+
+    @staticmethod
+    def made_from(**arguments: Any) -> dict[str, Any]:
+        return {"data": TaskData(**arguments).task.files()}
 
 
 class Scored:
@@ -49,20 +59,23 @@ class Scored:
 
     Args:
         seed: Seeds the training.
-        version: jaxtrain's, so that an upgrade makes a new task.
         **entrant: The fields of an `Entrant`.
     """
 
-    def __init__(self, seed: int, version: str, **entrant: Any) -> None:
+    def __init__(self, seed: int, **entrant: Any) -> None:
         self.seed, self.entrant = seed, Entrant(**entrant)
         self.fit_metrics: dict[str, float] = {}
 
+    @staticmethod
+    def made_from(**arguments: Any) -> dict[str, Any]:
+        entrant = Scored(**arguments).entrant
+        options = entrant.training_options() | entrant.reading
+        return sources_of_model(options.get("model", VGSL), options)
+
     def fit(self, dataset: TaskData, *, workdir: Path, reweighter: None = None) -> None:
         task = dataset.task
-        if checksum_of(task) != dataset.checksum:
-            raise InputError(f"{task.folder} has changed since. Run the benchmark again.")
         options: dict[str, Any] = _QUIETLY | self.entrant.training_options() | {"seed": self.seed}
-        started = time.perf_counter()
+        earlier, started = _earlier_seconds(workdir), time.perf_counter()
         if isinstance(task, ForecastTask):
             panel = task.before_test(task.read()) if dataset.validation else task.read()
             self.fit_metrics = self._forecast(task, panel, options, workdir)
@@ -72,7 +85,7 @@ class Scored:
             report = recognizer.test(valid if dataset.validation else test, **self.entrant.reading)
             self.fit_metrics = {"cer": report["cer"], "wer": report["wer"]}
             self.fit_metrics["parameters"] = _count_parameters(recognizer.model)
-        self.fit_metrics["seconds"] = time.perf_counter() - started
+        self.fit_metrics["seconds"] = earlier + time.perf_counter() - started
 
     def _forecast(
         self, task: ForecastTask, panel: Panel, options: dict[str, Any], workdir: Path
@@ -92,7 +105,11 @@ class Scored:
                 options = {"season": task.season} | options
             chosen = check_options(options | {"horizon": task.horizon}, workdir)
             forecaster = train_on(training, chosen, workdir)
-            quantiles = forecaster._quantiles_at(panel, origins, SCORED_LEVELS)
+            # A window without any history gets the board's forecast, which is 0.
+            has_history = ~np.isnan(panel.last_values(origins))
+            windows = Origins(origins.series[has_history], origins.positions[has_history])
+            quantiles = np.zeros_like(naive)
+            quantiles[has_history] = forecaster._quantiles_at(panel, windows, SCORED_LEVELS)
             if not np.isfinite(quantiles).all():  # They would drop out of the means.
                 raise DivergedError(f"Some forecasts for {task.name} are not finite.")
             scores = _boards.score(task.board, panel, origins, task.season, quantiles)
@@ -102,6 +119,17 @@ class Scored:
 
     def predict(self, dataset: TaskData) -> None:
         raise InputError("A benchmark keeps scores. To predict, load the run in its recorder.")
+
+
+def _earlier_seconds(workdir: Path) -> float:
+    """Return how long earlier attempts took to write what is in `workdir`, and start this one's."""
+    clock = workdir.with_name("seconds.txt")  # Its time stamp is the last attempt's start.
+    written = [file.stat().st_mtime for file in workdir.rglob("*") if file.is_file()]
+    seconds = 0.0
+    if written and clock.exists():
+        seconds = float(clock.read_text()) + max(max(written) - clock.stat().st_mtime, 0)
+    write_whole(clock, str(seconds).encode())
+    return seconds
 
 
 def _count_parameters(model: Model) -> int:

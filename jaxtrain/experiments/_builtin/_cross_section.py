@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,6 +10,7 @@ import pandas as pd
 from jaxtrain._base import InputError, check_count
 from jaxtrain._tables import UNNAMED, Notation, Table, is_number, read_numbers, read_times
 from jaxtrain._text import check_encoding
+from jaxtrain.experiments._builtin._sources import files_of_table
 from jaxtrain.experiments._segments import check_segments, locate
 from jaxtrain.forecast import open_source
 
@@ -19,6 +20,11 @@ _USUAL_NAMES = {
 }
 _SPANS = (1, 2, 5, 10, 20, 60)
 KEYS, OUTCOMES = ["date", "instrument"], ["label", "next_return"]
+
+
+class _Content(NamedTuple):
+    frame: pd.DataFrame
+    halts: pd.MultiIndex
 
 
 class CrossSection:
@@ -71,6 +77,21 @@ class CrossSection:
         check_encoding(encoding)
         self._notation = Notation(decimal, date_format, sheet, encoding)
 
+    @staticmethod
+    def made_from(data: Any, **_: Any) -> dict[str, Any]:
+        return files_of_table(data)
+
+    @property
+    def label_horizon(self) -> int:
+        """How many dates' return a label is."""
+        return self.horizon or 1
+
+    @property
+    def return_horizon(self) -> int:
+        """How many dates' return `next_return` is. It is more than one only as the label's copy."""
+        is_the_label = self._frame["next_return"].equals(self._frame["label"])
+        return self.label_horizon if is_the_label else 1
+
     def calendar(self) -> pd.Index:
         return pd.Index(self._frame["date"].unique())
 
@@ -92,8 +113,16 @@ class CrossSection:
         """Return the test segment without its features."""
         return self.segment("test")[[*KEYS, *OUTCOMES]]
 
-    @functools.cached_property
+    def halts(self) -> pd.MultiIndex:
+        """Return the dates and instruments whose score can't be traded on, for want of a price."""
+        return self._content.halts
+
+    @property
     def _frame(self) -> pd.DataFrame:
+        return self._content.frame
+
+    @functools.cached_property
+    def _content(self) -> _Content:
         table = open_source(self.data, self._notation, Notation())
         if not isinstance(table, Table):
             raise InputError("A cross-section's data must be a table, or a folder of tables.")
@@ -105,7 +134,9 @@ class CrossSection:
         index = _index(table, **keys)
         given = {role: pd.Series(read_numbers(table, x), index) for role, x in named.items()}
         columns = {name: pd.Series(read_numbers(table, name), index) for name in features}
+        halts = index[:0]
         if "price" in given:
+            halts = index[_stacked(_is_halted(given["price"]), index).to_numpy()]
             derived = _from_prices(given["price"], given.get("volume"), self.horizon or 1)
             columns |= {name: _stacked(x, index) for name, x in derived.items()}
         columns |= {role: given[role] for role in OUTCOMES if role in given}
@@ -114,7 +145,7 @@ class CrossSection:
             raise InputError(
                 f"{table.name} has no features. Name some, or a price. {table.listing()}"
             )
-        return pd.DataFrame(columns).sort_index().reset_index()
+        return _Content(pd.DataFrame(columns).sort_index().reset_index(), halts)
 
 
 def _key_column(table: Table, role: str, given: str | None) -> str:
@@ -156,12 +187,17 @@ def _from_prices(price: pd.Series, volume: pd.Series | None, horizon: int) -> di
     if volume is not None:
         busy = np.log1p(volume.clip(lower=0).unstack().sort_index())
         columns |= {f"volume_{n}": busy - busy.rolling(n, min_periods=1).mean() for n in long}
-    columns["label"] = traded.shift(-1 - horizon) / traded.shift(-1) - 1
+    columns["label"] = traded.shift(-1 - horizon) / quoted.shift(-1) - 1
     # A holding can't be sold on dates without a row, so the row before them earns their move.
     entry, has_row = traded.shift(-1), price.isna().unstack().sort_index().notna()
     leaving = entry.where(has_row).shift(-1).bfill().fillna(traded.shift(-2))
     columns["next_return"] = leaving / entry - 1
     return columns
+
+
+def _is_halted(price: pd.Series) -> pd.DataFrame:
+    """Say, by date and instrument, whether the next date has no price to trade at."""
+    return price.where(price > 0).unstack().sort_index().isna().shift(-1, fill_value=False)
 
 
 def _stacked(wide: pd.DataFrame, index: pd.MultiIndex) -> pd.Series:

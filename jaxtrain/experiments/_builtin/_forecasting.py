@@ -9,10 +9,12 @@ import pandas as pd
 from jaxtrain import forecast
 from jaxtrain._base import InputError, check_count
 from jaxtrain.experiments._builtin._fitted import RunModel, check_dataset, weights_from
+from jaxtrain.experiments._builtin._sources import files_of_table, sources_of_model
 from jaxtrain.experiments._segments import check_segments, locate
 from jaxtrain.forecast import (
     SCORED_LEVELS,
     DataOptions,
+    ForecastOptions,
     Panel,
     Request,
     check_options,
@@ -42,6 +44,10 @@ class Series:
         self._options = DataOptions.from_keywords(columns)
         self.data, self.columns, self.windows = data, columns, windows
         self.segments = None if segments is None else check_segments(segments)
+
+    @staticmethod
+    def made_from(data: Any, **_: Any) -> dict[str, Any]:
+        return files_of_table(data)
 
     def calendar(self) -> pd.Index:
         return _calendar(read_panel(self.data, self._options))
@@ -104,6 +110,10 @@ class ForecastModel(RunModel):
         check_options({"horizon": 1} | self.options, None)
         if "horizon" not in options:
             raise InputError("the key 'horizon' is missing. Add it.")
+
+    @staticmethod
+    def made_from(**options: Any) -> dict[str, Any]:
+        return sources_of_model(options.get("model") or ForecastOptions.model, options)
 
     def fit(self, dataset: Series, *, workdir: Path, reweighter: Any = None, **more: Any) -> None:
         check_dataset(dataset, Series, "series")

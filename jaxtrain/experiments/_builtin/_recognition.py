@@ -9,7 +9,9 @@ import pandas as pd
 from jaxtrain import ocr
 from jaxtrain._base import InputError
 from jaxtrain.experiments._builtin._fitted import RunModel, check_dataset, weights_from
-from jaxtrain.ocr import GT_SUFFIX, OcrOptions
+from jaxtrain.experiments._builtin._sources import sources_of_model
+from jaxtrain.ocr import GT_SUFFIX, OcrOptions, line_files
+from jaxtrain.zoo import VGSL
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +23,12 @@ class Lines:
     test: Any = None
     gt_suffix: str = GT_SUFFIX
     encoding: str | None = None
+
+    @staticmethod
+    def made_from(**arguments: Any) -> dict[str, Any]:
+        lines = Lines(**arguments)
+        parts = {"train": lines.train, "valid": lines.valid, "test": lines.test}
+        return {name: line_files(inputs) for name, inputs in parts.items() if inputs}
 
 
 class RecognitionModel(RunModel):
@@ -35,6 +43,10 @@ class RecognitionModel(RunModel):
     def __init__(self, **options: Any) -> None:
         super().__init__(options)
         OcrOptions.from_keywords(self.options).check(None)
+
+    @staticmethod
+    def made_from(**options: Any) -> dict[str, Any]:
+        return sources_of_model(options.get("model") or VGSL, options)
 
     def fit(self, dataset: Lines, *, workdir: Path, reweighter: Any = None, **more: Any) -> None:
         check_dataset(dataset, Lines, "lines")

@@ -10,6 +10,8 @@ import pandas as pd
 
 from jaxtrain._base import InputTypeError, check_count, check_number
 from jaxtrain.experiments import _portfolio
+from jaxtrain.experiments._made_from import paths_in
+from jaxtrain.experiments._periods import check_periods
 from jaxtrain.experiments._recorder import Recorder
 from jaxtrain.experiments._rolling import PREDICTIONS
 from jaxtrain.experiments._signal import long_frame, signal_analysis
@@ -27,7 +29,7 @@ class Predictions:
         if not isinstance(pred, pd.DataFrame):
             several = np.ndim(pred) > 1
             pred = pd.DataFrame(pred) if several else pd.Series(pred).to_frame("score")
-        recorder.save_artifact(PREDICTIONS, _with_outcomes(pred, dataset))
+        recorder.save_artifact(PREDICTIONS, _with_halts(_with_outcomes(pred, dataset), dataset))
 
 
 def _with_outcomes(pred: Any, dataset: Any) -> Any:
@@ -38,6 +40,16 @@ def _with_outcomes(pred: Any, dataset: Any) -> Any:
     if set(keys) <= set(frame):
         return frame.merge(outcomes, on=keys, how="left")
     return outcomes.assign(**frame) if len(frame) == len(outcomes) else pred
+
+
+def _with_halts(pred: Any, dataset: Any) -> Any:
+    """Add the column `halted`, if a cross-section has trades that can't be made."""
+    if not hasattr(dataset, "halts") or (halts := dataset.halts()).empty:
+        return pred
+    frame, keys = long_frame(pred), ["date", "instrument"]
+    if not set(keys) <= set(frame):
+        return pred
+    return frame.assign(halted=frame.set_index(keys).index.isin(halts))
 
 
 def _lacks(pred: Any, column: str, recorder: Recorder) -> bool:
@@ -79,6 +91,10 @@ class RecognitionReport:
         TestOptions.from_keywords(options)
         self._options = options
 
+    @staticmethod
+    def made_from(**options: Any) -> dict[str, Any]:
+        return dict(paths_in(options.get("ngram_text")))
+
     def generate(self, recorder: Recorder, model: Any, dataset: Any) -> dict[str, Any]:
         if not hasattr(model, "test"):
             raise InputTypeError("The record 'ocr-report' needs the model 'recognizer'.")
@@ -94,11 +110,16 @@ class Signal:
     def __init__(self, **options: Any) -> None:
         self._options = _with_defaults(signal_analysis, options)
         check_number("quantile", self._options["quantile"], 1e-9, 0.5)
+        check_periods(self._options["periods_per_year"], self._options["horizon"])
+        self._has_horizon = "horizon" in options
 
     def generate(self, recorder: Recorder, pred: Any, dataset: Any) -> dict[str, float]:
         if _lacks(pred := _with_outcomes(pred, dataset), "label", recorder):
             return {}
-        metrics, table = signal_analysis(pred, **self._options)
+        options = dict(self._options)
+        if not self._has_horizon:
+            options["horizon"] = getattr(dataset, "label_horizon", 1)
+        metrics, table = signal_analysis(pred, **options)
         recorder.save_artifact("signal", table)
         return metrics
 
@@ -108,12 +129,16 @@ class Portfolio:
 
     def __init__(self, **options: Any) -> None:
         self._options = _with_defaults(_portfolio.portfolio_backtest, options)
-        _portfolio.check_settings(*self._options.values())
+        _portfolio.check_settings(**self._options)
+        self._has_horizon = "horizon" in options
 
     def generate(self, recorder: Recorder, pred: Any, dataset: Any) -> dict[str, float]:
         if _lacks(pred := _with_outcomes(pred, dataset), "next_return", recorder):
             return {}
-        metrics, table = _portfolio.portfolio_backtest(pred, **self._options)
+        options = dict(self._options)
+        if not self._has_horizon:
+            options["horizon"] = getattr(dataset, "return_horizon", 1)
+        metrics, table = _portfolio.portfolio_backtest(_with_halts(pred, dataset), **options)
         recorder.save_artifact("portfolio", table)
         recorder.save_artifact("portfolio-plot", _portfolio.draw(table))
         return metrics

@@ -1,7 +1,6 @@
 """Reweighters, each of which gives a weight for every row of a frame of samples."""
 
 import dataclasses
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,10 +45,9 @@ class ByValue:
             values = values.astype(str)
         found = values.map(dict(zip(keys, self.weights.values(), strict=True))).astype(float)
         if found.isna().all():
-            logging.getLogger("jaxtrain").warning(
-                "No sample's %s is among the reweighter's values. They have %s.",
-                self.column,
-                some(values.unique()),
+            raise InputError(
+                f"No sample's {self.column} is among the reweighter's values, so it would change "
+                f"nothing. Correct its weights: the samples have {some(values.unique())}."
             )
         return found.fillna(self.default)
 

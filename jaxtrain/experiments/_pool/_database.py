@@ -11,9 +11,9 @@ from urllib.parse import quote
 import sqlalchemy as sql
 
 from jaxtrain._base import LOG, InputError, StorageError, missing_extra, writing
+from jaxtrain.experiments._contents import POOL_FILE
 from jaxtrain.experiments._pool._disks import network_file_system
 
-FILE = "pool.sqlite"
 _SECONDS_TO_RETRY = 60.0
 _CLOCKS = {
     "sqlite": "((julianday('now') - 2440587.5) * 86400.0)",
@@ -27,7 +27,9 @@ class Database:
     """An SQLite file under `root`, or the database at `url`. It connects on first use."""
 
     def __init__(self, root: Path, url: Any = None) -> None:
-        self._url = sql.URL.create("sqlite", database=str(root / FILE)) if not url else _parse(url)
+        self._url = (
+            sql.URL.create("sqlite", database=str(root / POOL_FILE)) if not url else _parse(url)
+        )
         self.kind = self._url.get_backend_name()
         self._engine: tuple[int, sql.Engine] | None = None
         self._has_answered = False

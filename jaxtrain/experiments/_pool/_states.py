@@ -4,8 +4,9 @@ import json
 from typing import Any
 
 from jaxtrain._base import JaxtrainError
+from jaxtrain._migrations import migrate_path
 from jaxtrain.experiments._running import Work
-from jaxtrain.experiments._specs import imported, path_of
+from jaxtrain.experiments._specs import path_of
 from jaxtrain.experiments._tasks import as_data
 
 STATES = ("waiting", "running", "part_done", "done", "failed")
@@ -28,12 +29,12 @@ def stored_call(work: Work) -> str:
 
 
 def call_of(row: Any, phase: str) -> str:
-    return row.end_call if phase == "part_done" else row.train_call
+    stored = row.end_call if phase == "part_done" else row.train_call
+    if stored == LOCAL:
+        return stored
+    call = json.loads(stored)
+    return json.dumps(call | {"function": call["function"] and migrate_path(call["function"])})
 
 
 def work_from(stored: str) -> Work:
-    call = json.loads(stored)
-    if call["function"] is None:
-        return Work(None, call["keywords"])
-    # Imported only when called, so that a failure counts as the task's.
-    return Work(lambda *given, **more: imported(call["function"])(*given, **more), call["keywords"])
+    return Work(**json.loads(stored))

@@ -77,6 +77,11 @@ class Pool:
         found = [row for each in queries for row in self._fetch(each)]
         return sorted(found, key=lambda row: (-row.priority, row.serial))
 
+    def naming_jaxtrain(self, experiment: str) -> list[Row]:
+        """Return the id and text of the tasks that name a class by a module of jaxtrain."""
+        chosen = _T.pool == self.name, _T.experiment == experiment, _T.task.contains('"jaxtrain.')
+        return self._fetch(sql.select(_T.id, _T.task).where(*chosen))
+
     def counts(self) -> dict[str, int]:
         query = sql.select(_T.state, sql.func.count()).where(_T.pool == self.name)
         return dict.fromkeys(STATES, 0) | dict(self._fetch(query.group_by(_T.state)))

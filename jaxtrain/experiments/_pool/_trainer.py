@@ -18,24 +18,32 @@ from jaxtrain._base import (
     some,
 )
 from jaxtrain.experiments._experiment import DEFAULT_EXPERIMENT, DEFAULT_ROOT
+from jaxtrain.experiments._made_from import CALL, Digests, Survey, code_in
 from jaxtrain.experiments._pool._dispatch import Watch, see_through
 from jaxtrain.experiments._pool._slurm import is_job_ending, take_share_of_gpus
-from jaxtrain.experiments._pool._states import LOCAL, PHASES, UNFINISHED, call_of, stored_call
+from jaxtrain.experiments._pool._states import LOCAL, PHASES, UNFINISHED, stored_call
+from jaxtrain.experiments._pool._versions import Versions, check_made_from, is_stale
 from jaxtrain.experiments._pool._worker import Worker
 from jaxtrain.experiments._processes import Processes
 from jaxtrain.experiments._recorder import Recorder, check_name, create_recorder
 from jaxtrain.experiments._running import ENDED, TRAIN_STATUS, Work
 from jaxtrain.experiments._task_files import as_tasks
-from jaxtrain.experiments._tasks import Task, check_priority, identity
+from jaxtrain.experiments._tasks import Task, check_priority
 from jaxtrain.experiments._trainer import Function, Trainer
 
 LEASE, ATTEMPTS = 60.0, 3
 
 _MOST_WORKERS = 1024
+_RESTART_WORKERS = (
+    "Either it was edited meanwhile, or a worker has another version of it. Restart any workers, "
+    "and run this again."
+)
 
 
 class PoolTrainer(Trainer):
     """Stores each distinct task once, runs it until it is done or has failed, and survives workers.
+
+    A finished task runs again, in a new recorder, if its data, code or weights have changed.
 
     Args:
         experiment: The folder under `root` that gets the recorders.
@@ -191,13 +199,18 @@ class PoolTrainer(Trainer):
         return self._pool.retry([row.id for row in failed])
 
     def _add(
-        self, tasks: list[Task], work: Work, end: Work, priority: int
+        self,
+        tasks: list[Task],
+        work: Work,
+        end: Work,
+        priority: int,
+        made_from: list[Digests] | None = None,
     ) -> tuple[list[Recorder], int]:
-        """Also returns how many tasks are new."""
+        """Also returns how many tasks are new. `made_from` is theirs, if that is known already."""
         check_priority(priority)
         experiment, pool = self.experiment, self._pool
-        ids = [identity(task, pool.name, experiment.name) for task in tasks]
-        done = pool.rows(ids, ["done"])  # First, so that a wrong URL leaves no folders.
+        ids = self._ids(tasks, work, end, made_from)
+        done = pool.rows(ids, ["done"])
         recorders = [
             create_recorder(experiment.path / i, x) for i, x in zip(ids, tasks, strict=True)
         ]
@@ -222,13 +235,63 @@ class PoolTrainer(Trainer):
         pool.change(gone, ["done"], state="waiting", phase="waiting", attempts=0, **how)
         return recorders, new
 
-    def _begin(self, tasks: list[Task], work: Work, end: Work) -> list[Recorder]:
-        recorders, _ = self._add(tasks, work, end, 0)
-        if self._delay:  # Recording is quick, so it is always done here.
-            self._see_through(recorders, {"waiting": work}, ["waiting"], here=True)
+    def _ids(
+        self, tasks: list[Task], work: Work, end: Work, made_from: list[Digests] | None
+    ) -> list[str]:
+        """Return each task's recorder id. A failed one is retried if its sources have changed."""
+        versions = Versions(self.experiment, self._pool)
+        ids = [versions.id_of(task) for task in tasks]
+        known = {id: task for id, task in zip(ids, tasks, strict=True) if versions.has(id)}
+        if made_from is None:  # The data of a new task need not be read here.
+            now = dict(zip(known, self._digests([*known.values()], work, end), strict=True))
         else:
-            self._see_through(recorders, {"waiting": work}, PHASES)
-            self._warn_if_done_otherwise(recorders, work)
+            now = dict(zip(ids, made_from, strict=True))
+        call = stored_call(end if self._delay else work)
+        chosen = {id: versions.choose(id, now[id], call) for id in known}
+        failed = {row.id for row in self._pool.rows([*chosen.values()], ["failed"])}
+        mended = [
+            name
+            for id, name in chosen.items()
+            if name in failed and is_stale(self.experiment.recorder(name), now[id])
+        ]
+        if mended:
+            self._retry(mended)
+        return [chosen.get(id, id) for id in ids]
+
+    def _digests(
+        self, tasks: list[Task], work: Work, end: Work, survey: Survey | None = None
+    ) -> list[Digests]:
+        """Return what each task would be made from, if it were fitted here and now."""
+        fitting = end if self._delay else work
+        found = (survey or Survey()).of(tasks, fitting.load(), fitting.keywords)
+        if self._delay and end.is_usual:  # `end_train` may yet be given a function.
+            return [{name: x for name, x in each.items() if name != CALL} for each in found]
+        return found
+
+    def _begin(self, tasks: list[Task], work: Work, end: Work) -> list[Recorder]:
+        if self._delay:  # Recording is quick, so it is always done here.
+            recorders, _ = self._add(tasks, work, end, 0)
+            self._see_through(recorders, {"waiting": work}, ["waiting"], Survey(), here=True)
+            return recorders
+        survey = Survey()
+        made_from = self._digests(tasks, work, end, survey)
+        recorders, _ = self._add(tasks, work, end, 0, made_from)
+        self._see_through(recorders, {"waiting": work}, PHASES, survey)
+        check_made_from(recorders, [code_in(each) for each in made_from], _RESTART_WORKERS)
+        return recorders
+
+    def _train_as_one(self, tasks: list[Task]) -> list[Recorder]:
+        """Do `train` for results that are to be compared, so all need the same data and weights.
+
+        Those that have failed are tried again.
+        """
+        tasks, work, survey = as_tasks(tasks), Work(), Survey()
+        made_from = self._digests(tasks, work, work, survey)
+        recorders, _ = self._add(tasks, work, work, 0, made_from)
+        self._retry([recorder.id for recorder in recorders])
+        self._see_through(recorders, {"waiting": work}, PHASES, survey)
+        self._report_failures(recorders)
+        check_made_from(recorders, made_from, _RESTART_WORKERS)
         return recorders
 
     def end_train(
@@ -243,8 +306,10 @@ class PoolTrainer(Trainer):
         """
         recorders = super().end_train(recorders, end_train_func, **keywords)
         if self._delay and (end_train_func or keywords):  # A worker may have been quicker.
-            work = Work(end_train_func or self._end_train_func, keywords)
-            self._warn_if_done_otherwise(recorders, work)
+            function = end_train_func or self._end_train_func
+            call = {CALL: Survey().of_call(function, keywords)[CALL]}
+            advice = "Give them to trainer(tasks, ...), which fits such a task in a new recorder."
+            check_made_from(recorders, [call] * len(recorders), advice)
         return recorders
 
     def _fit_delayed(self, recorders: list[Recorder], work: Work) -> None:
@@ -254,15 +319,24 @@ class PoolTrainer(Trainer):
                 f"The pool {self._pool.name!r} has no recorders {some(sorted(strangers))}. "
                 "End them with the trainer that began them."
             )
-        if work.function or work.keywords:
+        if not work.is_usual:
             self._pool.change(ids, PHASES, end_call=stored_call(work))
-        self._see_through(recorders, {"part_done": work}, PHASES)
+        survey = Survey()
+        made_from = survey.of([recorder.task for recorder in recorders], None, {})
+        self._see_through(recorders, {"part_done": work}, PHASES, survey)
+        check_made_from(recorders, [code_in(each) for each in made_from], _RESTART_WORKERS)
         for recorder in recorders:
             if recorder.status == "finished":
                 recorder.set_tags({TRAIN_STATUS: ENDED})
 
     def _see_through(
-        self, recorders: list[Recorder], own: dict[str, Work], phases: Any, *, here: bool = False
+        self,
+        recorders: list[Recorder],
+        own: dict[str, Work],
+        phases: Any,
+        survey: Survey,
+        *,
+        here: bool = False,
     ) -> None:
         if self._skip_run and not here and LOCAL in map(stored_call, own.values()):
             logging.getLogger("jaxtrain").warning(
@@ -272,24 +346,13 @@ class PoolTrainer(Trainer):
         executor = None if here else Processes(self._slots) if self._slots else self._executor
         ids = list({recorder.id: None for recorder in recorders})
         usual = zip(PHASES, (self._train_func, self._end_train_func), strict=True)
-        asked = {phase: work for phase, work in own.items() if work.function or work.keywords}
+        asked = {phase: work for phase, work in own.items() if not work.is_usual}
         own = {phase: Work(function) for phase, function in usual if function} | asked
-        worker = self._worker(own, phases=phases, is_the_caller=True)
+        worker = self._worker(own, phases=phases, is_the_caller=True, survey=survey)
         watch = Watch(self._timeout, self._progress)
         see_through(worker, ids, watch, executor=executor, run=here or not self._skip_run)
         for row in self._pool.rows(ids, ["failed"]):  # Whoever failed it may not have lived to say.
             worker.recorder(row)._set_status("failed", row.error)
-
-    def _warn_if_done_otherwise(self, recorders: list[Recorder], work: Work) -> None:
-        """A task is known by its content, not by what is called for it."""
-        done = self._pool.rows([recorder.id for recorder in recorders], ["done"])
-        if other := [row.id for row in done if call_of(row, row.phase) != stored_call(work)]:
-            logging.getLogger("jaxtrain").warning(
-                "%d tasks were fitted earlier, with another function or other keywords: %s. Put "
-                "such settings in the task, or use another experiment.",
-                len(other),
-                some(other),
-            )
 
     def _worker(self, own: dict[str, Work], **settings: Any) -> Worker:
         return Worker(self._pool, self.experiment.root, self._lease, own, **settings)

@@ -15,12 +15,13 @@ from typing import TYPE_CHECKING
 
 from jaxtrain._base import InputError, MissingFileError, beside, link_tree, locked, note
 from jaxtrain.experiments._experiment import Experiment
+from jaxtrain.experiments._made_from import Survey
 from jaxtrain.experiments._pool._lease import Lease, LeaseLost
 from jaxtrain.experiments._pool._slurm import OutOfTime, is_job_ending, stopping_in_time
-from jaxtrain.experiments._pool._states import LOCAL, PHASES, call_of, work_from
+from jaxtrain.experiments._pool._states import LOCAL, PHASES, call_of, stored_call, work_from
 from jaxtrain.experiments._recorder import Recorder
 from jaxtrain.experiments._running import Work, attempt
-from jaxtrain.experiments._specs import find
+from jaxtrain.experiments._specs import find, specs_of
 from jaxtrain.experiments._trainer import gist
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ class Worker:
         is_the_caller: Whether `own` is what the tasks were added with, and not just a change to it.
         name: Starts each of its tokens.
         unfit: The tasks that it can't run, although another worker might, with the reasons.
+        survey: Takes the digests of what its tasks are made from.
     """
 
     pool: "Pool"
@@ -55,6 +57,7 @@ class Worker:
     progress: bool = False
     name: str = ""
     unfit: dict[str, str] = dataclasses.field(default_factory=dict)
+    survey: Survey = dataclasses.field(default_factory=Survey)
 
     @property
     def local(self) -> list[str]:
@@ -141,10 +144,13 @@ class Worker:
         if row.phase not in self.local:
             stored = work_from(call_of(row, row.phase))
             work = Work(stored.function, {**stored.keywords, **work.keywords})
+        if not self.is_the_caller and call_of(row, row.phase) == stored_call(Work()):
+            work = dataclasses.replace(work, replaces_usual=not work.is_usual)
         if fits and work.function is None:
             _check_importable(recorder)
-        with _sole_use(recorder):
-            error = attempt(recorder, work, fits=fits, ends=ends, hide=self.pool.database.hide)
+        with _sole_use(recorder), self.survey.running():
+            hide = self.pool.database.hide
+            error = attempt(recorder, work, self.survey, fits=fits, ends=ends, hide=hide)
         if error is None:
             return "done" if fits else "part_done", None
         error = error.replace("\0", " ").encode(errors="replace").decode()  # For the database.
@@ -155,10 +161,8 @@ class Worker:
 
 def _check_importable(recorder: Recorder) -> None:
     """A worker with the wrong environment would otherwise fail every task of the pool at once."""
-    task = recorder.task
-    specs = [(role, task[role]) for role in ("model", "dataset", "reweighter") if role in task]
     try:
-        for role, spec in (*specs, *(("record", x) for x in task.get("record", ()))):
+        for role, spec in specs_of(recorder.task):
             find(spec["class"], role)
     except InputError as error:
         raise _UnfitError(f"Task {recorder.id}: {error}") from error
