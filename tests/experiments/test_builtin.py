@@ -179,6 +179,31 @@ def test_a_forecasting_window_trains_on_its_own_segments_alone(tmp_path):
     pd.testing.assert_frame_equal(first.load_model().predict(first.load_dataset()), frame)
 
 
+def test_no_score_comes_from_steps_that_a_loaded_run_has_learnt(tmp_path):
+    weekly_sales().to_csv(data := tmp_path / "sales.csv", index=False)
+    jt.forecast.train(data, workdir=tmp_path / "base", **LINEAR)
+    # It has learnt the test week, and the week before is left to validate on.
+    options = {"model": "series:Linear", "load": str(tmp_path / "base"), "epochs": 1}
+    options |= {"steps_per_epoch": 2, "refit": False}
+    models = [options, options | {"allow_learnt": True}]
+    tasks = [
+        {
+            "model": spec("forecaster", horizon=7, **model),
+            "dataset": spec("series", data=data),
+            "record": "forecast-metrics",
+        }
+        for model in models
+    ]
+    refused, allowed = LocalTrainer(root=tmp_path, progress=False)(tasks)
+    assert "allow_learnt" in refused.error and "mase" not in refused.metrics
+    assert allowed.metrics["mase"] > 0
+
+    task = jt.experiments.make_task(data, tmp_path / "task", horizon=7)
+    refused, allowed = jt.experiments.benchmark(task, models, progress=False).to_dict("records")
+    assert "allow_learnt" in refused["error"] and np.isnan(refused["mase"])
+    assert allowed["mase"] > 0
+
+
 def test_a_recognition_task_reports_its_errors_and_ignores_lines_without_weight(tmp_path):
     right = glyph_lines(48)
     wrong = [(image, "ccccc") for image, _ in right]

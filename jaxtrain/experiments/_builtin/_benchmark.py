@@ -108,6 +108,7 @@ class Scored:
             # A window without any history gets the board's forecast, which is 0.
             has_history = ~np.isnan(panel.last_values(origins))
             windows = Origins(origins.series[has_history], origins.positions[has_history])
+            forecaster._check_unlearnt(panel, windows, allow_learnt=chosen.allow_learnt)
             quantiles = np.zeros_like(naive)
             quantiles[has_history] = forecaster._quantiles_at(panel, windows, SCORED_LEVELS)
             if not np.isfinite(quantiles).all():  # They would drop out of the means.

@@ -110,6 +110,7 @@ class ForecastModel(RunModel):
         check_options({"horizon": 1} | self.options, None)
         if "horizon" not in options:
             raise InputError("the key 'horizon' is missing. Add it.")
+        self._allow_learnt = options.get("allow_learnt", False)
 
     @staticmethod
     def made_from(**options: Any) -> dict[str, Any]:
@@ -122,7 +123,7 @@ class ForecastModel(RunModel):
         panel, implied = dataset.training(panel, chosen.horizon)
         options = check_options(implied | given, workdir)
         self.forecaster = train_on(panel, options, workdir, weights_from(reweighter))
-        self._run = self.forecaster.run
+        self._run, self._allow_learnt = self.forecaster.run, options.allow_learnt
 
     def predict(self, dataset: Any) -> pd.DataFrame:
         """Forecast a `Series`' test part, beside its actual `y`, or what follows any other data."""
@@ -132,9 +133,10 @@ class ForecastModel(RunModel):
         panel = self.forecaster._read(dataset.data, dataset.columns)
         origins = origins_of(panel, dataset.cutoffs(panel, self.forecaster.horizon))
         warn_of_absent(panel, origins.series)
-        return dataset.tested(
-            panel, self.forecaster._rolling(panel, origins, Request(SCORED_LEVELS))
+        forecasts = self.forecaster._rolling(
+            panel, origins, Request(SCORED_LEVELS), allow_learnt=self._allow_learnt
         )
+        return dataset.tested(panel, forecasts)
 
     def load(self, folder: Path) -> None:
         self.forecaster = forecast.load(folder)
