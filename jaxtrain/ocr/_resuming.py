@@ -38,7 +38,7 @@ def with_recorded(given: dict[str, Any], folder: RunFolder | None) -> Request:
     """Complete the `given` keywords with the settings of the run that they resume, if any."""
     named = {name: value for name, value in given.items() if value is not None}
     task = None
-    if folder is not None and given.get("resume"):
+    if folder is not None and (given.get("resume") or given.get("force_resume")):
         task = on_leader(lambda: _recorded_task(folder))
     if folder is None or task is None:
         return Request(given, frozenset(named))

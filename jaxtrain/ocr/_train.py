@@ -137,7 +137,6 @@ def _train_ensemble(
     config = {"stopper": None, "task": {"members": len(folds)}}
     members: list[Recognizer] = []
     first: dict[str, Any] = {}
-    resume = folder is not None and (options.resume or True)  # A forced resume stays forced.
     ways = {"resume": options.resume, "overwrite": options.overwrite}
     with recording_run(folder, "ocr", config, **ways) as finish:
         for index, fold in enumerate(folds):
@@ -147,8 +146,9 @@ def _train_ensemble(
             own = job._replace(displayed=displayed, held_out=job.held_out or fold)
             defaults = member_defaults(own_folder, first)
             changes = {name: x for name, x in defaults.items() if name not in request.given}
-            changes |= {"seed": options.seed + index, "resume": resume, "overwrite": False}
-            members.append(_train_one(own, dataclasses.replace(options, **changes), own_folder))
+            changes |= {"seed": options.seed + index, "resume": folder is not None}
+            settings = dataclasses.replace(options, overwrite=False, **changes)
+            members.append(_train_one(own, settings, own_folder))
             assert members[0].run is not None
             first = members[0].run.config["task"]["options"]
         run = finish([member.run for member in members])
