@@ -1,8 +1,8 @@
 """A contrastive encoder on several devices, with every other row of the batch as a negative.
 
 Each item comes as two views, which share a few hidden factors under much louder noise. The encoder
-learns to match a view with its partner. An objective sees only its own device's rows, so it asks
-`context` for the rest, and the loss is then the same on any number of devices.
+learns to match a view with its partner. The objective is written as for one device, and its loss
+is the same on any number of them.
 
     python examples/contrastive.py
 
@@ -47,12 +47,10 @@ def unit(x: jax.Array) -> jax.Array:
     return x / jnp.linalg.norm(x, axis=-1, keepdims=True)
 
 
-def info_nce(net: nnx.Module, batch: Pairs, *, context: jt.Context) -> jt.Loss:
+def info_nce(net: nnx.Module, batch: Pairs) -> jt.Loss:
     left, right = embed(net, batch)
-    logits = left @ context.all_gather(right).T / TEMPERATURE  # (this device's rows, all rows)
-    # A short batch is padded by repeating rows. Unmasked, a partner's copy would be a negative.
-    logits = jnp.where(context.real, logits, -1e9)
-    partner = context.rows
+    logits = left @ right.T / TEMPERATURE  # Shape (rows, rows).
+    partner = jnp.arange(len(logits))
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, partner)
     return jt.Loss(losses, metrics={"accuracy": logits.argmax(axis=-1) == partner})
 

@@ -6,6 +6,9 @@
 3. `_loop.py`: the loop that `fit` runs over that step, with the stopper of `_run/_stopper.py` and
    the counters of `_run/_history.py`. `_fit.py` sets it up, and `_resume.py` restores it.
 
+An objective that mixes the rows of a batch is found by `_row_flow.py`, and run by
+`_whole_batch.py`.
+
 The extras are `_skipping.py`, which `fit` always uses, `_averaging.py`, `_variance_reduction.py`
 and `_ensemble.py`. At first, pass over `_changes.py`, `_watch.py` and `_tracing.py`: they notice a
 user's edits to the model or the code.

@@ -104,7 +104,7 @@ def fit(
     Args:
         model: Is current, and in evaluation mode, inside callbacks and however the run ends.
         objective: `objective(net, batch)` returns a `jt.Loss`. `net` is the Flax module, in
-            training or evaluation mode, and `batch` is one device's share of the rows. It may also
+            training or evaluation mode, and `batch` has some or all of a batch's rows. It may also
             take the keyword `context`.
         train: `jt.data.arrays(...)`, or any iterable of batches, each a pytree of arrays of shape
             (rows, ...). An iterator, which has only one pass, needs `steps` or `epochs=1`.

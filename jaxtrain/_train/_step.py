@@ -72,7 +72,7 @@ class Step:
     Args:
         model: The model to train.
         objective: `objective(net, batch)` returns a `jt.Loss`. `net` is the Flax module, and
-            `batch` one device's share of the rows. It may also take the keyword `context`.
+            `batch` some or all of the rows. It may also take the keyword `context`.
         optimizer: Any Optax optimiser, a `jt.optim.named(...)`, or just a name.
         clip_norm: Scale a gradient down to this global norm.
         accumulate: Work through each batch in this many parts, to save memory.

@@ -21,7 +21,7 @@ def arrays(
 ) -> Resident | Stream:
     """Make batches from a pytree of arrays that share their first axis.
 
-    An epoch uses every row once. The last batch is padded by repeating real rows with weight 0.
+    An epoch uses every row once, so its last batch may be short.
 
     Args:
         data: Usually a dict of arrays, each of shape (rows, ...).
