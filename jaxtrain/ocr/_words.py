@@ -45,6 +45,20 @@ def words_spelt(line: Line, prediction: Prediction, texts: Sequence[str]) -> lis
     return _placed(line, prediction, spans)
 
 
+def with_phrase(words: Sequence[Word], phrase: str) -> list[Word]:
+    """Join the first run of words that spells `phrase` into one, with a box around them all."""
+    texts, parts = [word.text.strip() for word in words], phrase.split()
+    for start in range(len(words)):
+        end = start + len(parts)
+        if texts[start:end] == parts:
+            first, last = words[start].corners, words[end - 1].corners
+            if (last[0] - first[0]) @ (first[1] - first[0]) < 0:  # It runs from right to left.
+                first, last = last, first
+            corners = np.array([first[0], last[1], last[2], first[3]])
+            return [*words[:start], Word(phrase, corners, words[start].confidence), *words[end:]]
+    return list(words)
+
+
 def split_at_spaces(text: str) -> list[str]:
     """Return parts that single spaces join to `text`. Any further spaces go with the next word."""
     return re.split(r"(?<=\S) (?=\s*\S)", text)

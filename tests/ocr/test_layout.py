@@ -55,6 +55,11 @@ def test_a_turned_region_is_set_upright(quarters, angle):
     assert texts(turned_page(quarters, stated=f'orientation="{angle}"')) == ["abc cba"]
 
 
+def test_the_turns_of_a_region_and_of_its_text_and_its_line_add_up():
+    file = turned_page(3, stated='orientation="90" readingOrientation="90"')
+    assert texts(edit(file, "<TextLine", '<TextLine orientation="90"')) == ["abc cba"]
+
+
 def test_a_line_with_only_a_baseline_is_read_from_a_band():
     write_page("page", SHOWN)
     baselines = (f'<Baseline points="40,{y} 120,{y}"/>' for y in (62, 142, 222))

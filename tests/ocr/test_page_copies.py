@@ -158,6 +158,11 @@ def test_alignment_boxes_words_that_no_space_divides():
     assert spans(root) == [(0, 2), (2, 3), (4, 6)]
 
 
+def test_a_tagged_word_with_a_space_stays_whole():
+    words = word("x", "a"), word("y", "bc ba", 'custom="place {}"')
+    assert spans(copy_of(with_words("a bc ba", "a bc ba", *words), "align")) == [(0, 1), (2, 7)]
+
+
 def test_alignment_keeps_altos_strings_and_splits_only_those_with_spaces():
     strings = '"ab c" ID="x" WC="1"/><String CONTENT="b" ID="y"/><SP ID="z"/><String CONTENT="ca"/>'
     file = edit(write_page("alto", ["ab cb cab"]), '"ab cb cab"/>', f'{strings}<HYP CONTENT="b"/>')

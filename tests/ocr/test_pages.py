@@ -80,7 +80,7 @@ def test_alto_and_page_agree_in_any_unit_and_encoding(read):
 
 def test_a_page_that_is_not_in_its_declared_encoding_is_named(read):
     (line,) = read(page_xml((POLYGON, BASELINE)), "cp1252")
-    assert "line 1, column" in line.problem and "save it as UTF-8" in line.problem
+    assert "line 1, column" in line.problem and "encoding that it declares" in line.problem
 
 
 def test_an_old_alto_line_is_its_box(read):

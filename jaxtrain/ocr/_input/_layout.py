@@ -47,11 +47,17 @@ class Layout:
 
     def angle_of(self, line: Element) -> float:
         """Return the clockwise turn that sets it upright, from -180 up to 180 degrees."""
-        stated = self._stated(line, "ROTATION", "orientation").strip()
-        return (float(stated) + 180) % 360 - 180 if re.fullmatch(r"[+-]?\d+\.?\d*", stated) else 0
+        region = line.getparent()
+        turns = (
+            line.get("orientation", ""),  # PAGE adds these three up.
+            self._stated(region, "ROTATION", "orientation"),
+            self._stated(region, "readingOrientation"),
+        )
+        angle = sum(float(turn) for turn in turns if re.fullmatch(r"\s*[+-]?\d+\.?\d*\s*", turn))
+        return (angle + 180) % 360 - 180
 
-    def _stated(self, line: Element, *names: str) -> str:
-        values = (each.get(name) for each in (line, *line.iterancestors()) for name in names)
+    def _stated(self, element: Element, *names: str) -> str:
+        values = (x.get(name) for x in (element, *element.iterancestors()) for name in names)
         return next(filter(None, values), "")
 
     def _types_of(self, element: Element) -> tuple[str, ...]:

@@ -23,10 +23,10 @@ def read_xml(file: Path, roots: Collection[str]) -> Element:
     try:
         root = etree.fromstring(read_bytes(file, most=MOST_BYTES), parser)
     except etree.XMLSyntaxError as error:
-        mend = "export it again"
-        if "encoding" in error.msg.lower() or "UTF-8" in error.msg:
-            mend = 'save it as UTF-8, or name its encoding in <?xml version="1.0" encoding="..."?>'
-        raise InputError(f"{error.msg}; {mend}") from None
+        raise InputError(
+            f"{error.msg}; export it again, or check that it is saved in the encoding that it "
+            "declares, which is UTF-8 if it names none"
+        ) from None
     if tag_of(root) not in roots:
         wanted = " or ".join(f"<{name}>" for name in roots)
         raise OtherXmlError(f"its root is <{tag_of(root):.40}>, not {wanted}")

@@ -40,7 +40,7 @@ def replace_texts(root: Element, lines: Lines) -> None:
 
 
 def place_words(lines: Lines) -> None:
-    """Set the boxes of the lines' Strings. `Lines` has the content of each, split at its spaces."""
+    """Set the boxes of the lines' Strings. `lines` has the content of each, split at its spaces."""
     for line, words in lines.items():
         remaining = iter(words)
         has_implied_spaces = line.find("{*}SP") is None and len(line.findall("{*}String")) > 1
@@ -53,8 +53,14 @@ def place_words(lines: Lines) -> None:
                 strings = _split(part, own)
                 spaced = strings if has_implied_spaces else _spaced(strings)
                 replace(line, [], spaced[1:], after=[part])
-            elif part.find("{*}Shape") is None and part.find("{*}Glyph") is None:
+            elif not _is_outlined(part):
                 part.attrib.update(_box(np.vstack([word.corners for word in own])))
+
+
+def _is_outlined(string: Element) -> bool:
+    """Whether it has a box that its own shape or glyphs rely on."""
+    details = list(string.iterchildren("{*}Shape", "{*}Glyph"))
+    return bool(details and numbers_of(string, *_BOX))
 
 
 def _can_be_split(string: Element) -> bool:

@@ -29,7 +29,7 @@ def replace(
 def prune(element: Element) -> None:
     """Remove an element, and each group around it that is then empty, which no schema allows."""
     parent = element.getparent()
-    replace(parent, [element], [])
+    parent.remove(element)
     if parent.find("*") is None and parent.getparent() is not None:
         prune(parent)
 

@@ -15,12 +15,12 @@ from jaxtrain.ocr._page_editing._elements import (
     remove_attributes,
     replace,
 )
-from jaxtrain.ocr._words import Word
+from jaxtrain.ocr._words import Word, with_phrase
 
 Lines = Mapping[Element, Sequence[Word]]
 _BEFORE_WORDS = ("AlternativeImage", "Coords", "AscentLine", "MeanLine", "Baseline", "DescentLine")
 # Transkribus writes tags into `custom`, such as "person {offset:10; length:4;}".
-_TAG = re.compile(r"[^{}]*\{[^{}]*\}")
+_TAG = re.compile(r"(?<![^}])[^{}]*\{[^{}]*\}")
 _OFFSET, _ORDER = re.compile(r"[{;]\s*offset\s*:"), re.compile(r"readingOrder\s*\{[^{}]*\}")
 
 
@@ -62,6 +62,9 @@ class PageEditor:
         """The line's text may have been corrected since it got its words, and they follow it."""
         old = line.findall("{*}Word")
         texts = [(page_text(element).content or "").strip() for element in old]
+        for element, text in zip(old, texts, strict=True):
+            if " " in text and self._has_markup(element):  # Such as the name of a place.
+                words = with_phrase(words, text)
         edits = Levenshtein.editops(texts, [word.text.strip() for word in words])
         changed = {old[edit.src_pos] for edit in edits if edit.tag != "insert"}
         if any(self._has_markup(element) for element in changed):
