@@ -15,7 +15,6 @@ from jaxtrain._tables._table import (
     Notation,
     Table,
     as_text,
-    case_twins,
     fold,
     is_text,
 )

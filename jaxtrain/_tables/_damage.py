@@ -12,7 +12,8 @@ from jaxtrain._tables._kinds import cell_kind, column_kind
 from jaxtrain._tables._numbers import is_number
 from jaxtrain._tables._table import Table, as_text
 
-_ROWS_TO_COMPARE = 20
+_FEWEST_ROWS, _ROWS_TO_COMPARE = 8, 40
+_FRACTION = re.compile(r"[.,]\d\d?$|[.,]\d{4,}$|\.\d{3}$|\.\d+[eE]")
 
 
 def count_in_rows(columns: Iterable[pa.ChunkedArray], text: str) -> np.ndarray:
@@ -58,11 +59,13 @@ def refuse_if_cut_short(table: Table) -> None:
     """A download that broke off ends in a number that has lost some of its whole digits."""
     last_column = list(table.columns.values())[-1]
     *above, last = as_text(last_column[-_ROWS_TO_COMPARE:]).to_pylist()
-    if len(above) < 4 or not all(map(is_number, (*above, last))):
+    has_fraction = _FRACTION.search(last)
+    if len(above) < _FEWEST_ROWS or has_fraction or not all(map(is_number, (*above, last))):
         return
-    smallest = min(map(_whole_part, above))
-    # Losing a digit leaves a tenth at most, and never a 0.
-    if 0 < _whole_part(last) <= smallest / 5:
+    wholes = [_whole_part(number) for number in above]
+    low, high, kept = min(wholes), max(wholes), _whole_part(last)
+    # It is far below the others, and would be like them with more digits.
+    if 0 < kept <= low / 5 and any(low / 1.5 <= kept * 10**n <= high * 1.5 for n in range(1, 20)):
         raise InputError(
             f"{table.name}, {table.place(len(table) - 1)}: the file seems to be cut short. It has "
             f"no line end, and ends in {last!r} below values such as {above[-1]!r}. Copy it "
@@ -71,5 +74,4 @@ def refuse_if_cut_short(table: Table) -> None:
 
 
 def _whole_part(number: str) -> float:
-    whole = re.split(r"[.,]\d\d?$|[.,]\d{4,}$|\.\d+[eE]", number)[0]
-    return float(re.sub(r"\D", "", whole) or 0)
+    return float(re.sub(r"\D", "", _FRACTION.split(number)[0]) or 0)

@@ -128,7 +128,7 @@ class Table:
             texts = pa.array(map(unescaped, cells) if self.is_csv else cells, pa.string())
         merged = pc.dictionary_encode(texts)
         labels = merged.dictionary.to_pylist()
-        if twins := [f"{one!r} and {other!r}" for one, other in case_twins(labels)]:
+        if twins := _twins(labels):
             LOG.warning(
                 f"{self.name}: column {column!r} has {some(twins, 3)}, which are kept apart. "
                 "If they are the same, write them in the same case."
@@ -146,14 +146,14 @@ class Table:
         return texts[:size]
 
 
-def case_twins(labels: Sequence[str]) -> list[tuple[str, str]]:
-    """Return the pairs that differ only in case, unless their case never matters."""
+def _twins(labels: list[str]) -> list[str]:
+    """Name the pairs that differ only in case, unless their case never matters."""
     if len(set(map(str.casefold, labels))) == len(labels):
         return []
     firsts: dict[str, str] = {}
     pairs = ((firsts.setdefault(label.casefold(), label), label) for label in labels)
     caseless = {*MISSING, *BOOLEANS}
-    return [(a, b) for a, b in pairs if a != b and a.casefold() not in caseless]
+    return [f"{a!r} and {b!r}" for a, b in pairs if a != b and a.casefold() not in caseless]
 
 
 def fold(name: str) -> str:

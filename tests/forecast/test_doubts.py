@@ -119,7 +119,7 @@ def by_year(names):
     ],
 )
 def test_a_row_a_year_with_its_months_or_quarters_is_one_series(names, freq):
-    (series,) = read(save("a.csv", by_year(names).assign(Total=99))).values()
+    series = read(save("a.csv", by_year(names).astype(float).assign(Total=99, note="ok")))["y"]
     count = 3 * len(names) - 2
     assert list(series) == list(range(count))
     assert list(series.index) == list(pd.date_range("2021", periods=count, freq=freq))
@@ -151,9 +151,10 @@ def test_other_parts_of_a_cycle_are_series_only_on_request(names):
 # Rows and columns.
 
 
-def test_one_series_under_two_spellings_is_refused_but_two_series_are_not():
+@pytest.mark.parametrize("other", ["north", "North.", "Ｎｏｒｔｈ"])
+def test_one_series_under_two_spellings_is_refused_but_two_series_are_not(other):
     with pytest.raises(JaxtrainError, match="more of the series 'North'"):
-        read(SALES.assign(id=["North"] * 50 + ["north"] * 10))
+        read(SALES.assign(id=["North"] * 50 + [other] * 10))
     assert len(read(pd.concat([SALES.assign(id="aB"), SALES.assign(id="Ab")]))) == 2
 
 

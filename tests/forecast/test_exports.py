@@ -411,7 +411,7 @@ def test_a_last_row_that_was_cut_short_is_refused_until_its_line_is_ended():
     assert read(save("a.csv", text + "9,1240\n"))["y"]["9"] == 1240
 
 
-@pytest.mark.parametrize("last", ["9405.6", "0", "12405"])
+@pytest.mark.parametrize("last", ["9405.6", "0", "12405", "1240.5", "500"])
 def test_an_ordinary_last_row_needs_no_line_end(last):
     text = "t,y\n" + "".join(f"{n},1239{n}.67\n" for n in range(9))
     assert read(save("a.csv", f"{text}9,{last}"))["y"]["9"] == float(last)

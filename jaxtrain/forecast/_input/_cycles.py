@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from jaxtrain._base import InputError, some
 from jaxtrain._tables import MONTHS, Table, as_text, cell_kind, fold, read_numbers
 
-_YEAR = r"(1[6-9]|2[01])\d\d"
+_YEAR = r"(1[6-9]|2[01])\d\d(\.0)?"
 _WEEKDAY = r"mon(day)?|tue(s|sday)?|wed(nesday)?|thu(rs?|rsday)?|fri(day)?|sat(urday)?|sun(day)?"
 _QUARTER = r"(?:q|qtr|quarter)_?([1-4])"
 _NUMBERED_MONTH = r"(?:m|month)_?(0?[1-9]|1[0-2])"
@@ -45,13 +45,20 @@ def unfolded(table: Table) -> Table:
     if not len(rows):
         return table
     endings = pa.array([f"{month:02}-01" for month in months.values()])
-    dates = pc.binary_join_element_wise(
-        as_text(table.columns[year]).take(rows), endings.take(parts), "-"
-    )
-    others = {x: cells.take(rows) for x, cells in table.columns.items() if x not in (year, *months)}
+    years = pc.replace_substring_regex(as_text(table.columns[year]), r"\.0$", "")
+    points = {
+        "ds": pc.binary_join_element_wise(years.take(rows), endings.take(parts), "-"),
+        "y": pa.chunked_array([values[rows, parts]]),
+    }
+    columns = {}
+    for column, cells in table.columns.items():
+        if column == year:
+            columns |= points
+        elif column not in months:
+            columns[column] = cells.take(rows)
     return dataclasses.replace(
         table,
-        columns=others | {"ds": dates, "y": pa.chunked_array([values[rows, parts]])},
+        columns=columns,
         place=lambda row: table.place(rows[row]),
         parts=(),
     )

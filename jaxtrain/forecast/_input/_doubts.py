@@ -1,9 +1,11 @@
 """Refusing a table whose rows or columns may belong to its series in another way than was read."""
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from jaxtrain._base import InputError
-from jaxtrain._tables import Table, case_twins
+from jaxtrain._tables import Table
 from jaxtrain.forecast._input._layout import Layout
 from jaxtrain.forecast._input._records import Records
 from jaxtrain.forecast._panel import offsets_of
@@ -40,19 +42,21 @@ def refuse_unclear_blanks(table: Table, layout: Layout) -> None:
             )
 
 
-def refuse_split_by_case(records: Records) -> None:
-    """Raise if two ids differ only in case, and together they make one series."""
-    twins = case_twins(records.ids)
-    if records.times is None or not twins:
+def refuse_split_by_spelling(records: Records) -> None:
+    """Raise if ids differ only in case, width or a last full stop, and together make one series."""
+    plain = pc.utf8_rtrim(pc.utf8_lower(pc.utf8_normalize(pa.array(records.ids), "NFKC")), ".")
+    groups = pc.dictionary_encode(plain).indices.to_numpy()
+    firsts = np.unique(groups, return_index=True)[1][groups]
+    twins = np.flatnonzero(firsts != np.arange(len(groups)))
+    if records.times is None or not len(twins):
         return
-    numbers = {name: number for number, name in enumerate(records.ids)}
     offsets = offsets_of(np.bincount(records.series))
-    for pair in twins:
-        one, other = (np.arange(offsets[numbers[x]], offsets[numbers[x] + 1]) for x in pair)
-        codes = np.sort(records.times.codes[np.r_[one, other]])
-        gaps = np.diff(codes)
-        if len(codes) > 2 and gaps.min() > 0 and gaps.mean() < _MOST_MEAN_GAP:
+    for pair in zip(firsts[twins], twins, strict=True):
+        rare, usual = sorted((np.arange(offsets[x], offsets[x + 1]) for x in pair), key=len)
+        gaps = np.diff(np.sort(records.times.codes[np.r_[rare, usual]]))
+        if len(gaps) > 1 and gaps.min() > 0 and gaps.mean() < _MOST_MEAN_GAP:
             raise InputError(
-                f"{records.where(other[0])}: this seems to be more of the series {pair[0]!r}. "
-                "Write both in the same case or, if they are two series, rename one."
+                f"{records.where(rare[0])}: this seems to be more of the series "
+                f"{records.ids[records.series[usual[0]]]!r}. Spell both in the same way or, if "
+                "they are two series, rename one."
             )

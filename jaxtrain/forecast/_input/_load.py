@@ -74,7 +74,7 @@ def load(
     if isinstance(opened, Table) and not is_settled and remembered.get("layout") != layout.kind:
         refuse_cycle(table.name, records.ids, layout.kind)
     if layout.id:
-        _doubts.refuse_split_by_case(records)
+        _doubts.refuse_split_by_spelling(records)
     schema = _schema(table, layout, options, records)
     if isinstance(opened, Sequences):
         schema |= {"layout": opened.kind, "id": []}
