@@ -16,7 +16,16 @@ from jaxtrain._parallel import connect_hosts
 from jaxtrain._text import parse_setting
 from jaxtrain._train import declaration
 
-_ONE_WAY = ("resume", "overwrite", "verbose", "full_batch", "profile", "keep_text", "plain_text")
+_ONE_WAY = (
+    "resume",
+    "force_resume",
+    "overwrite",
+    "verbose",
+    "full_batch",
+    "profile",
+    "keep_text",
+    "plain_text",
+)
 _PLACE = (
     "coordinator",
     "num_processes",
@@ -84,6 +93,10 @@ def training_flags(command: Callable) -> Callable:
         if detect or any(value is not None for value in place.values()):
             keep_no_programs()
             connect_hosts(**place, detect=detect)
+        if given.get("force_resume"):
+            given["resume"] = True
+            source = click.core.ParameterSource.COMMANDLINE
+            click.get_current_context().set_parameter_source("resume", source)
         return command(**given)
 
     flags = [threads, *hosts, config, json_flag]

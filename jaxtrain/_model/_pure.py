@@ -43,7 +43,7 @@ class PureModel:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.called: list[Model] = []  # The other models, as tracing finds them.
-        self._left_training: set[tuple] | None = None
+        self.left_training: set[tuple] | None = None  # See `keep_frozen_modes`.
 
     @property
     def others(self) -> dict[str, Model]:
@@ -101,9 +101,9 @@ class PureModel:
 
     def keep_frozen_modes(self) -> None:
         """Call this before `eval()` on the user's behalf, which is not to change any training."""
-        if self._left_training is None:
+        if self.left_training is None:
             layers = _layers_with_a_mode(self.model.module)
-            self._left_training = {path for path, x in layers.items() if x.frozen and not x.in_eval}
+            self.left_training = {path for path, x in layers.items() if x.frozen and not x.in_eval}
 
     def warn_of_overruled_modes(self) -> None:
         """A whole model in evaluation mode is usual. Only a part in it was surely a choice."""
@@ -121,7 +121,7 @@ class PureModel:
         layers = _layers_with_a_mode(net)
         net.train()
         for path, layer in layers.items():
-            if layer.frozen and layer.in_eval and path not in (self._left_training or ()):
+            if layer.frozen and layer.in_eval and path not in (self.left_training or ()):
                 layer.module.eval()
 
 

@@ -8,8 +8,6 @@ its step again but compiles nothing.
 import contextlib
 import contextvars
 import functools
-import hashlib
-import numbers
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterator
@@ -17,7 +15,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+from jaxtrain._sameness import program_digest
 
 _MOST_PROGRAMS = 64  # A recogniser takes about 20.
 _RECENT: dict[Hashable, Callable] = {}  # The one that was used longest ago is first.
@@ -104,7 +103,7 @@ def _earliest_like(transform: Callable, leaves: list[Any], donated: range) -> Ca
 
     # JAX never frees what a `pmap` has traced. So this one gets only the mapping, not the function.
     mapping, options = jax.make_jaxpr(transform(probe))(*leaves), _options()
-    key = _key(mapping), _key(traces.pop()), *options.items()
+    key = program_digest(mapping), program_digest(traces.pop()), *options.items()
     fresh = transform(lambda *leaves: _FUNCTION.get()(*leaves))
     if options:  # `pmap` takes none itself.
         fresh = jax.jit(fresh, donate_argnums=donated, compiler_options=options)
@@ -123,41 +122,3 @@ def _options() -> dict[str, Any]:
     if jax.__version__.startswith("0.10."):  # It still has an older and quicker code generator.
         options["xla_cpu_use_fusion_emitters"] = False
     return {name: x for name, x in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
-
-
-def _key(part: Any) -> Hashable:
-    """Return a value that is equal only for equal parts of a traced program."""
-    if isinstance(part, Jaxpr | ClosedJaxpr):
-        return _program_key(getattr(part, "jaxpr", part)), _key(getattr(part, "consts", ()))
-    if isinstance(part, tuple | list):
-        return tuple(map(_key, part))
-    if isinstance(part, jax.Array) and jax.dtypes.issubdtype(part.dtype, jax.dtypes.prng_key):
-        return part.dtype, _key(jax.random.key_data(part))
-    if isinstance(part, np.ndarray | jax.Array):
-        return part.dtype, part.shape, hashlib.sha256(np.asarray(part).tobytes()).digest()
-    if isinstance(part, numbers.Number):  # In Python, 0.0 is equal to -0.0 and to False.
-        return type(part), repr(part)
-    try:
-        hash(part)
-    except TypeError:
-        return object()  # It can't be compared, so its program is shared with none.
-    return part
-
-
-def _program_key(jaxpr: Any) -> Hashable:
-    places: dict[Any, int] = {}
-
-    def wires(variables: Any) -> Hashable:
-        return tuple(
-            (x.aval, _key(x.val) if isinstance(x, Literal) else places.setdefault(x, len(places)))
-            for x in variables
-        )
-
-    parts = [wires(jaxpr.constvars), wires(jaxpr.invars)]
-    for equation in jaxpr.eqns:
-        settings = equation.params
-        if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
-            settings = {"call_jaxpr": settings["call_jaxpr"]}  # Any gradient is already taken.
-        ends = wires(equation.invars), wires(equation.outvars)
-        parts.append((equation.primitive, _key(list(settings.items())), ends))
-    return *parts, wires(jaxpr.outvars)

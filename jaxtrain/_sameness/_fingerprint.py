@@ -12,23 +12,27 @@ import importlib.util
 import numbers
 import pathlib
 import re
-import site
 import sys
-import sysconfig
 import types
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxtrain._base import versions
 from jaxtrain._sameness._contents import array_digest
-from jaxtrain._sameness._walk import Holder, is_array, is_jax_array, is_plain, package_of, walk
+from jaxtrain._sameness._walk import (
+    INSTALLED,
+    Holder,
+    is_array,
+    is_jax_array,
+    is_plain,
+    package_of,
+    walk,
+)
 
 PYTHON = sys.implementation.cache_tag
-_INSTALLED = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    *site.getsitepackages(),
-    site.getusersitepackages(),
-)
+_MOST_OWN_BYTES = 2**24
 _NETWORKS = ("jaxtrain.layers.", "jaxtrain.zoo.")
 _FRAMEWORKS = ("jaxtrain", "jax", "flax", "optax")
 _SHOWN_BY_REPR = (numbers.Number, enum.Enum, datetime.date, datetime.timedelta, re.Pattern)
@@ -46,7 +50,8 @@ def fingerprint(value: Any) -> str:
         package = package_of(module)
         if package in _FRAMEWORKS:
             return f"{module}.".startswith(_NETWORKS)
-        return (package not in sys.stdlib_module_names and package == own) or _is_users(module)
+        is_own = package == own and package not in sys.stdlib_module_names
+        return is_own or _is_users(module)
 
     holders = walk([("value", [value])], follows, before_running=True)
     places: dict[int, int] = {}
@@ -60,14 +65,22 @@ def fingerprint(value: Any) -> str:
 
 
 def own_fingerprint(
-    roots: Sequence[tuple[str, Any]], *, live: Collection[Any] = (), stop_at: tuple[type, ...] = ()
+    roots: Sequence[tuple[str, Any]],
+    *,
+    live: Collection[Any] = (),
+    stop_at: tuple[type, ...] = (),
+    only_code: bool = False,
 ) -> str:
     """Return a digest of the user's own code among `roots`, which no upgrade of a library changes.
 
-    It leaves out long containers, which are data. The arguments are those of `walk`.
+    It leaves out long containers and very large arrays, which are data, and with `only_code` all
+    values. The other arguments are those of `walk`.
     """
     holders = walk(roots, _is_users, live=live, stop_at=stop_at, with_data=False)
-    return _summed_up(sorted({_line(holder, _shown) for holder in holders if holder.is_own}))
+    own = [x for x in holders if x.is_own and not _is_very_large(x.value)]
+    if only_code:
+        own = [x for x in own if "__code__" in x.keys]
+    return _summed_up(sorted({_line(holder, _shown) for holder in own}))
 
 
 @functools.cache
@@ -91,7 +104,11 @@ def _is_users(module: str) -> bool:
     else:
         place = ""
     # A script that is started with `python -m`, or by a tool, is the user's wherever it is.
-    return package == "__main__" or not place.startswith(_INSTALLED)
+    return package == "__main__" or not place.startswith(INSTALLED)
+
+
+def _is_very_large(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.nbytes > _MOST_OWN_BYTES
 
 
 def _line(holder: Holder, shown: Callable[[Any], str]) -> str:

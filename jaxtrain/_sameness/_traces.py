@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import types
 import weakref
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -28,7 +29,7 @@ class ProgramDigest(NamedTuple):
 
 
 def program_digest(jaxpr: Any) -> ProgramDigest:
-    """Sum up a jaxpr: its operations with all their settings, their wiring, and its constants.
+    """Sum up a jaxpr, or a list of them: the operations, their settings and wiring, and constants.
 
     The order of operations that don't depend on each other does not count. Nor does a custom
     derivative, until it is taken: trace the gradient to compare that.
@@ -48,18 +49,17 @@ def update_jax_copies(arrays: Iterable[np.ndarray]) -> bool:
 
     has_updated = False
     for array in arrays:
-        is_narrowed = array.dtype.kind in "iufc" and (
-            jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype
-        )
-        if is_narrowed and weakref.getweakrefcount(
-            array
-        ):  # JAX finds its copy by a weak reference.
-            traced = jax.make_jaxpr(lambda array=array: array)()
-            result: Any = traced.jaxpr.outvars[0]
-            copy = np.asarray(traced.consts[0] if traced.consts else result.val)
-            if not np.array_equal(copy, array.astype(copy.dtype), equal_nan=True):
-                copy[...] = array
-                has_updated = True
+        dtype = array.dtype
+        if dtype.kind not in "iufc" or dtype == jax.dtypes.canonicalize_dtype(dtype):
+            continue
+        if not weakref.getweakrefcount(array):  # JAX finds its copy by a weak reference.
+            continue
+        traced = jax.make_jaxpr(lambda array=array: array)()
+        result: Any = traced.jaxpr.outvars[0]
+        copy = np.asarray(traced.consts[0] if traced.consts else result.val)
+        if not np.array_equal(copy, array.astype(copy.dtype), equal_nan=True):
+            copy[...] = array
+            has_updated = True
     return has_updated
 
 
@@ -88,6 +88,8 @@ class _Describer:
         if isinstance(value, Mapping):
             return self.describe(list(value.items()))
         self.objects.append(value)
+        if isinstance(value, types.FunctionType):  # Its name says nothing of what it does.
+            return "function"
         return _ADDRESS.sub("", repr(value))
 
     def _of_program(self, jaxpr: Any, constants: Any) -> str:
@@ -123,7 +125,8 @@ class _Describer:
         elif name in ("pure_callback", "io_callback"):
             callback = settings.pop("callback")
             self.callbacks.append(_comparable(callback))
-            settings["callback"] = own_fingerprint([("callback", callback)])
+            has_state = name == "io_callback"  # It may well change what it reads.
+            settings["callback"] = own_fingerprint([("callback", callback)], only_code=has_state)
         elif name == "debug_callback":  # It changes no result.
             self.callbacks.append(_comparable(settings.pop("callback")))
         elif name == "reduce":

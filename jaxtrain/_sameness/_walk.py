@@ -13,7 +13,9 @@ import functools
 import importlib
 import importlib.util
 import operator
+import site
 import sys
+import sysconfig
 import types
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
@@ -22,6 +24,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 MOST_ITEMS = 256  # A longer container is taken to be data.
+INSTALLED = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+)
 _PLAIN = (type(None), int, float, complex, str, bytes, np.generic, np.dtype, range, slice)
 _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
@@ -31,7 +38,8 @@ _WRAPPED = (
     *("fun", "fwd", "bwd", "jvp", "jvps"),
 )
 # Code that mentions one of these may read any attribute.
-_REFLECTION = {"getattr", "attrgetter", "vars", "__dict__", "asdict", "astuple", "replace"}
+_REFLECTION = {"getattr", "attrgetter", "vars", "__dict__", "asdict", "astuple"}
+_IMPORTERS = {"import_module", "__import__"}
 _BY_KEY = "{name}[{key!r}]"
 _ADDED_BY_LIBRARIES = ("__", "_abc_", "_pytree_", "_object_")
 
@@ -134,6 +142,7 @@ class _Walker:
         self._holders: list[Holder] = []
         self._waiting: collections.deque[_Found] = collections.deque()
         self._mentioned: set[str] = set()  # By any followed function.
+        self._reflects = False  # Any of the user's functions does.
         # The objects of which only the mentioned attributes count, each with the rest of them.
         self._unmentioned: list[tuple[_Found, set[str]]] = []
 
@@ -179,6 +188,8 @@ class _Walker:
             if not self.with_data:
                 return
             found = found._replace(is_data=True)
+        if isinstance(value, tuple) and package_of(type(value).__module__) == "optax":
+            found = found._replace(is_own=False)  # An optimiser is a pair of Optax's functions.
         write = getattr(value, "__setitem__", None)
         if isinstance(value, Mapping):
             self._add(found, list(value), _BY_KEY, partial(_mapping_parts, value), write)
@@ -197,13 +208,17 @@ class _Walker:
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         if is_followed:
             uses = _uses_of(function.__code__)
-            self._mentioned |= uses.names
+            self._mentioned |= uses.names | uses.texts
+            if not function.__code__.co_filename.startswith(INSTALLED):
+                self._reflects |= bool(uses.names & _REFLECTION)
             found = found._replace(names=uses.names)
             self._add_attributes(found, ("__code__", "__defaults__", "__kwdefaults__"))
             own = function.__globals__
             keys = [x for x in uses.globals if not (may_hold_state and _is_mutable(own.get(x)))]
             self._add(found, keys, "{key}", partial(_values_at, own, keys), own.__setitem__)
             modules = self._imported(uses.imports, own.get("__package__"))
+            if uses.names & _IMPORTERS:
+                modules += self._imported(sorted(uses.texts), None)
             self._add(found, modules, "{key}", partial(_values_at, sys.modules, modules))
         elif may_hold_state:
             cells = {key: x for key, x in cells.items() if _is_setting(_content(x))}
@@ -225,7 +240,8 @@ class _Walker:
                 if self.follows(name):
                     if self.before_running:
                         importlib.import_module(name)
-                    modules += [name] * (name in sys.modules)
+                    if name in sys.modules:
+                        modules.append(name)
         return modules
 
     def _visit_module(self, found: _Found) -> None:
@@ -272,7 +288,8 @@ class _Walker:
         is_namespace = isinstance(value, _NAMESPACES)
         self._waiting.append(_Found(found.name, type(value), is_data=found.is_data))
         if not is_followed and (callable(value) or package in ("builtins", "functools")):
-            self._add_attributes(found, [key for key in _WRAPPED if hasattr(value, key)])
+            wrapper = found._replace(is_own=found.is_own and package in ("builtins", "functools"))
+            self._add_attributes(wrapper, [key for key in _WRAPPED if hasattr(value, key)])
         is_mapping = isinstance(value, Mapping) and package != "os"
         if package in sys.stdlib_module_names and not (is_followed or is_namespace or is_mapping):
             return  # It is state, such as a logger, a lock or a file.
@@ -296,10 +313,10 @@ class _Walker:
 
     def _add_mentioned(self) -> None:
         """A function that was found later may lead to more attributes of an earlier object."""
-        reflects = not self._mentioned.isdisjoint(_REFLECTION)
         for found, keys in self._unmentioned:
-            is_open = reflects and found.is_own and not isinstance(found.value, types.ModuleType)
-            taken = set(keys) if is_open else keys & self._mentioned
+            taken = keys & self._mentioned
+            if self._reflects and found.is_own and not isinstance(found.value, types.ModuleType):
+                taken = set(keys)
             keys -= taken
             self._add_attributes(found, sorted(taken))
 
@@ -329,7 +346,7 @@ class _Walker:
         if isinstance(value, set | frozenset):  # Their order depends on the process.
             places = sorted(places, key=lambda place: repr(place[1]))
         for index, part in places:
-            if not isinstance(part, _PLAIN):
+            if not is_plain(part):
                 used = names if isinstance(part, types.ModuleType) else None
                 self._waiting.append(_Found(holder.name_of(index), part, is_own, is_data, used))
 
@@ -338,6 +355,7 @@ class _Uses(NamedTuple):
     """What a function's bytecode names, with that of the functions inside it."""
 
     names: frozenset[str]  # Of every kind.
+    texts: frozenset[str]  # The constants that could be names, as for `getattr`.
     globals: list[str]
     imports: list[str]  # A relative one starts with dots.
 
@@ -345,6 +363,7 @@ class _Uses(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def _uses_of(code: types.CodeType) -> _Uses:
     names, read, imports = set(code.co_names), set(), set()
+    texts = {x for x in code.co_consts if isinstance(x, str) and x.replace(".", "").isidentifier()}
     arguments: list[Any] = []
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
@@ -361,9 +380,10 @@ def _uses_of(code: types.CodeType) -> _Uses:
         if isinstance(inner, types.CodeType):
             uses = _uses_of(inner)
             names.update(uses.names)
+            texts.update(uses.texts)
             read.update(uses.globals)
             imports.update(uses.imports)
-    return _Uses(frozenset(names), sorted(read), sorted(imports))
+    return _Uses(frozenset(names), frozenset(texts), sorted(read), sorted(imports))
 
 
 def _is_instance(value: Any, module: str, name: str) -> bool:

@@ -22,13 +22,15 @@ _LIBRARIES = {
     *("jax", "jaxlib", "jaxtrain", "flax", "optax", "orbax", "chex", "absl"),
     *("numpy", "ml_dtypes", "scipy", "pandas", "pyarrow", "torch", "tensorflow"),
 }
-_MOST_BYTES = 2**18  # A larger array is taken to be data.
+_MOST_BYTES = 2**18  # A larger array is taken to be data,
+_MOST_COMPILED_IN = 2**22  # unless it has as many elements as a constant, and at most these.
 
 
 class Watch:
     """Follows all that can be reached from `roots`. The other arguments are those of `walk`.
 
     Args:
+        constant_sizes: The numbers of elements of the arrays that are compiled in.
         earlier: A watch whose digests of large arrays still stand, and need not be taken again.
 
     Attributes:
@@ -43,30 +45,39 @@ class Watch:
         live: Collection[Any] = (),
         stop_at: tuple[type, ...] = (),
         with_data: bool = True,
+        constant_sizes: Collection[int] = (),
         earlier: "Watch | None" = None,
     ) -> None:
         self.holders = walk(roots, _is_followed, live=live, stop_at=stop_at, with_data=with_data)
-        arrays = [x for x in self.holders if is_array(x.value) and _may_change(x.value)]
-        others = [x for x in self.holders if not is_array(x.value) and _has_parts(x)]
-        self._code = _Parts([x for x in others if not x.is_data])
-        self._data = _Parts([x for x in others if x.is_data])
-        sampled = [x for x in arrays if not x.is_data and isinstance(x.value, np.ndarray)]
-        self._samples = [(x, _sample(x.value)) for x in sampled]
+        self._constant_sizes = {size for size in constant_sizes if size <= _MOST_COMPILED_IN}
         known = {id(x.value): digest for x, digest in earlier._digests} if earlier else {}
-        self._digests = [
-            (x, known.get(id(x.value)) or array_digest(x.value))
-            for x in arrays
-            if with_data and (x.is_data or not _is_small(x.value))
-        ]
+        self._samples: list[tuple[Holder, tuple]] = []
+        self._digests: list[tuple[Holder, str]] = []
+        code, data = [], []
+        for holder in self.holders:
+            value = holder.value
+            if is_array(value) and _may_change(value):
+                is_sampled = isinstance(value, np.ndarray) and not holder.is_data
+                if is_sampled:
+                    self._samples.append((holder, self._sample(value)))
+                if with_data and not (is_sampled and self._is_compared_whole(value)):
+                    self._digests.append((holder, known.get(id(value)) or array_digest(value)))
+            elif _has_parts(holder):
+                is_compiled_in = len(holder.keys) in self._constant_sizes
+                if holder.is_data and not (is_compiled_in and len(holder.keys) > MOST_ITEMS):
+                    data.append(holder)
+                else:
+                    code.append(holder)
+        self._code, self._data = _Parts(code), _Parts(data)
         self.has_data = bool(self._digests or self._data.holders)
 
     def changed(self) -> str | None:
         """Return the name of something that has changed, if anything has.
 
-        Of the data it sees only a sample of each large array.
+        It sees all but the data, and a sample of each large array among that.
         """
         for holder, sample in self._samples:
-            if _sample(holder.value) != sample:
+            if self._sample(holder.value) != sample:
                 return holder.name
         return self._code.changed()
 
@@ -83,6 +94,14 @@ class Watch:
 
     def arrays(self) -> list[np.ndarray]:
         return [x.value for x in self.holders if isinstance(x.value, np.ndarray)]
+
+    def _is_compared_whole(self, array: np.ndarray) -> bool:
+        return array.nbytes <= _MOST_BYTES or array.size in self._constant_sizes
+
+    def _sample(self, array: np.ndarray) -> tuple:
+        if self._is_compared_whole(array):
+            return array.shape, array.tobytes()
+        return array.shape, array.flat[:: array.size // MOST_ITEMS | 1].tobytes()
 
 
 class _Parts:
@@ -114,7 +133,7 @@ def _is_followed(module: str) -> bool:
 
 def _has_parts(holder: Holder) -> bool:
     """Say whether a holder has any parts that can be replaced, or may gain some."""
-    if isinstance(holder.value, tuple | frozenset):
+    if isinstance(holder.value, tuple | frozenset) or is_array(holder.value):
         return False
     return bool(holder.parts) or isinstance(holder.value, Collection)
 
@@ -127,13 +146,3 @@ def _is_same_number(new: Any, old: Any) -> bool:
 def _may_change(array: Any) -> bool:
     """A file that is mapped for reading does not, and may be far too large to read."""
     return not (isinstance(array, np.memmap) and array.mode == "r")
-
-
-def _is_small(array: Any) -> bool:
-    return isinstance(array, np.ndarray) and array.nbytes <= _MOST_BYTES
-
-
-def _sample(array: np.ndarray) -> tuple:
-    """Return all of a small array, and some of a large one."""
-    elements = array if _is_small(array) else array.flat[:: array.size // MOST_ITEMS | 1]
-    return array.shape, elements.tobytes()

@@ -10,7 +10,7 @@ An objective that mixes the rows of a batch is found by `_row_flow.py`, and run 
 `_whole_batch.py`.
 
 The extras are `_skipping.py`, which `fit` always uses, `_averaging.py`, `_variance_reduction.py`
-and `_ensemble.py`. At first, pass over `_changes.py`, `_watch.py` and `_tracing.py`: they notice a
+and `_ensemble.py`. At first, pass over `_changes.py`, `_code.py` and `_tracing.py`: they notice a
 user's edits to the model or the code.
 """
 

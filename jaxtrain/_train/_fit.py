@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -43,6 +43,7 @@ from jaxtrain._run import (
 )
 from jaxtrain._train import _resume
 from jaxtrain._train._calls import Batches
+from jaxtrain._train._code import RunCode
 from jaxtrain._train._ensemble import (
     EnsembleModel,
     EnsembleStep,
@@ -76,7 +77,7 @@ def fit(
     seed: int = 0,
     stopper: EarlyStopping | None = None,
     workdir: PathLike | None = None,
-    resume: bool = False,
+    resume: bool | Literal["force"] = False,
     overwrite: bool = False,
     keep_every: int | None = None,
     devices: DeviceChoice = None,
@@ -115,7 +116,8 @@ def fit(
         seed: With the step number, decides every shuffle and dropout mask.
         stopper: Chooses the best epoch and ends the run early.
         workdir: The folder for checkpoints and logs, local or `gs://`.
-        resume: Continue the run in `workdir`, if there is one.
+        resume: Continue the run in `workdir`, if there is one. Other settings, data or code are an
+            error. `"force"` goes on with an edited objective, network or optimiser.
         overwrite: Replace the run in `workdir`, if there is one.
         keep_every: Also keep the variables of every Nth epoch.
         devices: A number of devices, or a list of them, in each process. By default all, or on
@@ -166,9 +168,11 @@ def fit(
     for name, count in {"max_nonfinite": max_nonfinite, "on_step_every": on_step_every}.items():
         check_count(name, count)
     check_seed(seed)
+    if isinstance(resume, str) and resume != "force":
+        raise InputError(f'resume must be True, False or "force"; got {resume!r:.60}.')
     if not isinstance(stopper, EarlyStopping | None):
         raise InputTypeError(f"stopper must be a jt.EarlyStopping; got {stopper!r:.60}.")
-    folder = _free_folder(workdir, resume, overwrite, keep_every=keep_every, profile=profile)
+    folder = _free_folder(workdir, bool(resume), overwrite, keep_every=keep_every, profile=profile)
     if folder and resume and devices is None:
         devices = _devices_as_before(folder)
 
@@ -214,26 +218,32 @@ def fit(
     asked = {"workdir": folder, "evaluate": evaluate, "full_batch": full_batch, "profile": profile}
     _resume.check_hosts_agree(info["config"] | {name: bool(x) for name, x in asked.items()})
 
-    opening = _resume.opened(folder, info, resume=resume, overwrite=overwrite)
+    opening = _resume.opened(folder, info, resume=bool(resume), overwrite=overwrite)
     with opening as (checkpoints, resumed, info), explaining_device_errors(accumulate):
         announce_devices(step.devices, progress)
 
         # 3. Trace the objective on the data, and make or restore the state.
         if resumed:
-            resumed = _resume.prepare_to_resume(step, source, resumed, folder)
+            _resume.restore_loader(source, resumed)
         step.set_schedule(info["schedule_steps"])
         training = _for_training(step, source, estimator, labels, len(members))
         with keeping_position(source):
             validation = _validation(step, members, sources.get("valid"), evaluate, training, whole)
-        _resume.warn_if_hosts_batches_differ(sources)
+        _resume.check_hosts_batches_agree(sources)
         if stopper and evaluate is None:
             _check_monitor(stopper, step, full_batch=full_batch)
+        if folder:
+            step.tracker.code = RunCode(step)
+        if resumed:
+            will_train = bool(resumed.progress.still_training(max_epochs, steps))
+            resumed = _resume.restore_model(
+                step, resumed, folder, force=resume == "force", will_train=will_train
+            )
         state = step.init(seed)
         so_far = Progress(members=[Progress() for _ in members] if ensemble else [])
         if resumed:
             state, so_far = _resume.restored(step, state, resumed), resumed.progress
             so_far.forgive_divergence(max_nonfinite)
-            _resume.warn_of_edited_code(step, resumed, folder)
 
         # 4. Train.
         info["status"] = "running"

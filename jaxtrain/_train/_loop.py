@@ -108,6 +108,7 @@ class Loop:
                     self._report(self._evaluate(epoch=0))
                 while self._still_training():
                     self._train_epoch(self.progress.epoch + 1)
+                self.step.tracker.check_no_edit_was_missed()
                 self._stop_if_asked()
             except BaseException as error:
                 status = "failed" if isinstance(error, Exception) else "interrupted"

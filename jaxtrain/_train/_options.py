@@ -25,7 +25,7 @@ from jaxtrain.optim import OPTIMIZERS, SCHEDULES, NamedOptimizer, named
 _ROWS_FOR_AN_ACCELERATOR = 32
 _MOST_RATE_GAIN = 2.0
 # These say how to run a command, and not what it trains.
-_NOT_RECORDED = ("devices", "resume", "overwrite", "progress", "profile", "verbose")
+_NOT_RECORDED = ("devices", "resume", "force_resume", "overwrite", "progress", "profile", "verbose")
 _LIMITS = {"batch_size": 10_000_000, "accumulate": 100_000}
 
 
@@ -103,9 +103,19 @@ class TrainOptions(Options):
     keep_every: int | None = option(None, "Also keep the parameters of every Nth epoch.")
     devices: int | None = option(None, "How many devices each process uses.")
     resume: bool = option(False, "Continue the run in the folder, if there is one.")
+    force_resume: bool = option(False, "Resume, even if the code has been edited.")
     overwrite: bool = option(False, "Replace the run in the folder, if there is one.")
     progress: bool = option(True, "Show progress on standard error.")
     profile: bool = option(False, "Write a JAX profiler trace of a few steps to the run folder.")
+
+    def __post_init__(self) -> None:
+        """`resume="force"` is kept as `force_resume`, so that it also reaches a refit."""
+        super().__post_init__()
+        resume: Any = self.resume
+        if isinstance(resume, str):
+            check_choice("resume", resume, ["force"])
+        if resume == "force" or self.force_resume:
+            vars(self).update(resume=True, force_resume=True)
 
     def check(self, workdir: PathLike | None) -> None:
         """Raise now, before any data is read, for what would stop `fit` later."""
@@ -172,10 +182,9 @@ class TrainOptions(Options):
 
     def fit_keywords(self) -> dict[str, Any]:
         """Return these options as arguments of `fit`."""
-        same = (
-            "seed epochs accumulate precision keep_every devices resume overwrite progress profile"
-        )
+        same = "seed epochs accumulate precision keep_every devices overwrite progress profile"
         return {name: getattr(self, name) for name in same.split()} | {
+            "resume": "force" if self.force_resume else self.resume,
             "optimizer": self.named_optimizer(),
             "stopper": self.stopper(),
             "clip_norm": self.clip_norm or None,

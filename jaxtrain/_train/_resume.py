@@ -2,13 +2,14 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxtrain._base import LOG, InputError, differences, some
+from jaxtrain._base import InputError, differences, some
 from jaxtrain._model import (
     Arrays,
     as_left_out,
@@ -17,7 +18,6 @@ from jaxtrain._model import (
     frozen_names,
     left_out,
     mismatches,
-    set_frozen,
 )
 from jaxtrain._parallel import from_all_hosts, host_count, on_leader, to_host
 from jaxtrain._run import (
@@ -34,7 +34,6 @@ from jaxtrain._run import (
 from jaxtrain._train._ensemble import EnsembleStep
 from jaxtrain._train._plain_step import State
 from jaxtrain._train._step import FitStep
-from jaxtrain._train._tracing import Trace, trace
 from jaxtrain.data import Loader, Source, checksum
 from jaxtrain.optim import has_evaluation_point, injected_settings
 
@@ -71,7 +70,9 @@ def take_snapshot(
     step: FitStep, state: State, progress: Progress, best: Arrays, source: Source
 ) -> Snapshot:
     latest = step.host_variables(state)
-    notes = {"frozen": frozen_names(step.model), "code": _code(step)}
+    notes: dict[str, Any] = {"frozen": frozen_names(step.model)}
+    if step.tracker.code is not None:
+        notes["program"] = step.tracker.code.as_data()
     if isinstance(source, Loader):
         notes["loader"] = source.position()
     if checksums := left_out(step.model, latest):
@@ -81,16 +82,24 @@ def take_snapshot(
     return Snapshot(progress, latest, best, named_arrays(_trainer(step, state)), notes, constant)
 
 
-def prepare_to_resume(step: FitStep, source: Source, snapshot: Snapshot, run: Any) -> Snapshot:
-    """Before any batch is drawn: put the loader back, and freeze what callbacks had frozen.
-
-    The model gets its frozen parameters, which the snapshot that is returned shares with it.
-    """
+def restore_loader(source: Source, snapshot: Snapshot) -> None:
+    """Put a loader back where it was. Call this before any batch is drawn."""
     if isinstance(source, Loader):
         place = snapshot.progress.epoch + 1, snapshot.progress.position
         source.restore(snapshot.notes.get("loader", {}), *place)
-    if "frozen" in snapshot.notes:
-        set_frozen(step.model, snapshot.notes["frozen"])
+
+
+def restore_model(
+    step: FitStep, snapshot: Snapshot, run: RunFolder | None, *, force: bool, will_train: bool
+) -> Snapshot:
+    """Check that the code is the run's, and give the model its frozen parameters.
+
+    The snapshot that is returned shares those with the model. The other arguments are those of
+    `RunCode.resume`.
+    """
+    frozen = snapshot.notes.get("frozen", frozen_names(step.model))
+    saved = snapshot.notes.get("program")
+    step.tracker.code.resume(saved, frozen, run, force=force, will_train=will_train)
     loaded = as_left_out(step.model, snapshot.left_out, run)
     latest, best = loaded | snapshot.latest, snapshot.best and loaded | snapshot.best
     if names := constant_names(step.model):
@@ -143,37 +152,6 @@ def restored(step: FitStep, fresh: State, snapshot: Snapshot) -> State:
     return step.placed(state, fresh)
 
 
-def warn_of_edited_code(step: FitStep, snapshot: Snapshot, folder: Any) -> None:
-    """Settings are compared by name. Code can only be compared as a whole."""
-    if (saved := snapshot.notes.get("code")) is None:
-        return
-    now = _code(step)
-    if (saved["shapes"], saved["devices"]) != (now["shapes"], now["devices"]):
-        leaves, tree = jax.tree.flatten(_training_trace(step).batch)
-        with contextlib.suppress(Exception):  # An objective that can't take them differs anyway.
-            old = [
-                jax.ShapeDtypeStruct(x, y.dtype)
-                for x, y in zip(saved["shapes"], leaves, strict=True)
-            ]
-            again = trace(
-                step.objective, jax.tree.unflatten(tree, old), saved["devices"], training=True
-            )
-            now["objective"] = again.digest
-    parts = {
-        "objective": "The objective or the network",
-        "optimizer": "The optimiser or its schedule",
-    }
-    for key, part in parts.items():
-        if saved[key] != now[key]:
-            LOG.warning(
-                "%s is not what %s was last trained with: its code, a value that it reads or a "
-                "library has changed. Any further steps use the new one. To train with it from the "
-                "start, use overwrite or another folder.",
-                part,
-                folder,
-            )
-
-
 def check_hosts_agree(config: dict[str, Any]) -> None:
     first, *others = from_all_hosts(config)
     for number, other in enumerate(others, start=1):
@@ -185,17 +163,26 @@ def check_hosts_agree(config: dict[str, Any]) -> None:
             )
 
 
-def warn_if_hosts_batches_differ(sources: dict[str, Source]) -> None:
-    """Only a warning, since random augmentation may differ between processes without harm."""
+def check_hosts_batches_agree(sources: dict[str, Source]) -> None:
+    """Raise if the processes' first batches have other examples.
+
+    Random augmentation may differ without harm, so it is enough that one array, such as the
+    labels, is the same everywhere. One whose rows are all alike, such as a mask, tells nothing.
+    """
     for name, source in sources.items():
-        if isinstance(source, Loader) and host_count() > 1:
-            batch = source.example()
-            if len(set(from_all_hosts(checksum(batch.take(np.arange(batch.rows)))))) > 1:
-                LOG.warning(
-                    "The processes' first batches of %s differ. Each process trains on its own "
-                    "share of a batch and drops the rest, so give all the same, unsharded batches.",
-                    name,
-                )
+        if not isinstance(source, Loader) or host_count() == 1:
+            continue
+        batch = source.example()
+        arrays = [np.asarray(x) for x in jax.tree.leaves(batch.take(np.arange(batch.rows)))]
+        everywhere = from_all_hosts([checksum(array) for array in arrays])
+        agree = [len(set(each)) == 1 for each in zip(*everywhere, strict=True)]
+        shared = list(itertools.compress(arrays, agree))
+        if not all(agree) and not any((array != array[:1]).any() for array in shared):
+            raise InputError(
+                f"The processes' first batches of {name} differ. Each process uses its own share "
+                "of a batch and drops the rest, so give all of them the same, unsharded batches, "
+                "with the same seed for any shuffling and augmentation."
+            )
 
 
 class _Trainer(NamedTuple):
@@ -224,20 +211,6 @@ def _trainer(step: FitStep, state: State) -> _Trainer:
         seed=state.seed,
         anchor=state.extras.get("anchor"),
     )
-
-
-def _code(step: FitStep) -> dict[str, Any]:
-    found = _training_trace(step)
-    return {
-        "objective": found.digest,
-        "optimizer": step.tracker.optimizer_digest,
-        "shapes": [list(x.shape) for x in jax.tree.leaves(found.batch)],
-        "devices": step.devices.total,
-    }
-
-
-def _training_trace(step: FitStep) -> Trace:
-    return next(found for (training, _), found in step.tracker.traces.items() if training)
 
 
 def _check_nothing_is_lost(folder: RunFolder, info: Info) -> None:

@@ -251,7 +251,7 @@ class Step:
 
     def _run(self, state: State, batch: Any, *, training: bool) -> tuple[State, Any]:
         state = self._follow_changes(state)
-        self._tracker.warn_if_out_of_step()
+        self._tracker.check_in_step()
         if not can_go_as_it_is(batch):
             batch = as_batch(batch, "batch")
         is_first = training not in self._compiled
@@ -398,7 +398,7 @@ class FitStep(Step):
     def train_call(self, state: State, call: Call) -> tuple[State, PackedMetrics]:
         """Run `train_step` on each of the call's batches. `state` can't be used again."""
         state = self._follow_changes(state)
-        self.tracker.warn_if_out_of_step()
+        self.tracker.check_in_step()
         rest, frozen = _split(state, self.tracker.constant)
         after, metrics = self.program(call, training=True)(rest, self._read_only(frozen), call)
         return _joined(after, frozen), metrics

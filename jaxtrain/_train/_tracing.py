@@ -1,26 +1,29 @@
 """What can be told from a traced objective without running it."""
 
 import dataclasses
+import itertools
 import math
-import zlib
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Literal, jaxprs_in_params
+import optax
 
+from jaxtrain._model import Arrays
 from jaxtrain._parallel import AXIS
-from jaxtrain._run import named_arrays
+from jaxtrain._sameness import program_digest
 from jaxtrain._train._jaxprs import chooses_platform, equations, on_cpu, shape_of
 from jaxtrain._train._objective import Objective, weighted_sums
-from jaxtrain.data import checksum, count_rows
+from jaxtrain.data import count_rows
+from jaxtrain.optim import NamedOptimizer, Optimizer, extra_arguments, injected_settings
 
 _MOST_STEPS_PER_CALL = 1024
 # Forward operations in a call: enough to hide the dispatch, and little enough to stop promptly.
 _CPU_BUDGET, _ACCELERATOR_BUDGET = 2e9, 5e11
 _CHUNK_BUDGET, _MOST_ROWS_IN_A_CHUNK = 2**28, 2048
 _OUR_FOLDERS = Path(jax.__file__).parent, Path(__file__).parents[1]
+_UNUSED_AXES = (f"unused_{number}" for number in itertools.count())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,8 +59,13 @@ class Trace:
         return max(min(affordable, _MOST_ROWS_IN_A_CHUNK), rows)
 
 
-def trace(objective: Objective, batch: Any, devices: int, *, training: bool) -> Trace:
-    """Trace the objective on a batch of these shapes. This also finds the models that it calls."""
+def trace(
+    objective: Objective, batch: Any, devices: int, *, training: bool, afresh: bool = False
+) -> Trace:
+    """Trace the objective on a batch of these shapes. This also finds the models that it calls.
+
+    With `afresh`, JAX reuses no earlier trace of a `jit` function or a loop's body inside it.
+    """
 
     def forward(batch: Any, weights: jax.Array, arrays: Any, key: jax.Array, step: Any) -> Any:
         own, others = arrays
@@ -74,14 +82,16 @@ def trace(objective: Objective, batch: Any, devices: int, *, training: bool) -> 
     rows, called = count_rows(batch), len(objective.pure.called)
     weights = jax.ShapeDtypeStruct((rows,), jnp.result_type(float))
     given = weights, objective.current_arrays(), jax.random.key(0)
-    make = jax.make_jaxpr(forward, axis_env=[(AXIS, devices)], return_shape=True)
+    axes = [(AXIS, devices), *_unused_axes(afresh)]
+    make = jax.make_jaxpr(forward, axis_env=axes, return_shape=True)
     closed, (_, _, sums) = make(batch, *given, jnp.int32(0))
     if len(objective.pure.called) > called:  # Their arrays were constants this time.
-        return trace(objective, batch, devices, training=training)
-    jaxpr, digests = closed.jaxpr, [digest(closed)]
+        return trace(objective, batch, devices, training=training, afresh=afresh)
+    jaxpr = closed.jaxpr
+    digests = [program_digest(closed).text, *sums]
     if training and any(map(_has_a_users_derivative, equations(jaxpr))):
-        backward = jax.make_jaxpr(gradient, axis_env=[(AXIS, devices)])
-        digests.append(digest(backward(batch, *given, jnp.int32(0))))
+        backward = jax.make_jaxpr(gradient, axis_env=axes)(batch, *given, jnp.int32(0))
+        digests.append(program_digest(backward).text)
     return Trace(
         batch=batch,
         metrics={name: total.shape for name, (total, _) in sums.items()},
@@ -92,37 +102,35 @@ def trace(objective: Objective, batch: Any, devices: int, *, training: bool) -> 
     )
 
 
-def digest(closed: Any) -> str:
-    """Sum up a traced function: its operations, how they are wired, and its constants."""
-    numbers: dict[Any, int] = {}
+def optimizer_digest(optimizer: Optimizer, params: Arrays, *, afresh: bool = False) -> str | None:
+    """Sum up an Optax optimiser's code and settings. A named one has only settings."""
+    if isinstance(optimizer, NamedOptimizer) or not params:
+        return None
 
-    def shown(variable: Any) -> Any:
-        if isinstance(variable, Literal):
-            return checksum(variable.val)
-        return numbers.setdefault(variable, len(numbers))
+    def update(params: Any, state: Any, loss: jax.Array) -> Any:
+        extra = extra_arguments(optimizer, loss, params, lambda params: (loss, params))
+        return optax.with_extra_args_support(optimizer).update(params, state, params, **extra)
 
-    lines: list[Any] = [checksum(list(named_arrays(closed.consts).values()))]
-    for equation in equations(closed.jaxpr):
-        plain = int, float, tuple, str, jnp.dtype
-        left_out = "name", "branches"  # The branches' own equations follow.
-        settings = [
-            repr(x)
-            for k, x in equation.params.items()
-            if k not in left_out and isinstance(x, plain)
-        ]
-        settings = [text for text in settings if " at 0x" not in text]
-        wiring = list(map(shown, [*equation.invars, *equation.outvars]))
-        lines.append((equation.primitive.name, settings, wiring))
-    lines.append(list(map(shown, closed.jaxpr.outvars)))
-    return f"{zlib.crc32(repr(lines).encode()):08x}"
+    axes = _unused_axes(afresh)
+    init, state = jax.make_jaxpr(optimizer.init, axis_env=axes, return_shape=True)(params)
+    programs = [jax.make_jaxpr(update, axis_env=axes)(params, state, jnp.zeros(()))]
+    if not injected_settings(state):  # Those are in the state, and a resume compares them by name.
+        programs.append(init)
+    return program_digest(programs).text
+
+
+def _unused_axes(afresh: bool) -> list[tuple[str, int]]:
+    """JAX keeps its traces by the axes around them, so it has none for an axis with a new name."""
+    return [(next(_UNUSED_AXES), 1)] if afresh else []
 
 
 def _has_a_users_derivative(equation: Any) -> bool:
     """A `custom_vjp` may read values that the forward pass does not show."""
     if not equation.primitive.name.startswith(("custom_vjp", "custom_jvp")):
         return False
-    file = next(jaxprs_in_params(equation.params)).debug_info.func_filename or ""
-    return not any(Path(file).is_relative_to(folder) for folder in _OUR_FOLDERS)
+    functions = [getattr(x, "jaxpr", x) for x in equation.params.values()]  # It, and its rules.
+    files = [x.debug_info.func_filename or "" for x in functions if hasattr(x, "debug_info")]
+    return not all(any(map(Path(file).is_relative_to, _OUR_FOLDERS)) for file in files)
 
 
 def _operations(jaxpr: Any) -> int:

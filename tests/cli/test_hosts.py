@@ -41,6 +41,11 @@ try:
     fit(model, train=jt.data.arrays(table(seed=int(me))))
 except ValueError as error:
     print(error)
+try:
+    fit(model, train=[table(8, int(me))])
+except ValueError as error:
+    print(error)
+augmented = table(8) | {"x": table(8, int(me))["x"]}
 
 leads = not int(me)
 if leads:
@@ -50,7 +55,7 @@ def evaluate(_):
         model.module.head.bias[...] += 1
         raise jt.Stop
     return {}
-run = fit(model, train=[table(8, int(me))], evaluate=evaluate, stopper=jt.EarlyStopping("val_cer"))
+run = fit(model, train=[augmented], evaluate=evaluate, stopper=jt.EarlyStopping("val_cer"))
 assert run.stopped_early and len(run.history) == 1
 """
 CACHED = """
@@ -162,8 +167,8 @@ def test_a_script_starts_from_the_first_hosts_parameters_and_weighs_its_metrics(
     assert_same(dict(np.load("0.npz")), dict(np.load("1.npz")))
     assert_same(dict(np.load("1.npz")), expected, 1e-5)
     assert all("train.checksum" in out for out, _ in outputs)
-    warnings = outputs[0][1]
-    assert "first batches of train differ" in warnings and "differently in different" in warnings
+    assert all("first batches of train differ" in out for out, _ in outputs)
+    assert "differently in different" in outputs[0][1]
 
 
 @pytest.mark.one_python

@@ -1,7 +1,10 @@
-"""A change that a user makes, in a callback or before a resume, takes effect or is reported."""
+"""A change that a user makes, in a callback or between steps, takes effect or is an error."""
 
+import collections
+import contextlib
 import dataclasses
 import functools
+import operator
 import shutil
 import sys
 import types
@@ -10,11 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from flax import nnx
-from regression import assert_same, fit, linear, mlp, snapshot, squared_error, table
+from jax.experimental import io_callback
+from regression import fit, mlp, snapshot, squared_error, table
 
 import jaxtrain as jt
+from jaxtrain._train import _changes
 
 ONES = np.ones(4, np.float32)
 SLOPE = 1.0
@@ -71,6 +77,10 @@ def set_slope(value):
     return lambda holder: setattr(holder, "slope", value)
 
 
+def put(key):
+    return lambda holder: operator.setitem(holder, key, 3.0)
+
+
 # What holds a slope of 1, how an objective reads it, and how a user changes it to 3.
 HOLDERS = {
     "attribute": (lambda: types.SimpleNamespace(slope=1.0), lambda x: x.slope, set_slope(3.0)),
@@ -82,6 +92,15 @@ HOLDERS = {
     "set": (set, lambda x: 3.0 if "steep" in x else 1.0, lambda x: x.add("steep")),
     "small-array": (lambda: np.ones(3), lambda x: x[0], lambda x: x.fill(3)),
     "class-weights": (lambda: np.ones(1000, "f"), lambda x: jnp.asarray(x)[0], lambda x: x.fill(3)),
+    "64-bit": (lambda: np.ones(1000), lambda x: jnp.asarray(x)[7], put(7)),
+    "large-array": (lambda: np.ones(300_001), lambda x: jnp.asarray(x)[7], put(7)),
+    "one-of-many": (lambda: np.ones(300_001, "f"), lambda x: x[7], put(7)),
+    "long-list": (lambda: [1.0] * 999, lambda x: jnp.asarray(x)[7], put(7)),
+    "long-dict": (lambda: dict.fromkeys(range(999), 1.0), lambda x: x[7], put(7)),
+    "rows": (lambda: [[1.0] for _ in range(999)], lambda x: x[7][0], lambda x: put(0)(x[7])),
+    "series": (lambda: pd.Series([1.0, 1.0]), lambda x: x[1], put(1)),
+    "deque": (lambda: collections.deque([1.0]), lambda x: x[0], put(0)),
+    "reflection": (Slotted, lambda x: getattr(x, "SLOPE".lower()), set_slope(3.0)),
 }
 
 
@@ -94,11 +113,75 @@ def test_a_value_that_the_objective_reads_takes_effect_when_it_is_changed(kind):
     assert place(model) == [1 + 3, 1 + 3]
 
 
-def test_an_edit_in_place_that_jax_may_not_see_is_reported(caplog):
-    weights = np.ones(1000, np.float64)
-    on_epoch = after_epochs(lambda: weights.fill(3))
-    train(point(), lambda net, x: jt.Loss(jnp.asarray(weights)[0] * net(x)), on_epoch=on_epoch)
-    assert len(caplog.messages) == 1 and "weights was edited in place" in caplog.text
+@pytest.fixture
+def no_time_for_data(monkeypatch):
+    monkeypatch.setattr(_changes._DataBudget, "_is_within", lambda *_: False)
+
+
+@pytest.mark.parametrize("table", [np.ones(300_001), [1.0] * 999], ids=["array", "list"])
+def test_a_table_that_is_compiled_in_is_compared_before_every_step(table, no_time_for_data):
+    step = jt.Step(
+        point(), lambda net, x: jt.Loss(jnp.asarray(table)[7] * x + 0 * net(x)), devices=1
+    )
+    state = step.init()
+    for value in (1.0, 1.0, 5.0, 1.0):
+        table[7] = value
+        state, metrics = step(state, ONES)
+        assert metrics["loss"] == value
+
+
+def test_an_edit_of_data_that_steps_have_ignored_is_an_error(no_time_for_data):
+    data = np.ones(300_001, np.float32)
+    on_epoch = after_epochs(lambda: None, lambda: put(7)(data))
+    with pytest.raises(jt.JaxtrainError, match="data was edited in place"):
+        train(point(), lambda net, x: jt.Loss(data[7] * net(x)), on_epoch=on_epoch, epochs=3)
+
+
+def test_an_edit_of_data_that_changes_no_result_is_no_error(no_time_for_data):
+    model, data = point(), np.ones(300_001, np.float32)
+    on_epoch = after_epochs(lambda: None, lambda: put(7)(data))
+    train(model, lambda net, x: jt.Loss(data[8] * net(x)), on_epoch=on_epoch, epochs=3)
+    assert place(model) == [3, 3]
+
+
+def test_a_64_bit_table_that_is_edited_between_two_runs_is_seen_by_the_second():
+    model, weights = point(), np.ones(1000)
+    for value in (1, 3):
+        weights[7] = value
+        train(model, lambda net, x: jt.Loss(jnp.asarray(weights)[7] * net(x)), epochs=1)
+    assert place(model) == [1 + 3, 1 + 3]
+
+
+def test_a_value_that_a_jit_function_reads_takes_effect():
+    model, settings = point(), {"slope": 1.0}
+    scaled = jax.jit(lambda x: settings["slope"] * x)
+    on_epoch = after_epochs(lambda: settings.update(slope=3.0))
+    train(model, lambda net, x: jt.Loss(scaled(net(x))), on_epoch=on_epoch)
+    assert place(model) == [1 + 3, 1 + 3]
+
+
+def test_a_setting_of_a_module_that_the_objective_imports_takes_effect(monkeypatch):
+    module = types.ModuleType("own_settings")
+    module.SLOPE = 1.0
+    monkeypatch.setitem(sys.modules, "own_settings", module)
+
+    def objective(net, ones):
+        from own_settings import SLOPE
+
+        return jt.Loss(SLOPE * net(ones))
+
+    model = point()
+    train(model, objective, on_epoch=after_epochs(lambda: setattr(module, "SLOPE", 3.0)))
+    assert place(model) == [1 + 3, 1 + 3]
+
+
+def test_the_trained_models_variable_is_refused_from_outside_but_its_first_value_is_not():
+    model = point()
+    module, start = model.module, model.get_parameters()
+    with pytest.raises(jt.JaxtrainError, match=r"module\.a, a variable of a jt\.Model"):
+        train(model, lambda net, x: jt.Loss(net(x) + module.a[...] ** 2))
+    train(model, lambda net, x: jt.Loss(net(x) + (net.a[...] - start["a"]) ** 2 / 2))
+    assert place(model) == [1, 2]
 
 
 def test_a_value_that_only_a_custom_derivative_reads_takes_effect():
@@ -129,7 +212,7 @@ def test_freezing_everything_in_a_callback_is_reported(caplog):
     assert place(model) == [1, 1] and "nothing is trained" in caplog.text
 
 
-def test_a_call_under_nnx_jit_is_no_edit_but_an_edit_is_reported(caplog):
+def test_a_call_under_nnx_jit_is_no_edit_but_an_unread_edit_is_refused(caplog):
     model = point()
     step = jt.Step(model, downhill, optax.sgd(1.0), devices=1)
     state = step.init()
@@ -137,23 +220,26 @@ def test_a_call_under_nnx_jit_is_no_edit_but_an_edit_is_reported(caplog):
     step(state, ONES)
     assert caplog.messages == []
     model.module.a[...] = 5.0
-    step(state, ONES)
-    assert len(caplog.messages) == 1 and "step.read(state)" in caplog.text
+    with pytest.raises(jt.JaxtrainError, match=r"step\.read\(state\)"):
+        step(state, ONES)
+    step.write(step(step.read(state), ONES)[0])
+    assert place(model) == [6, 1]
 
 
 @pytest.mark.parametrize("writes", [False, True])
-def test_a_model_that_is_trained_but_never_written_is_reported_to_its_reader(writes, caplog):
+def test_a_model_that_is_trained_but_never_written_is_refused_by_its_reader(writes):
     first, second = point(), point()
     steps = [
         jt.Step(first, downhill, devices=1),
         jt.Step(second, lambda net, x: jt.Loss(net(x) * first(x)), devices=1),
     ]
     states = [step.init() for step in steps]
-    for _ in range(110):
-        states = [step(state, ONES)[0] for step, state in zip(steps, states, strict=True)]
-        if writes:
-            steps[0].write(states[0])
-    assert ["never written" in message for message in caplog.messages] == [True] * (not writes)
+    refusal = pytest.raises(jt.JaxtrainError, match="never written")
+    with contextlib.nullcontext() if writes else refusal:
+        for _ in range(110):
+            states = [step(state, ONES)[0] for step, state in zip(steps, states, strict=True)]
+            if writes:
+                steps[0].write(states[0])
 
 
 def test_members_may_differ_in_an_attribute_only_if_they_compute_alike():
@@ -359,6 +445,17 @@ def test_an_objectives_own_side_effects_are_not_taken_for_changes(compilations, 
     assert marks[2] == marks[-1]
 
 
+def test_a_callback_to_the_host_that_keeps_a_log_does_not_recompile(compilations):
+    log, marks = [], []
+
+    def objective(net, ones):
+        io_callback(lambda x: log.append(float(x[0])), None, ones)
+        return jt.Loss(net(ones))
+
+    train(point(), objective, epochs=4, on_epoch=lambda _: marks.append(len(compilations)))
+    assert log == [1] * 4 and marks[1] == marks[-1]
+
+
 def test_bookkeeping_beside_the_objective_does_not_recompile_or_keep_warning(compilations, caplog):
     class Experiment:
         def __init__(self):
@@ -376,110 +473,6 @@ def test_bookkeeping_beside_the_objective_does_not_recompile_or_keep_warning(com
     train(point(), experiment.objective, epochs=15, on_epoch=experiment.on_epoch)
     assert experiment.marks[1] == experiment.marks[-1]
     assert len(caplog.messages) <= 1
-
-
-def objective_with(scale=1.0, weights=(1.0, 2.0), function=jnp.positive):
-    """Makes new function objects each time, as running a notebook's cell again does."""
-    weights = np.float32(weights)
-    return lambda net, x: jt.Loss(scale * jnp.asarray(weights)[0] * function(net(x)))
-
-
-def optimizer_with(start=1.0, until=10, clip=9.0):
-    return optax.chain(optax.clip(clip), optax.sgd(lambda step: start * (1 - step / until)))
-
-
-@pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("run")
-    train(point(), objective_with(), optimizer=optimizer_with(), workdir=folder, epochs=1)
-    return folder
-
-
-@pytest.fixture
-def resume(original, tmp_path):
-    """Goes on with a run that has taken one step, from [0, 0] to [1, 1]."""
-    options = {"workdir": shutil.copytree(original, tmp_path / "run"), "resume": True}
-    return functools.partial(train, optimizer=optimizer_with(), **options)
-
-
-@pytest.mark.parametrize(
-    ("edit", "moved"),
-    [({"scale": 2.0}, 1.8), ({"weights": (3.0, 2.0)}, 2.7), ({"function": jnp.negative}, -0.9)],
-    ids=["number", "array", "code"],
-)
-def test_a_resume_uses_an_edited_objective_and_says_so_once(edit, moved, resume, caplog):
-    model = point()
-    resume(model, objective_with(**edit))
-    assert place(model) == pytest.approx([1 + moved] * 2)
-    resume(point(), objective_with(**edit), epochs=3)
-    assert len(caplog.messages) == 1 and "The objective or the network is not" in caplog.text
-
-
-def test_a_resume_reports_an_edited_attribute_also_on_other_devices(resume, caplog):
-    model = point()
-    model.module.slope = 2.0
-    resume(model, objective_with(), devices=2)
-    assert place(model) == [2.8, 1.9]
-    assert len(caplog.messages) == 1 and "The objective or the network is not" in caplog.text
-
-
-@pytest.mark.parametrize(("edit", "moved"), [({"start": 2.0}, 1.8), ({"until": 2}, 0.5)], ids=str)
-def test_a_resume_uses_an_edited_schedule_and_says_so(edit, moved, resume, caplog):
-    model = point()
-    resume(model, objective_with(), optimizer=optimizer_with(**edit))
-    assert place(model) == pytest.approx([1 + moved] * 2)
-    assert len(caplog.messages) == 1 and "The optimiser or its schedule is not" in caplog.text
-
-
-def test_a_resume_with_another_setting_of_the_optimiser_is_refused_by_name(resume):
-    with pytest.raises(jt.JaxtrainError, match=r"max_delta was 9\.0, and is now 0\.5"):
-        resume(point(), objective_with(), optimizer=optimizer_with(clip=0.5))
-
-
-def test_a_resume_with_another_injected_setting_is_refused_by_name(tmp_path, caplog):
-    def resume(epochs, **edit):
-        settings = {"learning_rate": 1.0, "momentum": 0.5} | edit
-        inner = optax.inject_hyperparams(optax.sgd)(**settings)
-        optimizer, model = optax.chain(optax.clip(9.0), inner), point()
-        train(model, optimizer=optimizer, epochs=epochs, workdir=tmp_path, resume=True)
-        return place(model)
-
-    resume(1)
-    for name in ("learning_rate", "momentum"):
-        with pytest.raises(jt.JaxtrainError, match=rf"{name} was .*, and is now 0\.25"):
-            resume(2, **{name: 0.25})
-    assert resume(2) == [2.5, 2.5] and caplog.messages == []
-
-
-def test_an_unedited_resume_is_quiet_also_on_other_devices(tmp_path, caplog):
-    def resume(epochs, devices):
-        teacher = linear("teacher", seed=1)
-
-        def objective(net, batch, *, context):
-            noise = jax.random.normal(context.key, batch["y"].shape)
-            guess = jax.nn.relu(net(batch["x"]) + teacher(batch["x"]))[:, 0]
-            return jt.Loss(optax.huber_loss(guess, batch["y"] + noise))
-
-        optimizer = optax.adamw(optax.cosine_decay_schedule(0.1, 10))
-        options = {"workdir": tmp_path, "resume": True, "epochs": epochs, "devices": devices}
-        return fit(mlp(dropout=0.1), objective, [table(8)], optimizer=optimizer, **options)
-
-    assert [len(resume(*x).history) for x in ((1, 1), (2, 1), (3, 2))] == [1, 2, 3]
-    assert caplog.messages == []
-
-
-def test_a_finished_run_says_that_nothing_was_trained(resume, caplog):
-    model, steps = point(), []
-    run = resume(model, objective_with(), epochs=1, on_step=steps.append)
-    assert (place(model), steps, len(run.history)) == ([1, 1], [], 1)
-    assert len(caplog.messages) == 1 and "nothing was trained" in caplog.text
-
-
-def test_a_finished_run_also_reports_an_edit(resume, caplog):
-    model = point()
-    resume(model, objective_with(scale=2.0), epochs=1)
-    assert_same(model, {"a": 1, "b": 1})
-    assert "nothing was trained" in caplog.text and "The objective" in caplog.text
 
 
 def test_an_attribute_changed_in_one_member_of_an_ensemble_is_refused():
