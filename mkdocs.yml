@@ -33,6 +33,12 @@ nav:
       - benchmarking.md
       - experiments.md
       - builtin-tasks.md
+  - Notebooks:
+      - notebooks/forecasting.md
+      - notebooks/recognition.md
+      - notebooks/own-network.md
+      - notebooks/benchmark.md
+      - notebooks/scopes.md
   - API:
       - api/jaxtrain.md
       - api/data.md
@@ -48,6 +54,7 @@ nav:
       - limits.md
       - formats.md
       - architecture.md
+      - changelog.md
 
 not_in_nav: /repository/
 
@@ -56,6 +63,7 @@ validation:
   unrecognized_links: warn
 
 markdown_extensions:
+  - md_in_html
   - pymdownx.highlight: {noclasses: true}
   - pymdownx.superfences
 
