@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Install jaxtrain's wheel into a new environment outside the checkout, and run both jobs there.
+# Install jaxtrain's wheel into a new environment outside the checkout, and try it there.
 #
 #   check_install.sh [newest|lowest] [PYTEST ARGUMENTS]
 #
-# `newest` is a plain pip install on Python 3.13, and checks that a git URL gives the same.
+# `newest` is a plain pip install on Python 3.13, which runs the demo. A git URL must give the same.
 # `lowest` has exactly the lower bounds of pyproject.toml, on Python 3.12.
 # PYTHON names another interpreter. Any tests that are named then run against what was installed.
 set -euo pipefail
@@ -48,16 +48,16 @@ if [ "$versions" = newest ]; then
   installed=$(echo env/lib/python*/site-packages)
   diff --recursive from-git/jaxtrain "$installed/jaxtrain"
   diff from-git/jaxtrain-*/METADATA "$installed"/jaxtrain-*/METADATA
+
+  XDG_CACHE_HOME=$work "$bin/jaxtrain" demo
+  # A plain install has no extras, so this must say how to get one.
+  touch sales.xlsx
+  message=$(XDG_CACHE_HOME=$work "$bin/jaxtrain" forecast predict runs/demo/forecast sales.xlsx 2>&1 || true)
+  grep "pip install openpyxl python-calamine" <<<"$message"
 else
   "$bin/python" "$root/scripts/lowest_versions.py" >pins.txt
   uv_install "$wheel"
 fi
-
-XDG_CACHE_HOME=$work "$bin/jaxtrain" demo
-# A plain install has no extras, so this must say how to get one.
-touch sales.xlsx
-message=$(XDG_CACHE_HOME=$work "$bin/jaxtrain" forecast predict runs/demo/forecast sales.xlsx 2>&1 || true)
-grep "pip install openpyxl python-calamine" <<<"$message"
 
 if [ ${#tests[@]} -gt 0 ]; then
   uv_install "$wheel[coreml,dask,excel,postgres]" hypothesis polars pytest
