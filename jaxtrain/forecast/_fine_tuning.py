@@ -52,13 +52,7 @@ def take_up(raw: Panel, job: Job, folder: RunFolder | None) -> Forecaster:
     pinned = network.pin(**options.model_options)
     panel = for_training(raw, options)
     if job.resumed:
-        earlier = Recipe.from_config(job.resumed["task"])
-        recipe = _recipe(
-            panel, options.with_defaults(context=earlier.context, season=earlier.season), pinned
-        )
-        recipe = dataclasses.replace(
-            recipe, network=earlier.network, schema=earlier.schema | panel.schema
-        )
+        recipe = _resumed_recipe(Recipe.from_config(job.resumed["task"]), panel, options, pinned)
     else:
         recipe = _recipe(panel, options, pinned)
     if job.start:
@@ -91,6 +85,18 @@ def take_up(raw: Panel, job: Job, folder: RunFolder | None) -> Forecaster:
         on_leader(lambda: _saved.finish(folder, "", [None], refits=False))
     job.validated(forecaster)
     return forecaster
+
+
+def _resumed_recipe(
+    recorded: Recipe, panel: Panel, options: ForecastOptions, pinned: Pinned
+) -> Recipe:
+    """Make the recipe again, so that a setting or a checkpoint which has changed is noticed."""
+    options = options.with_defaults(context=recorded.context, season=recorded.season)
+    recipe = _recipe(panel, options, pinned)
+    if options.model_options == recorded.model_options:  # They were pinned already.
+        recipe = dataclasses.replace(recipe, model_options=recorded.model_options)
+    schema = recorded.schema | panel.schema
+    return dataclasses.replace(recipe, network=recorded.network, schema=schema)
 
 
 def _recipe(panel: Panel, options: ForecastOptions, pinned: Pinned) -> Recipe:
@@ -129,7 +135,7 @@ def _fine_tune(
     folder: RunFolder | None,
 ) -> Run:
     """Train on short windows, and validate by forecasting just as `predict` will."""
-    recipe, options = forecaster._recipe, job.options_so_far()
+    recipe, options = forecaster._recipe, job.options
     most = recipe.context if recipe.context < pinned.context else _LONGEST_TRAINING_HISTORY
     history = min(
         most if job.is_update else options.context or most, recipe.context, int(lengths.max())

@@ -50,7 +50,7 @@ def usual_options(options: ForecastOptions) -> dict[str, Any]:
 
 
 def train_network(panel: Panel, job: Job, folder: RunFolder | None) -> Forecaster:
-    options = job.options_so_far().with_defaults_for_devices(usual_options(job.options), folder)
+    options = job.options.with_defaults_for_devices(usual_options(job.options), folder)
     with short_run() if _is_short(panel, options) else contextlib.nullcontext():
         return _train(panel, job, options, folder)
 

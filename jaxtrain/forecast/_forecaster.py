@@ -454,12 +454,8 @@ class Forecaster:
         # An update's own record stands for that of its start, in the series that it has.
         if self._learnt.is_complete or lengths[origins.series].all():
             return lengths
-        ends = panel.observed_lengths()
-        most_added = int((ends[origins.series] - origins.positions).max())
         for each in self._networks():
-            found = recognised_lengths(
-                panel, most_added, each._recipe, each.run.config, each._prepared
-            )
+            found = recognised_lengths(panel, each._recipe, each.run.config, each._prepared)
             if found is not None:
                 return np.maximum(lengths, found)
         _LOG.warning(

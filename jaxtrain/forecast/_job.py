@@ -27,18 +27,6 @@ class Job(NamedTuple):
     def is_update(self) -> bool:
         return is_update(self.options, self.resumed)
 
-    def options_so_far(self) -> ForecastOptions:
-        """Add the options that a run which has begun took from its data and devices."""
-        if "epochs" not in self.resumed:
-            return self.options
-        train, optimizer = self.resumed["train"], self.resumed["optimizer"]
-        return self.options.with_defaults(
-            batch_size=train["batch_size"],
-            steps_per_epoch=train["steps"],
-            lr=optimizer["lr"],
-            warmup=optimizer["warmup"],
-        )
-
 
 def is_update(options: ForecastOptions, resumed: dict[str, Any]) -> bool:
     has_noted_a_start = bool(resumed) and "fresh_epochs" in resumed["task"]["notes"]

@@ -17,7 +17,6 @@ _CUTS_TO_TRY = 3  # Neighbouring cuts may give equally many training windows.
 
 def recognised_lengths(
     panel: Panel,
-    most_added: int,
     recipe: Recipe,
     config: dict[str, Any],
     prepare: Callable[[Panel], Panel],
@@ -26,7 +25,6 @@ def recognised_lengths(
 
     Args:
         panel: Perhaps the run's series, each with equally many further steps.
-        most_added: The most such steps to look for.
         recipe: The run's.
         config: The run's configuration.
         prepare: Does to a panel what training did.
@@ -42,7 +40,10 @@ def recognised_lengths(
         return Windows(own, recipe, training_lengths(own, recipe.horizon, None))
 
     def is_cut_enough(added: int) -> bool:
-        return len(windows_without(added).training().origins) <= config["train"]["windows"]
+        try:
+            return len(windows_without(added).training().origins) <= config["train"]["windows"]
+        except InputError:  # Too little is left to train on.
+            return True
 
     def is_the_data(added: int) -> bool:
         return checksum(windows_without(added).validation().data) == config["valid"]["checksum"]
@@ -50,7 +51,7 @@ def recognised_lengths(
     try:
         if is_the_data(0):
             return panel.observed_lengths()
-        first = bisect.bisect_left(range(most_added), True, key=is_cut_enough)
+        first = bisect.bisect_left(range(panel.lengths.max()), True, key=is_cut_enough)
         for added in filter(is_the_data, range(first, first + _CUTS_TO_TRY)):
             return lengths_without(added)
     except InputError:  # Training would have refused these series.

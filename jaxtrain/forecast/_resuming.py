@@ -86,6 +86,10 @@ def check_settings(options: ForecastOptions, config: Config, folder: RunFolder) 
 
 def _recorded(folder: RunFolder, config: Config) -> dict[str, Any]:
     options = recorded_options(folder, KIND)
+    if "epochs" in config:  # Unless they were given, these came from its data and its devices.
+        train, optimizer = config["train"], config["optimizer"]
+        options |= {"batch_size": train["batch_size"], "steps_per_epoch": train["steps"]}
+        options |= {"lr": optimizer["lr"], "warmup": optimizer["warmup"]}
     if "members" not in config["task"]:
         settings = settings_of(Recipe.from_config(config["task"]), config)
         return options | {name: x for name, x in settings.items() if name not in _FROM_THE_DATA}

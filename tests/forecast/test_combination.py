@@ -56,7 +56,8 @@ def test_a_users_network_combines_and_the_run_opens_where_it_is_moved(both, tmp_
     assert loaded.weights == both.weights and len(loaded.run.members) == 2
     pd.testing.assert_frame_equal(loaded.predict(HISTORY), both.predict(HISTORY))
     assert loaded.test(HISTORY, ACTUALS)["mase"] < 1.5
-    assert len(loaded.backtest(HISTORY, windows=2)) == 42 and len(loaded.plot(HISTORY).axes) == 3
+    assert len(loaded.backtest(HISTORY, windows=2, allow_learnt=True)) == 42
+    assert len(loaded.plot(HISTORY).axes) == 3
     assert json.loads((moved / "run.json").read_text())["format"] == 3
     shutil.rmtree(moved / "checkpoints/members/0")
     with pytest.raises(ValueError, match=r"has lost .*members/0"):

@@ -45,7 +45,8 @@ def test_the_stopper_can_follow_any_metric(metric):
 
 def test_a_monitored_metric_is_the_one_that_test_reports():
     forecaster = jt.forecast.train(HISTORY, **LINEAR | {"monitor": "mase", "validation": 7})
-    assert forecaster.test(*split(HISTORY, 7))["mase"] == pytest.approx(forecaster.run.best_value)
+    scores = forecaster.test(*split(HISTORY, 7), allow_learnt=True)
+    assert scores["mase"] == pytest.approx(forecaster.run.best_value)
 
 
 def test_the_refit_is_a_run_of_its_own_and_is_off_when_the_epochs_are_fixed(tmp_path):
