@@ -37,13 +37,11 @@ def unmarked_tables(folder: Path) -> list[Path]:
 def migrate_recorder(info: dict[str, Any]) -> dict[str, Any]:
     """Return the content of recorder.json as format 2 has it.
 
-    Format 1 did not record what a result was made from. Such a result `is_trusted`, unless it is a
-    benchmark's, which never counted for another version of jaxtrain.
+    Format 1 did not record what a result was made from, so such a result `is_trusted`.
     """
     if info["format"] >= RECORDER_FORMAT:
         return info
-    is_trusted = info["task"]["model"]["class"] not in _DROPPED_KWARGS
-    return info | {"task": migrate_task(info["task"]), "is_trusted": is_trusted}
+    return info | {"task": migrate_task(info["task"]), "is_trusted": True}
 
 
 def migrate_task(task: Any) -> Any:

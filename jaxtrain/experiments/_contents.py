@@ -24,7 +24,7 @@ def digest_of_data(value: Any) -> str:
 
 
 def digest_of_files(paths: Iterable[Path]) -> str | None:
-    """Return a digest of the names and bytes of these files, folders and glob patterns.
+    """Return a digest of the order, names and bytes of these files, folders and glob patterns.
 
     Returns None if they stand for no file. Large data is read once, and then known by the sizes
     and time stamps of its files.
@@ -40,10 +40,10 @@ def digest_of_files(paths: Iterable[Path]) -> str | None:
     age = time.time() - max(stamp.st_ctime for stamp in stamps.values())
     if size < _BYTES_WORTH_A_CACHE or age < _SECONDS_TO_SETTLE:
         return _read(stamps)
-    key = {
-        name: (x.st_dev, x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns)
+    key = [
+        (name, x.st_dev, x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns)
         for name, x in stamps.items()
-    }
+    ]
     cached = cache_folder() / "digests" / digest_of_data(key)
     with contextlib.suppress(OSError):
         return cached.read_text()
@@ -58,7 +58,7 @@ def _read(names: Iterable[str]) -> str:
     for name in names:
         with contextlib.suppress(OSError), Path(name).open("rb") as stream:
             digests[name] = hashlib.file_digest(stream, "sha256").hexdigest()
-    return digest_of_data(digests)
+    return digest_of_data(list(digests.items()))
 
 
 def _files_at(path: Path) -> Iterator[Path]:
@@ -68,7 +68,7 @@ def _files_at(path: Path) -> Iterator[Path]:
     elif os.path.isdir(path):  # noqa: PTH112
         yield from _files_below(path)
     elif "*" in str(path) and path.suffix:
-        matches = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
+        matches = map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
         yield from (match for match in matches if match.is_file())
 
 
@@ -83,5 +83,5 @@ def _files_below(folder: Path) -> Iterator[Path]:
             continue
         seen.add(real)
         folders[:] = sorted(x for x in folders if not x.startswith((".", "__pycache__")))
-        files = (Path(parent, name) for name in names if not name.startswith((".", POOL_FILE)))
-        yield from (file for file in files if file.is_file())
+        files = [Path(parent, name) for name in names if not name.startswith((".", POOL_FILE))]
+        yield from (file for file in sorted(files) if file.is_file())

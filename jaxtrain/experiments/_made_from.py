@@ -56,7 +56,7 @@ class Survey:
         found = []
         for task in tasks:
             digests = dict(call)
-            for role, spec in specs_of(task):
+            for role, spec in specs_of(_as_read(task)):
                 key = json.dumps([role, spec])
                 if key not in by_spec:
                     by_spec[key] = self._digests(role, sources_of(spec, role), files)
@@ -104,6 +104,16 @@ class Survey:
             found = fingerprint(code)
             self._code[id(code)] = code, _BEFORE_RUNNING.get(found, found)
         return self._code[id(code)][1]
+
+
+def _as_read(task: Task) -> Task:
+    """Give `lines` the notation of its recogniser, which overrides its own."""
+    model, dataset = task["model"], task["dataset"]
+    if (model["class"], dataset["class"]) != ("recognizer", "lines"):
+        return task
+    options = model.get("kwargs", {})
+    notation = {name: options[name] for name in ("gt_suffix", "encoding") if name in options}
+    return task | {"dataset": dataset | {"kwargs": dataset["kwargs"] | notation}}
 
 
 def sources_of(spec: Spec, role: str) -> dict[str, Any]:

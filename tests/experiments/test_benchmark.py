@@ -399,6 +399,15 @@ def test_a_recognition_task_has_error_rates_beside_the_published_one(tmp_path):
     assert (row["cer"], row["wer"]) == (expected["cer"], expected["wer"]) and "mase" not in row
     assert "Theirs (published)  7.83%" in str(report)
 
+    # Another task tests on one of the lines that this model has learnt.
+    other = shutil.copytree(folder, tmp_path / "other")
+    learnt, *rest = (other / "train.txt").read_text().split()
+    (other / "train.txt").write_text("\n".join(rest))
+    (other / "test.txt").write_text((other / "test.txt").read_text() + f"\n{learnt}")
+    loading = {"load": row["run"], "epochs": 1, "batch_size": 4, "devices": 1, "augment": False}
+    (error,) = benchmark(other, loading)["error"]
+    assert "has learnt 1 of the lines" in error
+
 
 def test_a_task_keeps_the_tables_times_gaps_and_covariates(tmp_path):
     sales = with_promotions(weekly_sales("ab", days=30)).drop(index=[3, 4])

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.one_python
 CLASSES = """
 from pathlib import Path
 import toys
+from jaxtrain._base import InputError
 
 GAIN = 1
 READ = []
@@ -44,6 +45,13 @@ class Fixed(Files):
 
     @staticmethod
     def made_from():
+        return {"numbers": Path("data")}
+
+class Strict(Fixed):
+    @staticmethod
+    def made_from():
+        if not Path("data/a.txt").read_text().isdecimal():
+            raise InputError("That is no number.")
         return {"numbers": Path("data")}
 
 class Loaded(toys.Mean):
@@ -252,6 +260,34 @@ def test_built_in_classes_name_their_files(make, edited):
         len(changes(*pair)) for pair in zip(before, Survey().of(tasks, None, {}), strict=True)
     ]
     assert counts == ([1, 1, 0] if edited == "table.csv" else [0, 0, 1])
+
+
+@pytest.mark.parametrize("role", ["model", "dataset"])
+def test_transcriptions_count_whatever_their_suffix_and_so_does_the_order_of_a_list(make, role):
+    write_lines(Path("lines"), glyph_lines(2))
+    for file in Path("lines").glob("*.gt.txt"):
+        file.rename(str(file).replace(".gt.txt", ".truth"))
+    images = sorted(map(str, Path("lines").glob("*.png")))
+    Path("list.txt").write_text("\n".join(images))
+    given = {
+        "model": {"class": "recognizer", "kwargs": {}},
+        "dataset": {"class": "lines", "kwargs": {"train": "list.txt"}},
+    }
+    given[role]["kwargs"]["gt_suffix"] = ".truth"
+    (first,) = Survey().of([given], None, {})
+    next(Path("lines").glob("*.truth")).write_text("corrected")
+    (second,) = Survey().of([given], None, {})
+    Path("list.txt").write_text("\n".join(reversed(images)))
+    (third,) = Survey().of([given], None, {})
+    assert changes(first, second) == changes(second, third) == ["dataset train"]
+
+
+def test_data_that_can_no_longer_be_read_has_no_old_result(make):
+    given = task() | {"dataset": "own_classes:Strict"}
+    (old,) = make()(given)
+    Path("data/a.txt").write_text("one")
+    (new,) = make()(given)
+    assert (old.status, new.status) == ("finished", "failed")
 
 
 def test_large_data_is_read_again_only_after_a_write(tmp_path, monkeypatch):

@@ -80,12 +80,25 @@ class Scored:
             panel = task.before_test(task.read()) if dataset.validation else task.read()
             self.fit_metrics = self._forecast(task, panel, options, workdir)
         else:
-            train, valid, test = (task.folder / name for name in LISTS)
-            recognizer = ocr.train(train, valid=valid, workdir=workdir, **options)
-            report = recognizer.test(valid if dataset.validation else test, **self.entrant.reading)
-            self.fit_metrics = {"cer": report["cer"], "wer": report["wer"]}
-            self.fit_metrics["parameters"] = _count_parameters(recognizer.model)
+            self.fit_metrics = self._recognize(task, dataset.validation, options, workdir)
         self.fit_metrics["seconds"] = earlier + time.perf_counter() - started
+
+    def _recognize(
+        self, task: RecognitionTask, validation: bool, options: dict[str, Any], workdir: Path
+    ) -> dict[str, float]:
+        train, valid, test = (task.folder / name for name in LISTS)
+        recognizer = ocr.train(train, valid=valid, workdir=workdir, **options)
+        reading = self.entrant.reading | {"allow_learnt": options.get("allow_learnt", False)}
+        report = recognizer.test(valid if validation else test, **reading)
+        # Copies of the task's own training lines are left out for every model alike.
+        if options.get("load") and report["learnt_left_out"]:
+            raise InputError(
+                f"This model has learnt {report['learnt_left_out']} of the lines that {task.name} "
+                "scores, so it can't be compared with others. Load another model, or give it "
+                "allow_learnt=true."
+            )
+        parameters = _count_parameters(recognizer.model)
+        return {"cer": report["cer"], "wer": report["wer"], "parameters": parameters}
 
     def _forecast(
         self, task: ForecastTask, panel: Panel, options: dict[str, Any], workdir: Path

@@ -28,7 +28,8 @@ class Lines:
     def made_from(**arguments: Any) -> dict[str, Any]:
         lines = Lines(**arguments)
         parts = {"train": lines.train, "valid": lines.valid, "test": lines.test}
-        return {name: line_files(inputs) for name, inputs in parts.items() if inputs}
+        notation = lines.gt_suffix, lines.encoding
+        return {name: line_files(inputs, *notation) for name, inputs in parts.items() if inputs}
 
 
 class RecognitionModel(RunModel):
@@ -67,6 +68,7 @@ class RecognitionModel(RunModel):
             raise InputError("The dataset has no lines to test on. Give it test or valid.")
         suffix = self.options.get("gt_suffix", dataset.gt_suffix)
         options.setdefault("encoding", self.options.get("encoding", dataset.encoding))
+        options.setdefault("allow_learnt", self.options.get("allow_learnt", False))
         return self.recognizer.test(lines, gt_suffix=suffix, **options)
 
     def predict(self, dataset: Any) -> pd.DataFrame:
