@@ -24,6 +24,7 @@ from jaxtrain._sameness._contents import array_digest
 from jaxtrain._sameness._walk import (
     INSTALLED,
     Holder,
+    has_attribute,
     is_array,
     is_jax_array,
     is_plain,
@@ -135,8 +136,10 @@ def _shown(value: Any) -> str:
         return value.name
     if is_jax_array(value):
         return array_digest(value)
-    if callable(value) or isinstance(value, types.ModuleType):
-        return str(getattr(value, "__name__", type(value).__name__))
+    if (callable(value) or isinstance(value, types.ModuleType)) and has_attribute(
+        value, "__name__"
+    ):
+        return str(value.__name__)
     return type(value).__name__
 
 

@@ -12,6 +12,8 @@ import dis
 import functools
 import importlib
 import importlib.util
+import inspect
+import itertools
 import operator
 import site
 import sys
@@ -54,7 +56,7 @@ class Holder(NamedTuple):
     value: Any
     keys: Sequence[Any]  # One for each of the first parts. Any others tell of the object's layout.
     label: str  # Makes a part's name from `name` and its `key`.
-    read: Callable[[], Sequence[Any]]  # Returns the parts as they are now.
+    read: Callable[[], Iterable[Any]]  # Returns the parts as they are now.
     write: Callable[[Any, Any], None] | None  # Takes a key and a new part.
     parts: Sequence[Any] = ()  # As they were found.
     is_own: bool = False  # The user's code holds it, and not a library's.
@@ -64,7 +66,7 @@ class Holder(NamedTuple):
         """Return what is now under the key of this index, or `NotImplemented` if that is gone."""
         if self.label == _BY_KEY:
             return self.value.get(self.keys[index], NotImplemented)
-        parts = self.read()
+        parts = tuple(self.read())
         return parts[index] if index < len(parts) else NotImplemented
 
     def name_of(self, index: int) -> str:
@@ -124,6 +126,11 @@ def is_array(value: Any) -> bool:
 
 def is_jax_array(value: Any) -> bool:
     return _is_instance(value, "jax", "Array") and not _is_instance(value, "jax.core", "Tracer")
+
+
+def has_attribute(value: Any, name: str) -> bool:
+    """`hasattr` would run a `__getattr__`, which may fail, or make up attributes for ever."""
+    return inspect.getattr_static(value, name, None) is not None
 
 
 def package_of(module: Any) -> str:
@@ -192,7 +199,8 @@ class _Walker:
             found = found._replace(is_own=False)  # An optimiser is a pair of Optax's functions.
         write = getattr(value, "__setitem__", None)
         if isinstance(value, Mapping):
-            self._add(found, list(value), _BY_KEY, partial(_mapping_parts, value), write)
+            read = partial(itertools.chain, value.values(), value)
+            self._add(found, list(value), _BY_KEY, read, write)
         else:
             self._add(found, range(len(value)), "{name}[{key}]", partial(tuple, value), write)
 
@@ -215,11 +223,11 @@ class _Walker:
             self._add_attributes(found, ("__code__", "__defaults__", "__kwdefaults__"))
             own = function.__globals__
             keys = [x for x in uses.globals if not (may_hold_state and _is_mutable(own.get(x)))]
-            self._add(found, keys, "{key}", partial(_values_at, own, keys), own.__setitem__)
+            self._add(found, keys, "{key}", partial(map, own.get, keys), own.__setitem__)
             modules = self._imported(uses.imports, own.get("__package__"))
             if uses.names & _IMPORTERS:
                 modules += self._imported(sorted(uses.texts), None)
-            self._add(found, modules, "{key}", partial(_values_at, sys.modules, modules))
+            self._add(found, modules, "{key}", partial(map, sys.modules.get, modules))
         elif may_hold_state:
             cells = {key: x for key, x in cells.items() if _is_setting(_content(x))}
         if cells:
@@ -289,7 +297,7 @@ class _Walker:
         self._waiting.append(_Found(found.name, type(value), is_data=found.is_data))
         if not is_followed and (callable(value) or package in ("builtins", "functools")):
             wrapper = found._replace(is_own=found.is_own and package in ("builtins", "functools"))
-            self._add_attributes(wrapper, [key for key in _WRAPPED if hasattr(value, key)])
+            self._add_attributes(wrapper, [key for key in _WRAPPED if has_attribute(value, key)])
         is_mapping = isinstance(value, Mapping) and package != "os"
         if package in sys.stdlib_module_names and not (is_followed or is_namespace or is_mapping):
             return  # It is state, such as a logger, a lock or a file.
@@ -326,7 +334,7 @@ class _Walker:
         value = found.value
         own = getattr(value, "__dict__", {})
         if all(key in own for key in keys):  # As they are stored, and not as descriptors give them.
-            read = partial(_values_at, own, keys)
+            read = partial(map, own.get, keys)
         else:
             read = partial(_attributes_at, value, keys)
         self._add(found, keys, "{name}.{key}", read, partial(setattr, value))
@@ -336,11 +344,11 @@ class _Walker:
         found: _Found,
         keys: Sequence[Any],
         label: str,
-        read: Callable[[], Sequence[Any]],
+        read: Callable[[], Iterable[Any]],
         write: Callable[[Any, Any], None] | None = None,
     ) -> None:
         name, value, is_own, is_data, names = found
-        holder = Holder(name, value, keys, label, read, write, read(), is_own, is_data)
+        holder = Holder(name, value, keys, label, read, write, tuple(read()), is_own, is_data)
         self._holders.append(holder)
         places: Iterable[tuple[int, Any]] = enumerate(holder.parts)
         if isinstance(value, set | frozenset):  # Their order depends on the process.
@@ -429,16 +437,8 @@ def _attributes_of(value: Any) -> set[str]:
 # The readers and writers of holders.
 
 
-def _values_at(mapping: Mapping[str, Any], keys: Sequence[str]) -> Sequence[Any]:
-    return tuple(map(mapping.get, keys))
-
-
 def _attributes_at(value: Any, keys: Sequence[str]) -> Sequence[Any]:
     return [getattr(value, key, None) for key in keys]
-
-
-def _mapping_parts(mapping: Mapping[Any, Any]) -> Sequence[Any]:
-    return (*mapping.values(), *mapping)
 
 
 def _size(attributes: Mapping[str, Any]) -> Sequence[int]:
@@ -446,7 +446,8 @@ def _size(attributes: Mapping[str, Any]) -> Sequence[int]:
 
 
 def _metadata(variable: Any) -> Sequence[Any]:
-    return _mapping_parts(variable.get_metadata())
+    metadata = variable.get_metadata()
+    return (*metadata.values(), *metadata)
 
 
 def _raw_value(variable: Any) -> Sequence[Any]:

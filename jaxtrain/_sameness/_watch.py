@@ -8,6 +8,7 @@ Only large arrays and long containers take longer, so they have a check of their
 import itertools
 import operator
 import sys
+import types
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -117,7 +118,7 @@ class _Parts:
         if len(now) == len(self._parts) and all(map(operator.is_, now, self._parts)):
             return None
         for holder in self.holders:
-            parts = holder.read()
+            parts = tuple(holder.read())
             if len(parts) != len(holder.parts):
                 return holder.name
             for index, (new, old) in enumerate(zip(parts, holder.parts, strict=True)):
@@ -135,6 +136,8 @@ def _has_parts(holder: Holder) -> bool:
     """Say whether a holder has any parts that can be replaced, or may gain some."""
     if isinstance(holder.value, tuple | frozenset) or is_array(holder.value):
         return False
+    if isinstance(holder.value, types.FunctionType) and not holder.is_own:
+        return False  # What a library's function encloses, only the library can replace.
     return bool(holder.parts) or isinstance(holder.value, Collection)
 
 

@@ -8,6 +8,7 @@ import operator
 import shutil
 import sys
 import types
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -454,6 +455,19 @@ def test_a_callback_to_the_host_that_keeps_a_log_does_not_recompile(compilations
 
     train(point(), objective, epochs=4, on_epoch=lambda _: marks.append(len(compilations)))
     assert log == [1] * 4 and marks[1] == marks[-1]
+
+
+def test_objects_that_make_up_their_attributes_or_refuse_them_do_no_harm(tmp_path):
+    class Strict:
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+        def __call__(self):
+            pass
+
+    model, helpers = point(), [mock.MagicMock(), Strict()]
+    train(model, lambda net, x: jt.Loss(len(helpers) * net(x)), workdir=tmp_path)
+    assert place(model) == [4, 4]
 
 
 def test_bookkeeping_beside_the_objective_does_not_recompile_or_keep_warning(compilations, caplog):
