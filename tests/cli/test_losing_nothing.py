@@ -108,7 +108,7 @@ def test_no_recognition_output_replaces_an_input(jaxtrain, recognizer):
             "ocr train lines --load run --out ./run --overwrite",
         ],
     )
-    before, report = contents(), jt.ocr.load("run").test("outer.lst")
+    before, report = contents(), jt.ocr.load("run").test("outer.lst", allow_learnt=True)
     for file in ("inner.lst", "lines/000.png", "lines/000.gt.txt"):
         with pytest.raises(ValueError, match="would replace the input"):
             report.write_html(file)

@@ -109,7 +109,7 @@ def _rows_of_ink(grey: np.ndarray, inside: np.ndarray) -> tuple[int, int]:
     """Return the top and bottom of the ink inside a mask. Without any, the top is the lower."""
     if not inside.any():
         return len(grey), 0
-    contrast = np.abs(grey - np.median(grey[inside]))
+    contrast = np.abs(grey - np.median(grey))  # A tight polygon may hold more ink than paper.
     is_ink = inside & (contrast > _FAINTEST_INK * np.percentile(contrast[inside], 99))
     rows = np.flatnonzero(is_ink.any(axis=1))
     return int(rows.min(initial=len(grey))), int(rows.max(initial=-1)) + 1
