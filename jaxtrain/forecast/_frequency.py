@@ -230,6 +230,10 @@ def _points(rule: str) -> np.ndarray:
     if hours:
         times = _opening_hours.times_of(hours, Frequency.parse(step).span)
         return _FIRST_MONDAY.value // 1000 + np.append(times, times[0] + 7 * DAY)
-    period = np.timedelta64(7 if rule in _WEEKLY_RULES else 146_097, "D")
     first = to_offset(rule).rollforward(_FIRST_MONDAY)
-    return pd.date_range(first, first + period, freq=rule, unit="us").asi8
+    if rule in _WEEKLY_RULES:
+        return pd.date_range(first, first + np.timedelta64(7, "D"), freq=rule, unit="us").asi8
+    # The calendar repeats after 400 years. Pandas 2 can't follow some rules beyond 2262.
+    ticks = pd.date_range("1800-01-01", "2199-12-31", freq=rule, unit="us").asi8
+    start, period = first.value // 1000, 146_097 * DAY
+    return np.append(np.sort(start + (ticks - start) % period), start + period)

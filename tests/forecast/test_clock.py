@@ -89,6 +89,8 @@ ALIASES = [
 
 @pytest.mark.parametrize("alias", ALIASES)
 def test_each_of_pandas_frequencies_continues_as_it_does_there(alias):
+    if alias.startswith("LWOM") and pd.__version__ < "3":
+        pytest.skip("This pandas has no such alias.")
     expected = pd.date_range("1995-03-27", periods=40, freq=alias).as_unit("us")
     clock = clock_of(expected[3:30].delete(9), freq=alias)
     series, positions = np.zeros(40, int), np.arange(-3, 37)

@@ -50,7 +50,7 @@ def unfolded(table: Table) -> Table:
         "ds": pc.binary_join_element_wise(years.take(rows), endings.take(parts), "-"),
         "y": pa.chunked_array([values[rows, parts]]),
     }
-    columns = {}
+    columns: dict[str, pa.ChunkedArray] = {}
     for column, cells in table.columns.items():
         if column == year:
             columns |= points

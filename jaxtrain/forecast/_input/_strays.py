@@ -31,20 +31,21 @@ def refuse_stray_times(records: Records, step: Frequency, *, early_too: bool) ->
     for gap in _outer_gaps(steps, is_long):
         _refuse_if_crossed(records, used[gap], steps[gap], step, is_late=True)
     if early_too:
-        for gap in len(steps) - 1 - _outer_gaps(steps[::-1], is_long[::-1]):
+        for from_end in _outer_gaps(steps[::-1], is_long[::-1]):
+            gap = len(steps) - 1 - from_end
             _refuse_if_crossed(records, used[gap], steps[gap], step, is_late=False)
 
 
-def _outer_gaps(steps: np.ndarray, is_long: np.ndarray) -> np.ndarray:
+def _outer_gaps(steps: np.ndarray, is_long: np.ndarray) -> list[int]:
     """Return which gaps in the second half set the times after them apart."""
     if len(steps) < 2:
-        return np.zeros(0, int)
+        return []
     quarter = len(steps) // 4
     later = np.arange((len(steps) + 1) // 2, len(steps))
     longest_before = np.maximum.accumulate(steps[quarter:])[later - 1 - quarter]
     times_after = len(steps) - later
     least = np.maximum(_STEPS_A_STRAY * times_after, _TIMES_OTHER_GAPS * longest_before)
-    return later[is_long[later] & (steps[later] > least)]
+    return later[is_long[later] & (steps[later] > least)].tolist()
 
 
 def _refuse_if_crossed(
