@@ -93,7 +93,7 @@ class Trainer(abc.ABC):
         recorders = self._begin(as_tasks(tasks), first, end)
         self._report_failures(recorders)
         sound = [recorder for recorder in recorders if recorder.status != "failed"]
-        self.end_train(sound, end.function, **end.keywords)
+        self.end_train(sound, end.load(), **end.keywords)
         return recorders
 
     def is_delay(self) -> bool:

@@ -18,7 +18,8 @@ def noticing_writes(paths: Mapping[str, Path], notice: Callable[[str], None]) ->
 
     def watch(written: Path) -> None:
         for name, path in list(unwritten.items()):
-            if written.is_relative_to(path) and unwritten.pop(name, None):
+            if written.is_relative_to(path):
+                unwritten.pop(name, None)  # Another thread may have been first.
                 notice(name)
 
     if unwritten:

@@ -119,7 +119,8 @@ def _run(
     root: Path,
     settings: dict[str, Any],
 ) -> pd.DataFrame:
-    pool = PoolTrainer(_RECORDERS, root, **{"lease": _LEASE} | settings)
+    settings = {"lease": _LEASE, **settings}
+    pool = PoolTrainer(_RECORDERS, root, **settings)
     pool._how_to_retry = "The same benchmark tries them again."
     try:
         recorders = pool._train_as_one(list(jobs.values()))
