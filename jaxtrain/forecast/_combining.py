@@ -91,7 +91,6 @@ def combine(
     }
     config = plain({"stopper": None, "task": task})
     ways = {"resume": options.resume, "overwrite": options.overwrite}
-    resume = folder is not None and (options.resume or True)
     networks, members = [find_network(own.model) for own in each], {}
     with recording_run(folder, _saved.KIND, config, **ways) as finish:
         # Pretrained members go first: they may be missing, and their cost limits the windows.
@@ -100,7 +99,7 @@ def combine(
         ):
             unread: Any = {role: {} for role in _roles_unread_by(networks[index])}
             job = jobs[index]._replace(
-                options=dataclasses.replace(each[index], resume=resume),
+                options=dataclasses.replace(each[index], resume=folder is not None),
                 validated=functools.partial(validation.forecast, index),
             )
             try:

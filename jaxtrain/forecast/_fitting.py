@@ -248,7 +248,7 @@ def _refit(
         member_lr=rates,
         keep_every=None,
         profile=False,
-        resume=folder is not None and (options.resume or True),
+        resume=folder is not None,
         overwrite=False,
         strata=None if options.gradient == "plain" else options.strata,
     )

@@ -57,7 +57,8 @@ def train(
 
 def check_options(keywords: dict[str, Any], workdir: PathLike | None) -> ForecastOptions:
     """Return the options with the network's defaults. Raises for what would stop training later."""
-    folder = RunFolder(workdir) if workdir is not None and keywords.get("resume") else None
+    resumes = keywords.get("resume") or keywords.get("force_resume")
+    folder = RunFolder(workdir) if workdir is not None and resumes else None
     resumed = _resuming.config_to_resume(folder)
     if folder is not None and resumed:
         keywords = _resuming.with_recorded(folder, resumed, keywords)

@@ -34,12 +34,14 @@ def base(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("model", ["series:Linear", "series:Linear+seasonal-naive"])
-def test_a_run_resumes_without_being_told_its_settings_again(model, tmp_path):
+@pytest.mark.parametrize(
+    ("model", "resume"), [("series:Linear", True), ("series:Linear+seasonal-naive", "force")]
+)
+def test_a_run_resumes_without_being_told_its_settings_again(model, resume, tmp_path):
     options = LINEAR | {"model": model, "lr": 0.02, "seed": 5, "validation": 9, "head": "mae"}
     with pytest.raises(KeyboardInterrupt):
         jt.forecast.train(SALES, workdir=tmp_path, on_epoch=interrupt, **options)
-    resumed = jt.forecast.train(SALES, workdir=tmp_path, resume=True, **QUIET)
+    resumed = jt.forecast.train(SALES, workdir=tmp_path, resume=resume, **QUIET)
     assert_same_forecasts(resumed, jt.forecast.train(SALES, **options))
 
 
