@@ -5,6 +5,7 @@ traced on a prime number of rows, so that their axis can be told by its size whe
 Each value of that trace is then marked with what it was made from.
 """
 
+import contextlib
 import dataclasses
 import enum
 import math
@@ -80,12 +81,11 @@ def row_use(objective: Objective, batch: Any, *, training: bool) -> RowUse:
     sizes = {size for x in jax.tree.leaves(batch) for size in x.shape[1:]}
     sizes |= {size for x in arrays for size in x.shape}
     rows = min(_PRIMES, key=lambda prime: sum(size % prime == 0 for size in sizes - {0}))
-    try:
+    with contextlib.suppress(Exception):  # The user's code may take only some numbers of rows.
         return _row_use(objective, batch, rows, training)
-    except Exception:  # The user's code takes only some numbers of rows.
-        # Other axes may be of the batch's own size, so what is found there is never sure.
-        found = _row_use(objective, batch, count_rows(batch), training)
-        return RowUse(found.needs_whole_batch, mixes=False, compares=False)
+    # Other axes may be of the batch's own size, so what is found there is never sure.
+    found = _row_use(objective, batch, count_rows(batch), training)
+    return RowUse(found.needs_whole_batch, mixes=False, compares=False)
 
 
 def _row_use(objective: Objective, batch: Any, rows: int, training: bool) -> RowUse:

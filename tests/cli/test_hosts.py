@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from flax import nnx
 from lines import TINY, glyph_lines, write_lines
 from PIL import Image
 from regression import assert_same, fit, mlp
@@ -52,11 +53,21 @@ if leads:
     jt.evaluate(model, squared_error, table())  # It needs no other process.
 def evaluate(_):
     if leads:
-        model.module.head.bias[...] += 1
         raise jt.Stop
     return {}
 run = fit(model, train=[augmented], evaluate=evaluate, stopper=jt.EarlyStopping("val_cer"))
 assert run.stopped_early and len(run.history) == 1
+
+def edit(_):
+    model.module.head.bias[...] += int(me)
+try:
+    fit(model, on_epoch=edit)
+except ValueError as error:
+    print(error)
+
+from flax import nnx
+fit(whole := mlp(norm=nnx.BatchNorm))  # It needs the rows of both processes at once.
+np.savez(f"whole-{me}.npz", **snapshot(whole))
 """
 CACHED = """
 import sys, jax, jaxtrain as jt
@@ -166,9 +177,11 @@ def test_a_script_starts_from_the_first_hosts_parameters_and_weighs_its_metrics(
     fit(expected := mlp())
     assert_same(dict(np.load("0.npz")), dict(np.load("1.npz")))
     assert_same(dict(np.load("1.npz")), expected, 1e-5)
+    fit(expected := mlp(norm=nnx.BatchNorm), devices=1)
+    assert_same(dict(np.load("whole-1.npz")), expected, 1e-4)
+    assert all("differently in different" in out for out, _ in outputs)
     assert all("train.checksum" in out for out, _ in outputs)
     assert all("first batches of train differ" in out for out, _ in outputs)
-    assert "differently in different" in outputs[0][1]
 
 
 @pytest.mark.one_python
