@@ -25,5 +25,4 @@ from jaxtrain._train._fit import Ensemble, fit, fit_ensemble
 from jaxtrain._train._loop import Stop
 from jaxtrain._train._objective import Context, Loss, check_model
 from jaxtrain._train._options import Options, TrainOptions, declaration, option, recorded_options
-from jaxtrain._train._row_flow import RowUse, follow_rows
 from jaxtrain._train._step import Step

@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import enum
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +17,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
-from jaxtrain._model import Model
 from jaxtrain._parallel import AXIS
 from jaxtrain._train._jaxprs import shape_of
 from jaxtrain._train._objective import Objective
@@ -36,12 +35,11 @@ class RowUse:
     Attributes:
         needs_whole_batch: Its results, or the variables that it changes, may depend on how the
             batch is shared out or padded.
-        mixes: One row's result surely depends on other rows.
-        compares: It does so other than through statistics that the model keeps.
+        compares: One row's result surely depends on other rows, and not only through statistics
+            that the model keeps.
     """
 
     needs_whole_batch: bool
-    mixes: bool
     compares: bool
 
 
@@ -70,11 +68,6 @@ _NONE: Marks = frozenset()
 _BY_ROW: Marks = frozenset({Mark.ROWS, Mark.REAL})
 
 
-def follow_rows(model: Model, function: Callable, batch: Any, *, training: bool = False) -> RowUse:
-    """Return how `function(net, batch)` uses the rows. Only the shapes of `batch` matter."""
-    return row_use(Objective(model, function), batch, training=training)
-
-
 def row_use(objective: Objective, batch: Any, *, training: bool) -> RowUse:
     """Return how an objective uses the rows of batches like `batch`."""
     arrays = jax.tree.leaves(objective.current_arrays())
@@ -85,7 +78,7 @@ def row_use(objective: Objective, batch: Any, *, training: bool) -> RowUse:
         return _row_use(objective, batch, rows, training)
     # Other axes may be of the batch's own size, so what is found there is never sure.
     found = _row_use(objective, batch, count_rows(batch), training)
-    return RowUse(found.needs_whole_batch, mixes=False, compares=False)
+    return RowUse(found.needs_whole_batch, compares=False)
 
 
 def _row_use(objective: Objective, batch: Any, rows: int, training: bool) -> RowUse:
@@ -110,7 +103,6 @@ def _row_use(objective: Objective, batch: Any, rows: int, training: bool) -> Row
     sure = {mixing for mixing in mixings if mixing.is_sure}
     return RowUse(
         needs_whole_batch=has_local_statistics or bool(mixings) or Mark.PLACE in results,
-        mixes=bool(sure) or Mark.SHARED in results,
         compares=bool(sure - _union(statistics)),
     )
 

@@ -9,7 +9,8 @@ from flax import nnx
 from regression import assert_same, fit, linear, mlp, squared_error, table
 
 import jaxtrain as jt
-from jaxtrain._train import follow_rows
+from jaxtrain._train._objective import Objective
+from jaxtrain._train._row_flow import row_use
 
 SIDE = 4  # Rows, steps and features, so that no size gives an axis away.
 
@@ -19,7 +20,7 @@ def use_of(module, losses):
         return jt.Loss(losses(net, batch["x"], batch["label"]))
 
     batch = {"x": np.ones((SIDE, SIDE, SIDE), np.float32), "label": np.zeros(SIDE, np.int32)}
-    return follow_rows(jt.Model("q", module), objective, batch, training=True)
+    return row_use(Objective(jt.Model("q", module), objective), batch, training=True)
 
 
 def dense(rngs):
@@ -61,7 +62,7 @@ def comparing(name):
 @pytest.mark.parametrize("name", COMPARING)
 def test_a_loss_that_compares_rows_is_found(name):
     use = use_of(dense(nnx.Rngs(0)), comparing(name))
-    assert use.needs_whole_batch and use.mixes and use.compares
+    assert use.needs_whole_batch and use.compares
 
 
 @pytest.mark.parametrize(
