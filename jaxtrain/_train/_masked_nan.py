@@ -46,7 +46,12 @@ class MaskedNanCheck:
         devices, micro_batches = len(call.weights), call.weights.shape[-2]
         for device, micro_batch in np.ndindex(devices, micro_batches):
             at = device, *place, micro_batch
-            inputs = jax.tree.map(lambda x, at=at: x[at], call.inputs)
+            is_real = call.weights[at] != 0
+            if not is_real.any():
+                continue
+            # Padding may repeat another device's row, whose NaN would seem to be masked here.
+            rows = np.where(is_real, np.arange(len(is_real)), is_real.argmax())
+            inputs = jax.tree.map(lambda x, at=at, rows=rows: x[at][rows], call.inputs)
             batch = jax.device_get(jax.jit(call.gather)(call.data, inputs))
             self._check(params, rest, batch, call.weights[at], loss)
 
@@ -60,7 +65,7 @@ class MaskedNanCheck:
         if not names and not np.isfinite(loss):
             return
         found = self._try(params, rest, batch, weights)
-        if found.is_sound or not weights.any():
+        if found.is_sound:
             return
         if names:
             one, other = (self._try(params, rest, _filled(batch, x), weights) for x in (1, 0.5))

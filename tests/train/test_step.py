@@ -175,6 +175,12 @@ def test_a_nan_that_is_only_masked_is_named(name):
         fit(linear(), MASKING[name], jt.data.arrays(with_a_gap(), 8), accumulate=2)
 
 
+def test_a_nan_that_padding_repeats_is_not_taken_for_a_masked_one():
+    batch = table(5)
+    batch["y"][0] = np.nan  # Four devices have eight places, and the sixth repeats this row.
+    assert fit(linear(), train=[table(5, 1), batch]).skipped_steps == 2
+
+
 def test_a_step_names_a_masked_nan_by_the_time_that_it_writes():
     step = jt.Step(linear(), MASKING["weights"], optax.sgd(0.1))
     state, _ = step(step.init(), jax.tree.map(np.nan_to_num, with_a_gap()))
