@@ -104,7 +104,8 @@ class _Describer:
                 return f"{self.describe(variable.aval)} {self.describe(variable.val)}"
             return sources[variable]
 
-        steps, effects = [], []
+        steps: list[str] = []
+        effects: list[str] = []
         for equation in jaxpr.eqns:
             step = _sha256(self._of_operation(equation), *map(source_of, equation.invars))
             if equation.effects:  # Its result may depend on those before it.

@@ -333,6 +333,7 @@ class _Walker:
             return
         value = found.value
         own = getattr(value, "__dict__", {})
+        read: Callable[[], Iterable[Any]]
         if all(key in own for key in keys):  # As they are stored, and not as descriptors give them.
             read = partial(map, own.get, keys)
         else:
