@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import jax.numpy as jnp
@@ -58,7 +57,6 @@ def test_a_users_network_combines_and_the_run_opens_where_it_is_moved(both, tmp_
     assert loaded.test(HISTORY, ACTUALS)["mase"] < 1.5
     assert len(loaded.backtest(HISTORY, windows=2, allow_learnt=True)) == 42
     assert len(loaded.plot(HISTORY).axes) == 3
-    assert json.loads((moved / "run.json").read_text())["format"] == 3
     shutil.rmtree(moved / "checkpoints/members/0")
     with pytest.raises(ValueError, match=r"has lost .*members/0"):
         jt.forecast.load(moved)

@@ -98,7 +98,7 @@ def test_a_code_is_wild_in_a_series_that_is_zero_every_night():
 
 def test_scores_take_their_unit_and_baseline_from_the_clean_history(forecaster):
     dirty = SALES.assign(y=with_values(SALES["y"], {20: 1e6}))
-    one, other = (forecaster.test(*split(data, 7)) for data in (dirty, SALES))
+    one, other = (forecaster.test(*split(data, 7), allow_learnt=True) for data in (dirty, SALES))
     assert one["mase"] == pytest.approx(other["mase"], rel=0.03)
     assert one["seasonal_naive"]["wql"] == pytest.approx(other["seasonal_naive"]["wql"], rel=0.03)
 
@@ -122,6 +122,8 @@ def test_a_backtest_judges_a_value_only_by_what_came_before_the_cutoff(forecaste
     """The first high value looks wild, until the next ones show that the level has changed."""
     spike = SALES.assign(y=with_values(SALES["y"], {112: 5000}))
     level = SALES.assign(y=with_values(SALES["y"], dict.fromkeys(range(112, 120), 5000)))
-    one, other = (forecaster.backtest(data, windows=1) for data in (spike, level))
+    one, other = (
+        forecaster.backtest(data, windows=1, allow_learnt=True) for data in (spike, level)
+    )
     pd.testing.assert_series_equal(one["forecast"], other["forecast"])
     assert other["y"][0] == 5000

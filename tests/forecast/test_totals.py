@@ -132,5 +132,5 @@ def test_intermittent_means_are_scaled_for_the_refitted_model(tmp_path):
     demand = 3.0 * (rng.random((84, 300)) < np.where(np.arange(84) < 70, 0.4, 0.2)[:, None])
     options = LINEAR | {"epochs": 6, "steps_per_epoch": 30, "lr": 0.02, "refit": True}
     jt.forecast.train(demand, validation=7, workdir=tmp_path, **options)
-    frame = jt.forecast.load(tmp_path).backtest(demand, windows=1, mean=True)
+    frame = jt.forecast.load(tmp_path).backtest(demand, windows=1, mean=True, allow_learnt=True)
     assert frame["mean"].sum() == pytest.approx(frame["y"].sum(), rel=0.05)
