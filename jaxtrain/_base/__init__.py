@@ -26,7 +26,6 @@ from jaxtrain._base._files import (
     PathLike,
     beside,
     cache_folder,
-    check_not_an_input,
     check_not_inputs,
     link_tree,
     local_path,

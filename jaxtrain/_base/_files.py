@@ -71,10 +71,6 @@ def check_not_inputs(outputs: Iterable[PathLike | None], inputs: Iterable[object
             )
 
 
-def check_not_an_input(output: PathLike | None, inputs: Iterable[object]) -> None:
-    check_not_inputs([output], inputs)
-
-
 def _identity(path: PathLike) -> tuple[int, int] | None:
     try:
         status = Path(path).expanduser().resolve().stat()

@@ -3,7 +3,6 @@
 from jaxtrain._run._checkpoints import Checkpoints, named_arrays, with_arrays
 from jaxtrain._run._folder import (
     CALIBRATION,
-    FORMAT_KEY,
     LOADED,
     REFIT,
     TRAINING_TEXT,

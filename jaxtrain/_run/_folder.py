@@ -33,7 +33,6 @@ from jaxtrain._run._storage import (
 )
 from jaxtrain._version import __version__
 
-FORMAT_KEY = "jaxtrain_format"
 REFIT = "refit"  # The folder and the kind of a run that goes on from this one, and belongs to it.
 CALIBRATION, TRAINING_TEXT = "calibration.json", "training-text.txt.gz"  # Of the two jobs.
 LEARNT = "learnt.json.gz"
