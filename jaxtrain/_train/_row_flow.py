@@ -83,7 +83,8 @@ def row_use(objective: Objective, batch: Any, *, training: bool) -> RowUse:
 
 def _row_use(objective: Objective, batch: Any, rows: int, training: bool) -> RowUse:
     def forward(batch: Any, real: jax.Array, key: jax.Array, step: Any, arrays: Any) -> Any:
-        result, statistics = objective.apply(*arrays, batch, real, key, step, training)
+        own, others = arrays
+        result, statistics = objective.apply(own, others, batch, real, key, step, training)
         return statistics if training else {}, result
 
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), _dtype(x)), batch)
@@ -92,7 +93,7 @@ def _row_use(objective: Objective, batch: Any, rows: int, training: bool) -> Row
     closed, (changed, _) = make(batch, real, key, np.int32(0), objective.current_arrays())
 
     inputs = [*(Mark.ROWS for _ in jax.tree.leaves(batch)), Mark.REAL, Mark.RANDOM]
-    given = [frozenset({mark}) for mark in inputs]
+    given: list[Marks] = [frozenset({mark}) for mark in inputs]
     given += [_NONE] * (len(closed.jaxpr.invars) - len(given))
     found = _Follower(rows).program(closed.jaxpr, given, closed.consts)
     statistics, results = found[: len(changed)], _union(found[len(changed) :])

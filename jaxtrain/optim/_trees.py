@@ -55,7 +55,7 @@ class Layout:
 
     def unflattened(self, state: optax.OptState, like: optax.OptState) -> optax.OptState:
         """Undo `flattened`, given a state of the structure that is wanted."""
-        structure = jax.tree.structure(like)
+        structure: Any = jax.tree.structure(like)
         places = jax.tree.leaves(self.flattened(structure.unflatten(range(structure.num_leaves))))
         leaves = dict(zip(places, jax.tree.leaves(state), strict=True))
         return structure.unflatten(leaves[place] for place in sorted(leaves))
