@@ -3,8 +3,6 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.one_python
-
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -14,8 +14,6 @@ from flax import nnx
 
 import jaxtrain as jt
 
-pytestmark = pytest.mark.one_python
-
 NAMES = {"jt": jt, "np": np, "jax": jax, "jnp": jnp, "optax": optax, "nnx": nnx, "pd": pd}
 FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 

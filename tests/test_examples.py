@@ -15,8 +15,6 @@ from flax import nnx
 
 import jaxtrain as jt
 
-pytestmark = pytest.mark.one_python
-
 ROOT = Path(__file__).parents[1]
 TIMEOUT = 600  # Only so that a hung example can't hang the tests.
 

@@ -10,8 +10,6 @@ from types import SimpleNamespace
 import nbformat
 import pytest
 
-pytestmark = pytest.mark.one_python
-
 ROOT = Path(__file__).parents[1]
 FILES = sorted(ROOT.glob("docs/notebooks/*.ipynb"))
 SCRIPT = runpy.run_path(str(ROOT / "scripts/notebooks.py"))

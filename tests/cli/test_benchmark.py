@@ -9,8 +9,6 @@ from series import weekly_sales
 
 import jaxtrain as jt
 
-pytestmark = pytest.mark.one_python
-
 
 def test_a_table_becomes_a_task_and_is_scored(jaxtrain):
     weekly_sales().to_csv("sales.csv", index=False)

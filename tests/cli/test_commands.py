@@ -7,8 +7,6 @@ from series import DECILES, split, weekly_sales, with_promotions
 
 import jaxtrain as jt
 
-pytestmark = pytest.mark.one_python
-
 QUICK = "--horizon 7 --model series:Linear --context 14 --epochs 2 --no-refit --devices 1"
 NAMED = "--id shop --time day --target sales"
 

@@ -118,7 +118,6 @@ def assert_same_history(first, second):
         assert one == pytest.approx(two, rel=1e-3)
 
 
-@pytest.mark.one_python
 def test_two_hosts_forecast_like_one_and_only_the_first_speaks(jaxtrain, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(Path("home").absolute()))
     weekly_sales().to_csv("sales.csv", index=False)
@@ -136,7 +135,6 @@ def test_two_hosts_forecast_like_one_and_only_the_first_speaks(jaxtrain, monkeyp
     assert jaxtrain(f"{line} --out two --resume --devices 1 --epochs 5").json["epochs"] == 5
 
 
-@pytest.mark.one_python
 def test_two_hosts_recognise_like_one(jaxtrain):
     pairs = glyph_lines(45)
     write_lines(Path("lines"), pairs)
@@ -150,7 +148,6 @@ def test_two_hosts_recognise_like_one(jaxtrain):
     assert_same(one.model, jt.ocr.load("two", devices=1).model, 1e-3)
 
 
-@pytest.mark.one_python
 def test_a_signal_stops_both_a_death_ends_the_other_and_a_restart_resumes(jaxtrain):
     weekly_sales().to_csv("sales.csv", index=False)
     line = f"{FORECAST} --gradient plain --quit fixed --schedule constant"
@@ -184,7 +181,6 @@ def test_a_script_starts_from_the_first_hosts_parameters_and_weighs_its_metrics(
     assert all("first batches of train differ" in out for out, _ in outputs)
 
 
-@pytest.mark.one_python
 @pytest.mark.parametrize("folders", [("a", "a"), ("a", "b")])
 def test_a_compilation_cache_is_used_only_if_the_hosts_share_it(jaxtrain, folders):
     for folder in folders:

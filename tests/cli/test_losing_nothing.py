@@ -17,8 +17,6 @@ from jaxtrain._base import _limits
 from jaxtrain._text import _unpacking
 from jaxtrain.forecast import _fitting
 
-pytestmark = pytest.mark.one_python
-
 SETTINGS = "--horizon 7 --model series:Linear --context 14 --epochs 2 --devices 1 --no-progress"
 TRAIN = f"forecast train sales.csv --out run --overwrite {SETTINGS}"
 PREDICT = "forecast predict run sales.csv"

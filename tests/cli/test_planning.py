@@ -4,8 +4,6 @@ import pandas as pd
 import pytest
 from series import split, weekly_sales
 
-pytestmark = pytest.mark.one_python
-
 QUICK = "--epochs 2 --steps-per-epoch 5 --devices 1 --no-progress"
 
 

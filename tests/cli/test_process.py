@@ -11,8 +11,6 @@ from series import weekly_sales
 
 import jaxtrain as jt
 
-pytestmark = pytest.mark.one_python
-
 ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[1])}
 
 

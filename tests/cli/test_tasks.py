@@ -3,10 +3,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pytest
 from toys import task
 
-pytestmark = pytest.mark.one_python
 EMPTY = dict.fromkeys(["waiting", "running", "part_done", "done", "failed"], 0)
 
 

@@ -21,8 +21,6 @@ from jaxtrain.experiments._benchmark._tasks import ForecastTask, find_tasks
 from jaxtrain.experiments._builtin._benchmark import _earlier_seconds
 from jaxtrain.forecast import Forecaster
 
-pytestmark = pytest.mark.one_python
-
 BRIEFLY = "epochs=1 steps_per_epoch=3 batch_size=8 devices=1 refit=false"
 NETWORK = """
 import jaxtrain as jt

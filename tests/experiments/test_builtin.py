@@ -16,7 +16,6 @@ from jaxtrain.experiments._builtin._cross_section import CrossSection
 from jaxtrain.experiments._builtin._records import Portfolio, Signal
 from jaxtrain.experiments._builtin._reweighters import ByValue
 
-pytestmark = pytest.mark.one_python
 EXAMPLES = Path(__file__).parents[2] / "examples"
 DAYS = pd.bdate_range("2024-01-01", periods=120)
 SEGMENTS = {"train": [None, DAYS[59]], "valid": [DAYS[60], DAYS[79]], "test": [DAYS[80], None]}

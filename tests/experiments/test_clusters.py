@@ -11,8 +11,6 @@ import jaxtrain as jt
 from jaxtrain.experiments import PoolTrainer
 from jaxtrain.experiments._pool import _disks, _slurm
 
-pytestmark = pytest.mark.one_python
-
 
 @pytest.fixture
 def squeue(tmp_path, monkeypatch):

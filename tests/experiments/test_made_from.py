@@ -20,8 +20,6 @@ from jaxtrain.experiments._made_from import Survey, changes
 from jaxtrain.experiments._specs import imported, path_of
 from jaxtrain.experiments._tasks import check_tasks, identity
 
-pytestmark = pytest.mark.one_python
-
 CLASSES = """
 from pathlib import Path
 import toys

@@ -20,8 +20,6 @@ from toys import means, task, until
 import jaxtrain as jt
 from jaxtrain.experiments import PoolTrainer
 
-pytestmark = pytest.mark.one_python
-
 
 @pytest.fixture
 def make(tmp_path, url):

@@ -5,8 +5,6 @@ from series import DECILES, LINEAR, weekly_sales, with_promotions
 
 import jaxtrain as jt
 
-pytestmark = pytest.mark.one_python
-
 DATA = with_promotions(weekly_sales())
 OPTIONS = LINEAR | {"known": "promo", "past": "visits", "static": "region", "refit": True}
 

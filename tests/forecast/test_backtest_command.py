@@ -2,8 +2,6 @@ import pytest
 
 from jaxtrain._cli._forecast import backtest
 
-pytestmark = pytest.mark.one_python
-
 
 @pytest.mark.parametrize(
     "text", ["quantiles: [0.05, 0.95]", "quantiles: 0.05,0.95", '{"quantiles": [0.05, 0.95]}']

@@ -5,8 +5,6 @@ from series import DECILES, LINEAR, weekly_sales
 
 import jaxtrain as jt
 
-pytestmark = pytest.mark.one_python
-
 
 def test_an_ensemble_forecasts_the_mean_of_its_members_lone_runs(tmp_path):
     sales, rates = weekly_sales(), [0.01, 0.0]

@@ -7,8 +7,6 @@ from series import DECILES, LINEAR, QUICK, split, weekly_sales, with_promotions
 
 import jaxtrain as jt
 
-pytestmark = pytest.mark.one_python
-
 HISTORY, ACTUALS = split(weekly_sales(), 7)
 PROMOTED, PROMOTED_ACTUALS = split(with_promotions(weekly_sales()), 7)
 COVARIATES = {"known": "promo", "past": "visits", "static": "region"}

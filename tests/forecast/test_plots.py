@@ -4,8 +4,6 @@ from jaxtrain import JaxtrainError
 from jaxtrain.forecast._input._read import read_panel
 from jaxtrain.forecast._plots import choose_series
 
-pytestmark = pytest.mark.one_python
-
 
 def test_series_are_chosen_by_name_or_by_a_numeric_id():
     panel = read_panel({"5": [1, 2], "12": [3, 4]})

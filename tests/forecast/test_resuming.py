@@ -90,7 +90,6 @@ def test_loading_says_so_if_and_only_if_training_did_not_finish(base, tmp_path, 
     assert "has not finished training" in caplog.text
 
 
-@pytest.mark.one_python
 @pytest.mark.parametrize(
     ("release", "name", "data"),
     [

@@ -9,7 +9,6 @@ from jaxtrain.forecast._recipe import make_recipe
 from jaxtrain.forecast._sources import Windows
 from jaxtrain.forecast._train import check_options, read_for_training
 
-pytestmark = pytest.mark.one_python
 SALES = with_promotions(weekly_sales()).drop(columns=["promo", "visits"])
 
 

@@ -110,7 +110,6 @@ def test_new_items_borrow_a_band_and_a_long_constant_does_not(forecaster):
 SMALL = {"deepar": {"width": 4}, "blend": {"width": 4}}
 
 
-@pytest.mark.one_python
 @pytest.mark.parametrize("model", ["blend", "deepar", "chronos-2", "series:Linear+seasonal-naive"])
 def test_each_kind_of_network_has_means_totals_holidays_and_updates(model, tiny_chronos, tmp_path):
     options = LINEAR | {"model": model, "model_options": SMALL.get(model, {}), "holidays": "US"}

@@ -15,8 +15,6 @@ import jaxtrain as jt
 from jaxtrain._cli._main import run
 from jaxtrain.zoo import PretrainedNet, RecognizerNet, find_network, trait
 
-pytestmark = pytest.mark.one_python
-
 CUTOFFS = pd.to_datetime(["2024-02-12", "2024-02-19", "2024-02-26"])  # One is a holiday in the US.
 COVARIATES = {"known": "promo", "past": "visits", "static": "region"}
 TINY = {"width": 4, "hidden": 4, "blocks": 1, "layers": 1, "trend_width": 4, "season_width": 4}

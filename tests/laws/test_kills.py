@@ -19,8 +19,6 @@ import jaxtrain as jt
 from jaxtrain._run import _writer
 from jaxtrain.data import checksum
 
-pytestmark = pytest.mark.one_python
-
 CHANGES = {"os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.link"}
 SERVED, RESUMED = 16, 4  # The sizes of the samples.
 _watchers = []

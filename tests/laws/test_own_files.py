@@ -10,8 +10,6 @@ from laws.commands import COMMANDS, jaxtrain, succeed
 
 from jaxtrain._cli._main import root
 
-pytestmark = pytest.mark.one_python
-
 USERS = b"A user wrote this.\n"
 # Paths with a digest or a checkpoint's number, and those that SQLite reserves beside a database.
 RESERVED = re.compile(r"[0-9a-f]{12}|tfevents|checkpoints/|sqlite-(shm|wal)")

@@ -11,8 +11,6 @@ import jaxtrain as jt
 from jaxtrain.ocr import _ctc, _train
 from jaxtrain.zoo._vgsl._syntax import parse
 
-pytestmark = pytest.mark.one_python
-
 LINES = glyph_lines(8)
 SHOWN = ["ab c", "ca b", "bb ac"]
 

@@ -8,8 +8,6 @@ import jaxtrain as jt
 from jaxtrain.ocr._decoding import greedy
 from jaxtrain.ocr._voting import voted
 
-pytestmark = pytest.mark.one_python
-
 LINES, HELD_OUT = glyph_lines(64), glyph_lines(12, seed=1)
 OPTIONS = QUICK | {"ensemble": 2, "epochs": 20, "quit": "fixed"}
 CLASSES = "-abc"

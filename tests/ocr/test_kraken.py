@@ -12,8 +12,6 @@ import jaxtrain as jt
 from jaxtrain.ocr._input._find import find_lines
 from jaxtrain.ocr._input._prepare import prepared
 
-pytestmark = pytest.mark.one_python
-
 MADE_BY_KRAKEN = Path(__file__).parent / "kraken"
 LINE = MADE_BY_KRAKEN / "line.png"
 

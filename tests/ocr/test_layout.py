@@ -11,8 +11,6 @@ import jaxtrain as jt
 from jaxtrain.ocr._input._find import find_lines
 from jaxtrain.ocr._input._prepare import prepared
 
-pytestmark = pytest.mark.one_python
-
 READER = wired()
 SHOWN = ["ab c", "ca b", "bb ac"]
 

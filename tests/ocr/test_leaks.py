@@ -22,8 +22,6 @@ from jaxtrain.ocr._input._prepare import ImageSettings, prepared
 from jaxtrain.ocr._learnt import learnt_from, without_texts
 from jaxtrain.ocr._splits import Splitter
 
-pytestmark = pytest.mark.one_python
-
 LINES, OTHERS = glyph_lines(20), glyph_lines(4, seed=1)
 SHOWN = ["ab c", "ab c", "bb ac"]
 ONCE = QUICK | {"epochs": 1}

@@ -7,8 +7,6 @@ from lines import wired
 from lxml import etree
 from pages import edit, write_page
 
-pytestmark = pytest.mark.one_python
-
 READER = wired()
 
 

@@ -6,8 +6,6 @@ from jaxtrain.ocr._input._find import find_lines
 from jaxtrain.ocr._input._prepare import ImageSettings, prepared
 from jaxtrain.ocr._input._transcriptions import with_texts
 
-pytestmark = pytest.mark.one_python
-
 # A bar of ink that climbs and falls, with a dot above its left end.
 BASELINE = np.array([[50, 150], [250, 110], [450, 150]])
 POLYGON = np.concatenate([BASELINE - [0, 40], np.add(BASELINE[::-1], [0, 10])])

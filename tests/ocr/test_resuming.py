@@ -13,8 +13,6 @@ from regression import assert_same
 
 import jaxtrain as jt
 
-pytestmark = pytest.mark.one_python
-
 RELEASED = Path(__file__).parents[1] / "released"
 LINES = glyph_lines(16)
 BARE = {"resume": True, "progress": False, "devices": UP_TO_TWO}

@@ -11,8 +11,6 @@ from jaxtrain.ocr._bidi import usual_direction
 from jaxtrain.ocr._codec import reduced
 from jaxtrain.ocr._text import TextSettings, form_of_alphabet
 
-pytestmark = pytest.mark.one_python
-
 RTL = TextSettings("NFC", usual_dir="R")
 
 

@@ -14,8 +14,6 @@ from pages import edit, write_page
 
 from jaxtrain.ocr._alignment import best_path
 
-pytestmark = pytest.mark.one_python
-
 READER = wired()
 SHOWN = ["ab c", "ca b", "bb ac"]
 both_kinds = pytest.mark.parametrize("kind", ["alto", "page"])

@@ -8,8 +8,6 @@ from regression import assert_same, fit, mlp, squared_error, table
 
 import jaxtrain as jt
 
-pytestmark = pytest.mark.one_python
-
 SIZES = (60, 25, 5)
 LABELS = np.repeat(["a", "b", "c"], SIZES)
 

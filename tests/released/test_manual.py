@@ -21,8 +21,6 @@ from test_docstrings import FLAGS, NAMES
 import jaxtrain as jt
 from jaxtrain._cli._main import root
 
-pytestmark = pytest.mark.one_python
-
 RELEASE = "77e0e7d"
 ROOT = Path(__file__).parents[2]
 # The steps of CHANGELOG.md that these programs need, as old and new text.

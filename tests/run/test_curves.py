@@ -4,8 +4,6 @@ from regression import fit, linear, scripted, squared_error, table
 
 import jaxtrain as jt
 
-pytestmark = pytest.mark.one_python
-
 
 def curves(axes):
     return {line.get_label(): line.get_xydata().tolist() for line in axes.lines}

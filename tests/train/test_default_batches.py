@@ -8,8 +8,6 @@ from series import LINEAR, weekly_sales
 import jaxtrain as jt
 from jaxtrain._train import TrainOptions, _options
 
-pytestmark = pytest.mark.one_python
-
 QUICK = {"spec": TINY, "valid": glyph_lines(2), "progress": False}
 
 

@@ -8,8 +8,6 @@ from regression import assert_same, fit, linear, mlp, squared_error, table
 
 import jaxtrain as jt
 
-pytestmark = pytest.mark.one_python
-
 OPTIONS = {
     "valid": jt.data.arrays(table(9, 1), 4),
     "epochs": 6,

@@ -11,8 +11,6 @@ from regression import assert_same, fit, linear, snapshot, table
 
 import jaxtrain as jt
 
-pytestmark = pytest.mark.one_python
-
 ROWS = 6  # In batches of 2, so an epoch has 3 steps.
 DATA = table(ROWS)
 

@@ -31,7 +31,6 @@ def test_its_quantiles_are_those_of_its_makers_code(name, tiny_chronos):
     assert_agree(quantiles(USES[name], tiny_chronos), name)
 
 
-@pytest.mark.one_python
 def test_the_real_weights_give_the_quantiles_of_its_makers_code():
     try:
         found = quantiles(REAL, {"model": "chronos-2", "devices": 1, "progress": False})

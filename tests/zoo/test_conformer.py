@@ -7,8 +7,6 @@ from series import Linear, weekly_sales
 import jaxtrain as jt
 from jaxtrain.zoo import _registry
 
-pytestmark = pytest.mark.one_python
-
 SMALL = {"stem": "Mp4,4", "width": 16, "layers": 1, "heads": 2, "hidden": 16, "kernel": 3}
 
 

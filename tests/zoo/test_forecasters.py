@@ -10,8 +10,6 @@ import jaxtrain as jt
 from jaxtrain.zoo import _registry
 from jaxtrain.zoo._feedforward import FeedForward
 
-pytestmark = pytest.mark.one_python
-
 HISTORY, ACTUALS = split(with_promotions(weekly_sales(list("abcdefgh"))), 7)
 ALL = {"known": "promo", "past": "visits", "static": "region"}
 SMALL = {

@@ -12,7 +12,6 @@ import pytest
 from pretrained import write_model
 from series import weekly_sales
 
-pytestmark = pytest.mark.one_python
 FIRST, SECOND = "a" * 40, "b" * 40
 
 

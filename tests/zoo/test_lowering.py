@@ -10,7 +10,6 @@ from jaxtrain._train._loop import Loop
 from jaxtrain._train._row_flow import row_use
 from jaxtrain.zoo._registry import _BUILT_IN
 
-pytestmark = pytest.mark.one_python
 OPTIONS = {"devices": 2, "batch_size": 4, "progress": False}
 
 

@@ -15,8 +15,6 @@ import jaxtrain as jt
 from jaxtrain.forecast._heads import HEADS, LEVELS, Output, normal_scores
 from jaxtrain.zoo._registry import _BUILT_IN, find_network
 
-pytestmark = pytest.mark.one_python
-
 each_chip = pytest.mark.parametrize("chip", FORMATS)
 CONTEXT, HORIZON = 240, 12
 
