@@ -68,8 +68,14 @@ class Learnt:
 
     @classmethod
     def from_data(cls, fields: dict[str, Any]) -> "Learnt":
-        part = fields["before_validation"] and cls.from_data(fields["before_validation"])
-        return cls(**fields | {"lines": frozenset(fields["lines"]), "before_validation": part})
+        part = fields["before_validation"]
+        return cls(
+            series=fields["series"],
+            lines=frozenset(fields["lines"]),
+            is_complete=fields["is_complete"],
+            stretches=fields["stretches"],
+            before_validation=None if part is None else cls.from_data(part),
+        )
 
 
 def _latest(first: Mapping[str, int], second: Mapping[str, int]) -> dict[str, int]:

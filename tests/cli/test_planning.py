@@ -32,7 +32,8 @@ def test_a_planners_week(jaxtrain):
     assert refused.status == 2 and "horizon is 8" in refused.err
 
     line = f"forecast backtest all.csv --load run --windows 2 --total 7 --mean {QUICK}"
-    frame = table(jaxtrain(line))
+    assert "has learnt from the steps to be scored" in jaxtrain(line).err
+    frame = table(jaxtrain(f"{line} --allow-learnt"))
     assert len(frame) == 6 and "mean" in frame
 
 
@@ -40,5 +41,6 @@ def test_a_backtest_of_an_update_is_scored_on_the_runs_column_and_season(jaxtrai
     weekly_sales().rename(columns={"y": "sold"}).assign(value=1e6).to_csv("sales.csv", index=False)
     settings = f"--horizon 7 --model series:Linear --context 14 --target sold --season 4 {QUICK}"
     jaxtrain(f"forecast train sales.csv --out run {settings}")
-    scores = jaxtrain(f"forecast backtest sales.csv --load run --windows 1 --json {QUICK}").json
+    line = f"forecast backtest sales.csv --load run --windows 1 --allow-learnt --json {QUICK}"
+    scores = jaxtrain(line).json
     assert scores["season"] == 4 and scores["mae"] < 100

@@ -78,7 +78,5 @@ def test_full_fine_tuning_trains_and_stores_the_weights_themselves(
 
 
 def test_a_fine_tuned_run_is_not_replaced_by_resuming_without_epochs(tuned, tiny_chronos):
-    with pytest.raises(ValueError, match="can't be resumed"):
-        jt.forecast.train(
-            HISTORY, horizon=7, workdir=tuned.run.workdir, resume=True, **tiny_chronos
-        )
+    resumed = jt.forecast.train(HISTORY, workdir=tuned.run.workdir, resume=True, **tiny_chronos)
+    pd.testing.assert_frame_equal(resumed.predict(HISTORY), tuned.predict(HISTORY))

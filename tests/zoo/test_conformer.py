@@ -33,10 +33,5 @@ def test_a_conformer_is_no_forecaster():
         jt.forecast.train(weekly_sales(), horizon=7, model="conformer")
 
 
-def test_a_users_own_conformer_keeps_its_name_and_its_runs(monkeypatch):
-    assert _registry.identify_network("conformer") == {"model": "conformer"}
-    with monkeypatch.context() as patch:
-        patch.setattr(_registry, "_REGISTERED", {})
-        jt.zoo.register("conformer")(Linear)
-        recorded = _registry.identify_network("conformer")
-    assert _registry.find_network(**recorded) is Linear
+def test_a_run_of_a_users_own_conformer_still_finds_that_class():
+    assert _registry.find_network("conformer", "series:Linear") is Linear
