@@ -56,8 +56,9 @@ class Call:
 
     def batch_shapes(self) -> Any:
         """Return the shapes of the batch that the objective gets."""
+        rows = self.weights.ndim - 1  # An ensemble's call has one more axis before them.
         inputs = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape[3:], jax.typeof(x).dtype), self.inputs
+            lambda x: jax.ShapeDtypeStruct(x.shape[rows:], jax.typeof(x).dtype), self.inputs
         )
         return jax.eval_shape(self.gather, self.data, inputs)
 
