@@ -18,6 +18,7 @@ from jaxtrain.forecast._panel import Origins, Panel
 # A stretch counts changes of value, since a run of zeros tells no two series apart.
 _STRETCH, _SHORTEST_STRETCH = 16, 8
 _ABOUT_MOST_STRETCHES = 20_000  # Besides each series' first and last.
+_LONE = "0"  # As the first of several arrays is called.
 _ALLOW = "--allow-learnt (allow_learnt=True)"
 
 
@@ -26,13 +27,27 @@ def learnt_from(panel: Panel, trained: np.ndarray) -> Learnt:
 
     The rest are learnt too, since they choose the epoch and the bands.
     """
-    stretches = None if _is_identified(panel) else _stretches_of(panel)
-    whole = _record(panel, panel.observed_lengths(), stretches)
-    return dataclasses.replace(whole, before_validation=_record(panel, trained, stretches))
+    learnt = Learnt()
+    for named in _under_each_name(panel):
+        stretches = None if _is_identified(named) else _stretches_of(named)
+        whole = _record(named, named.observed_lengths(), stretches)
+        learnt |= dataclasses.replace(whole, before_validation=_record(named, trained, stretches))
+    return learnt
 
 
 def learnt_lengths(learnt: Learnt, panel: Panel) -> np.ndarray:
     """Return how many points of each series come before the end of what was learnt of it."""
+    return np.max([_lengths_found(learnt, named) for named in _under_each_name(panel)], axis=0)
+
+
+def _under_each_name(panel: Panel) -> list[Panel]:
+    """A lone series without an id is named after its column, which may be spelt anew or lost."""
+    if len(panel) > 1 or panel.schema.get("id"):
+        return [panel]
+    return [panel, dataclasses.replace(panel, ids=(_LONE,))]
+
+
+def _lengths_found(learnt: Learnt, panel: Panel) -> np.ndarray:
     lengths = np.zeros(len(panel), int)
     if learnt.stretches:
         found = _stretches_of(panel)

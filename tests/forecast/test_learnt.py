@@ -113,6 +113,8 @@ def dated(values, start):
         (NOISE[:300], NOISE[300:], 0),
         (np.tile([1.0, 2, 3, 4], 16), np.tile([1.0, 2, 3, 4], 32), 64),
         (dated(NOISE[:300], "2024-01-01"), dated(NOISE[10:], "2024-01-11"), 290),
+        (dated(NOISE[:300], "2024-01-01").rename("sales"), NOISE, 300),
+        (dated(NOISE[:300], "2024-01-01").rename("a"), dated(NOISE, "2024-01-01").rename("A"), 300),
         (dated(NOISE[:300], "2024-01-01"), dated(NOISE[::-1], "2024-01-01"), 0),
     ],
 )
