@@ -1,6 +1,5 @@
-"""Which lines a recogniser has learnt, and keeping their texts out of its scores."""
+"""Which lines a recogniser has learnt."""
 
-import collections
 from collections.abc import Iterable, Sequence
 
 from jaxtrain._run import Learnt
@@ -34,26 +33,3 @@ def are_learnt(lines: Sequence[Line], learnt: Learnt) -> list[bool]:
 def _digest_of_text(text: str) -> str:
     plain = TextSettings("NFKC").clean(text)
     return _TEXT + digest_of_bytes(plain.encode(errors="replace"))
-
-
-def without_texts(rows: Sequence[str], texts: Iterable[str]) -> tuple[list[str], int]:
-    """Cut `texts` out of a corpus. Returns its remaining rows, and the number of cuts.
-
-    A long text is found even where the corpus breaks its rows elsewhere, as an edition does.
-    """
-    unwanted = set(texts)
-    by_start = collections.defaultdict(set)  # The lengths of the long texts that start so.
-    for text in unwanted:
-        if len(text) >= _DISTINCTIVE_LENGTH:
-            by_start[text[:_DISTINCTIVE_LENGTH]].add(len(text))
-    rows = [row for row in rows if row]
-    kept = [row for row in rows if row not in unwanted]
-    corpus, running = "\n".join(kept), " ".join(kept)
-    pieces, kept_from = [], 0
-    for at in range(len(running)):
-        for length in by_start.get(running[at : at + _DISTINCTIVE_LENGTH], ()):
-            if running[at : at + length] in unwanted:
-                pieces.append(corpus[kept_from:at])
-                kept_from = max(kept_from, at + length)
-    cuts = len(rows) - len(kept) + len(pieces)
-    return "\n".join([*pieces, corpus[kept_from:]]).split("\n"), cuts

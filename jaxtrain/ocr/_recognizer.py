@@ -25,7 +25,7 @@ from jaxtrain.ocr._input._find import find, find_lines
 from jaxtrain.ocr._input._line import Line, usable
 from jaxtrain.ocr._input._prepare import prepared
 from jaxtrain.ocr._input._transcriptions import with_texts
-from jaxtrain.ocr._learnt import are_learnt, without_texts
+from jaxtrain.ocr._learnt import are_learnt
 from jaxtrain.ocr._ngrams import NGrams, unpacked
 from jaxtrain.ocr._options import (
     AlignOptions,
@@ -34,6 +34,7 @@ from jaxtrain.ocr._options import (
     ReadOptions,
     TestOptions,
 )
+from jaxtrain.ocr._passages import without_texts
 from jaxtrain.ocr._predictions import Prediction, Reading, make_prediction
 from jaxtrain.ocr._recipe import Recipe
 from jaxtrain.ocr._report import Report, make_report
@@ -290,9 +291,9 @@ class Recognizer:
             raise InputError("This model has no training text. Give some: --ngram-text.")
         if file is not None and unseen:
             clean = self._recipe.text.clean
-            texts, cuts = without_texts(list(map(clean, texts)), map(clean, unseen))
-            if cuts:
-                LOG.warning("Left %d passages of %s out, as they are the test lines.", cuts, file)
+            texts, found = without_texts(list(map(clean, texts)), map(clean, unseen))
+            if found:
+                LOG.warning("%s has %d of the test lines, which are left out of it.", file, found)
         known, display = self.codec.labels, self._recipe.text.to_display
         lines = [
             [label for entry in self.codec.split(display(text)) for label in known.get(entry, ())]

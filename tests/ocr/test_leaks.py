@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import itertools
 import shutil
 from pathlib import Path
 
@@ -14,12 +15,14 @@ from PIL import Image
 
 import jaxtrain as jt
 from jaxtrain.ocr import _train
+from jaxtrain.ocr._input._bands import with_bands
 from jaxtrain.ocr._input._cache import with_pixels
 from jaxtrain.ocr._input._digests import DigestSet
 from jaxtrain.ocr._input._find import find_lines
 from jaxtrain.ocr._input._line import Line, Region
 from jaxtrain.ocr._input._prepare import ImageSettings, prepared
-from jaxtrain.ocr._learnt import learnt_from, without_texts
+from jaxtrain.ocr._learnt import learnt_from
+from jaxtrain.ocr._passages import without_texts
 from jaxtrain.ocr._splits import Splitter
 
 LINES, OTHERS = glyph_lines(20), glyph_lines(4, seed=1)
@@ -87,6 +90,24 @@ def test_a_line_of_a_page_is_known_in_another_export_and_its_neighbours_are_not(
     assert [known.matches(digest) for digest in digests(again)] == [[x] for x in first]
     other_page = digests(write_page("page", ["c", *SHOWN[1:]], folder=Path("other")))
     assert not any(digest in known for digest in other_page)
+
+
+def slanted_digests(rows, *, outline=True, baseline=True):
+    """The lines fall by 160 pixels and are 24 apart, so their upright boxes are nearly the same."""
+    lines, page = [], Image.new("L", (900, 400), 255)
+    for row in rows:
+        course = np.array([[50.0, 60 + 24 * row], [850, 220 + 24 * row]])
+        polygon = np.vstack([course - [0, 18], course[::-1] - [0, -6]])
+        region = Region(polygon if outline else polygon[:0], course if baseline else None, None)
+        lines.append(Line(str(row), page, region=region, group="page"))
+    return [line.digest for line in prepared(with_bands(lines), ImageSettings())]
+
+
+@pytest.mark.parametrize("form", [{}, {"outline": False}, {"baseline": False}])
+def test_a_slanted_line_is_known_by_its_own_course_and_not_by_its_box(form):
+    known = DigestSet(slanted_digests([0, 2, 4]))
+    assert all(digest in known for digest in slanted_digests([0, 4], **form))
+    assert not any(digest in known for digest in slanted_digests([1, 3], **form))
 
 
 def test_a_split_is_seeded_and_as_near_to_its_share_as_pages_allow():
@@ -200,6 +221,32 @@ def test_the_test_lines_are_cut_out_of_an_ngram_text():
     with pytest.raises(ValueError, match="test lines apart"):
         wired().test(LINES[:1], ngram=3, ngram_text="text.txt")
     assert wired().test(LINES[:1], ngram=3, ngram_text="text.txt", allow_learnt=True)["cer"] == 0
+
+
+@pytest.mark.parametrize(
+    "edition",
+    [
+        "Qu'avez-vous vu chez vostre Majesté",
+        "QU'AVEZ VOUS VU CHEZ VOS-\nTRE MAJESTE",
+        "Qu'avez-vous vu chez votre Majesté",
+    ],
+)
+def test_a_test_line_is_cut_out_of_an_ngram_text_that_spells_it_otherwise(edition):
+    other = "Qu'avez-vous fait de votre jeunesse"
+    rows = [other, *edition.split("\n"), "C'est lui."]
+    remaining, found = without_texts(
+        rows, ["Qu\u2019auez vous veu chez vo\u017ftre Maieste", "Ceſt lui"]
+    )
+    assert found == 2 and remaining[0].startswith(other[:-3])
+    assert len("".join(remaining)) <= len(other)
+
+
+def test_a_line_that_is_made_of_common_phrases_is_still_found():
+    words = ["abcdefgh", "ijklmnop", "qrstuvwx"]
+    texts = [" ".join(each) for each in itertools.product(words, repeat=5)]
+    for text in texts[::40]:
+        remaining, _ = without_texts([f"123 {text} 456"], texts)
+        assert set("".join(remaining)) <= set("123 456")
 
 
 def test_the_marks_of_a_ketos_data_set_are_followed(sides):

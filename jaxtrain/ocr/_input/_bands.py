@@ -20,7 +20,7 @@ def with_bands(lines: Sequence[Line]) -> list[Line]:
     bare = {line: region for line, region in regions.items() if len(region.polygon) < 3}
     if not bare:
         return list(lines)
-    tracks = {line: _resampled(region.baseline) for line, region in regions.items()}
+    tracks = {line: resampled(region.baseline) for line, region in regions.items()}
     spacing = _usual_spacing(np.array(list(tracks.values()))[:_MOST_TO_COMPARE])
 
     def banded(line: Line) -> Line:
@@ -36,7 +36,7 @@ def with_bands(lines: Sequence[Line]) -> list[Line]:
     return [banded(line) if line in bare else line for line in lines]
 
 
-def _resampled(baseline: np.ndarray | None) -> np.ndarray:
+def resampled(baseline: np.ndarray | None) -> np.ndarray:
     assert baseline is not None
     travelled = np.concatenate([[0], np.cumsum(np.hypot(*np.diff(baseline, axis=0).T))])
     steps = np.linspace(0, travelled[-1], _POINTS)

@@ -27,7 +27,7 @@ from jaxtrain.ocr._input._digests import LONGEST_DIGEST
 from jaxtrain.ocr._input._line import Line
 from jaxtrain.ocr._input._prepare import ImageSettings, prepared
 
-_VERSION = 4  # Raise it whenever lines are prepared differently.
+_VERSION = 5  # Raise it whenever lines are prepared differently.
 _NUMBERS = [(name, "<i8") for name in ("offset", "width", "source_width", "crc")]
 _ROW = np.dtype([("key", "V16"), *_NUMBERS, ("digest", f"S{LONGEST_DIGEST}")])
 _MOST_IN_MEMORY = 400_000_000  # Bytes, if each line is a dozen times as wide as it is high.

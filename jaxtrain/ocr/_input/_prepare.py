@@ -147,7 +147,7 @@ def _from_image(line: Line, image: Image.Image, digest: str, settings: ImageSett
             image, edges = cut(
                 page, line.region, black_surround=black, band=band, clip_band=settings.clip_band
             )
-            digest = digest_on_page(digest, page.size, line.region)
+            digest = digest_on_page(digest, page.size, line.region, edges)
             line = line.with_(edges=edges)
         elif looks_like_a_page(image):
             raise InputError("is a page, not a line (give its ALTO or PAGE file, or its lines)")
