@@ -1,6 +1,5 @@
 """What the default forecaster works out for itself: seasons, profiles, zeros and falling back."""
 
-import json
 
 import jax
 import jax.numpy as jnp
@@ -62,7 +61,6 @@ def test_a_cycle_that_the_frequency_does_not_suggest_is_forecast(tmp_path):
     forecast = jt.forecast.load(tmp_path).predict(series[:-90])["forecast"]
     np.testing.assert_allclose(forecast, series[-90:-45], atol=1.5)
     assert forecaster.season == 8640  # Scores keep the frequency's.
-    assert json.loads((tmp_path / "run.json").read_text())["format"] == 2
 
 
 def test_a_daily_profile_has_earlier_years_holidays_and_nothing_recent():

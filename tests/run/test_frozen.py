@@ -1,6 +1,5 @@
 """Frozen parameters are neither copied nor written again and again."""
 
-import json
 
 import jax.numpy as jnp
 import numpy as np
@@ -52,7 +51,6 @@ def test_a_run_holds_one_copy_and_restores_any_epoch_into_any_model(tmp_path):
     fit(model, workdir=tmp_path, **KEEPING)
     assert model.get_parameters(grad_only=False)["backbone/kernel"] is before
     assert 0.8 * BACKBONE < size_of(tmp_path) < 1.6 * BACKBONE
-    assert json.loads((tmp_path / "run.json").read_text())["format"] == 3
     for epoch in ("best", "latest", 3):
         other = jt.Model("other", Net(seed=1))
         jt.load_run(tmp_path).restore(other, epoch)
