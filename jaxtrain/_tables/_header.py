@@ -11,10 +11,12 @@ import pyarrow.compute as pc
 
 from jaxtrain._base import LOG, InputError, some
 from jaxtrain._tables._kinds import cell_kind
-from jaxtrain._tables._table import UNNAMED, Table, as_text
+from jaxtrain._tables._numbered_times import are_numbered_dates
+from jaxtrain._tables._table import UNNAMED, Table, as_text, names_an_id
 
 Row = Sequence[str]
 SAMPLE_ROWS = 60
+_FEWEST_COUNTED = 6  # Fewer numbers may count up by chance.
 YEAR = r"(1[789]|20)\d\d"
 _USUAL_NAME = re.compile(r"(?i)ds|y|(.*_)?id|date|time(stamp)?|day|week|month|year|value|target")
 
@@ -145,6 +147,8 @@ def _is_header(row: Row, below: list[Row]) -> bool:
     kinds = [cell_kind(cell) for cell in cells[:12]]
     if set(kinds) <= {"text", "empty"} and kinds.count("text") > bool(below):
         return True
+    if _has_steps(cells, below):
+        return True
     # Columns may be called 101 or 2024, but not 1.5: that is data with a mistake beside it.
     if any(k == "number" and not c.isdecimal() for k, c in zip(kinds, cells, strict=False)):
         return False
@@ -155,6 +159,36 @@ def _is_header(row: Row, below: list[Row]) -> bool:
         if n == 0 and not cells[0] and under == {"date"}:
             return True
     return _is_numbering(cells) or _has_years(cells)
+
+
+def _has_steps(cells: list[str], below: list[Row]) -> bool:
+    """Whether a row is labels and numbered steps, as in `sku,202401,202402` or `Ware,1,2,3...`."""
+    label, numbers = cells[0], _numbers_in(cells)
+    if not numbers or cell_kind(label) not in ("text", "empty"):
+        return False
+    is_dated = are_numbered_dates(numbers)
+    if names_an_id(label):
+        return is_dated or _stride(numbers) == 1
+    # Else it may be a series that rises evenly, as made-up ones do.
+    if len(label) == 1 or re.search(r"\d", label):
+        return False
+    if is_dated and len(numbers) > 2:
+        return not any(are_numbered_dates(_numbers_in(row)) for row in below)
+    if len(numbers) < _FEWEST_COUNTED or _stride(numbers) != 1:
+        return False
+    return not below or not all(_stride(_numbers_in(row)) for row in below)
+
+
+def _numbers_in(row: Row) -> list[str]:
+    return [cell.strip() for cell in row[1:400] if cell_kind(cell) == "number"]
+
+
+def _stride(numbers: list[str]) -> int | None:
+    """Return the difference between whole numbers that are evenly spaced."""
+    if not all(number.isdecimal() and len(number) < 19 for number in numbers):
+        return None
+    gaps = {int(b) - int(a) for a, b in itertools.pairwise(numbers)}
+    return gaps.pop() if len(gaps) == 1 else None
 
 
 def _is_numbering(cells: list[str]) -> bool:

@@ -1,6 +1,7 @@
 """Times that are plain numbers: dates such as 20240301, weeks, and a spreadsheet's day numbers."""
 
 import re
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,13 @@ _RECENT_SERIALS = range(40_179, 51_136)  # The years 2010 to 2039.
 _NAMES_A_DATE = re.compile(r"(?<!up)(?<!i)(?<!man)date|^month$|^week$")  # Not update or candidate.
 _NAMES_A_TIME = ("ds", "timestamp", "day")
 _COMPACT = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+_NUMBERED_DATES = (
+    r"(19|20)\d\d(0[1-9]|[1-4]\d|5[0-3])",  # A month or a week.
+    r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d\d){0,3}",
+    r"(19|20)\d\d\.(0[1-9]|1[0-2]?)",  # A spreadsheet shortens October to 2024.1.
+)
+# Between working days, weeks, fortnights, months and quarters.
+_GAPS_IN_DAYS = ({1, 2, 3, 4}, {7}, {14}, {28, 29, 30, 31}, {89, 90, 91, 92})
 
 
 def compact_pattern(texts: list[str]) -> str | None:
@@ -25,6 +33,20 @@ def compact_pattern(texts: list[str]) -> str | None:
     form = re.compile(r"(18(?=\d{6}$)|19|20)\d\d(0[1-9]|1[0-2])((0[1-9]|[12]\d|3[01])\d*)?")
     dates = sum(len(text) == len(texts[0]) and bool(form.fullmatch(text)) for text in texts)
     return pattern if dates >= 0.75 * len(texts) else None
+
+
+def are_numbered_dates(texts: Sequence[str]) -> bool:
+    """Whether numbers are a run of dates, such as 202403, 20240301, 2024.03 or 45352."""
+    if len(texts) < 2:
+        return False
+    is_compact = any(all(re.fullmatch(form, x) for x in texts) for form in _NUMBERED_DATES)
+    if not is_compact and not all(re.fullmatch(r"[3-5]\d{4}", x) for x in texts):
+        return False
+    gaps = np.diff([float(text) for text in texts])
+    gaps *= np.sign(gaps[0])
+    if is_compact:
+        return bool(gaps.min() > 0)
+    return any(set(gaps) <= usual for usual in _GAPS_IN_DAYS)
 
 
 def without_serials(

@@ -19,6 +19,10 @@ MISSING = frozenset(
 )
 BOOLEANS = {"true": "1", "false": "0"}
 UNNAMED = "Unnamed: "
+_ID_NAME = re.compile(
+    r"(sku|item|product|article|material|ean|upc|gtin|asin|store|shop|branch|site|station"
+    r"|meter|sensor|customer|account|symbol|ticker|series)_?(id|code|name|no\.?|nbr|number)?"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,6 +162,11 @@ def _twins(labels: list[str]) -> list[str]:
 
 def fold(name: str) -> str:
     return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
+
+
+def names_an_id(column: str) -> bool:
+    """Whether a column is named after things that have a series each, as `Store No` is."""
+    return bool(_ID_NAME.fullmatch(fold(column)))
 
 
 def is_text(values: pa.Array) -> bool:

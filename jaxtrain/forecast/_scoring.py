@@ -60,6 +60,8 @@ def score_on(forecasts: pd.DataFrame, panel: Panel, season: int | None, total: i
     series = pd.Index(panel.ids).get_indexer(ids)
     if (series < 0).any():  # They may have been read from our CSV.
         series = pd.Index(panel.ids).get_indexer(ids.map(unescaped))
+    if (series < 0).any():  # Whole numbers may have become floats.
+        series = pd.Index(panel.ids).get_indexer(ids.str.removesuffix(".0"))
     if (series < 0).any():
         raise InputError(f"{panel.name} has no series {some(ids[series < 0].unique())}.")
     places = _positions(panel, series, forecasts["ds"])

@@ -175,7 +175,8 @@ def _without_duplicates(
         raise InputError(
             f"{records.name}: series {records.ids[records.series[first]]!r} has two rows for "
             f"{records.times.show(first)} ({both}).\n"
-            "Remove one, or combine them with --duplicates sum|mean|last."
+            "Remove one, or combine them with --duplicates sum|mean|last. If they are of different "
+            "series, name the columns that tell those apart with --id instead."
         )
     groups = pd.Series(records.values).groupby(np.cumsum(np.r_[False, ~repeated]))
     values = groups.sum(min_count=1) if how == "sum" else groups.agg(how)

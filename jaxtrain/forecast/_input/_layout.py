@@ -8,7 +8,16 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 from jaxtrain._base import InputError, some
-from jaxtrain._tables import UNNAMED, Table, cell_kind, column_kind, fold
+from jaxtrain._tables import (
+    MONTHS,
+    UNNAMED,
+    Table,
+    are_numbered_dates,
+    cell_kind,
+    column_kind,
+    fold,
+    names_an_id,
+)
 from jaxtrain.forecast._frequency import Frequency
 from jaxtrain.forecast._input._options import DataOptions
 from jaxtrain.forecast._input._time_columns import (
@@ -25,6 +34,9 @@ ID_NAMES = ("unique_id", "item_id", "series_id", "series_name", "series", "id")
 _TIME_NAMES = ("ds", "timestamp", "datetime", "date", "time", "time_idx", "t", "step", "period")
 _TARGET_NAMES = ("y", "target", "value")
 _SECONDS_A_DAY = 86_400
+_SHORTEST_MEAN_RUN = 4  # Of rows with the same id. A column of values may have shorter ones.
+_SUMMARY = re.compile(r"(?<![a-z])((grand|sub)?totals?|sum|average|avg|mean|ytd)(?![a-z])")
+_PERIOD = re.compile(r"year|quarter|month|week|season|period|phase|split|^fy$|^set$")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +80,7 @@ class _Survey:
         self.targets = self._chosen("target", options.target)
         self.time = self._chosen("time", self._time_columns(options.time))
         self.clock: str | None = None
+        self.summaries = _summaries_among(list(table.columns)[1:])
         taken = {*self.ids, *self.targets, *self.time, *map(table.find, options.covariates)}
         self.free = [column for column in table.columns if column not in taken]
 
@@ -89,6 +102,8 @@ class _Survey:
         kind = "long" if self.ids else kind or ("wide" if self.time else "matrix")
         if not targets:
             return Layout(kind, self.ids, self.time)
+        if kind == "matrix":
+            self._refuse_labelled_matrix()
         if kind == "long":
             return Layout(kind, self.ids, self.time, self._find_target())
         if self.targets:
@@ -125,7 +140,7 @@ class _Survey:
         raise InputError(f"{self.table.name}: {problem}. {self.table.listing()}")
 
     def _has_a_series_a_row(self) -> bool:
-        columns = list(self.table.columns)
+        columns = [column for column in self.table.columns if column not in self.summaries]
         if self.time or self.targets or len(columns) < 2 or self._named(_TIME_NAMES):
             return False
         if sum(map(bool, map(year_in, columns))) > 2:
@@ -135,6 +150,10 @@ class _Survey:
         if not self.table.headed:
             steps = columns[1:]
         else:
+            dated = set(_dated_among(columns))
+            others = [column for column in columns if column not in dated]
+            if 0 < len(others) <= len(dated) and not any(map(self._may_be_time, others)):
+                return True
             steps = list(itertools.takewhile(_names_a_step, reversed(columns[1:])))[::-1]
             if len(steps) > 1 and all(cell_kind(step) == "date" for step in steps):
                 return True
@@ -145,27 +164,52 @@ class _Survey:
             return len(steps) > 1 and (
                 bool(self.ids) or self.count(columns[0]) > len(self.table) / 2
             )
+        if len(steps) > 1 and names_an_id(columns[0]) and not any(map(unit_of, columns)):
+            return self.count(columns[0]) == len(self.table)
         return self.remembered.get("numeric_rows", False)
 
+    def _may_be_time(self, column: str) -> bool:
+        return unit_of(column) is not None or self.kind(column) == "date"
+
+    def _refuse_labelled_matrix(self) -> None:
+        """In `Ware,1,2,3`, the first column is no series. It may hold ids or times."""
+        first, *others = self.table.columns
+        others = [column for column in others if column not in self.summaries]
+        if self.options.layout or self.targets or self.remembered.get("layout") == "matrix":
+            return
+        is_label = first in self.free and not _names_a_step(first) and not first.startswith(UNNAMED)
+        if is_label and len(others) > 2 and all(map(str.isdecimal, others)):
+            self._refuse(
+                f"it is not plain what {first!r} is. If each row is a series, give --id {first}. "
+                f"If each column is, give --time {first}"
+            )
+
     def _rows(self) -> Layout:
-        rest = self._rest()
-        if self.table.headed and len(named := [c for c in rest if _names_a_step(c)]) > 1:
+        rest = [column for column in self._rest() if column not in self.summaries]
+        dated = _dated_among(rest)
+        if len(dated) > 2 or (dated and not any(map(_names_a_step, {*rest} - {*dated}))):
+            rest = dated
+        elif self.table.headed and len(named := [c for c in rest if _names_a_step(c)]) > 1:
             years = [column for column in named if year_in(column)]
             rest = (
                 years
                 if len(years) > 2 and not any(map(str.isdecimal, {*named} - {*years}))
                 else named
             )
-        labels = [column for column in self.free if column not in rest]
+        unused = {*self.free} - {*rest} - self.summaries
+        labels = [column for column in self.free if column in unused]
         first = self._named(ID_NAMES) or next(iter(self.table.columns))
         if year_in(first) and labels:
             first = labels[0]
-        if not self.ids and (self.kind(first) == "text" or self._numbers_the_rows(first)):
+        is_key = first in labels and self.count(first) == len(self.table)
+        if not self.ids and (self.kind(first) == "text" or is_key or self._numbers_the_rows(first)):
             self.ids = self._telling_rows_apart(first, labels)
         rest = [column for column in rest if column not in self.ids]
         steps = tuple(itertools.dropwhile(lambda column: self.kind(column) == "text", rest))
         if not steps:
             self._refuse("no column holds values. Check --layout and --id")
+        if all(re.fullmatch(r"(?i)[a-z]{1,6}[ _.]?(19|20)\d\d", step) for step in steps):
+            steps = tuple(sorted(steps, key=lambda step: step[-4:]))  # FY2024 may come first.
         return Layout("rows", self.ids, (), steps, every_number=True)
 
     def _telling_rows_apart(self, first: str, labels: list[str]) -> tuple[str, ...]:
@@ -177,7 +221,7 @@ class _Survey:
         return ids
 
     def _numbers_the_rows(self, column: str) -> bool:
-        if fold(column) in ID_NAMES or column.startswith(UNNAMED):
+        if fold(column) in ID_NAMES or column.startswith(UNNAMED) or names_an_id(column):
             return True
         cells = self.table.sample(column)
         whole = len(cells) > 2 and all(cell.isdecimal() for cell in cells)
@@ -249,12 +293,16 @@ class _Survey:
     def _find_ids(self) -> tuple[str, ...]:
         rest, rows = self._rest(), len(self.table)
         named = self._named(ID_NAMES)
+        if named and named in self.table.pieces and self.table.parts and self.time:
+            return self._ids_in_files(named)
         if named and (fold(named) != "id" or self.count(named) < rows):
             return (named,)
         times = self.count(*self.time) if self.time else 0
         if keys := self._ids_among_keys():
             return keys
         if times == rows:
+            if successive := self._successive_ids():
+                return successive
             first = next(iter(self.table.columns))
             lone = first in rest and self.kind(first) == "text" and self.count(first) == 1
             return (first,) if lone else ()
@@ -279,6 +327,60 @@ class _Survey:
             )
         return tuple(texts)
 
+    def _ids_in_files(self, file: str) -> tuple[str, ...]:
+        """The column `file` names each row's file. A column of text may name its series."""
+        texts = [x for x in self._rest("text") if x != file and self.count(x) > 1]
+        points = self.count(*self.time, file)
+        within = [x for x in texts if self.count(*self.time, file, x) > points]
+        if not within:
+            return self._id_of_several_files(file, texts) or (file,)
+        own, rows = within[0], len(self.table)
+        in_each_file = self.count(*self.time, file, own)
+        spans_files = self.count(*self.time, own) == in_each_file
+        spare = len(self._rest("number")) > (0 if self.targets else 1)
+        crowded = in_each_file <= rows / 2 and spare and not self.options.duplicates
+        if len(within) > 1 or crowded or (in_each_file < rows and not spans_files):
+            self._refuse(
+                "times repeat within its files, so these seem to have several series. Name the "
+                f"columns that tell them apart with --id, once for each ({file} is the file's name)"
+            )
+        return (own,) if spans_files else (file, own)
+
+    def _id_of_several_files(self, file: str, texts: list[str]) -> tuple[str, ...]:
+        """A folder may have a file for each store and month."""
+        files, points = self.count(file), self.count(*self.time, file)
+        for column in texts:
+            groups_files = self.count(column) < files == self.count(file, column)
+            if groups_files and self.count(*self.time) < self.count(*self.time, column) == points:
+                return (column,)
+        return ()
+
+    def _successive_ids(self) -> tuple[str, ...]:
+        """No time repeats where a product replaces another, and yet they are two series."""
+        rest = [c for c in self._rest()[:40] if c not in self.remembered.get("ignored", ())]
+        if len(rest) + len(self.targets) < 2:
+            return ()
+        for column in sorted(filter(self._may_name_series, rest), key=names_an_id, reverse=True):
+            has_runs = 1 < self.count(column) <= len(self.table) / _SHORTEST_MEAN_RUN
+            if not has_runs or not follow_one_another(self.table, self.time, column):
+                continue
+            if names_an_id(column):
+                return (column,)
+            self._refuse(
+                f"each value of {column!r} has a period of its own. If each is a series, give "
+                f"--id {column}. If they are one, give --layout wide"
+            )
+        return ()
+
+    def _may_name_series(self, column: str) -> bool:
+        if _PERIOD.search(fold(column)):
+            return False
+        if names_an_id(column) or fold(column).endswith("_id"):
+            return True
+        is_month = any(cell.lower() in MONTHS for cell in self.table.sample(column, 1))
+        is_first = column == next(iter(self.table.columns))
+        return is_first and self.kind(column) == "text" and not is_month
+
     def _unless_batches(self, ids: tuple[str, ...]) -> tuple[str, ...]:
         """Files or partitions whose times follow one another may be the batches of one series."""
         if not self.time or self.options.layout:
@@ -291,6 +393,8 @@ class _Survey:
             if not others and self.remembered.get("layout") == "wide":
                 return ()
             joined = " ".join(f"--id {other}" for other in others) or "--layout wide"
+            if self.count(*self.time, *ids) < len(self.table):
+                joined = f"--id for each column that tells series apart, or else {joined}"
             self._refuse(
                 "its parts follow one another in time, so they may be of the same series. If "
                 f"they are, give {joined}. If each has its own, give --id {' --id '.join(ids)}"
@@ -308,8 +412,8 @@ class _Survey:
         return keys if self.count(*self.time, *keys) == len(self.table) else ()
 
     def _repeats_the_time(self, column: str) -> bool:
-        is_temporal = unit_of(column) is not None or self.kind(column) == "date"
-        return is_temporal and self.count(*self.time, column) == self.count(*self.time)
+        times = self.count(*self.time)
+        return self._may_be_time(column) and self.count(*self.time, column) == times
 
     def _find_target(self) -> tuple[str, ...]:
         if len(self.targets) > 1:
@@ -350,6 +454,21 @@ class _Survey:
                 f"{some(passed_over, 3)} instead, give --target"
             )
         return tuple(series or rest)
+
+
+def _summaries_among(columns: list[str]) -> set[str]:
+    """Return the few columns that are named as the totals or means of the others."""
+    found = {column for column in columns if _SUMMARY.search(fold(column))}
+    return found if 2 * len(found) < len(columns) else set()
+
+
+def _dated_among(columns: list[str]) -> list[str]:
+    """Return the columns that are named after dates, in words or as numbers such as 202403."""
+    dates = [column for column in columns if cell_kind(column) == "date"]
+    if len(dates) > 1:
+        return dates
+    numbers = [x for x in columns if cell_kind(x) == "number" and not year_in(x)]
+    return numbers if are_numbered_dates(numbers) else []
 
 
 def _names_a_step(column: str) -> bool:

@@ -72,7 +72,7 @@ def load(
     records = in_order(read_records(table, layout, _kinds(table, options, remembered)))
     is_settled = options.layout or options.id or options.target
     if isinstance(opened, Table) and not is_settled and remembered.get("layout") != layout.kind:
-        refuse_cycle(table.name, records.ids, layout.kind)
+        refuse_cycle(table.name, records.ids, layout.kind, layout.time)
     if layout.id:
         _doubts.refuse_split_by_spelling(records)
     schema = _schema(table, layout, options, records)

@@ -14,6 +14,7 @@ from jaxtrain._tables import (
     MISSING,
     Table,
     Times,
+    are_numbered_dates,
     cell_kind,
     column_kind,
     is_text,
@@ -94,7 +95,7 @@ def read_records(table: Table, layout: Layout, categorical: Mapping[str, bool | 
 def _read_ids(table: Table, columns: tuple[str, ...]) -> tuple[np.ndarray, tuple[str, ...]]:
     codes, ids = np.zeros(len(table), np.int32), np.zeros(0, object)
     for column in columns:
-        part, labels = table.labels(column)
+        part, labels = _id_labels(table, column)
         if "" in labels:
             raise InputError(
                 f"{table.name}, {table.place(int((part == labels.index('')).argmax()))}: "
@@ -111,6 +112,25 @@ def _read_ids(table: Table, columns: tuple[str, ...]) -> tuple[np.ndarray, tuple
             "their ids are joined with '/'. Rename one."
         )
     return codes.astype(np.int32, copy=False), tuple(ids)
+
+
+def _id_labels(table: Table, column: str) -> tuple[np.ndarray, list[str]]:
+    """Like `Table.labels`, but whole numbers saved as 7.0 or 1e+10 are in plain digits."""
+    codes, labels = table.labels(column)
+    cells = table.columns[column]
+    if pa.types.is_floating(cells.type):
+        numbers = [float(label or "nan") for label in labels]
+        if not all(x.is_integer() and abs(x) < 2**53 for x in numbers):  # Larger ones are rounded.
+            return codes, labels
+        digits = [str(int(number)) for number in numbers]
+    elif column in table.untyped and any("." in label for label in labels):
+        digits = [re.sub(r"\.0+$", "", label) for label in labels]
+        if not all(map(_INTEGER.fullmatch, digits)):
+            return codes, labels
+    else:
+        return codes, labels
+    merged, names = pd.factorize(np.array(digits, object))
+    return merged.astype(np.int32)[codes], list(names)
 
 
 def _are_integers(table: Table, layout: Layout, ids: tuple[str, ...]) -> bool:
@@ -175,7 +195,12 @@ def _from_rows(records: Records, table: Table, layout: Layout, values: np.ndarra
 
 def _times_in_header(table: Table, columns: tuple[str, ...]) -> Times | None:
     names = [year_in(name) or name for name in columns]
-    if not all(cell_kind(x) == "date" or re.fullmatch(r"(1[789]|20)\d{2,6}", x) for x in names):
+    column = "date"
+    if are_numbered_dates(names):
+        names = [re.sub(r"\.1$", ".10", name) for name in names]
+        if any(len(name) == 6 and name[4:] > "12" for name in names):
+            column = "week"
+    elif not all(cell_kind(x) == "date" or re.fullmatch(r"(1[789]|20)\d{2,6}", x) for x in names):
         return None
-    header = Table(table.name, {"date": pa.chunked_array([names])}, lambda _: "header")
-    return read_times(dataclasses.replace(header, given=table.given, usual=table.usual), "date")
+    header = Table(table.name, {column: pa.chunked_array([names])}, lambda _: "header")
+    return read_times(dataclasses.replace(header, given=table.given, usual=table.usual), column)
