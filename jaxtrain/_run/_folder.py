@@ -314,10 +314,13 @@ class RunFolder:
     def _job_files(self) -> list[epath.Path]:
         """In a run of another kind, a file with one of these names is the user's."""
         try:
-            kind = self.read_info()["kind"]
+            info = self.read_info()
         except (InputError, MissingFileError):  # Such as a damaged refit.
             return []
-        return [self.path / name for name in _FILES_BY_KIND.get(kind, ())]
+        names = _FILES_BY_KIND.get(info["kind"], ())
+        if LOADED in names and not {"loaded", "members"} & set(info["config"].get("task", ())):
+            names = tuple(name for name in names if name != LOADED)  # It started from no model.
+        return [self.path / name for name in names]
 
     def _has_refit(self) -> bool:
         """A user's own run may have that name. One that is damaged is taken for a refit."""

@@ -17,6 +17,7 @@ from jaxtrain.ocr._input._find import find_lines
 from jaxtrain.ocr._input._line import EMPTY_TEXT, Line, check_most_usable, usable, widths_of
 from jaxtrain.ocr._input._prepare import ImageSettings
 from jaxtrain.ocr._input._transcriptions import with_texts
+from jaxtrain.ocr._input._uncorrected import is_uncorrected, without_uncorrected
 from jaxtrain.ocr._options import OcrOptions
 from jaxtrain.ocr._recipe import Recipe
 from jaxtrain.ocr._splits import Parts, Splitter, in_parts
@@ -48,6 +49,12 @@ def gather(
             raise splitter.why_not_split(lines)
         _name_pages(held_out, lines, options.progress)
 
+    if any(map(is_uncorrected, held_out or lines)) and not options.allow_uncorrected:
+        raise InputError(
+            f"The lines to validate on, such as {(held_out or lines)[0].name}, have only a model's "
+            "reading. Correct some pages, name other lines (--valid), or pass --allow-uncorrected "
+            "(allow_uncorrected=True)."
+        )
     text = design.text_settings([line.text or "" for line in lines])
     displayed = as_displayed(lines, text)
     checked = with_room(displayed, design.recipe(displayed, image, text))
@@ -67,6 +74,8 @@ def _find(inputs: Any, valid: Any, options: OcrOptions) -> Parts:
         for given in (inputs, valid)
     )
     found, named = options.chosen(found, among=named), options.chosen(named, among=found)
+    if not options.allow_uncorrected:
+        found, named = without_uncorrected(found), without_uncorrected(named)
     if not options.fixed_splits:
         return found, named
     unmarked = [line for line in found if line.part is None]

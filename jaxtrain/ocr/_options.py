@@ -131,6 +131,9 @@ class ScoreOptions(TruthOptions):
     """Which lines a score may come from."""
 
     allow_learnt: bool = option(False, "Also score lines that the model has learnt.")
+    allow_uncorrected: bool = option(
+        False, "Take what predict --write wrote for a transcription, even if nobody corrected it."
+    )
     fixed_splits: bool = option(True, "Follow the validation and test marks of an .arrow file.")
 
 

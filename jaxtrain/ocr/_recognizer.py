@@ -25,6 +25,7 @@ from jaxtrain.ocr._input._find import find, find_lines
 from jaxtrain.ocr._input._line import Line, usable
 from jaxtrain.ocr._input._prepare import prepared
 from jaxtrain.ocr._input._transcriptions import with_texts
+from jaxtrain.ocr._input._uncorrected import is_uncorrected, without_uncorrected
 from jaxtrain.ocr._learnt import are_learnt
 from jaxtrain.ocr._ngrams import NGrams, unpacked
 from jaxtrain.ocr._options import (
@@ -158,6 +159,8 @@ class Recognizer:
         lines = chosen.chosen(with_texts(find_lines(inputs, *notation), *notation))
         if chosen.fixed_splits:
             lines = in_parts(lines, "test")
+        if not chosen.allow_uncorrected:
+            lines = without_uncorrected(lines)
         unseen = [] if chosen.allow_learnt else [line.text for line in lines if line.text]
         scored = self._scored(lines, chosen, unseen)
         is_learnt = are_learnt(scored.lines, self._learnt)
@@ -168,6 +171,8 @@ class Recognizer:
                 "pass --allow-learnt (allow_learnt=True)."
             )
         report = self._report(scored, chosen, is_learnt, chosen.allow_learnt or all(is_learnt))
+        report["learnt_is_known"] = self._learnt.is_complete
+        report["uncorrected"] = sum(map(is_uncorrected, scored.lines))
         files = {x for line in lines for x in (line.source, *line.read_from) if isinstance(x, Path)}
         report._inputs = [*files, self._file, chosen.ngram_text]
         if per_line is not None:

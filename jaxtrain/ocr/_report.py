@@ -24,7 +24,9 @@ class Report(dict[str, Any]):
 
     It has `cer`, `wer`, `chars`, `words`, `errors`, `insertions`, `deletions`, `substitutions`,
     `lines`, `skipped`, `scripts`, `confusions` and `skipped_lines`. Rates are fractions.
-    `learnt_left_out` and `learnt_scored` count the lines that the model has learnt.
+    `learnt_left_out` and `learnt_scored` count the lines that the model has learnt, and
+    `learnt_is_known` is False if it has no full record of those. `uncorrected` counts the lines
+    that were read whose truth is only a model's reading.
 
     Attributes:
         readings: Each scored line's `name`, `truth`, `text` and `errors`.
@@ -98,6 +100,13 @@ class Report(dict[str, Any]):
             summary += "\nLeft out of the scores: {learnt_left_out} lines that the model has learnt"
         if self["learnt_scored"]:
             summary += "\nThe model has learnt {learnt_scored} of these lines, so this flatters it"
+        if not self.get("learnt_is_known", True):
+            summary += "\nThe model has no full record of its training lines, so some may be scored"
+        if self.get("uncorrected"):
+            summary += (
+                "\nThe truth of {uncorrected} lines is a model's uncorrected reading, so this "
+                "measures agreement, not accuracy"
+            )
         return summary.format_map(self)
 
     def _tables(self) -> list[list[Sequence[str]]]:

@@ -81,7 +81,7 @@ class Splitter:
             return lines, []
         pages, copies = self._pages(new), self._copies(new)
         count = self.count
-        if count is None:
+        if count is None or count >= len(lines):  # A resume may have been given other lines.
             count = self._count_to_hold(pages, copies, len(lines))
         is_held = self._fill(pages, count)
         if is_held.sum() != count:

@@ -44,7 +44,8 @@ class Copies:
             if line.entry and not read.problem and not (keep_text and texts[line.entry].strip())
         ]
         if not plain_text:
-            return self._write_words({x.entry: words_of(x, read) for x, read in new}, is_new=True)
+            words = {line.entry: words_of(line, read) for line, read in new}
+            return self._write_words(words, is_new=True, keep_text=keep_text)
         texts |= {line.entry: read.text for line, read in new}
         contents = {}
         for file, entries in self._entries.items():
@@ -64,14 +65,16 @@ class Copies:
             parts = [part for text in texts for part in split_at_spaces(text)]
             if found := words_spelt(line, aligned, parts):
                 words[line.entry] = found
-        self._write_words(words, is_new=False)
+        self._write_words(words, is_new=False, keep_text=True)
 
-    def _write_words(self, words: Mapping[Any, Sequence[Word]], *, is_new: bool) -> None:
+    def _write_words(
+        self, words: Mapping[Any, Sequence[Word]], *, is_new: bool, keep_text: bool
+    ) -> None:
         contents = {}
         for file, entries in self._entries.items():
             own = {entry.number: words[entry] for entry in entries if entry in words}
             truth_index = entries[0].truth_index if entries else None
-            contents[file] = with_words(file, truth_index, own, is_new=is_new)
+            contents[file] = with_words(file, truth_index, own, is_new=is_new, keep_text=keep_text)
         self._write(contents)
 
     def _write(self, contents: Mapping[Path, bytes]) -> None:

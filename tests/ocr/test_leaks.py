@@ -204,7 +204,29 @@ def test_a_run_without_a_record_takes_its_training_texts_for_its_lines(trained):
     old, image = jt.ocr.load(folder, devices=QUICK["devices"]), OTHERS[0][0]
     lines = [(image, text) for text in ("12", "abc", "the quick  brown fox jumps")]
     assert [reading.name for reading in old.test(lines).readings] == ["image 2"]
-    assert old.test(lines[:2])["lines"] == 2  # A short text alone shows nothing.
+    report = old.test(lines[:2])
+    assert report["lines"] == 2  # A short text alone shows nothing.
+    assert not report["learnt_is_known"] and "no full record" in str(report)
+    assert trained.test(lines[:2])["learnt_is_known"]
+
+
+@pytest.mark.parametrize("kind", ["alto", "page"])
+def test_a_models_readings_are_no_truth_until_their_page_is_corrected(kind, sides):
+    reader, copy = wired(), Path("read/p.xml")
+    reader.predict(write_page(kind, SHOWN, ["cc", "", ""]), write="read", keep_text=True)
+    reader.align(copy, write="aligned")
+    for each in (copy, "aligned"):
+        report = reader.test(each)
+        assert (report["lines"], report["skipped"], report["uncorrected"]) == (1, 2, 0)
+    assert len(sides(copy, valid=OTHERS)[0]) == 1
+    assert reader.test(copy, allow_uncorrected=True)["uncorrected"] == 2
+    copy.write_text(copy.read_text().replace("ac", "aa"))
+    assert reader.test(copy)["lines"] == 3  # The line that was right counts too.
+    reader.predict(copy, write="again")
+    assert "agreement, not accuracy" in str(reader.test("again"))
+    with pytest.raises(ValueError, match="only a model's reading"):
+        sides("again")
+    assert len(sides("again", valid=OTHERS)[0]) == 3
 
 
 def test_the_training_text_has_no_validation_line():

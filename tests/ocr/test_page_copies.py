@@ -118,9 +118,24 @@ def test_page_drops_the_tags_and_relations_of_a_replaced_text():
 def test_a_regions_text_is_that_of_its_lines_in_their_order():
     file = write_page("page", ["ab", "ca"], ["", "kept"])
     edit(file, '"l0"', '"l0" index="1"', "<TextRegion", '<TextRegion id="outer"><TextRegion')
-    edit(file, "</TextRegion>", 2 * (reading("old") + reading("older") + "</TextRegion>"))
+    edit(file, "</TextRegion>", 2 * (reading("kept") + reading("older") + "</TextRegion>"))
     assert copy_of(file, keep_text=True).xpath("//TextRegion/TextEquiv/*/text()") == ["kept\nab"]
     assert len(copy_of(file, "align").xpath("//TextRegion/TextEquiv")) == 4
+
+
+def test_keep_text_spares_what_was_typed_for_a_whole_region():
+    file = write_page("page", ["ab", "ca"], ["", ""])
+    edit(file, "</TextRegion>", reading("typed") + "</TextRegion>")
+    assert copy_of(file, keep_text=True).xpath("//TextRegion/TextEquiv/*/text()") == ["typed"]
+    assert copy_of(file).xpath("//TextRegion/TextEquiv/*/text()") == ["ab\nca"]
+
+
+def test_a_corrected_line_loses_its_confidence_and_its_words_get_its_index():
+    file = with_words("ab c", "ab c", word("x", "ab"), word("y", "b"))
+    edit(file, reading("ab c"), reading("ab c", ' index="0" conf="0.5"'))
+    root = copy_of(file, "align")
+    assert root.xpath("//Word[@id='y']/TextEquiv/@index") == ["0"] and not root.xpath("//@conf")
+    assert copy_of(edit(file, ">b<", ">c<"), "align").xpath("//@conf") == ["0.5"]
 
 
 @pytest.mark.parametrize("method", ["predict", "align"])

@@ -94,3 +94,13 @@ def test_training_keeps_a_users_file_that_has_one_of_a_runs_names():
         with pytest.raises(OSError, match=name):
             jt.ocr.train(LINES, workdir=name, overwrite=True, epochs=1, **QUICK)
         assert Path(name, name).read_text() == "mine"
+
+
+def test_other_validation_lines_and_a_users_file_stop_a_run_with_their_own_errors():
+    jt.ocr.train(LINES[:2], valid=LINES[2:5], workdir="run", epochs=1, **QUICK)
+    with pytest.raises(ValueError, match="can't be resumed"):
+        jt.ocr.train(LINES[:2], valid=LINES[:2], workdir="run", **BARE)
+    Path("run/loaded.msgpack").write_text("mine")
+    with pytest.raises(jt.JaxtrainError, match="would replace"):
+        jt.ocr.train(LINES, workdir="run", overwrite=True, epochs=1, **QUICK)
+    assert Path("run/loaded.msgpack").read_text() == "mine"

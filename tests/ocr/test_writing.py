@@ -39,7 +39,7 @@ def words(file="out/p.xml"):
 
 
 def transcriptions(file="out/p.xml"):
-    return [reading.truth for reading in READER.test(file).readings]
+    return [reading.truth for reading in READER.test(file, allow_uncorrected=True).readings]
 
 
 @both_kinds
@@ -60,7 +60,7 @@ def test_a_copy_has_each_word_where_its_ink_is(kind):
 def test_all_but_the_text_stays_as_it_was(kind):
     def skeleton(file):
         inside = r"\s*(<(String|SP)[^>]*/>|<Word.*?</Word>|<TextEquiv.*?</TextEquiv>)"
-        return re.sub(inside, "", re.sub(r"-->\s*", "-->", file.read_text()))
+        return re.sub(inside, "", re.sub(r"-->\s*(<!-- jaxtrain.*?-->)?", "-->", file.read_text()))
 
     file = write_page(kind, SHOWN)
     READER.predict(file, write="out")

@@ -50,6 +50,7 @@ class Entry:
     line_types: tuple[str, ...]
     region_types: tuple[str, ...]
     direction: str | None  # "L" or "R", for the side that it starts on.
+    is_uncorrected: bool = False  # Its text is a model's, on a page that nobody has corrected.
     rival: str | None = None  # A file that was left out, and has other text for the same image.
 
 

@@ -28,7 +28,7 @@ def page_text(element: Element) -> Text:
     """Return a line's or a word's reading of the lowest index. Without any, its words make one."""
     words = [page_text(word) for word in element.iterchildren("{*}Word")]
     texts = tuple(word.content or "" for word in words)
-    readings = sorted(element.iterchildren("{*}TextEquiv"), key=_index_of)
+    readings = readings_of(element)
     own = Text(None)
     if readings:
         first, *others = readings
@@ -40,6 +40,11 @@ def page_text(element: Element) -> Text:
         return own
     least_certain = max(words, key=lambda word: word.index)
     return dataclasses.replace(least_certain, content=" ".join(filter(None, texts)), words=texts)
+
+
+def readings_of(element: Element) -> list[Element]:
+    """Return its TextEquivs, with the one that counts first."""
+    return sorted(element.iterchildren("{*}TextEquiv"), key=_index_of)
 
 
 def _index_of(reading: Element) -> float:

@@ -1,6 +1,7 @@
 """Reading the lines of ALTO and PAGE files, of any version."""
 
 import contextlib
+import dataclasses
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from jaxtrain.ocr._input._images import SUFFIXES
 from jaxtrain.ocr._input._layout import Layout
 from jaxtrain.ocr._input._line import Line, Region
 from jaxtrain.ocr._input._page_text import alto_text, page_text, truth_index
+from jaxtrain.ocr._input._uncorrected import uncorrected_in
 from jaxtrain.ocr._input._xml import Element, numbers_of, read_xml, tag_of, text_at
 
 ROOTS = ("alto", "PcGts")
@@ -37,7 +39,7 @@ def read_page(file: Path, name: str) -> Page:
     stated = text_at(root, ".//{*}fileName") if is_alto else pages[0].get("imageFilename", "")
     image = _find_image(file, stated)
     missing = f"has no page image ({stated or 'none is named'}; put it beside the XML file)"
-    layout, truth = Layout(root), truth_index(root)
+    layout, truth, uncorrected = Layout(root), truth_index(root), uncorrected_in(root)
     lines: list[Line] = []
     for frame, page in enumerate(pages):
         size = _size_of(page, root)
@@ -48,7 +50,10 @@ def read_page(file: Path, name: str) -> Page:
             label = element.get("ID") or element.get("id") or number + 1
             text = alto_text(element) if is_alto else page_text(element)
             line = Line(f"{name}#{label}", image, text.content, group=group, read_from=(file,))
-            line = line.with_(entry=layout.entry_of(element, file, number, text, truth))
+            entry = layout.entry_of(element, file, number, text, truth)
+            line = line.with_(
+                entry=dataclasses.replace(entry, is_uncorrected=number in uncorrected)
+            )
             try:
                 polygon, baseline = alto_points(element) if is_alto else _page_points(element)
                 region = Region(polygon, baseline, size, frame, layout.angle_of(element))

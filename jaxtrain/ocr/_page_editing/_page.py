@@ -1,12 +1,13 @@
 """Editing the lines of a PAGE file, within what its version of the schema allows."""
 
+import collections
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from rapidfuzz.distance import Levenshtein
 
 from jaxtrain.ocr._input._layout import ordered_lines
-from jaxtrain.ocr._input._page_text import is_old_ocr, page_text
+from jaxtrain.ocr._input._page_text import is_old_ocr, page_text, readings_of
 from jaxtrain.ocr._input._xml import Element, tag_of
 from jaxtrain.ocr._page_editing._elements import (
     new_element,
@@ -15,7 +16,7 @@ from jaxtrain.ocr._page_editing._elements import (
     remove_attributes,
     replace,
 )
-from jaxtrain.ocr._words import Word, with_phrase
+from jaxtrain.ocr._words import Word, letters_of, with_phrase
 
 Lines = Mapping[Element, Sequence[Word]]
 _BEFORE_WORDS = ("AlternativeImage", "Coords", "AscentLine", "MeanLine", "Baseline", "DescentLine")
@@ -34,8 +35,11 @@ class PageEditor:
         # Before 2013, points were elements, and a reading had a PlainText and no confidence.
         self._is_early = root.find(".//{*}Coords/{*}Point") is not None
 
-    def replace_texts(self, lines: Lines) -> None:
+    def replace_texts(self, lines: Lines, *, keep_text: bool) -> None:
         """Give the lines a model's reading, and remove all that spoke of their old text."""
+        regions = {x for line in lines for x in line.iterancestors()}
+        if keep_text:
+            regions = {x for x in regions if not self._has_typed_text(x)}
         for line, words in lines.items():
             self._forget(line.iterchildren("{*}Word"))
             elements = [self._new_word(line, number) for number in range(len(words))]
@@ -46,7 +50,7 @@ class PageEditor:
             elements.append(self._reading(" ".join(word.text for word in words), confidence))
             _set_words(line, list(line.iterchildren("{*}Word", "{*}TextEquiv")), elements)
             _remove_tags(line, _OFFSET)
-        for around in {x for line in lines for x in line.iterancestors()}:
+        for around in regions:
             self._update_text_of(around)
             _remove_tags(around, _OFFSET)
             remove_attributes(around, "conf")
@@ -74,11 +78,19 @@ class PageEditor:
         self._forget(gone)
         kept = (element for element in old if element not in gone)
         has_own_text = any(x.text for x in line.iterfind("{*}TextEquiv/*"))  # With the spaces.
+        is_corrected = letters_of("".join(texts)) != letters_of("".join(x.text for x in words))
+        index = None
+        for own in readings_of(line)[:1]:
+            index = own.get("index")
+            if old and is_corrected:
+                remove_attributes(own, "conf")  # It was that of the earlier text.
         elements = []
         for number, word in enumerate(words):
             element = self._new_word(line, number) if number in inserted else next(kept)
             if number in inserted or element in changed:
                 reading = self._reading(word.text.strip(" ") if has_own_text else word.text)
+                if index is not None:
+                    reading.set("index", index)
                 stale = list(element.iterchildren("{*}Glyph", "{*}TextEquiv"))
                 self._forget(stale)
                 replace(element, stale, [reading], after=element.findall("{*}Coords"))
@@ -108,6 +120,15 @@ class PageEditor:
                 whole = next(reference.iterancestors("{*}Relation"), reference)
                 if whole.getparent() is not None:  # A relation's other end may have gone before.
                     prune(whole)
+
+    def _has_typed_text(self, region: Element) -> bool:
+        """Whether someone has given a region text that its lines don't have."""
+        own = page_text(region)
+        if not own.content or own.has_confidence or is_old_ocr(own, self._truth_index):
+            return False
+        of_lines = "".join(page_text(x).content or "" for x in region.iter("{*}TextLine"))
+        letters = collections.Counter(letters_of(own.content))
+        return not letters <= collections.Counter(letters_of(of_lines))
 
     def _update_text_of(self, region: Element) -> None:
         """A region may repeat its lines' text. One that has regions within loses its own."""
