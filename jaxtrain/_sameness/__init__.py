@@ -7,9 +7,12 @@ for other processes. Importing this package does not import JAX.
 
 from jaxtrain._sameness._fingerprint import (
     PYTHON,
+    Texts,
     fingerprint,
     libraries_fingerprint,
     own_fingerprint,
+    source_files,
+    texts_of,
 )
 from jaxtrain._sameness._traces import program_digest, update_jax_copies
 from jaxtrain._sameness._walk import Holder, is_variable

@@ -8,20 +8,23 @@ import datetime
 import enum
 import functools
 import hashlib
+import importlib.machinery
 import importlib.util
 import numbers
 import pathlib
 import re
 import sys
 import types
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxtrain._base import versions
 from jaxtrain._sameness._contents import array_digest
 from jaxtrain._sameness._walk import (
+    FRAMEWORKS,
+    IMPORTERS,
     INSTALLED,
     Holder,
     has_attribute,
@@ -35,7 +38,6 @@ from jaxtrain._sameness._walk import (
 PYTHON = sys.implementation.cache_tag
 _MOST_OWN_BYTES = 2**24
 _NETWORKS = ("jaxtrain.layers.", "jaxtrain.zoo.")
-_FRAMEWORKS = ("jaxtrain", "jax", "flax", "optax")
 _SHOWN_BY_REPR = (numbers.Number, enum.Enum, datetime.date, datetime.timedelta, re.Pattern)
 
 
@@ -45,14 +47,10 @@ def fingerprint(value: Any) -> str:
     It follows names into all code that is not installed, the value's own package, and jaxtrain's
     layers and networks. It imports what their functions would.
     """
-    own = package_of(getattr(value, "__module__", None))
+    is_own = _own_modules(value)
 
     def follows(module: str) -> bool:
-        package = package_of(module)
-        if package in _FRAMEWORKS:
-            return f"{module}.".startswith(_NETWORKS)
-        is_own = package == own and package not in sys.stdlib_module_names
-        return is_own or _is_users(module)
+        return f"{module}.".startswith(_NETWORKS) or is_own(module)
 
     holders = walk([("value", [value])], follows, before_running=True)
     places: dict[int, int] = {}
@@ -63,6 +61,44 @@ def fingerprint(value: Any) -> str:
         return f"{_shown(part)} {places.get(id(part))}"
 
     return _summed_up(_line(holder, shown) for holder in holders)
+
+
+class Texts(NamedTuple):
+    """The texts and paths in the user's code, any of which may name a file or a module.
+
+    Attributes:
+        folders: Those of the code's source files.
+        imports_by_name: Whether the code has a call such as `import_module`.
+    """
+
+    texts: list[str]
+    folders: list[pathlib.Path]
+    imports_by_name: bool
+
+
+def texts_of(value: Any) -> Texts:
+    """Return the texts of the user's code that `fingerprint` follows."""
+    holders = walk([("value", [value])], _own_modules(value), before_running=True, with_data=False)
+    parts = list(_constants(part for x in holders if x.is_own for part in x.parts))
+    code = [x for x in parts if isinstance(x, types.CodeType)]
+    return Texts(
+        sorted({str(x) for x in parts if isinstance(x, str | pathlib.PurePath)}),
+        sorted({pathlib.Path(x.co_filename).parent for x in code}),
+        any(IMPORTERS.intersection(x.co_names) for x in code),
+    )
+
+
+def source_files(module: str) -> list[pathlib.Path]:
+    """Return the files of the user's top-level module or package of this name, if there is one."""
+    if not module.isidentifier() or module.startswith("__") or not _is_users(module):
+        return []
+    spec = importlib.machinery.PathFinder.find_spec(module)
+    if spec is None:
+        return []
+    if spec.submodule_search_locations is None:
+        return [pathlib.Path(str(spec.origin))]
+    folders = map(pathlib.Path, spec.submodule_search_locations)
+    return sorted(file for folder in folders for file in folder.rglob("*.py"))
 
 
 def own_fingerprint(
@@ -92,10 +128,26 @@ def libraries_fingerprint() -> str:
     return _summed_up([repr(versions()), *sources])
 
 
+def _own_modules(value: Any) -> Callable[[str], bool]:
+    """Return a test for the user's modules, which those of the value's own package also pass."""
+    own = package_of(getattr(value, "__module__", None))
+    is_library = own in FRAMEWORKS or own in sys.stdlib_module_names
+    return lambda module: (package_of(module) == own and not is_library) or _is_users(module)
+
+
+def _constants(parts: Iterable[Any]) -> Iterator[Any]:
+    for part in parts:
+        yield part
+        if isinstance(part, types.CodeType):
+            yield from _constants(part.co_consts)
+        elif type(part) is tuple:
+            yield from _constants(part)
+
+
 def _is_users(module: str) -> bool:
     """Say whether a module is neither installed nor part of jaxtrain, without importing it."""
     package = package_of(module)
-    if package in _FRAMEWORKS or package in sys.builtin_module_names:
+    if package in FRAMEWORKS or package in sys.builtin_module_names:
         return False
     if package in sys.modules:
         loaded = vars(sys.modules[package])

@@ -25,6 +25,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxtrain._sameness._library_state import state_of
+
 MOST_ITEMS = 256  # A longer container is taken to be data.
 INSTALLED = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
@@ -36,12 +38,13 @@ _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 # Where an object keeps the function that it decorates, binds or partly applies, or its derivatives.
 _WRAPPED = (
-    *("__wrapped__", "__func__", "func", "args", "keywords", "fget"),
+    *("__wrapped__", "__func__", "func", "args", "keywords", "fget", "dispatcher"),
     *("fun", "fwd", "bwd", "jvp", "jvps"),
 )
 # Code that mentions one of these may read any attribute.
 _REFLECTION = {"getattr", "attrgetter", "vars", "__dict__", "asdict", "astuple"}
-_IMPORTERS = {"import_module", "__import__"}
+IMPORTERS = {"import_module", "__import__", "resolve_name"}
+FRAMEWORKS = ("jaxtrain", "jax", "flax", "optax")
 _BY_KEY = "{name}[{key!r}]"
 _ADDED_BY_LIBRARIES = ("__", "_abc_", "_pytree_", "_object_")
 
@@ -152,6 +155,7 @@ class _Walker:
         self._reflects = False  # Any of the user's functions does.
         # The objects of which only the mentioned attributes count, each with the rest of them.
         self._unmentioned: list[tuple[_Found, set[str]]] = []
+        self._modules: dict[str, _Found] = {}  # The user's, until they count whole.
 
     def run(self, roots: Iterable[tuple[str, Any]]) -> list[Holder]:
         self._waiting.extend(_Found(name, value) for name, value in roots)
@@ -217,15 +221,18 @@ class _Walker:
         if is_followed:
             uses = _uses_of(function.__code__)
             self._mentioned |= uses.names | uses.texts
-            if not function.__code__.co_filename.startswith(INSTALLED):
+            is_ours = self.before_running and package_of(module) == "jaxtrain"
+            if not (function.__code__.co_filename.startswith(INSTALLED) or is_ours):
                 self._reflects |= bool(uses.names & _REFLECTION)
             found = found._replace(names=uses.names)
             self._add_attributes(found, ("__code__", "__defaults__", "__kwdefaults__"))
             own = function.__globals__
             keys = [x for x in uses.globals if not (may_hold_state and _is_mutable(own.get(x)))]
+            if self.before_running and not is_ours and _reads_any_global(uses):
+                keys = sorted({*keys, *_definitions(own)})
             self._add(found, keys, "{key}", partial(map, own.get, keys), own.__setitem__)
             modules = self._imported(uses.imports, own.get("__package__"))
-            if uses.names & _IMPORTERS:
+            if uses.names & IMPORTERS:
                 modules += self._imported(sorted(uses.texts), None)
             self._add(found, modules, "{key}", partial(map, sys.modules.get, modules))
         elif may_hold_state:
@@ -235,6 +242,8 @@ class _Walker:
             self._add(found, list(cells), "{key}", read, partial(_set_cell, cells))
         if hasattr(function, "__wrapped__"):
             self._add_attributes(found, ["__wrapped__"])
+        if module == "functools" and hasattr(function, "registry"):  # Of `singledispatch`.
+            self._add_attributes(found._replace(is_own=True), ["registry"])
         if is_followed and vars(function):
             self._unmentioned.append((found._replace(names=None), _written(vars(function))))
 
@@ -256,6 +265,8 @@ class _Walker:
         module = found.value
         if self.follows(module.__name__):
             found = found._replace(is_own=True)
+            if self.before_running and package_of(module.__name__) != "jaxtrain":
+                self._modules.setdefault(module.__name__, found._replace(names=None))
             if found.names is None:
                 self._unmentioned.append((found, _written(vars(module))))
             else:
@@ -299,6 +310,8 @@ class _Walker:
             wrapper = found._replace(is_own=found.is_own and package in ("builtins", "functools"))
             self._add_attributes(wrapper, [key for key in _WRAPPED if has_attribute(value, key)])
         is_mapping = isinstance(value, Mapping) and package != "os"
+        if self.before_running and found.is_own and not is_followed and _may_be_data(package):
+            self._add(found._replace(is_data=True), (), "", partial(state_of, value, self.follows))
         if package in sys.stdlib_module_names and not (is_followed or is_namespace or is_mapping):
             return  # It is state, such as a logger, a lock or a file.
 
@@ -321,6 +334,9 @@ class _Walker:
 
     def _add_mentioned(self) -> None:
         """A function that was found later may lead to more attributes of an earlier object."""
+        while self._reflects and self._modules:
+            _, found = self._modules.popitem()
+            self._add_attributes(found, sorted(_definitions(vars(found.value))))
         for found, keys in self._unmentioned:
             taken = keys & self._mentioned
             if self._reflects and found.is_own and not isinstance(found.value, types.ModuleType):
@@ -398,6 +414,28 @@ def _uses_of(code: types.CodeType) -> _Uses:
 def _is_instance(value: Any, module: str, name: str) -> bool:
     """`isinstance`, without importing the library: until it is imported, it has no instances."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _reads_any_global(uses: _Uses) -> bool:
+    return bool({"globals", "eval", "exec"} & {*uses.globals}) or {"sys", "modules"} <= uses.names
+
+
+def _definitions(module: Mapping[str, Any]) -> set[str]:
+    """Return the names in a module's globals, but for those that differ between processes."""
+    keys = _written(module)
+    if module.get("__name__") in ("__main__", "__mp_main__"):  # Its variables hold results too.
+        return {x for x in keys if x.isupper() or isinstance(module[x], types.FunctionType | type)}
+    if "__path__" in module:  # A package gains each of its modules that anything imports.
+        get_code = getattr(module.get("__loader__"), "get_code", None)
+        named = get_code(module["__name__"]).co_names if get_code else ()
+        return {x for x in keys if x in named or not isinstance(module[x], types.ModuleType)}
+    return keys
+
+
+def _may_be_data(package: str) -> bool:
+    """The objects of the frameworks, and of most of the standard library, have their own rules."""
+    is_known = package in (*FRAMEWORKS, "jaxlib") or package in sys.stdlib_module_names
+    return package in ("random", "array") or not is_known
 
 
 def _is_mutable(value: Any) -> bool:

@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +23,11 @@ def digest_of_data(value: Any) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def digest_of_files(paths: Iterable[Path]) -> str | None:
+def digest_of_files(paths: Sequence[Path]) -> str | None:
     """Return a digest of the order, names and bytes of these files, folders and glob patterns.
 
     Returns None if they stand for no file. Large data is read once, and then known by the sizes
-    and time stamps of its files.
+    and time stamps of its files. A lone file's name does not count, so it may be anywhere.
     """
     stamps = {}
     for path in paths:
@@ -36,32 +36,34 @@ def digest_of_files(paths: Iterable[Path]) -> str | None:
                 stamps[str(file)] = file.stat()
     if not stamps:
         return None
+    is_lone = list(stamps) == [str(path) for path in paths[:1]]
     size = sum(stamp.st_size for stamp in stamps.values())
     age = time.time() - max(stamp.st_ctime for stamp in stamps.values())
     if size < _BYTES_WORTH_A_CACHE or age < _SECONDS_TO_SETTLE:
-        return _read(stamps)
+        return _read(stamps, is_lone)
     key = [
         (name, x.st_dev, x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns)
         for name, x in stamps.items()
     ]
-    cached = cache_folder() / "digests" / digest_of_data(key)
+    cached = cache_folder() / "digests" / digest_of_data([key, is_lone])
     with contextlib.suppress(OSError):
         return cached.read_text()
-    digest = _read(stamps)
+    digest = _read(stamps, is_lone)
     with contextlib.suppress(StorageError):
         write_whole(cached, digest.encode())
     return digest
 
 
-def _read(names: Iterable[str]) -> str:
+def _read(names: Iterable[str], is_lone: bool) -> str:
     digests = {}
     for name in names:
         with contextlib.suppress(OSError), Path(name).open("rb") as stream:
             digests[name] = hashlib.file_digest(stream, "sha256").hexdigest()
-    return digest_of_data(list(digests.items()))
+    return digest_of_data(list(digests.values() if is_lone else digests.items()))
 
 
 def _files_at(path: Path) -> Iterator[Path]:
+    """Yield the files that a file, a folder or a glob pattern stands for."""
     # Unlike Path's methods, these take any text, such as one that is too long for a name.
     if os.path.isfile(path):  # noqa: PTH113
         yield path

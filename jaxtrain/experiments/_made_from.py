@@ -1,22 +1,24 @@
 """What a task's result is made from, beside the task's own text: its data, code and weights.
 
 Each class of a task may have a static method `made_from(**kwargs)`, which returns these by name.
-Without one, they are the files and folders that its arguments name. The code of a class always
-counts, and for a built-in class that is jaxtrain's version.
+Without one, they are the files and the code that its arguments and its code name. The code of a
+class always counts, and for a built-in class that is jaxtrain's version.
 """
 
 import contextlib
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from jaxtrain._base import JaxtrainError, MissingFileError
-from jaxtrain._sameness import fingerprint
+from jaxtrain._base import InputError, JaxtrainError, MissingFileError
+from jaxtrain._sameness import Texts, fingerprint, source_files, texts_of
 from jaxtrain._version import __version__
 from jaxtrain.experiments._contents import digest_of_data, digest_of_files
-from jaxtrain.experiments._specs import BUILT_IN, Spec, find, specs_of
+from jaxtrain.experiments._specs import BUILT_IN, Spec, find, imported, specs_of
 from jaxtrain.experiments._tasks import Task
 
 # Digests by name, such as {"dataset sales.csv": "files 5a0c…", "model toys:Mean": "code 91be…"}.
@@ -27,18 +29,27 @@ ADDED_CALL = "train function and keywords, as added"  # If a worker brought its 
 USUAL = "usual"
 OUTPUT = "output"  # In place of the digest of a file that the task writes, such as a log.
 CHANGED = "changed while the task ran"
+INPUT = "input "  # Starts the name of a file or pattern in a folder that does not count whole.
 _CODE = "code "
+_IMPORT_PATH = re.compile(r"[\w.]+:[\w.]+")
+_NO_DATA = ("/proc", "/sys", "/dev")
+
+
+class _Code(NamedTuple):
+    fingerprint: str
+    texts: Texts
+
 
 # Running a task may fill a cache or a counter that its code names, which is no edit. This maps the
-# fingerprint that code had after a run to the one that it had before.
-_BEFORE_RUNNING: dict[str, str] = {}
+# fingerprint that code had after a run to the code as it was before.
+_BEFORE_RUNNING: dict[str, _Code] = {}
 
 
 class Survey:
     """Takes the digests of tasks. Files are read at each call, and code only once."""
 
     def __init__(self) -> None:
-        self._code: dict[int, tuple[Any, str]] = {}
+        self._code: dict[int, tuple[Any, _Code]] = {}
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Survey, ()  # Another process has its own code.
@@ -59,7 +70,7 @@ class Survey:
             for role, spec in specs_of(_as_read(task)):
                 key = json.dumps([role, spec])
                 if key not in by_spec:
-                    by_spec[key] = self._digests(role, sources_of(spec, role), files)
+                    by_spec[key] = self._digests(role, self._of_spec(spec, role), files)
                 digests |= by_spec[key]
             found.append(digests)
         return found
@@ -71,15 +82,61 @@ class Survey:
             yield
         finally:
             for code, before in list(self._code.values()):
-                _BEFORE_RUNNING.setdefault(fingerprint(code), before)
+                after = fingerprint(code)
+                if after != before.fingerprint:
+                    _BEFORE_RUNNING.setdefault(after, before)
 
     def of_call(self, function: Callable | None, keywords: Mapping[str, Any]) -> Digests:
         """Return the digests of a train function, its keywords and the files that they name."""
         if function is None and not keywords:
             return {CALL: USUAL}
-        parts = {name: self._of_code(value) for name, value in keywords.items()}
-        call = digest_of_data([function and self._of_code(function), parts])
-        return {CALL: call} | self._digests("keyword", paths_in(keywords), {})
+        parts = {name: self._of_code(value).fingerprint for name, value in keywords.items()}
+        call = digest_of_data([function and self._of_code(function).fingerprint, parts])
+        return {CALL: call} | self._digests("keyword", self._of_keywords(function, keywords), {})
+
+    def paths(
+        self, task: Task, function: Callable | None, keywords: Mapping[str, Any]
+    ) -> dict[str, Path]:
+        """Return the paths that a task's arguments and code name, which may be outputs."""
+        sources = [
+            (role, self._of_spec(spec, role))
+            for role, spec in specs_of(task)
+            if role != "dataset" or spec["class"] not in BUILT_IN[role]
+        ]
+        return {
+            f"{role} {name}": source.path if isinstance(source, _InCode) else source
+            for role, named in [*sources, ("keyword", self._of_keywords(function, keywords))]
+            for name, source in named.items()
+            if isinstance(source, Path | _InCode)
+        }
+
+    def _of_spec(self, spec: Spec, role: str) -> dict[str, Any]:
+        sources = sources_of(spec, role)
+        code = [x for x in sources.values() if callable(x) and not hasattr(x, "made_from")]
+        return self._named_by(code, spec.get("kwargs")) | sources
+
+    def _of_keywords(
+        self, function: Callable | None, keywords: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        code = [x for x in (function, *keywords.values()) if callable(x)]
+        return self._named_by(code, keywords) | paths_in(keywords)
+
+    def _named_by(self, code: list[Any], arguments: Any) -> dict[str, Any]:
+        """Return the paths in this code, and the user's code that it or its arguments name."""
+        named: dict[str, Any] = {}
+        for each in code:  # It grows.
+            texts, folders, imports_by_name = self._of_code(each).texts
+            named |= _paths_in_code(texts, folders)
+            for text in paths_in([texts, arguments]):
+                module = re.split("[.:]", text)[0]
+                if _IMPORT_PATH.fullmatch(text) and text not in named and source_files(module):
+                    with contextlib.suppress(InputError):
+                        named[text] = imported(text)
+                        code.append(named[text])
+                elif imports_by_name and (files := source_files(module)):
+                    # Importing it on a guess might run a script.
+                    named[f"module {module}"] = [digest_of_files([file]) for file in files]
+        return {f"name {text}": source for text, source in named.items()}
 
     def _digests(
         self, role: str, sources: Mapping[str, Any], files: dict[tuple[Path, ...], str | None]
@@ -87,8 +144,12 @@ class Survey:
         digests = {}
         for name, source in sources.items():
             if callable(source):
-                digests[f"{role} {name}"] = _CODE + self._of_code(source)
+                digests[f"{role} {name}"] = _CODE + self._of_code(source).fingerprint
                 continue
+            if isinstance(source, _InCode):
+                if os.path.isdir(source.path):  # noqa: PTH112
+                    continue
+                source = source.path
             paths = paths_of(source)
             if paths is None:
                 digests[f"{role} {name}"] = f"value {digest_of_data(source)}"
@@ -99,11 +160,35 @@ class Survey:
                 digests[f"{role} {name}"] = f"files {files[paths]}"
         return digests
 
-    def _of_code(self, code: Any) -> str:
+    def _of_code(self, code: Any) -> _Code:
         if id(code) not in self._code:  # Keeping the object keeps its id apart.
             found = fingerprint(code)
-            self._code[id(code)] = code, _BEFORE_RUNNING.get(found, found)
+            self._code[id(code)] = code, _BEFORE_RUNNING.get(found) or _Code(found, texts_of(code))
         return self._code[id(code)][1]
+
+
+class _InCode(NamedTuple):
+    """A text in code. Any word may be a folder's name by chance, so no folder counts whole."""
+
+    path: Path
+
+
+def _paths_in_code(texts: list[str], folders: list[Path]) -> dict[str, _InCode]:
+    """Take each text for a path from the working folder, and for one from beside the code."""
+    found = {}
+    for text, path in paths_in(texts).items():
+        if text.lstrip("/").startswith("*"):  # It is a pattern for some folder, and not this one.
+            continue
+        if any(map(path.is_relative_to, _NO_DATA)) or str(path) == tempfile.gettempdir():
+            continue
+        if not any(map(path.is_relative_to, folders)):
+            found[f"path {text}"] = _InCode(path)
+        for number, folder in enumerate(folders):
+            # Named from the code's folder, which may differ from machine to machine.
+            if (folder / path).is_relative_to(folder):
+                name = (folder / path).relative_to(folder)
+                found[f"path {name} beside code {number}"] = _InCode(folder / path)
+    return found
 
 
 def _as_read(task: Task) -> Task:
@@ -156,10 +241,16 @@ def paths_of(source: Any) -> tuple[Path, ...] | None:
 
 def changes(recorded: Digests, now: Digests) -> list[str]:
     """Name what is not as it was. What `now` lacks can't be checked, and counts as the same."""
+    now = now | digests_of_inputs(x.removeprefix(INPUT) for x in recorded if x.startswith(INPUT))
     changed = [name for name in now if recorded.get(name) not in (now[name], OUTPUT)]
     if CALL in changed and now[CALL] == recorded.get(ADDED_CALL):
         changed.remove(CALL)
     return changed
+
+
+def digests_of_inputs(paths: Iterable[str | Path]) -> Digests:
+    found = {f"{INPUT}{path}": digest_of_files([Path(path)]) for path in paths}
+    return {name: f"files {digest}" for name, digest in found.items() if digest}
 
 
 def code_in(digests: Digests) -> Digests:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import os
 import signal
 import socket
 import traceback
@@ -12,22 +13,42 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain._base import git_commit, versions, writing
+from jaxtrain._base import InputError, git_commit, versions, writing
 from jaxtrain.experiments._made_from import (
     ADDED_CALL,
     CHANGED,
+    INPUT,
     OUTPUT,
     USUAL,
+    Digests,
     Survey,
     changes,
-    paths_in,
+    digests_of_inputs,
 )
 from jaxtrain.experiments._recorder import Recorder
-from jaxtrain.experiments._specs import BUILT_IN, build, imported, specs_of, wanted
+from jaxtrain.experiments._specs import build, imported, wanted
 from jaxtrain.experiments._tasks import Task
-from jaxtrain.experiments._writes import noticing_writes
+from jaxtrain.experiments._writes import inputs_in, noticing_writes
 
 TRAIN_STATUS, BEGUN, ENDED = "train_status", "begun", "ended"
+_OF_FORECASTS = ("predictions", "forecast-metrics")
+
+
+class RefusalError(InputError):
+    """A task can't give a fair result, however often it is tried."""
+
+
+class FinalFailure(str):
+    """The traceback of a `RefusalError`."""
+
+
+@contextlib.contextmanager
+def refusing() -> Iterator[None]:
+    """Make a check's error end the task, without further attempts."""
+    try:
+        yield
+    except InputError as error:
+        raise RefusalError(str(error)) from None
 
 
 def run_task(task: Task, recorder: Recorder, **keywords: Any) -> None:
@@ -57,6 +78,9 @@ def run_task(task: Task, recorder: Recorder, **keywords: Any) -> None:
     """
     model, dataset = build(task["model"], "model"), build(task["dataset"], "dataset")
     reweighter = build(task["reweighter"], "reweighter") if "reweighter" in task else None
+    predicts = any(spec["class"] in _OF_FORECASTS for spec in task.get("record", ()))
+    if predicts and task["model"]["class"] == "forecaster":
+        model.check_testable(dataset, **keywords)
     workdir = recorder.workdir
     with writing(workdir):
         workdir.mkdir(exist_ok=True)
@@ -136,7 +160,8 @@ def attempt(
         if _asks_to_stop(error):
             recorder._set_status("finished" if only_follows_up else "scheduled")
             raise
-        return hide("".join(traceback.format_exception(error)))
+        text = hide("".join(traceback.format_exception(error)))
+        return FinalFailure(text) if isinstance(error, RefusalError) else text
     return None
 
 
@@ -156,40 +181,39 @@ def _noting_sources(
         recorder._set_aside([workdir.name, *results])
         workdir.mkdir()
     noted = before | {name: OUTPUT for name in earlier if earlier[name] == OUTPUT}
+    # An attempt that resumes may not read them again.
+    noted |= digests_of_inputs(x.removeprefix(INPUT) for x in earlier if x.startswith(INPUT))
     if work.replaces_usual:
         noted[ADDED_CALL] = USUAL
     recorder._write("made_from", noted)
 
     written = set()
 
-    def notice(name: str) -> None:
+    def notice(name: str, is_log: bool) -> None:
         written.add(name)
         # A dataset that writes to its data, as to download it, still reads that.
-        if not name.startswith("dataset "):
+        if is_log or not name.startswith("dataset "):
             noted[name] = OUTPUT
             recorder._write("made_from", noted)
 
-    with noticing_writes(_named_paths(task, work, recorder), notice):
-        yield
+    named = survey.paths(task, work.load(), work.keywords)
+    paths = {name: x for name, x in named.items() if not recorder.path.is_relative_to(x.absolute())}
+    try:
+        with noticing_writes(paths, notice):
+            yield
+    except Exception:
+        recorder._write("made_from", _inputs(paths, noted) | noted)
+        raise
     (after,) = survey.of([task], work.load(), work.keywords)
     for name in changes(noted, after):
         noted[name] = after[name] if name in written else CHANGED
-    recorder._write("made_from", noted)
+    recorder._write("made_from", _inputs(paths, noted) | noted)
 
 
-def _named_paths(task: Task, work: Work, recorder: Recorder) -> dict[str, Path]:
-    """Return the paths that the user's own classes and keywords name, which may be outputs."""
-    given = [
-        (role, spec.get("kwargs"))
-        for role, spec in specs_of(task)
-        if spec["class"] not in BUILT_IN[role]
-    ]
-    return {
-        f"{role} {text}": path
-        for role, arguments in [*given, ("keyword", work.keywords)]
-        for text, path in paths_in(arguments).items()
-        if not recorder.path.is_relative_to(path.absolute())
-    }
+def _inputs(paths: Mapping[str, Path], noted: Digests) -> Digests:
+    """Return the digests of what was read in the folders that don't count whole."""
+    partly = {path for name, path in paths.items() if noted.get(name, OUTPUT) == OUTPUT}
+    return digests_of_inputs(x for path in filter(os.path.isdir, partly) for x in inputs_in(path))
 
 
 def _asks_to_stop(error: BaseException) -> bool:

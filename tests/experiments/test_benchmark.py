@@ -1,3 +1,4 @@
+import dataclasses
 import importlib
 import json
 import os
@@ -455,3 +456,21 @@ def test_a_wrong_task_is_named_and_a_stray_folder_is_not_dropped_in_silence(suit
     (suite / "week/task.json").write_text('{"horizon": "7 days"}')
     with pytest.raises(jt.JaxtrainError, match=r"week/task\.json: horizon"):
         find_tasks([suite])
+
+
+def test_a_task_of_ones_own_trains_on_nothing_after_its_first_test_window_starts(tmp_path):
+    sales = with_promotions(weekly_sales("abc", days=60))
+    days = sales["ds"].unique()
+    sales = sales[
+        sales["ds"] <= sales["unique_id"].map({"a": days[59], "b": days[55], "c": days[30]})
+    ]
+    folder = jt.experiments.make_task(sales, tmp_path / "t", horizon=7, windows=2, known="promo")
+    (task,) = find_tasks([folder])
+    panel = task.read()
+    assert list(task.before_test(panel).lengths) == [46, 46, 31]
+    assert list(zip(*task.origins(panel), strict=True)) == [(0, 46), (0, 53), (1, 46), (1, 53)]
+    (mase,) = jt.experiments.benchmark(folder, f"feedforward {BRIEFLY}", progress=False)["mase"]
+    assert mase > 0
+
+    for rule in ({"board": "gift-eval"}, {"cutoffs": "own"}):
+        assert list(dataclasses.replace(task, **rule).before_test(panel).lengths) == [46, 42, 17]

@@ -178,24 +178,38 @@ def test_a_forecasting_window_trains_on_its_own_segments_alone(tmp_path):
     pd.testing.assert_frame_equal(first.load_model().predict(first.load_dataset()), frame)
 
 
-def test_no_score_comes_from_steps_that_a_loaded_run_has_learnt(tmp_path):
+def test_no_score_comes_from_steps_that_a_loaded_run_has_learnt(tmp_path, monkeypatch):
     weekly_sales().to_csv(data := tmp_path / "sales.csv", index=False)
     jt.forecast.train(data, workdir=tmp_path / "base", **LINEAR)
     # It has learnt the test week, and the week before is left to validate on.
     options = {"model": "series:Linear", "load": str(tmp_path / "base"), "epochs": 1}
     options |= {"steps_per_epoch": 2, "refit": False}
+    del options["model"]  # The run has that, and the horizon.
     models = [options, options | {"allow_learnt": True}]
     tasks = [
         {
-            "model": spec("forecaster", horizon=7, **model),
+            "model": spec("forecaster", **model),
             "dataset": spec("series", data=data),
             "record": "forecast-metrics",
         }
         for model in models
     ]
-    refused, allowed = LocalTrainer(root=tmp_path, progress=False)(tasks)
-    assert "allow_learnt" in refused.error and "mase" not in refused.metrics
+    trainer = jt.experiments.PoolTrainer(root=tmp_path, progress=False)
+    calls = []
+
+    def counted(task, recorder):
+        calls.append(recorder.id)
+        jt.experiments.run_task(task, recorder)
+
+    (refused,) = trainer(tasks[0], counted)
+    (allowed,) = trainer(tasks[1])
+    assert "allow_learnt" in refused.error and not list(refused.workdir.glob("*"))
+    assert calls == [refused.id]
     assert allowed.metrics["mase"] > 0
+    assert trainer(tasks[1]) == [allowed]
+    with monkeypatch.context() as patch:
+        patch.setattr("series.Linear.edited", True, raising=False)
+        assert trainer.add(tasks[1]) != [allowed]
 
     task = jt.experiments.make_task(data, tmp_path / "task", horizon=7)
     refused, allowed = jt.experiments.benchmark(task, models, progress=False).to_dict("records")

@@ -336,3 +336,40 @@ def test_a_finished_task_that_was_stored_with_private_paths_is_still_finished(ma
     assert recorder.task["model"]["kwargs"]["seed"] == {"class": "jaxtrain:EarlyStopping"}
     Path("data/a.txt").write_text("5")
     assert means(run()) == [5] and len(Experiment("study").recorders()) == 2
+
+
+@pytest.mark.parametrize(
+    ("shift", "kwargs", "edited"),
+    [
+        ("Path(default).read_text()", {}, "w.txt"),
+        ("(Path(__file__).parent / 'v.txt').read_text()", {}, "v.txt"),
+        ("Path(f'store/{given}.txt').read_text()", {"given": "w"}, "store/w.txt"),
+        ("logged(given)", {"given": "store"}, "store/w.txt"),
+        ("logged('store')", {}, "store/w.txt"),
+        ("imported(given)()", {"given": "own_shift:f"}, "own_shift.py"),
+        ("importlib.import_module(given).f()", {"given": "own_shift"}, "own_shift.py"),
+    ],
+)
+def test_files_and_code_that_a_text_names_count(make, define, shift, kwargs, edited):
+    source = f"""
+import importlib
+from jaxtrain.experiments._specs import imported
+
+def logged(folder):
+    with open(folder + "/log.txt", "a") as log, open("all.log", "a") as other:
+        log.write("x"), other.write("x")
+    return Path(folder, "w.txt").read_text()
+
+class Named(toys.Mean):
+    def __init__(self, number, given=None, default="w.txt"):
+        super().__init__(shift=float({shift}))
+"""
+    Path("store").mkdir()
+    model = {"class": "own_classes:Named"}
+    tasks = [task() | {"model": model | {"kwargs": kwargs | {"number": x}}} for x in (1, 2)]
+    for value in (10, 200):
+        Path(edited).write_text(f"def f(): return {value}" if ".py" in edited else str(value))
+        sys.modules.pop("own_shift", None)
+        define("class Check:", f"{source}\nclass Check:")
+        recorders = make()(tasks)
+        assert means(recorders) == [value + 2] * 2 and make()(tasks) == recorders

@@ -4,6 +4,7 @@ import importlib
 import sys
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from jaxtrain._sameness import fingerprint, own_fingerprint
@@ -90,3 +91,33 @@ def test_the_fingerprint_of_a_users_own_code_is_as_runs_have_stored_it():
         own_fingerprint([("objective", space["objective"])])
         == "cpython-311-cf58a1e94bdfa623966a6c39c6925689"
     )
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def pick(name): return getattr(settings, name)\nsettings.UNNAMED = 7",
+        "def pick(name): return globals()[name]\ndef other(): return 7",
+        "import sys\ndef pick(name): return getattr(sys.modules[__name__], name)\nOTHER = 7",
+        "import functools\npick = functools.singledispatch(abs)\npick.register(str, lambda x: 7)",
+        "import numpy\npick = numpy.random.default_rng(7)",
+        "import numpy\npick = numpy.random.RandomState(7)",
+        "import random\npick = random.Random(7)",
+        "import numpy\npick = numpy.poly1d([7])",
+        "import numpy\npick = numpy.vectorize(lambda x: 7)",
+        "import scipy.sparse\npick = scipy.sparse.csr_matrix([[7]])",
+        "import scipy.stats\npick = scipy.stats.norm(7)",
+    ],
+)
+def test_what_is_reached_by_a_computed_name_or_is_in_a_librarys_object_counts(source, define):
+    def with_value(value):
+        use = "\nclass Net:\n    def use(self): return pick\n\nclass Old:"
+        return fingerprint(define("class Net:", source.replace("7", value) + use))
+
+    first = with_value("7")
+    np.random.random()
+    assert first == with_value("7") != with_value("8")
+
+
+def test_a_generator_without_a_seed_is_no_edit():
+    assert fingerprint(np.random.default_rng()) == fingerprint(np.random.default_rng())

@@ -62,12 +62,12 @@ def enter(model: Any, kinds: set[str]) -> tuple[str, list[Entrant]]:
             raise InputError(f"leave out {min(fixed)}, which the benchmark sets.")
         options = as_data(options)
         if model == DEFAULT:
-            entrants = (
-                [_forecaster(ForecastOptions.model, options)] if "forecasting" in kinds else []
-            )
-            return label, entrants + (
-                [_recogniser(None, options)] if "recognition" in kinds else []
-            )
+            entrants = []
+            if "forecasting" in kinds:
+                entrants.append(_forecaster(_default_forecaster(options), options))
+            if "recognition" in kinds:
+                entrants.append(_recogniser(None, options))
+            return label, entrants
         if isinstance(model, str) and (model == "kraken" or model.startswith("[")):
             entrant = _recogniser(None, options | {"spec": model})
         elif len(networks_in(model)) == 1 and _reads_lines(find_network(model), kinds):
@@ -77,6 +77,13 @@ def enter(model: Any, kinds: set[str]) -> tuple[str, list[Entrant]]:
         if entrant.kind not in kinds:
             raise InputError(f"it is for {entrant.kind}, and no task is. Leave it out, or add one.")
         return label, [entrant]
+
+
+def _default_forecaster(options: dict[str, Any]) -> Any:
+    """A run to start from has its own networks."""
+    if options.get("load"):
+        return check_options({"load": options["load"]}, None).model
+    return ForecastOptions.model
 
 
 def _reads_lines(network: type, kinds: set[str]) -> bool:

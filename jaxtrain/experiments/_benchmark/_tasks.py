@@ -27,12 +27,22 @@ from jaxtrain._text import read_yaml
 from jaxtrain.experiments._benchmark import _gift_eval
 from jaxtrain.experiments._benchmark._boards import BOARDS, GIFT_EVAL
 from jaxtrain.experiments._tasks import located
-from jaxtrain.forecast import COVARIATE_ROLES, DataOptions, Origins, Panel, long_frame, read_panel
+from jaxtrain.forecast import (
+    COVARIATE_ROLES,
+    CUTOFFS,
+    DataOptions,
+    Origins,
+    Panel,
+    long_frame,
+    origins_of,
+    read_panel,
+    rolling_lengths,
+)
 from jaxtrain.ocr import line_files
 
 DESCRIPTION, SERIES = "task.json", "series.parquet"
 LISTS = ("train.txt", "val.txt", "test.txt")
-_READ = {"horizon", "windows", "season", "freq", "categorical", "board", "board_name"}
+_READ = {"horizon", "windows", "season", "freq", "categorical", "board", "board_name", "cutoffs"}
 _READ |= {f"{role}_covariates" for role in COVARIATE_ROLES}
 _NOTES = {"source", "credit", "licence", "published_seasonal_naive"}  # The suite has these.
 _DEEPEST = 3  # A folder of folders of GIFT-Eval's sets, each with a folder a frequency.
@@ -40,12 +50,14 @@ _DEEPEST = 3  # A folder of folders of GIFT-Eval's sets, each with a folder a fr
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ForecastTask:
-    """The last `windows` horizons of each series are to be forecast.
+    """The last `windows` horizons are to be forecast.
 
     Attributes:
         board: Whose way of scoring applies. A task of the user's own is scored as on GIFT-Eval.
         board_name: What the board calls the task.
         season: The lag of seasonal naive, and of MASE's unit.
+        cutoffs: "shared" cuts dated series at the same times, and "own" counts back from the end
+            of each. By default they are shared, unless the task is a board's.
         columns: The `DataOptions` with which the series are read.
     """
 
@@ -58,6 +70,7 @@ class ForecastTask:
     season: int
     board: str | None = None
     board_name: str | None = None
+    cutoffs: str | None = None
     columns: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -65,6 +78,8 @@ class ForecastTask:
             check_count(name, getattr(self, name))
         if self.board is not None:
             check_choice("board", self.board, BOARDS)
+        if self.cutoffs is not None:
+            check_choice("cutoffs", self.cutoffs, CUTOFFS)
         DataOptions.from_keywords(self.columns)
 
     def files(self) -> list[Path]:
@@ -85,6 +100,8 @@ class ForecastTask:
                 f"{self.name}: {self.windows} windows take up {tested} points, but the longest "
                 f"series has {panel.lengths.max()}. Give fewer windows, or a shorter horizon."
             )
+        if self._shares_cutoffs(panel):
+            return panel.head(self._shared_cutoffs(panel)[0])
         return panel.head(panel.lengths - tested)
 
     def origins(self, panel: Panel) -> Origins:
@@ -92,6 +109,16 @@ class ForecastTask:
 
         GIFT-Eval scores them all. Elsewhere, a window needs a value before it.
         """
+        if self._shares_cutoffs(panel):
+            origins = origins_of(panel, self._shared_cutoffs(panel))
+            absent = np.setdiff1d(np.arange(len(panel)), origins.series)
+            if len(absent):
+                LOG.warning(
+                    f"{self.name}: {len(absent)} series have no values on one side of the cutoffs, "
+                    f"and are not scored: {some(panel.ids[index] for index in absent)}. If their "
+                    f'dates are arbitrary, put "cutoffs": "own" in {DESCRIPTION}.'
+                )
+            return origins
         series = np.repeat(np.arange(len(panel)), self.windows)
         steps_left = self.horizon * np.arange(self.windows, 0, -1)
         positions = (panel.lengths[:, None] - steps_left).ravel()
@@ -99,6 +126,14 @@ class ForecastTask:
         if self.board != GIFT_EVAL:
             kept &= ~np.isnan(panel.last_values(Origins(series, np.maximum(positions, 0))))
         return Origins(series[kept], positions[kept])
+
+    def _shares_cutoffs(self, panel: Panel) -> bool:
+        """Otherwise a series that ends early is tested after training on the others' future."""
+        usual = "own" if self.board else "shared"
+        return panel.clock.dated and (self.cutoffs or usual) == "shared"
+
+    def _shared_cutoffs(self, panel: Panel) -> np.ndarray:
+        return rolling_lengths(panel, self.horizon, self.windows, None, "shared")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -189,6 +224,7 @@ def _described_in(folder: Path) -> ForecastTask:
             season=facts.get("season", 1),
             board=facts.get("board"),
             board_name=facts.get("board_name"),
+            cutoffs=facts.get("cutoffs"),
             columns={key: value for key, value in columns.items() if value},
         )
 
@@ -208,7 +244,7 @@ def make_task(
         data: The whole series, as for `jt.forecast.train`.
         folder: Gets `task.json` and `series.parquet`. Its name is the task's.
         horizon: Steps to forecast.
-        windows: This many horizons at the end of each series are the test.
+        windows: This many horizons at the end are the test. Dated series are cut at the same times.
         season: The lag of seasonal naive, and of MASE's unit. By default, from the frequency.
         **columns: How to read `data`, such as `id`, `time`, `target` and `known`.
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxtrain import ocr
+from jaxtrain import forecast, ocr
 from jaxtrain._base import DivergedError, InputError, write_whole
 from jaxtrain._model import Model
 from jaxtrain.experiments._benchmark import _boards
@@ -20,7 +20,9 @@ from jaxtrain.experiments._benchmark._tasks import (
     ForecastTask,
     RecognitionTask,
 )
+from jaxtrain.experiments._builtin._fitted import start_to_check
 from jaxtrain.experiments._builtin._sources import sources_of_model
+from jaxtrain.experiments._running import RefusalError, refusing
 from jaxtrain.forecast import (
     COVARIATE_ROLES,
     SCORED_LEVELS,
@@ -87,16 +89,21 @@ class Scored:
         self, task: RecognitionTask, validation: bool, options: dict[str, Any], workdir: Path
     ) -> dict[str, float]:
         train, valid, test = (task.folder / name for name in LISTS)
+        scored = valid if validation else test
+        start = start_to_check(options, ocr.load)
+        if start is not None:
+            with refusing():
+                learnt = start.test(scored)["learnt_left_out"]
+            if learnt:
+                raise RefusalError(
+                    f"This model has learnt {learnt} of the lines that {task.name} scores, so it "
+                    "can't be compared with others. Load another model, or give it "
+                    "allow_learnt=true."
+                )
         recognizer = ocr.train(train, valid=valid, workdir=workdir, **options)
-        reading = self.entrant.reading | {"allow_learnt": options.get("allow_learnt", False)}
-        report = recognizer.test(valid if validation else test, **reading)
         # Copies of the task's own training lines are left out for every model alike.
-        if options.get("load") and report["learnt_left_out"]:
-            raise InputError(
-                f"This model has learnt {report['learnt_left_out']} of the lines that {task.name} "
-                "scores, so it can't be compared with others. Load another model, or give it "
-                "allow_learnt=true."
-            )
+        reading = self.entrant.reading | {"allow_learnt": options.get("allow_learnt", False)}
+        report = recognizer.test(scored, **reading)
         parameters = _count_parameters(recognizer.model)
         return {"cer": report["cer"], "wer": report["wer"], "parameters": parameters}
 
@@ -117,11 +124,16 @@ class Scored:
             if task.season > 1 and not (finds_its_own and panel.clock.season > 1):
                 options = {"season": task.season} | options
             chosen = check_options(options | {"horizon": task.horizon}, workdir)
-            forecaster = train_on(training, chosen, workdir)
             # A window without any history gets the board's forecast, which is 0.
             has_history = ~np.isnan(panel.last_values(origins))
             windows = Origins(origins.series[has_history], origins.positions[has_history])
-            forecaster._check_unlearnt(panel, windows, allow_learnt=chosen.allow_learnt)
+            start = start_to_check(options, forecast.load)
+            if start is not None:
+                with refusing():
+                    start._check_unlearnt(panel, windows)
+            forecaster = train_on(training, chosen, workdir)
+            with refusing():
+                forecaster._check_unlearnt(panel, windows, allow_learnt=chosen.allow_learnt)
             quantiles = np.zeros_like(naive)
             quantiles[has_history] = forecaster._quantiles_at(panel, windows, SCORED_LEVELS)
             if not np.isfinite(quantiles).all():  # They would drop out of the means.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jaxtrain._base import InputError, InputTypeError, link_tree
+from jaxtrain._base import InputError, InputTypeError, MissingFileError, link_tree
 from jaxtrain._run import Run
 
 
@@ -38,6 +38,16 @@ class RunModel:
     def save(self, folder: Path) -> None:
         assert self.run.workdir is not None
         link_tree(self.run.workdir, Path(folder))
+
+
+def start_to_check(options: dict[str, Any], load: Callable[..., Any]) -> Any:
+    """Return the model that training starts from, if what it has learnt must be checked."""
+    if options.get("load") is None or options.get("allow_learnt"):
+        return None
+    try:
+        return load(options["load"], devices=options.get("devices"))
+    except MissingFileError:  # A run that has begun does not need it, and has its record.
+        return None
 
 
 def weights_from(reweighter: Any) -> Callable[[Any], Any] | None:

@@ -8,8 +8,14 @@ import pandas as pd
 
 from jaxtrain import forecast
 from jaxtrain._base import InputError, check_count
-from jaxtrain.experiments._builtin._fitted import RunModel, check_dataset, weights_from
+from jaxtrain.experiments._builtin._fitted import (
+    RunModel,
+    check_dataset,
+    start_to_check,
+    weights_from,
+)
 from jaxtrain.experiments._builtin._sources import files_of_table, sources_of_model
+from jaxtrain.experiments._running import refusing
 from jaxtrain.experiments._segments import check_segments, locate
 from jaxtrain.forecast import (
     SCORED_LEVELS,
@@ -107,8 +113,9 @@ class ForecastModel(RunModel):
         super().__init__(options)
         if misplaced := set(options) & set(vars(DataOptions())):
             raise InputError(f"{min(misplaced)} says how to read the data. Give it to the dataset.")
-        check_options({"horizon": 1} | self.options, None)
-        if "horizon" not in options:
+        has_start = options.get("load") is not None  # That run has a horizon.
+        check_options(self.options if has_start else {"horizon": 1} | self.options, None)
+        if "horizon" not in options and not has_start:
             raise InputError("the key 'horizon' is missing. Add it.")
         self._allow_learnt = options.get("allow_learnt", False)
 
@@ -124,6 +131,15 @@ class ForecastModel(RunModel):
         options = check_options(implied | given, workdir)
         self.forecaster = train_on(panel, options, workdir, weights_from(reweighter))
         self._run, self._allow_learnt = self.forecaster.run, options.allow_learnt
+
+    def check_testable(self, dataset: Any, **more: Any) -> None:
+        """Raise, before any fitting, if the run to start from has learnt the test part."""
+        start = start_to_check(self.options | more, forecast.load)
+        if start is not None and isinstance(dataset, Series):
+            panel = start._read(dataset.data, dataset.columns)
+            with refusing():
+                origins = origins_of(panel, dataset.cutoffs(panel, start.horizon))
+                start._check_unlearnt(panel, origins)
 
     def predict(self, dataset: Any) -> pd.DataFrame:
         """Forecast a `Series`' test part, beside its actual `y`, or what follows any other data."""

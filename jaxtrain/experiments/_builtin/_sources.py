@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxtrain._base import JaxtrainError
+from jaxtrain._run import RunFolder
 from jaxtrain.experiments._made_from import paths_in
 from jaxtrain.forecast import files_of
 from jaxtrain.zoo import PretrainedNet, find_network, networks_in, options_of
@@ -14,16 +15,38 @@ _NAMING_FILES = ("load", "codec", "ngram_text", "model_options")
 def sources_of_model(model: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     """Return what `made_from` does, for a network or a combination with these training options."""
     sources: dict[str, Any] = files_among(options)
-    for number, name in enumerate(networks_in(model), start=1):
-        network = find_network(name)
+    networks = _networks_of_run(options.get("load"))
+    if not networks:
+        networks = [(find_network(x), options.get("model_options")) for x in networks_in(model)]
+    for number, (network, arguments) in enumerate(networks, start=1):
+        sources |= paths_in(arguments)
         sources[f"network {number}"] = network
         if issubclass(network, PretrainedNet):
             try:
-                pinned = network.pin(**options_of(network, options.get("model_options") or {}))
+                pinned = network.pin(**options_of(network, arguments or {}))
             except (JaxtrainError, OSError):
                 continue  # Perhaps only the workers' machines have the weights.
             sources[f"weights {number}"] = pinned.options
     return sources
+
+
+def _networks_of_run(load: Any) -> list[tuple[Any, Any]]:
+    """Return the networks that a run was built from, each with its options."""
+    if load is None:
+        return []
+    try:
+        folder = RunFolder(load).usable
+        tasks = [x.read_info()["config"].get("task", {}) for x in (folder, *folder.members)]
+    except JaxtrainError:  # It is a model's file, or only the workers' machines have it.
+        return []
+    networks = []
+    for task in tasks:
+        recipe = task.get("recipe", task)  # A recogniser's is its whole task.
+        network = recipe.get("network", {})
+        if "model" in network:
+            arguments = network.get("options") or recipe.get("model_options")
+            networks.append((find_network(network["model"], network.get("path")), arguments))
+    return networks
 
 
 def files_among(options: Mapping[str, Any]) -> dict[str, Any]:

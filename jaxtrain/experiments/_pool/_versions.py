@@ -82,10 +82,12 @@ def is_stale(recorder: Recorder, now: Digests) -> bool:
 def check_made_from(recorders: list[Recorder], expected: list[Digests], advice: str) -> None:
     """Raise if a finished task was not fitted with what this process expected."""
     for recorder, digests in zip(recorders, expected, strict=True):
-        if recorder.status == "finished" and is_stale(recorder, digests) and _same_python(recorder):
+        changed = [name for name in changes(recorder.made_from, digests) if name in digests]
+        is_known = recorder.status == "finished" and recorder.made_from
+        if is_known and changed and _same_python(recorder):
             raise InputError(
                 f"{recorder.name} ({recorder.path}) was not fitted with this call's "
-                f"{some(changes(recorder.made_from, digests))}. {advice}"
+                f"{some(changed)}. {advice}"
             )
 
 

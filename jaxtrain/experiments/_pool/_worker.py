@@ -20,7 +20,7 @@ from jaxtrain.experiments._pool._lease import Lease, LeaseLost
 from jaxtrain.experiments._pool._slurm import OutOfTime, is_job_ending, stopping_in_time
 from jaxtrain.experiments._pool._states import LOCAL, PHASES, call_of, stored_call, work_from
 from jaxtrain.experiments._recorder import Recorder
-from jaxtrain.experiments._running import Work, attempt
+from jaxtrain.experiments._running import FinalFailure, Work, attempt
 from jaxtrain.experiments._specs import find, specs_of
 from jaxtrain.experiments._trainer import gist
 
@@ -153,8 +153,8 @@ class Worker:
             error = attempt(recorder, work, self.survey, fits=fits, ends=ends, hide=hide)
         if error is None:
             return "done" if fits else "part_done", None
+        is_last = row.attempts >= row.max_attempts or isinstance(error, FinalFailure)
         error = error.replace("\0", " ").encode(errors="replace").decode()  # For the database.
-        is_last = row.attempts >= row.max_attempts
         recorder._set_status("failed" if is_last else "scheduled", error)
         return "failed" if is_last else row.phase, error
 
