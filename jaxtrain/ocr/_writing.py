@@ -65,10 +65,10 @@ class Copies:
             parts = [part for text in texts for part in split_at_spaces(text)]
             if found := words_spelt(line, aligned, parts):
                 words[line.entry] = found
-        self._write_words(words, is_new=False, keep_text=True)
+        self._write_words(words, is_new=False)
 
     def _write_words(
-        self, words: Mapping[Any, Sequence[Word]], *, is_new: bool, keep_text: bool
+        self, words: Mapping[Any, Sequence[Word]], *, is_new: bool, keep_text: bool = False
     ) -> None:
         contents = {}
         for file, entries in self._entries.items():

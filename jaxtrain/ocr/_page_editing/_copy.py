@@ -23,7 +23,7 @@ def with_words(
     words: Mapping[int, Sequence[Word]],
     *,
     is_new: bool,
-    keep_text: bool,
+    keep_text: bool = False,
 ) -> bytes:
     """Return the file's content in UTF-8, with `words` in the lines that have those numbers.
 
