@@ -21,10 +21,21 @@ from jaxtrain._train._plain_step import Shard, State, plain_step
 from jaxtrain._train._row_flow import row_use
 from jaxtrain._train._step import FitStep
 from jaxtrain._train._whole_batch import over_devices
-from jaxtrain.data import Lazy, Resident, Source, arrays, as_source, in_batches
+from jaxtrain.data import (
+    Lazy,
+    Resident,
+    Source,
+    arrays,
+    as_batch,
+    as_source,
+    count_rows,
+    in_batches,
+)
 from jaxtrain.optim import global_norm
 
-_BATCH_SIZE = 256  # For arrays that are not in batches.
+# For arrays that are not in batches.
+_BATCH_SIZE = 256
+_MOST_ROWS_TO_MIX = 8192  # Comparing each row with each takes 256 MiB an array.
 
 
 def evaluate(
@@ -38,6 +49,7 @@ def evaluate(
         model: The model to score.
         objective: As for `jt.fit`.
         data: `jt.data.arrays(...)`, an iterable of batches, or a dict of arrays (rows, ...).
+            Where rows are mixed, as in a contrastive loss, such a dict is one batch.
         devices: A number of this process's devices, or a list of them. By default all.
 
     Examples:
@@ -50,7 +62,7 @@ def evaluate(
     """
     chosen = Devices(devices)
     step = FitStep(model, objective, optax.identity(), devices=chosen)
-    batches = for_evaluation(step, Batches.of(_as_source(data), chosen))
+    batches = for_evaluation(step, Batches.of(_as_source(data, model, objective), chosen))
     return means(_totals(step, step.init(), batches, members=1)[0])
 
 
@@ -61,6 +73,7 @@ def predict(model: Model, function: Callable, data: Any, *, devices: DeviceChoic
         model: The model to apply.
         function: Returns an array, or a pytree of them, of shape (rows, ...).
         data: `jt.data.arrays(...)`, an iterable of batches, or a dict of arrays (rows, ...).
+            Where rows are mixed, as in a contrastive loss, such a dict is one batch.
         devices: A number of this process's devices, or a list of them. By default all.
 
     Returns:
@@ -73,7 +86,7 @@ def predict(model: Model, function: Callable, data: Any, *, devices: DeviceChoic
     """
     forward = Forward(model, function, devices)
     warn_if_sharded(model)
-    results = list(forward.of_lazy(_in_order(_as_source(data))))
+    results = list(forward.of_lazy(_in_order(_as_source(data, model, function))))
     if not results:
         raise InputError("data has no batches.")
     if len({tuple(x.shape[1:] for x in jax.tree.leaves(each)) for each in results}) > 1:
@@ -263,10 +276,24 @@ def _over_hosts(metrics: Mapping[str, Any]) -> Record:
     return found
 
 
-def _as_source(data: Any) -> Source:
-    if isinstance(data, Mapping) or hasattr(data, "shape"):
+def _as_source(data: Any, model: Model, function: Callable) -> Source:
+    """Arrays that are not in batches are cut into some, unless that could change the result."""
+    if not isinstance(data, Mapping) and not hasattr(data, "shape"):
+        return as_source(data, "data")
+    data = as_batch(data, "data")
+    rows = count_rows(data)
+    if rows <= _BATCH_SIZE:
         return arrays(data, _BATCH_SIZE)
-    return as_source(data, "data")
+    piece = jax.tree.map(lambda x: x[:_BATCH_SIZE], data)
+    if not row_use(Objective(model, function), piece, training=False).needs_whole_batch:
+        return arrays(data, _BATCH_SIZE)
+    if rows > _MOST_ROWS_TO_MIX:
+        raise InputError(
+            f"The function mixes the rows of a batch, so its result depends on how the {rows:,} "
+            "rows of data are cut into batches. Choose that with jt.data.arrays(data, batch_size), "
+            "or pass [data] for one batch of them all."
+        )
+    return arrays(data, rows)
 
 
 def _in_order(source: Source) -> Iterator[tuple[Lazy, int]]:

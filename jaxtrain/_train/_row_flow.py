@@ -2,7 +2,8 @@
 
 If it does, a batch can be padded and shared out among the devices. To find out, the function is
 traced on a prime number of rows, so that their axis can be told by its size wherever it moves.
-Each value of that trace is then marked with what it was made from.
+Each value of that trace is then marked with what it was made from. A second trace, on another
+number of rows, tells which constants the host has computed from that number.
 """
 
 import contextlib
@@ -18,7 +19,7 @@ import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
 from jaxtrain._parallel import AXIS
-from jaxtrain._train._jaxprs import shape_of
+from jaxtrain._train._jaxprs import equations, shape_of
 from jaxtrain._train._objective import Objective
 from jaxtrain.data import count_rows
 
@@ -73,15 +74,24 @@ def row_use(objective: Objective, batch: Any, *, training: bool) -> RowUse:
     arrays = jax.tree.leaves(objective.current_arrays())
     sizes = {size for x in jax.tree.leaves(batch) for size in x.shape[1:]}
     sizes |= {size for x in arrays for size in x.shape}
-    rows = min(_PRIMES, key=lambda prime: sum(size % prime == 0 for size in sizes - {0}))
+    rows, other, *_ = sorted(_PRIMES, key=lambda x: sum(size % x == 0 for size in sizes - {0}))
     with contextlib.suppress(Exception):  # The user's code may take only some numbers of rows.
-        return _row_use(objective, batch, rows, training)
+        traced = _trace(objective, batch, rows, training)
+        found = _row_use(batch, traced, _Follower(rows))
+        if found.needs_whole_batch:
+            return found
+        again, _ = _trace(objective, batch, other, training)
+        varying = _constants(traced[0], rows) - _constants(again, other)
+        return _row_use(batch, traced, _Follower(rows, varying)) if varying else found
     # Other axes may be of the batch's own size, so what is found there is never sure.
-    found = _row_use(objective, batch, count_rows(batch), training)
+    rows = count_rows(batch)
+    found = _row_use(batch, _trace(objective, batch, rows, training), _Follower(rows))
     return RowUse(found.needs_whole_batch, compares=False)
 
 
-def _row_use(objective: Objective, batch: Any, rows: int, training: bool) -> RowUse:
+def _trace(objective: Objective, batch: Any, rows: int, training: bool) -> tuple[Any, int]:
+    """Return the traced program, and how many of its first results are statistics."""
+
     def forward(batch: Any, real: jax.Array, key: jax.Array, step: Any, arrays: Any) -> Any:
         own, others = arrays
         result, statistics = objective.apply(own, others, batch, real, key, step, training)
@@ -91,12 +101,16 @@ def _row_use(objective: Objective, batch: Any, rows: int, training: bool) -> Row
     real, key = jax.ShapeDtypeStruct((rows,), bool), jax.random.key(0)
     make = jax.make_jaxpr(forward, axis_env=[(AXIS, 2)], return_shape=True)
     closed, (changed, _) = make(batch, real, key, np.int32(0), objective.current_arrays())
+    return closed, len(changed)
 
+
+def _row_use(batch: Any, traced: tuple[Any, int], follower: "_Follower") -> RowUse:
+    closed, changed = traced
     inputs = [*(Mark.ROWS for _ in jax.tree.leaves(batch)), Mark.REAL, Mark.RANDOM]
     given: list[Marks] = [frozenset({mark}) for mark in inputs]
     given += [_NONE] * (len(closed.jaxpr.invars) - len(given))
-    found = _Follower(rows).program(closed.jaxpr, given, closed.consts)
-    statistics, results = found[: len(changed)], _union(found[len(changed) :])
+    found = follower.program(closed.jaxpr, given, closed.consts)
+    statistics, results = found[:changed], _union(found[changed:])
 
     # Only a statistic that is made of sums over all devices is the same on each of them.
     has_local_statistics = any(marks != {Mark.SHARED} for marks in statistics)
@@ -113,6 +127,7 @@ class _Follower:
     """Gives the marks of the results of a traced program, from those of its inputs."""
 
     rows: int
+    varying: frozenset[int] = frozenset()  # The constants that change with `rows`, by `_content`.
 
     def program(self, jaxpr: Any, given: Sequence[Marks], constants: Sequence = ()) -> list[Marks]:
         marks = dict(zip(jaxpr.invars, given, strict=True))
@@ -259,16 +274,18 @@ class _Follower:
                 return [given[place] for place in carried] + results[len(carried) :]
 
     def _constant(self, value: Any) -> Marks:
-        if isinstance(value, jax.core.Tracer) or not jnp.isdtype(_dtype(value), "numeric"):
+        if not _is_known_number(value):
             return _NONE
-        if not np.ndim(value):
-            return frozenset({Mark.PLACE}) if self._counts_rows(np.asarray(value)) else _NONE
+        if not np.ndim(value) and self._counts_rows(np.asarray(value)):
+            return frozenset({Mark.PLACE})
         for axis in self._axes(np.shape(value)):
             by_row = np.moveaxis(np.asarray(value), axis, 0)
             if np.array_equal(by_row.ravel(), np.arange(self.rows)):
                 return frozenset({Mark.PLACE, Mark.INDEX})
             if (by_row != by_row[0]).any():
                 return frozenset({Mark.PLACE})
+        if self.varying and _content(value, self.rows) in self.varying:
+            return frozenset({Mark.PLACE})
         return _NONE
 
     def _counts_rows(self, number: np.ndarray) -> bool:
@@ -283,6 +300,24 @@ class _Follower:
 
     def _runs_over_rows(self, size: int) -> bool:
         return size > 0 and size % self.rows == 0
+
+
+def _constants(closed: Any, rows: int) -> frozenset[int]:
+    """Return the `_content` of each number and array that is compiled into a program."""
+    operands = [x for equation in equations(closed.jaxpr) for x in equation.invars]
+    literals = [x.val for x in (*operands, *closed.jaxpr.outvars) if isinstance(x, Literal)]
+    return frozenset(_content(x, rows) for x in (*closed.consts, *literals) if _is_known_number(x))
+
+
+def _content(value: Any, rows: int) -> int:
+    """Return a hash of a constant's values, of which only the first row's count."""
+    array = np.asarray(value)
+    first_row = tuple(slice(None) if size % rows else slice(1) for size in array.shape)
+    return hash((array.dtype.name, array[first_row].tobytes()))
+
+
+def _is_known_number(value: Any) -> bool:
+    return not isinstance(value, jax.core.Tracer) and jnp.isdtype(_dtype(value), "numeric")
 
 
 def _is_a_call(equation: Any, inner: Any) -> bool:

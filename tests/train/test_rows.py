@@ -69,11 +69,15 @@ def test_a_loss_that_compares_rows_is_found(name):
     "losses",
     [
         lambda net, x, _: net(x) / len(x),
+        lambda net, x, _: net(x) / np.sqrt(len(x)),
+        lambda net, x, _: net(x) / jnp.sqrt(len(x) - 1),
+        lambda net, x, _: net(x) * np.log(len(x) + np.arange(SIDE)),
+        lambda net, x, _: net(x) * np.full((len(x), 1, 1), 1 / len(x)),
         lambda net, x, _: net(x) * jnp.linspace(0, 1, len(x))[:, None, None],
         lambda net, x, _: net(x) * jnp.ones(len(x)).at[0].set(2)[:, None, None],
         lambda net, x, _: jax.lax.scan(lambda so_far, y: (so_far + y, so_far), x[0] * 0, net(x))[1],
     ],
-    ids=["size", "place", "first", "scan"],
+    ids=["size", "root", "whole-number", "array", "same-in-each-row", "place", "first", "scan"],
 )
 def test_a_loss_that_depends_on_the_rows_number_or_order_gets_the_whole_batch(losses):
     assert use_of(dense(nnx.Rngs(0)), losses).needs_whole_batch
@@ -169,3 +173,13 @@ def test_an_ensembles_members_get_whole_batches_too():
     ensemble = jt.fit_ensemble(make, squared_error, data, members=2, **options)
     plain_loop((plain := make(1)).module, squared_error, epochs=1)
     assert_same(ensemble.models[1], plain, 1e-4)
+
+
+def test_arrays_without_batches_are_not_cut_if_rows_are_mixed():
+    model, data = linear(), table(300)
+    expected = np.asarray(centred(model, data).values)
+    assert jt.evaluate(model, centred, data)["loss"] == pytest.approx(expected.mean(), rel=1e-5)
+    found = jt.predict(model, lambda net, batch: centred(net, batch).values, data)
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+    with pytest.raises(jt.JaxtrainError, match="batch_size"):
+        jt.evaluate(model, centred, table(10_000))
