@@ -141,6 +141,13 @@ def _choose_layout(optimizer: Any, params: Params, paths: Mapping[str, Path]) ->
     def nameless() -> Treatments | Exception:
         return attempt(Layout({name: (_number(place),) for place, name in enumerate(params)}))
 
+    def minds_nesting() -> bool:
+        """Say whether a mask changes with nesting alone, as one over a flat dict's items does."""
+        if isinstance(by_name, Exception) or isinstance(nameless(), Exception):
+            return False
+        nested = Layout({name: (_number(place),) * 2 for place, name in enumerate(params)})
+        return attempt(nested) != nameless()
+
     def attempt(layout: Layout) -> Treatments | Exception:
         try:
             return treatments(functools.partial(_first_update, optimizer, layout), params)
@@ -168,11 +175,18 @@ def _choose_layout(optimizer: Any, params: Params, paths: Mapping[str, Path]) ->
             layout = Layout(trained, kind, empty)
             if isinstance(by_path := attempt(layout), Exception):
                 errors.append(by_path)
-            elif not (wrong := misread(layout, by_path)):
+            elif wrong := misread(layout, by_path):
+                if kind is nnx.State:
+                    raise _ambiguity(wrong, paths)
+            elif kind is dict and by_path != by_name and minds_nesting():
+                raise InputError(
+                    "A mask or label of the optimiser picks other parameters from a nested dict "
+                    "than from a flat one, and could be meant for either. Build it with "
+                    "jax.tree.map or jax.tree.map_with_path."
+                )
+            else:
                 return layout
-            elif kind is nnx.State:
-                raise _ambiguity(wrong, paths)
-    if isinstance(by_name, dict) and by_name != nameless():
+    if isinstance(by_name, dict) and (by_name != nameless() or minds_nesting()):
         return flat
     raise InputError(
         f"The optimiser fails on the trainable parameters ({errors[0]!r:.400}). Like "

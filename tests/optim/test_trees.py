@@ -53,6 +53,10 @@ MASKS = {
         lambda tree: {name: name.startswith("head") and "bias" not in name for name in tree},
         {"head/kernel"},
     ),
+    "flat-items": (
+        lambda tree: {name: x.ndim > 1 for name, x in tree.items()},
+        {"head/kernel", "hidden/kernel"},
+    ),
     "flat-suffix": (by_path(lambda path: path[-1].key.endswith("bias")), BIASES),
 }
 
@@ -107,3 +111,8 @@ def test_the_optimisers_state_is_stored_under_flat_names(optimizer):
 
     state = jt.Step(model := mlp(), squared_error, optimizer, devices=1).init()
     assert shapes(state.optimizer) == shapes(jax.eval_shape(optimizer.init, model.get_parameters()))
+
+
+def test_a_mask_that_fits_flat_and_nested_dicts_with_other_results_is_refused():
+    with pytest.raises(jt.JaxtrainError, match="meant for either"):
+        held_by(lambda tree: {name: np.ndim(x) > 1 for name, x in tree.items()})
