@@ -1,10 +1,20 @@
 """The scales of LoRA's corrections, which are no variables, but are part of what was learnt."""
 
+import dataclasses
 from collections.abc import Mapping
 
+import jax
 from flax import nnx
 
 from jaxtrain._model._variables import Arrays
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class LoraScales:
+    """A module's `lora_scales`, as a node without arrays in a step's state."""
+
+    items: tuple[tuple[str, float], ...]
 
 
 def lora_scales(module: nnx.Module) -> dict[str, float]:

@@ -1,11 +1,13 @@
 """Scope-named models."""
 
+import collections
 import contextlib
 import dataclasses
 import fnmatch
 import math
+import weakref
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
@@ -35,6 +37,12 @@ class Scope:
     copies: int = 0
     unwritten_steps: float = 0
     held: list[nnx.Variable] = dataclasses.field(default_factory=list)  # See `statistics_held`.
+    models: "weakref.WeakSet[Model]" = dataclasses.field(default_factory=weakref.WeakSet)
+    loads: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For `copy` and `pickle`. Each model that is copied with it joins it again."""
+        return vars(self) | {"models": weakref.WeakSet()}
 
 
 class Loaded(NamedTuple):
@@ -76,6 +84,7 @@ class Model:
     ) -> None:
         _check_scope_name(scope_name)
         self._scope = Scope(scope_name, {scope_name})
+        self._scope.models.add(self)
         self._module = _as_nnx(module, example_inputs, seed)
         self._chose_mode = False  # Whether `train` or `eval` has been called.
 
@@ -97,6 +106,10 @@ class Model:
             for variable, value in held:
                 if variable.get_raw_value() is not value:
                     variable.set_value(value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._scope.models.add(self)
 
     def __repr__(self) -> str:
         kind = type(getattr(self._module, "linen_module", self._module)).__name__
@@ -157,6 +170,7 @@ class Model:
         shared = [name for name in own if name in given]
         fitting = {x: given[x] for x in shared if signature(given[x]) == signature(own[x])}
         assign(self, given if strict else own | fitting, source=str(path))
+        count_load(self, fitting)
         if own and not fitting:
             LOG.warning("Nothing in %s fits model %r, so it is unchanged.", path, self.scope_name)
         return Loaded(
@@ -180,6 +194,7 @@ class Model:
         if tau > 0:
             blend = jax.tree.map(jnp.copy, theirs) if tau == 1 else _blend(theirs, mine, tau)
             assign(self, blend)
+            count_load(self, blend)
 
     def freeze(self, *paths: str, store: bool = True) -> None:
         """Keep training from changing the parameters and statistics at or below each path.
@@ -288,6 +303,7 @@ class Model:
         _variables.reseed(module, zlib.crc32(salt.encode()) >> 1)
         copy = object.__new__(type(self))
         vars(copy).update(vars(self), _scope=scope, _module=module, _chose_mode=False)
+        scope.models.add(copy)
         return copy
 
 
@@ -322,6 +338,21 @@ def has_chosen_mode(model: Model) -> bool:
 
 def same_scope(first: Model, second: Model) -> bool:
     return first._scope is second._scope
+
+
+def shallow_copies(model: Model) -> list[Model]:
+    """Return the other models of its scope."""
+    return [other for other in model._scope.models if other._module is not model._module]
+
+
+def count_load(model: Model, names: Iterable[str]) -> None:
+    """Note that a user has set these variables whole, even if to the values that they had."""
+    model._scope.loads = model._scope.loads + collections.Counter(list(names))
+
+
+def load_counts(model: Model) -> collections.Counter[str]:
+    """Return how often each variable was loaded. Each load makes a new counter."""
+    return model._scope.loads
 
 
 def count_unwritten_steps(model: Model, *, written: bool) -> None:

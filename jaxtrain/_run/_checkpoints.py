@@ -20,7 +20,7 @@ from jaxtrain._base import (
     locked,
     some,
 )
-from jaxtrain._model import Arrays, digest_of, mismatches
+from jaxtrain._model import Arrays, LoraScales, digest_of, mismatches
 from jaxtrain._parallel import from_leader, on_leader
 from jaxtrain._run import _orbax, _storage
 from jaxtrain._run._orbax import Stored
@@ -265,7 +265,31 @@ def _flatten(tree: Any) -> Stored:
             f"tree{odd[0]} can't be saved, since nothing is pickled. A checkpoint holds arrays, "
             "numbers, text and bytes. For a jt.Model, save its step's state."
         )
-    return Stored(arrays, {})
+    return Stored(arrays, {"lora_scales": _lora_scales_in(tree)})
+
+
+def _lora_scales_in(tree: Any) -> dict[str, float]:
+    """Return the scales of LoRA's corrections in each step's state that `tree` holds."""
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, LoraScales))
+    return {
+        f"{jax.tree_util.keystr(path)} {name}": scale
+        for path, node in nodes
+        if isinstance(node, LoraScales)
+        for name, scale in node.items
+    }
+
+
+def _check_lora_scales(stored: Stored, tree: Any, folder: Any) -> None:
+    """The optimiser's state fits only its own scale, so the corrections can't just be rescaled."""
+    saved = stored.notes.get("lora_scales", {})
+    for name, scale in _lora_scales_in(tree).items():
+        if saved.get(name, scale) != scale:
+            raise InputError(
+                f"The checkpoint in {folder} was trained with another alpha of LoRA: alpha / rank "
+                f"was {saved[name]:g}, and is now {scale:g} (tree{name}). Call add_lora with the "
+                "same alpha. To change it, move the corrections with save_parameters and "
+                "load_parameters, which rescale them."
+            )
 
 
 def _unflatten(stored: Stored, tree: Any, folder: Any) -> Any:
@@ -284,6 +308,7 @@ def _unflatten(stored: Stored, tree: Any, folder: Any) -> Any:
             f"The checkpoint in {folder} does not fit the given tree:\n  {listing}\n"
             "Give a tree like the one that was saved, or use another folder."
         )
+    _check_lora_scales(stored, tree, folder)
     return with_arrays(tree, stored.arrays)
 
 

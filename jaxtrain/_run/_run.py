@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrain._base import LOG, InputError, MissingFileError, PathLike, check_choice, saved, some
-from jaxtrain._model import Arrays, Model, as_left_out, assign, rescaled_for, under
+from jaxtrain._model import Arrays, Model, as_left_out, assign, count_load, rescaled_for, under
 from jaxtrain._run import _orbax
 from jaxtrain._run._curves import draw_curves
 from jaxtrain._run._folder import RunFolder
@@ -93,6 +93,7 @@ class Run:
         source = str(self.workdir or "The run")
         missing = {name: digest for name, digest in checksums.items() if name not in arrays}
         assign(model, arrays | as_left_out(model, missing, source), source=source)
+        count_load(model, arrays)
 
     def plot(self, metrics: str | Sequence[str] = (), *, file: PathLike | None = None) -> Any:
         """Draw the training and validation curves, with the best epoch marked.

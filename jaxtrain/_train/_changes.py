@@ -19,6 +19,7 @@ from jaxtrain._model import (
     constant_names,
     count_unwritten_steps,
     has_chosen_mode,
+    load_counts,
     mismatches,
     same_scope,
     statistics_held,
@@ -84,6 +85,7 @@ class ChangeTracker:
         traces: Of the objective, by mode and source of batches.
         optimizer_digest: Changes with an Optax optimiser's code and settings.
         watch: All that the traces may have read.
+        is_ahead: Steps have been taken since the model and the state were last the same.
         code: What a run's snapshots record of all this. `fit` sets it if there is a folder.
     """
 
@@ -95,7 +97,7 @@ class ChangeTracker:
         self.traces: dict[tuple[bool, Any], Trace] = {}
         self.code: Any = None
         self._budget = _DataBudget()
-        self._must_compile = False
+        self._must_compile = self.is_ahead = False
         self._said: set[str] = set()
         self._changes = 0
         self._others: dict[str, Arrays] = {}
@@ -112,6 +114,7 @@ class ChangeTracker:
         self.refresh()
         self._share(self.model)
         self._remember(self.model.get_parameters(grad_only=False))
+        self.is_ahead = False
         warn_if_sharded(self.model)
 
     def write(self, arrays: Arrays) -> None:
@@ -123,6 +126,7 @@ class ChangeTracker:
         # Finding a module's variables takes longer than a small step, so use the known ones.
         assign(self.model, arrays, variables=None if self.watch.changed() else self._variables)
         self._remember(arrays)
+        self.is_ahead = False
         count_unwritten_steps(self.model, written=True)
 
     @contextlib.contextmanager
@@ -139,10 +143,16 @@ class ChangeTracker:
                 stack.enter_context(statistics_held(model))
             yield
 
+    def loaded(self) -> list[str]:
+        """Return the variables that a user has loaded since the step last wrote or read them."""
+        now = load_counts(self.model)
+        return [] if now is self._loads else list(now - self._loads)
+
     def take_edits(self) -> tuple[Arrays, Arrays] | None:
         """Return the variables before and after the user's edits, or None if no model has any."""
         now = _values(self._variables, *self._other_variables.values())
-        if _same(now, self._remembered + self._others_at_write) and not self._has_unread_statistics:
+        is_same = _same(now, self._remembered + self._others_at_write)
+        if is_same and not self._has_unread_statistics and not self.loaded():
             return None
         before = self.arrays
         self._remember(self.model.get_parameters(grad_only=False))
@@ -201,13 +211,16 @@ class ChangeTracker:
     def check_in_step(self) -> None:
         """Raise if a model and its state have parted ways, as they may in a user's own loop."""
         now = _values(self._variables)
-        if not _same(now, self._remembered):
+        loaded = self.loaded()
+        if loaded or not _same(now, self._remembered):
             # `nnx.jit` gives a module new arrays with the same values.
             edited = [
                 name
                 for name, new, old in zip(self._variables, now, self._remembered, strict=True)
                 if new is not old and not np.array_equal(new, old, equal_nan=True)
             ]
+            if self.is_ahead:  # Then loading the values that the model had is a rollback.
+                edited = sorted({*edited, *loaded})
             # Any call of a module in training mode changes its statistics, and is no edit.
             if parameters := [x for x in edited if not _is_statistic(self._variables[x])]:
                 raise InputError(
@@ -215,7 +228,7 @@ class ChangeTracker:
                     "step trains its state. Take the change over with state = step.read(state), or "
                     "drop it with step.write(state). In jt.fit, change a model only in a callback."
                 )
-            self._remembered = now
+            self._remembered, self._loads = now, load_counts(self.model)
             self._has_unread_statistics |= bool(edited)
         for other in self._objective.pure.called:
             if unwritten_steps(other) > _MOST_UNWRITTEN_STEPS and not same_scope(other, self.model):
@@ -305,7 +318,7 @@ class ChangeTracker:
         )
 
     def _remember(self, arrays: Arrays) -> None:
-        self.arrays = arrays
+        self.arrays, self._loads = arrays, load_counts(self.model)
         self._remembered = _values(self._variables)
         self._others_at_write = _values(*self._other_variables.values())
         self._has_unread_statistics = False

@@ -28,6 +28,7 @@ from jaxtrain._train._calls import Batches, Call, PackedMetrics
 from jaxtrain._train._ensemble import side_by_side
 from jaxtrain._train._evaluation import Validation
 from jaxtrain._train._plain_step import State
+from jaxtrain._train._resident_edits import ResidentEdits
 from jaxtrain._train._resume import take_snapshot
 from jaxtrain._train._step import FitStep
 from jaxtrain.data import checksum, epoch_rng, keeping_position
@@ -96,6 +97,7 @@ class Loop:
         self._signals, self._sync = Signals(), HostSync()
         self._stop_raised = self._edited = False  # By a callback, since the processes last met.
         self._all_interrupted = False
+        self._resident = ResidentEdits({"train": self.train, "valid": self.validation.valid})
         self._unread: collections.deque[tuple[PackedMetrics, Call]] = collections.deque()
         self._timed_from = time.monotonic(), self.progress.all_rows
         self._started_at = self.progress.step, [member.skipped for member in self.progress.each]
@@ -109,6 +111,7 @@ class Loop:
                 while self._still_training():
                     self._train_epoch(self.progress.epoch + 1)
                 self.step.tracker.check_no_edit_was_missed()
+                self._resident.check()
                 self._stop_if_asked()
             except BaseException as error:
                 status = "failed" if isinstance(error, Exception) else "interrupted"
@@ -149,6 +152,7 @@ class Loop:
 
     def _take_steps(self, call: Call, epoch: int) -> None:
         progress, count = self.progress, int(call.count)
+        self._resident.before_steps()
         self.state, metrics = self.step.train_call(self.state, call)
         self._unread.append((metrics, call))
         progress.position += count
@@ -230,6 +234,7 @@ class Loop:
     def _call_back(self, callback: Callable[[Any], Any], argument: Any) -> Any:
         """The user's code sees the model up to date and in evaluation mode, and may change it."""
         self.step.write(self.state)
+        self._resident.before_a_callback()
         try:
             with self.step.tracker.evaluation_mode():
                 return callback(argument)

@@ -147,7 +147,7 @@ def restored(step: FitStep, fresh: State, snapshot: Snapshot) -> State:
         updates=trainer.updates,
         rate_scale=trainer.rate_scale,
         seed=trainer.seed,
-        extras={name: extras[name] for name in fresh.extras},
+        extras={name: extras.get(name, x) for name, x in fresh.extras.items()},
     )
     return step.placed(state, fresh)
 

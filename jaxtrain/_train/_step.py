@@ -19,7 +19,14 @@ from jaxtrain._base import (
     check_number,
     check_seed,
 )
-from jaxtrain._model import Arrays, Model, count_unwritten_steps, parameter_paths
+from jaxtrain._model import (
+    Arrays,
+    LoraScales,
+    Model,
+    count_unwritten_steps,
+    lora_scales,
+    parameter_paths,
+)
 from jaxtrain._parallel import (
     DeviceChoice,
     Devices,
@@ -153,7 +160,9 @@ class Step:
             The new state, and a dict of `loss`, the objective's metrics and `grad_norm`.
         """
         count_unwritten_steps(self._tracker.model, written=False)
-        return self._run(state, batch, training=True)
+        result = self._run(state, batch, training=True)
+        self._tracker.is_ahead = True
+        return result
 
     def evaluate(self, state: State, batch: Any) -> Any:
         """Return a dict of `loss` and the objective's metrics, in evaluation mode."""
@@ -166,11 +175,17 @@ class Step:
         self._tracker.write(self._unstacked(self._variables(state, first_replica)))
 
     def read(self, state: State) -> State:
-        """Return `state` with whatever has been changed in the model since `init` or `write`."""
-        state = self._follow_changes(state)
+        """Return `state` with whatever has been changed in the model since `init` or `write`.
+
+        What `load_parameters`, `sync_from` or a run's `restore` has set counts as changed, even if
+        the model had those values. So they can roll a state back.
+        """
+        state, loaded = self._follow_changes(state), self._tracker.loaded()
         if (edits := self._tracker.take_edits()) is None:
             return state
         before, after = (self._stacked(x) for x in edits)
+        if loaded:
+            before = before | {x: y for x, y in self._variables(state, dict).items() if x in loaded}
         same = [name for name in self._tracker.constant if before[name] is after[name]]
         state, frozen = _split(state, same)
         before, after = (
@@ -355,7 +370,12 @@ class Step:
         params, rest, seeds = self._devices.replicate((params, rest, self._seeds(seed)), copy=False)
         frozen = {name: rest.pop(name) for name in self._tracker.constant}
         self._frozen = {name: (placed, arrays[name]) for name, placed in frozen.items()}
-        return _joined(self._apply_to_state(_init, params, rest, seeds), frozen)
+        state = self._apply_to_state(_init, params, rest, seeds)
+        if scales := lora_scales(self._objective.pure.model.module):  # For `jt.Checkpoints`.
+            state = state._replace(
+                extras=state.extras | {"lora": LoraScales(tuple(scales.items()))}
+            )
+        return _joined(state, frozen)
 
     def _apply_to_state(self, function: Callable, *arguments: Any) -> Any:
         """Run `function(pure_step, *arguments)`. Its result shares no memory, so may be donated."""

@@ -28,7 +28,8 @@ def arrays(
         batch_size: Rows in a step, over all devices.
         shuffle: Use a new order in each training epoch. Evaluation never shuffles.
         resident: Keep the data on the device, and run many steps in each call. By default that
-            is done for up to 2 GiB. The batches are the same either way.
+            is done for up to 2 GiB. The batches are the same either way, but only with False
+            may a callback edit the arrays.
 
     Examples:
         >>> jt.data.arrays({"x": np.zeros((100, 3)), "y": np.zeros(100)}, batch_size=32)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxtrain._base import InputError, check_count, check_number, check_seed, some
-from jaxtrain._model import Model, stored
+from jaxtrain._model import Model, shallow_copies, stored
 from jaxtrain._train import check_model
 from jaxtrain.layers._bits import uniform, zeros
 from jaxtrain.layers._stacking import stacked_axes_of
@@ -37,7 +37,7 @@ def add_lora(
     16-bit weights are held in float32, in which an optimiser's small steps are not rounded away.
 
     Args:
-        model: It is changed in place, and returned.
+        model: It is changed in place, as are its shallow copies, and returned.
         *paths: As for `Model.freeze`. Each weight of two or more axes below them is adapted, but no
             bias. With no path, all are.
         rank: Of each correction.
@@ -66,7 +66,7 @@ def add_lora(
         if f"{_SUFFIX}/" not in name and not variable.has_metadata("frozen"):
             variable.set_metadata(frozen=True, **{_FROZEN_BY_LORA: True})
     rngs, corrections = nnx.Rngs(seed), {}
-    for layer, name, stack in weights.values():
+    for layer, name, stack in _weights_in_scope(model, stacked_axes):
         if id(weight := vars(layer)[name]) in chosen:  # A tied weight is adapted in all its places.
             if id(weight) not in corrections:
                 shape = (*stack, *_as_matrix(layer, weight.shape[len(stack) :]))
@@ -83,7 +83,7 @@ def merge_lora(model: Model) -> Model:
     Each weight keeps its dtype, so the outputs stay the same but for rounding to that.
 
     Args:
-        model: It is changed in place, and returned.
+        model: It is changed in place, as are its shallow copies, and returned.
 
     Examples:
         >>> model = jt.layers.add_lora(jt.Model("q", nnx.Linear(3, 2, rngs=nnx.Rngs(0))), rank=1)
@@ -91,7 +91,7 @@ def merge_lora(model: Model) -> Model:
         ['bias', 'kernel']
     """
     check_model(model)
-    for layer, name, _ in _weights_of(model, stacked_axes=0).values():
+    for layer, name, _ in _weights_in_scope(model, stacked_axes=0):
         if isinstance(correction := vars(layer).get(name + _SUFFIX), LoRA):
             weight = vars(layer)[name]
             weight.set_value(correction.added_to(weight[...]))
@@ -193,6 +193,12 @@ def _weights_of(model: Model, stacked_axes: int | None) -> dict[str, _Weight]:
                     layer, name, value.shape[:axes]
                 )
     return weights
+
+
+def _weights_in_scope(model: Model, stacked_axes: int | None) -> list[_Weight]:
+    """Return the model's weights, and then the same ones in the layers of its shallow copies."""
+    models = [model, *shallow_copies(model)]
+    return [weight for each in models for weight in _weights_of(each, stacked_axes).values()]
 
 
 def _chosen(model: Model, weights: dict[str, _Weight], paths: tuple[str, ...]) -> set[int]:

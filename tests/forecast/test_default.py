@@ -1,6 +1,5 @@
 """What the default forecaster works out for itself: seasons, profiles, zeros and falling back."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np

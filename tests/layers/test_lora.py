@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -209,3 +211,36 @@ def test_a_path_without_a_weight_or_with_lora_is_refused_and_changes_nothing():
     assert len(model.get_parameters()) == 4
     with pytest.raises(ValueError, match="already LoRA at 'first'"):
         jt.layers.add_lora(jt.layers.add_lora(model), "first")
+
+
+def small(alpha=None):
+    model = jt.Model("q", nnx.Linear(6, 6, rngs=nnx.Rngs(0)))
+    return jt.layers.add_lora(model, rank=1, alpha=alpha) if alpha else model
+
+
+def test_an_earlier_shallow_copy_follows_adding_and_merging():
+    model = small()
+    actor, target, before = model.shallowcopy(), model.deepcopy("target"), model(X)
+    jt.layers.add_lora(model, rank=1)
+    model.module.kernel_lora.up[...] += 1
+    adapted = model(X)
+    assert not np.allclose(adapted, before)
+    np.testing.assert_array_equal(actor(X), adapted)
+    np.testing.assert_array_equal(target(X), before)
+    jt.layers.merge_lora(deepcopy(model))
+    assert "kernel_lora/up" in actor.get_parameters()
+    jt.layers.merge_lora(actor)
+    assert list(model.get_parameters()) == list(actor.get_parameters()) == ["bias", "kernel"]
+    np.testing.assert_allclose(model(X), adapted, atol=1e-4)
+
+
+def test_a_saved_state_opens_only_with_its_own_alpha(tmp_path):
+    first, same, other = (jt.Step(small(x), objective, "sgd", devices=1) for x in (1, 1, 16))
+    state, _ = first(first.init(), X)
+    with jt.Checkpoints(tmp_path) as saved:
+        saved.save(1, {"state": state})
+        assert_same(saved.latest({"state": same.init()})["state"].params, state.params)
+        with pytest.raises(jt.JaxtrainError, match="was 1, and is now 16"):
+            saved.latest({"state": other.init()})
+        saved.save(2, state._replace(extras={}))  # As earlier releases saved it.
+        assert_same(saved.latest(same.init()).params, state.params)

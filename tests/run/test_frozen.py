@@ -1,6 +1,5 @@
 """Frozen parameters are neither copied nor written again and again."""
 
-
 import jax.numpy as jnp
 import numpy as np
 import optax

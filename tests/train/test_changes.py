@@ -505,3 +505,23 @@ def test_an_attribute_changed_in_one_member_of_an_ensemble_is_refused():
             evaluate=evaluate,
             progress=False,
         )
+
+
+@pytest.mark.parametrize("edited", ["train", "valid"])
+def test_a_callbacks_edit_of_resident_arrays_is_refused(edited):
+    data = {"train": np.ones((4, 3), np.float32), "valid": np.ones((4, 3), np.float32)}
+    model = jt.Model("q", nnx.Linear(3, 1, rngs=nnx.Rngs(0)))
+
+    def relabel(record):
+        if record["epoch"] == 2:
+            data[edited] += 1
+
+    with pytest.raises(jt.JaxtrainError, match=f"{edited} was edited.*resident=False"):
+        jt.fit(
+            model,
+            lambda net, x: jt.Loss(net(x) ** 2),
+            *map(jt.data.arrays, data.values()),
+            epochs=3,
+            on_epoch=relabel,
+            progress=False,
+        )

@@ -380,3 +380,33 @@ def test_without_skipping_a_step_is_the_same_until_a_batch_is_not_finite():
     assert_same(found[True][0], found[False][0], 1e-6)
     assert found[True][1:] == ({"loss", "grad_norm"}, False)
     assert found[False][1:] == ({"loss"}, True)
+
+
+@pytest.mark.parametrize("how", ["file", "copy"])
+def test_loading_the_values_that_a_state_started_from_rolls_it_back(how, tmp_path):
+    model, file = linear(), tmp_path / "good.safetensors"
+    step = jt.Step(model, squared_error, optax.sgd(0.1), ema=0.5, devices=1)
+    state, first = step(step.init(), BATCH)
+    if how == "file":
+        model.save_parameters(file)
+        model.load_parameters(file)
+    else:
+        model.sync_from(linear())
+    with pytest.raises(jt.JaxtrainError, match=r"step\.read\(state\)"):
+        step(state, BATCH)
+    state = step.read(state)
+    step.write(state)
+    assert_same(model, linear())
+    assert step(state, BATCH)[1]["loss"] == first["loss"]
+
+
+def test_loading_back_what_was_just_written_is_no_rollback():
+    model = linear()
+    step = jt.Step(model, squared_error, optax.sgd(0.1), ema=0.5, devices=1)
+    state, _ = step(step(step.init(), BATCH)[0], BATCH)
+    step.write(state)
+    average = model.deepcopy("average")
+    model.sync_from(average)
+    assert_same(step.read(state).params, state.params)
+    model.sync_from(average)
+    assert step(state, BATCH)[0].step == 3
