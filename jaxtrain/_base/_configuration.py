@@ -9,9 +9,9 @@ from typing import Any
 
 from jaxtrain._base._errors import InputTypeError
 
-# Read out of Flax's and Optax's objects, so their names may change with those libraries. Only
-# names that both sides have are compared.
-_BEST_EFFORT = ("model.settings.", "optimizer.settings.")
+# Only names that both sides have are compared. Settings are read out of Flax's and Optax's objects,
+# so their names may change with those libraries. Only a list of batches has a checksum.
+_BEST_EFFORT = ("model.settings.", "optimizer.settings.", "batch_lists.")
 _NEVER_COMPARED = ("task.notes.", "task.options.")
 
 

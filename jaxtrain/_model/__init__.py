@@ -26,6 +26,7 @@ from jaxtrain._model._variables import (
     RecurrentState,
     RowMask,
     digest_of,
+    is_as_built,
     mismatches,
     parameter_paths,
     signature,

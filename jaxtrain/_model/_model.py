@@ -86,6 +86,7 @@ class Model:
         self._scope = Scope(scope_name, {scope_name})
         self._scope.models.add(self)
         self._module = _as_nnx(module, example_inputs, seed)
+        _variables.mark_as_built(self._module)
         self._chose_mode = False  # Whether `train` or `eval` has been called.
 
     @property

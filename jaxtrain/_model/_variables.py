@@ -18,6 +18,7 @@ from jaxtrain._parallel import AXIS
 
 _FILE_FORMAT = 1
 _DIGESTS: dict[int, str] = {}  # By the id of each array that is still alive.
+_AS_BUILT: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
 
 Arrays = dict[str, Any]
 """A flat dict from names such as `"a/b/kernel"` to NumPy or JAX arrays."""
@@ -193,6 +194,17 @@ def digest_of(array: Any) -> str:
         _DIGESTS[id(array)] = digest
         weakref.finalize(array, _DIGESTS.pop, id(array), None)
     return digest
+
+
+def mark_as_built(module: nnx.Module) -> None:
+    for _, node in nnx.iter_graph(module):
+        if isinstance(node, nnx.Variable) and isinstance(array := node.get_raw_value(), jax.Array):
+            _AS_BUILT[id(array)] = array
+
+
+def is_as_built(array: Any) -> bool:
+    """Whether a module had this array when it became a `Model`, so that it may be a random one."""
+    return id(array) in _AS_BUILT
 
 
 def mismatches(expected: Arrays, given: Arrays, place: str = "the model") -> list[str]:

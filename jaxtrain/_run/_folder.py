@@ -126,12 +126,22 @@ class RunFolder:
         has_finished = self.read_info()["status"] == "finished"
         return has_snapshot or has_finished or any(x.has_progress() for x in self.members)
 
-    def info_to_resume(self, info: dict[str, Any]) -> dict[str, Any]:
-        """Return the content of run.json. Raises unless `info` describes the same run."""
+    def info_to_resume(
+        self, info: dict[str, Any], *, forceable: tuple[str, ...] = (), force: bool = False
+    ) -> dict[str, Any]:
+        """Return the content of run.json. Raises unless `info` describes the same run.
+
+        With `force`, the settings whose dotted names start with one of `forceable` may differ.
+        """
         recorded = self.read_info()
         fixed = [{"kind": x["kind"], **x["config"], **_MAY_CHANGE} for x in (recorded, info)]
-        if changes := differences(*fixed):
-            raise cant_resume("its configuration differs", changes, self.name)
+        changes = differences(*fixed)
+        others = [change for change in changes if not change.startswith(forceable)]
+        if force and others:
+            reason = "its configuration differs in more than force can go on with"
+            raise cant_resume(reason, others, self.name)
+        if changes and not force:
+            raise cant_resume("its configuration differs", changes, self.name, forceable=not others)
         return recorded
 
     def logged_records(self) -> int:
@@ -333,12 +343,14 @@ class RunFolder:
         return [x for x in children(self.tensorboard) if x.match("events.out.tfevents.*.jaxtrain")]
 
 
-def cant_resume(reason: str, changes: list[str], run: str = "The run") -> InputError:
+def cant_resume(
+    reason: str, changes: list[str], run: str = "The run", *, forceable: bool = False
+) -> InputError:
     listing = some(changes, 12, "\n  ")
-    return InputError(
-        f"{run} can't be resumed, because {reason}:\n  {listing}\n"
-        "Use the earlier settings, or start afresh in another folder or with overwrite."
-    )
+    mend = "Use the earlier settings, or start afresh in another folder or with overwrite."
+    if forceable:
+        mend += ' To go on with the new ones, use --force-resume (resume="force").'
+    return InputError(f"{run} can't be resumed, because {reason}:\n  {listing}\n{mend}")
 
 
 def history_line(record: Record) -> bytes:

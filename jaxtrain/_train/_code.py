@@ -17,6 +17,7 @@ import numpy as np
 from jaxtrain._base import InputError
 from jaxtrain._model import Model, frozen_names, has_chosen_mode, set_frozen
 from jaxtrain._sameness import PYTHON, Holder, libraries_fingerprint, own_fingerprint
+from jaxtrain._train._fixed_weights import weight_digests
 from jaxtrain._train._step import FitStep
 from jaxtrain._train._tracing import trace
 
@@ -31,10 +32,14 @@ _JAX_SETTINGS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_threefry
 
 
 class RunCode:
-    """The code of a step whose objective has been traced, and which has not been trained yet."""
+    """The code of a step whose objective has been traced, and which has not been trained yet.
+
+    Attributes:
+        weights: The checksums of its models' variables, as the run began.
+    """
 
     def __init__(self, step: FitStep) -> None:
-        self._step = step
+        self._step, self.weights = step, weight_digests(step)
         step.objective.pure.keep_frozen_modes()
         roots, live = step.tracker.roots()
         self._own = own_fingerprint(roots, live=live, stop_at=(Model,))
@@ -56,6 +61,7 @@ class RunCode:
             "first": self._first,
             "last": last,
             "edits": edits,
+            "weights": self.weights,
             "left_training": [list(path) for path in sorted(left_training, key=str)],
         }
 
@@ -77,6 +83,7 @@ class RunCode:
             force: Accept other code.
             will_train: Whether the run has any steps left.
         """
+        self.weights = dict((saved or {}).get("weights", {}))
         if saved is None:
             self._freeze(frozen)
             return

@@ -37,6 +37,7 @@ from jaxtrain._run import (
     Run,
     RunFolder,
     RunWriter,
+    Snapshot,
     check_monitor,
     has_blown_up,
     make_run,
@@ -117,7 +118,8 @@ def fit(
         stopper: Chooses the best epoch and ends the run early.
         workdir: The folder for checkpoints and logs, local or `gs://`.
         resume: Continue the run in `workdir`, if there is one. Other settings, data or code are an
-            error. `"force"` goes on with an edited objective, network or optimiser.
+            error. `"force"` goes on with an edited objective, network or teacher, and with any
+            optimiser that the saved state fits.
         overwrite: Replace the run in `workdir`, if there is one.
         keep_every: Also keep the variables of every Nth epoch.
         devices: A number of devices, or a list of them, in each process. By default all, or on
@@ -217,8 +219,16 @@ def fit(
     }
     asked = {"workdir": folder, "evaluate": evaluate, "full_batch": full_batch, "profile": profile}
     _resume.check_hosts_agree(info["config"] | {name: bool(x) for name, x in asked.items()})
+    if folder and (checksums := _resume.list_checksums(sources)):  # Hosts may augment them apart.
+        info["config"]["batch_lists"] = checksums
 
-    opening = _resume.opened(folder, info, resume=bool(resume), overwrite=overwrite)
+    def will_train(snapshot: Snapshot) -> bool:
+        return bool(snapshot.progress.still_training(max_epochs, steps))
+
+    force = resume == "force"
+    opening = _resume.opened(
+        folder, info, resume=bool(resume), overwrite=overwrite, force=force, will_train=will_train
+    )
     with opening as (checkpoints, resumed, info), explaining_device_errors(accumulate):
         announce_devices(step.devices, progress)
 
@@ -235,14 +245,15 @@ def fit(
         if folder:
             step.tracker.code = RunCode(step)
         if resumed:
-            will_train = bool(resumed.progress.still_training(max_epochs, steps))
             resumed = _resume.restore_model(
-                step, resumed, folder, force=resume == "force", will_train=will_train
+                step, resumed, folder, force=force, will_train=will_train(resumed)
             )
+            if not resumed.notes.get("program"):
+                note(f"{folder} has no record of its code, so that can't be checked.", progress)
         state = step.init(seed)
         so_far = Progress(members=[Progress() for _ in members] if ensemble else [])
         if resumed:
-            state, so_far = _resume.restored(step, state, resumed), resumed.progress
+            state, so_far = _resume.restored(step, state, resumed, force=force), resumed.progress
             so_far.forgive_divergence(max_nonfinite)
 
         # 4. Train.

@@ -103,7 +103,7 @@ class TrainOptions(Options):
     keep_every: int | None = option(None, "Also keep the parameters of every Nth epoch.")
     devices: int | None = option(None, "How many devices each process uses.")
     resume: bool = option(False, "Continue the run in the folder, if there is one.")
-    force_resume: bool = option(False, "Resume, even if the code has been edited.")
+    force_resume: bool = option(False, "Resume, even with edited code or optimiser settings.")
     overwrite: bool = option(False, "Replace the run in the folder, if there is one.")
     progress: bool = option(True, "Show progress on standard error.")
     profile: bool = option(False, "Write a JAX profiler trace of a few steps to the run folder.")

@@ -3,18 +3,20 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxtrain._base import InputError, differences, some
+from jaxtrain._base import InputError, JaxtrainError, differences, plain, some
 from jaxtrain._model import (
     Arrays,
     as_left_out,
     assign,
     constant_names,
+    describe_model,
     frozen_names,
     left_out,
     mismatches,
@@ -31,19 +33,29 @@ from jaxtrain._run import (
     named_arrays,
     with_arrays,
 )
-from jaxtrain._train._ensemble import EnsembleStep
+from jaxtrain._train._ensemble import EnsembleStep, members_of
+from jaxtrain._train._fixed_weights import check_fixed_weights
 from jaxtrain._train._plain_step import State
 from jaxtrain._train._step import FitStep
-from jaxtrain.data import Loader, Source, checksum
+from jaxtrain.data import Loader, Source, as_batch, checksum
 from jaxtrain.optim import has_evaluation_point, injected_settings
 
 Info = dict[str, Any]
 """What run.json holds."""
 
+_FORCEABLE = ("optimizer", "learning_rates", "model.settings.")
+_INDEX = re.compile(r"\[(\d+)\]")
+
 
 @contextlib.contextmanager
 def opened(
-    folder: RunFolder | None, info: Info, *, resume: bool, overwrite: bool
+    folder: RunFolder | None,
+    info: Info,
+    *,
+    resume: bool,
+    overwrite: bool,
+    force: bool,
+    will_train: Callable[[Snapshot], bool],
 ) -> Iterator[tuple[Any, Snapshot | None, Info]]:
     """Claim the folder. Gives its checkpoints, any snapshot to resume, and the run's `info`."""
     if folder is None:
@@ -60,10 +72,22 @@ def opened(
         if on_leader(claim):
             snapshot = Snapshot.of(checkpoints.latest(Stored({}, None)))
         if snapshot is not None:
-            info = on_leader(lambda: _as_first_started(folder, info))
+            trains = will_train(snapshot)
+            info = on_leader(lambda: _to_resume(folder, info, snapshot, force=force, trains=trains))
         elif resume:
             on_leader(lambda: _check_nothing_is_lost(folder, info))
         yield checkpoints, snapshot, info
+
+
+def list_checksums(sources: dict[str, Source]) -> dict[str, str]:
+    """Return a checksum of each list's batches, in any order. Other loaders can't be read ahead."""
+    checksums = {}
+    for name, source in sources.items():
+        if isinstance(source, Loader) and isinstance(source.iterable, list | tuple):
+            with contextlib.suppress(JaxtrainError):  # A bad batch is reported when it is drawn.
+                each = sorted(checksum(as_batch(batch, name)) for batch in source.iterable)
+                checksums[name] = checksum(np.array(each))
+    return checksums
 
 
 def take_snapshot(
@@ -73,6 +97,8 @@ def take_snapshot(
     notes: dict[str, Any] = {"frozen": frozen_names(step.model)}
     if step.tracker.code is not None:
         notes["program"] = step.tracker.code.as_data()
+        described = plain(describe_model(members_of(step.model)[0]))
+        notes["model"] = {part: described[part] for part in ("frozen", "settings")}
     if isinstance(source, Loader):
         notes["loader"] = source.position()
     if checksums := left_out(step.model, latest):
@@ -92,7 +118,7 @@ def restore_loader(source: Source, snapshot: Snapshot) -> None:
 def restore_model(
     step: FitStep, snapshot: Snapshot, run: RunFolder | None, *, force: bool, will_train: bool
 ) -> Snapshot:
-    """Check that the code is the run's, and give the model its frozen parameters.
+    """Check that the code and fixed weights are the run's, and give the model its frozen ones.
 
     The snapshot that is returned shares those with the model. The other arguments are those of
     `RunCode.resume`.
@@ -100,6 +126,7 @@ def restore_model(
     frozen = snapshot.notes.get("frozen", frozen_names(step.model))
     saved = snapshot.notes.get("program")
     step.tracker.code.resume(saved, frozen, run, force=force, will_train=will_train)
+    snapshot = check_fixed_weights(step, snapshot, step.tracker.code.weights, run, force=force)
     loaded = as_left_out(step.model, snapshot.left_out, run)
     latest, best = loaded | snapshot.latest, snapshot.best and loaded | snapshot.best
     if names := constant_names(step.model):
@@ -112,26 +139,34 @@ def restore_model(
     return dataclasses.replace(snapshot, latest=latest, best=best)
 
 
-def restored(step: FitStep, fresh: State, snapshot: Snapshot) -> State:
-    """Return the saved state, and give the other models that the objective calls theirs."""
+def restored(step: FitStep, fresh: State, snapshot: Snapshot, *, force: bool) -> State:
+    """Return the saved state, and give the other models that the objective calls theirs.
+
+    With `force`, the optimiser keeps the settings that it has now.
+    """
     latest = step.from_host(snapshot.latest)
     model_params = {name: latest[name] for name in fresh.params}
     expected, saved = _trainer(step, fresh), snapshot.trainer
     if expected.params:  # Unless they were saved apart, the trained parameters are the model's.
         saved = named_arrays(_Trainer(params=model_params)) | saved
-    if problems := mismatches(named_arrays(expected), saved):
-        raise cant_resume(
-            "its optimiser, or another model that the objective uses, differs", problems
-        )
+    if force:
+        saved = _renumbered(saved, named_arrays(expected))
+    if problems := mismatches(named_arrays(expected), saved, "the new state"):
+        reason = "its optimiser, or another model that the objective uses, differs"
+        raise cant_resume(f"{reason}, and the saved state does not fit it", problems)
     trainer = with_arrays(expected, saved)
 
     settings = zip(*map(injected_settings, (trainer.optimizer, fresh.optimizer)), strict=True)
-    if changes := [
-        f"{name} was {np.ravel(old)[0]:g}, and is now {np.ravel(new)[0]:g}"
+    changes = {
+        id(new): f"{name} was {np.ravel(old)[0]:g}, and is now {np.ravel(new)[0]:g}"
         for (name, old), (_, new) in settings
         if not np.array_equal(old, new)
-    ]:
-        raise cant_resume("its optimiser differs", changes)
+    }
+    if changes and not force:
+        raise cant_resume("its optimiser differs", list(changes.values()), forceable=True)
+    optimizer = jax.tree.map(
+        lambda old, new: new if id(new) in changes else old, trainer.optimizer, fresh.optimizer
+    )
 
     for label, other in step.objective.pure.others.items():
         arrays = to_host(trainer.companions[label])
@@ -142,7 +177,7 @@ def restored(step: FitStep, fresh: State, snapshot: Snapshot) -> State:
     state = State(
         params=trainer.params or model_params,
         non_trainable={name: latest[name] for name in fresh.non_trainable},
-        optimizer=trainer.optimizer,
+        optimizer=optimizer,
         step=np.full(fresh.step.shape, snapshot.progress.step, np.int32),  # type: ignore[arg-type]
         updates=trainer.updates,
         rate_scale=trainer.rate_scale,
@@ -224,5 +259,44 @@ def _check_nothing_is_lost(folder: RunFolder, info: Info) -> None:
         )
 
 
-def _as_first_started(folder: RunFolder, info: Info) -> Info:
-    return info | {"schedule_steps": folder.info_to_resume(info)["schedule_steps"]}
+def _to_resume(
+    folder: RunFolder, info: Info, snapshot: Snapshot, *, force: bool, trains: bool
+) -> Info:
+    """Check `info` against the run's, and return what to record from now on.
+
+    In a notebook, the model and the lists are as callbacks have left them. That is no change, and
+    the run stays described as it began, so that a script resumes it too.
+    """
+    recorded, config = folder.read_info(), dict(info["config"])
+    first = recorded["config"]
+    for part, last in snapshot.notes.get("model", {}).items():
+        if config["model"][part] == last:
+            config["model"] = config["model"] | {part: first["model"].get(part, last)}
+    lists = config.get("batch_lists", {})
+    other_lists = {name: x for name, x in lists.items() if name != "train"}
+    compared = config
+    if snapshot.notes.get("loader", {}).get("reshuffles") and "batch_lists" in first:
+        config["batch_lists"] = first["batch_lists"] | other_lists
+    elif recorded["status"] == "failed" and any(x.skipped for x in snapshot.progress.each):
+        compared = config | {"batch_lists": other_lists}  # It diverged, so its data may be mended.
+    folder.info_to_resume(info | {"config": compared}, forceable=_FORCEABLE, force=force)
+    if force and not trains and differences(first, config):  # New settings have had no effect.
+        config = first
+    return info | {"config": config, "schedule_steps": recorded["schedule_steps"]}
+
+
+def _renumbered(saved: Arrays, expected: Arrays) -> Arrays:
+    """Follow the links of an optimiser's chain, which a new one such as a weight decay moves."""
+
+    def without_numbers(name: str) -> str:
+        return _INDEX.sub("", name)
+
+    def in_order(arrays: Arrays) -> list[str]:
+        names = [name for name in arrays if name.startswith(".optimizer")]
+        return sorted(names, key=lambda x: (without_numbers(x), [*map(int, _INDEX.findall(x))]))
+
+    old, new = in_order(saved), in_order(expected)
+    if list(map(without_numbers, old)) != list(map(without_numbers, new)):
+        return saved
+    new_names = dict(zip(old, new, strict=True))
+    return {new_names.get(name, name): array for name, array in saved.items()}

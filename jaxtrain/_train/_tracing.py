@@ -81,7 +81,7 @@ def trace(
 
     rows, called = count_rows(batch), len(objective.pure.called)
     weights = jax.ShapeDtypeStruct((rows,), jnp.result_type(float))
-    given = weights, objective.current_arrays(), jax.random.key(0)
+    given = weights, _as_in_a_state(objective.current_arrays()), jax.random.key(0)
     axes = [(AXIS, devices), *_unused_axes(afresh)]
     make = jax.make_jaxpr(forward, axis_env=axes, return_shape=True)
     closed, (_, _, sums) = make(batch, *given, jnp.int32(0))
@@ -111,12 +111,17 @@ def optimizer_digest(optimizer: Optimizer, params: Arrays, *, afresh: bool = Fal
         extra = extra_arguments(optimizer, loss, params, lambda params: (loss, params))
         return optax.with_extra_args_support(optimizer).update(params, state, params, **extra)
 
-    axes = _unused_axes(afresh)
+    axes, params = _unused_axes(afresh), _as_in_a_state(params)
     init, state = jax.make_jaxpr(optimizer.init, axis_env=axes, return_shape=True)(params)
     programs = [jax.make_jaxpr(update, axis_env=axes)(params, state, jnp.zeros(()))]
     if not injected_settings(state):  # Those are in the state, and a resume compares them by name.
         programs.append(init)
     return program_digest(programs).text
+
+
+def _as_in_a_state(arrays: Any) -> Any:
+    """Keep shapes and dtypes only. A weak type, as of `jnp.array(1.5)`, is lost in training."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
 
 
 def _unused_axes(afresh: bool) -> list[tuple[str, int]]:

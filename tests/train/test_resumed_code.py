@@ -14,7 +14,7 @@ import pytest
 from flax import nnx
 from regression import assert_same, fit, linear, mlp, table
 from series import weekly_sales
-from train.test_changes import ONES, after_epochs, place, point, train
+from train.test_changes import ONES, after_epochs, downhill, place, point, train
 
 import jaxtrain as jt
 from jaxtrain._train import _code, _tracing
@@ -226,6 +226,150 @@ def test_a_model_that_fit_left_in_evaluation_mode_resumes_with_its_frozen_parts_
     fit(model := make(), devices=1, epochs=1, workdir=tmp_path)
     fit(model, devices=1, workdir=tmp_path, resume=True)
     assert_same(model, expected)
+
+
+def test_a_weakly_typed_parameter_resumes_after_a_callback(tmp_path):
+    for epochs in (1, 2):
+        model = point()
+        model.module.a = nnx.Param(jnp.array(1.5))
+        train(model, epochs=epochs, on_epoch=lambda _: None, workdir=tmp_path, resume=True)
+    assert place(model) == [3.5, 2]
+
+
+def test_other_batches_in_a_list_are_refused(tmp_path):
+    def resume(batches, valid):
+        options = {"workdir": tmp_path, "resume": "force", "epochs": 1, "devices": 1}
+        return fit(point(), downhill, batches, valid=valid, **options)
+
+    resume([ONES, 2 * ONES], [ONES])
+    with pytest.raises(jt.JaxtrainError, match=r"batch_lists\.train was"):
+        resume([ONES, 3 * ONES], [ONES])
+    with pytest.raises(jt.JaxtrainError, match=r"batch_lists\.valid was"):
+        resume([ONES, 2 * ONES], [2 * ONES])
+    assert resume((2 * ONES, ONES), [ONES]).status == "finished"
+
+
+def test_a_list_that_a_callback_renews_resumes_as_it_was_left(tmp_path):
+    batches, model = [ONES], point()
+
+    def on_epoch(_):
+        batches[0] = 2 * batches[0]
+
+    options = {"workdir": tmp_path, "resume": True, "devices": 1, "on_epoch": on_epoch}
+    for epochs in (2, 3):
+        fit(model, downhill, batches, optimizer=optax.sgd(1.0), epochs=epochs, **options)
+    assert place(model) == [1 + 2 + 4] * 2
+
+
+def test_a_model_that_callbacks_changed_resumes_in_memory_and_then_rebuilt(tmp_path):
+    def resume(model, epochs):
+        def on_epoch(record):
+            if record["epoch"] == 1:
+                model.freeze("b")
+                model.module.dropout.rate = 0.25
+
+        train(model, epochs=epochs, on_epoch=on_epoch, workdir=tmp_path, resume=True)
+        return place(model)
+
+    def make():
+        model = point()
+        model.module.dropout = nnx.Dropout(0.5)
+        return model
+
+    assert resume(model := make(), 2) == [2, 1]
+    assert resume(model, 3) == [3, 1]
+    assert resume(make(), 4) == [4, 1]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda lr: optax.sgd(lr, momentum=0.5),
+        lambda lr: optax.inject_hyperparams(optax.sgd)(learning_rate=lr, momentum=0.5),
+        lambda lr: jt.optim.named("sgd", lr=lr, momentum=0.5, schedule="constant"),
+    ],
+    ids=["optax", "injected", "named"],
+)
+def test_force_goes_on_with_another_learning_rate_and_keeps_the_momentum(make, tmp_path):
+    model = point()
+    resume = functools.partial(train, model, workdir=tmp_path, resume=True, epochs=2)
+    resume(optimizer=make(1.0), epochs=1)
+    resume(optimizer=make(0.1), epochs=1, resume="force")  # It trains nothing, so records nothing.
+    with pytest.raises(jt.JaxtrainError, match='resume="force"'):
+        resume(optimizer=make(0.1))
+    resume(optimizer=make(0.1), resume="force")
+    assert place(model) == pytest.approx([1.15] * 2)
+    assert resume(optimizer=make(0.1)).status == "finished"
+
+
+def test_force_takes_a_new_weight_decay_but_no_optimiser_with_another_state(tmp_path):
+    model, momentum = point(), optax.sgd(1.0, momentum=0.5)
+    resume = functools.partial(train, model, workdir=tmp_path, resume="force", epochs=2)
+    resume(optimizer=momentum, epochs=1)
+    with pytest.raises(jt.JaxtrainError, match="the saved state does not fit"):
+        resume(optimizer=optax.adam(1.0))
+    resume(optimizer=optax.chain(optax.add_decayed_weights(0.25), momentum))
+    assert place(model) == [1 + 0.5 + 1 - 0.25] * 2
+
+
+def distil(student, teacher, folder, **options):
+    def objective(net, batch):
+        return jt.Loss((net(batch["x"]) - teacher(batch["x"])) ** 2)
+
+    options = {"resume": True, "epochs": 1, "devices": 1} | options
+    fit(student, objective, [table(8)], workdir=folder, **options)
+
+
+def test_another_teacher_is_refused_until_it_is_forced(tmp_path, caplog):
+    distil(linear(), linear("teacher", seed=1), tmp_path)
+    teacher = linear("teacher", seed=2)
+    with pytest.raises(jt.JaxtrainError, match="model 'teacher' has other weights"):
+        distil(linear(), teacher, tmp_path, epochs=2)
+    distil(linear(), teacher, tmp_path, epochs=2, resume="force")
+    distil(linear(), teacher, tmp_path, epochs=3)
+    assert_same(teacher, linear("teacher", seed=2))
+    assert caplog.messages == []
+    distil(linear(seed=3), unseeded := linear("teacher", seed=4), tmp_path, epochs=3)
+    assert_same(unseeded, teacher)
+    assert "taken for random ones" in caplog.text
+
+
+@pytest.mark.parametrize("tau", [0.0, 0.5])
+def test_a_teacher_that_is_a_copy_of_the_model_resumes(tau, tmp_path, caplog):
+    def resume(student, epochs):
+        teacher = student.deepcopy("teacher", replace=True)
+        on_epoch = (lambda _: teacher.sync_from(student, tau=tau)) if tau else None
+        distil(student, teacher, tmp_path, epochs=epochs, on_epoch=on_epoch)
+
+    student = linear()
+    student.module.bias[...] += 1
+    resume(student, 1)
+    resume(student, 2)
+    resume(linear(seed=1), 3)
+    assert caplog.messages == []
+
+
+def test_other_weights_loaded_into_a_frozen_part_are_refused_until_forced(tmp_path):
+    def resume(loaded, epochs, resume=True):
+        model = point()
+        model.module.b[...] = jnp.float32(loaded)
+        model.freeze("b")
+        train(model, epochs=epochs, workdir=tmp_path, resume=resume)
+        return place(model)
+
+    resume(5, 1)
+    with pytest.raises(jt.JaxtrainError, match=r"frozen part .* has other weights.*\(b\)"):
+        resume(7, 2)
+    assert resume(7, 2, "force") == [2, 7]
+    assert resume(7, 3) == [3, 7]
+
+
+def test_a_snapshot_without_a_record_of_its_code_says_so(tmp_path, monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        patch.setattr(_code.RunCode, "as_data", lambda _: None)
+        train(point(), epochs=1, workdir=tmp_path)
+    train(point(), epochs=2, workdir=tmp_path, resume=True, progress=True)
+    assert "has no record of its code" in capsys.readouterr().err
 
 
 SCRIPT = """
