@@ -24,7 +24,13 @@ from jaxtrain._cli._main import root
 RELEASE = "77e0e7d"
 ROOT = Path(__file__).parents[2]
 # The steps of CHANGELOG.md that these programs need, as old and new text.
-UPGRADES = {}
+UPGRADES = {
+    "valid=lines, spec": "valid=lines, allow_learnt=True, spec",
+    "recognizer.test(lines)": "recognizer.test(lines, allow_learnt=True)",
+    'recognizer.test("lines")': 'recognizer.test("lines", allow_learnt=True)',
+    "report.per_line.columns": 'report.per_line.columns.drop("learnt")',
+    "forecaster.backtest(sales, ": "forecaster.backtest(sales, allow_learnt=True, ",
+}
 
 
 @functools.cache
