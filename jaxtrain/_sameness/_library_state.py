@@ -41,7 +41,7 @@ class _Pickler(pickle.Pickler):
             return repr(sorted(value))
         if isinstance(value, np.random.Generator):
             return _seed_of(value.bit_generator)
-        if value is np.random.mtrand._rand or value is random._inst:  # type: ignore[attr-defined]
+        if value is np.random.mtrand._rand or value is random._inst:
             return "the global generator"
         if isinstance(value, np.random.RandomState):
             return _seed_of(value._bit_generator)

@@ -26,8 +26,8 @@ def stacked_axes_of(root: nnx.Module) -> dict[int, int]:
     for path, module in modules.items():
         count = _stated_axes(module)
         if count is not None:
-            for outer in (path, *_around(path, modules)):
-                stated_below[outer].append(count)
+            for holder in (path, *_around(path, modules)):
+                stated_below[holder].append(count)
 
     counts: dict[Path, int] = {}
     for path in sorted(modules, key=len):

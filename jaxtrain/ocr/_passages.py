@@ -61,7 +61,7 @@ def _passages(corpus: str, texts: Sequence[str]) -> Iterator[tuple[int, str]]:
 
 def _seeds(texts: Sequence[str]) -> dict[str, list[tuple[str, int]]]:
     """For short runs of letters, return a few texts that have them, and where. Each text is in."""
-    seeds = collections.defaultdict(list)
+    seeds: dict[str, list[tuple[str, int]]] = collections.defaultdict(list)
     for text in texts:
         lists = [seeds[text[at : at + _SEED]] for at in range(len(text) - _SEED + 1)]
         rarest = np.argmin([len(others) for others in lists])

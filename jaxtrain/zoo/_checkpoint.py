@@ -117,7 +117,7 @@ class Tensors(_Account):
 
 def _flattened(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """A setting that is null is one that is not set."""
-    values = {}
+    values: dict[str, Any] = {}
     for name, value in section.items():
         if isinstance(value, dict):
             values |= _flattened(value, f"{prefix}{name}.")

@@ -106,7 +106,7 @@ def test_a_run_keeps_a_reference_and_refuses_weights_that_have_changed(tmp_path)
     weights, run = write_model(tmp_path / "weights"), tmp_path / "run"
     options = {"model": "chronos-2", "model_options": {"repository": weights}, "workdir": run}
     trained = jt.forecast.train(history, horizon=6, **options)
-    assert {file.name for file in run.iterdir()} == {"run.json", "history.jsonl"}
+    assert {file.name for file in run.iterdir()} == {"run.json", "history.jsonl", "learnt.json.gz"}
     loaded = jt.forecast.load(run)
     pd.testing.assert_frame_equal(loaded.predict(history), trained.predict(history))
     assert loaded.run.status == "finished" and loaded.test(history, actuals)["points"] == 18

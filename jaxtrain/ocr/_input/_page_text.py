@@ -70,7 +70,7 @@ def without_old_ocr(lines: Sequence[Line]) -> list[Line]:
     OCR4all keeps that under a higher index than the truth. A page that nobody has corrected yet
     does not show this, but a line that has both, in another file of its folder, does.
     """
-    known: dict[tuple[Path, float], int] = {}  # For a folder and a program's index, the truth's.
+    known: dict[tuple[Path, float | None], int] = {}  # The truth's index, by folder and program's.
     for entry in (line.entry for line in lines if line.entry):
         if entry.text.index == entry.truth_index and not entry.text.has_confidence:
             for index in entry.text.other_indices:
@@ -97,11 +97,13 @@ def with_rivals_named(lines: Sequence[Line], left_out: Mapping[str, Sequence[Lin
     for line in lines:
         if line.entry and line.source:
             pages[realpath(line.source)].append(line)
-    marked = {}
+    marked: dict[Line, Line] = {}
     for name, others in left_out.items():
         own = pages[realpath(others[0].source)]
         if _characters(others) - _characters(own):
-            marked |= {x: x.with_(entry=dataclasses.replace(x.entry, rival=name)) for x in own}
+            for line in own:
+                assert line.entry is not None
+                marked[line] = line.with_(entry=dataclasses.replace(line.entry, rival=name))
     return [marked.get(line, line) for line in lines]
 
 

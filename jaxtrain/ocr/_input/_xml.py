@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 from lxml import etree
@@ -9,7 +10,7 @@ from lxml import etree
 from jaxtrain._base import InputError
 from jaxtrain._text import read_bytes
 
-Element = etree._Element
+Element: TypeAlias = etree._Element
 MOST_BYTES = 100_000_000  # lxml itself refuses elements that are nested over 256 deep.
 
 
