@@ -95,12 +95,22 @@ def predict(model: Model, function: Callable, data: Any, *, devices: DeviceChoic
 
 
 class Forward:
-    """Keeps `function(net, batch)` compiled. It returns a pytree of arrays (rows, ...)."""
+    """Keeps `function(net, batch)` compiled. It returns a pytree of arrays (rows, ...).
 
-    def __init__(self, model: Model, function: Callable, devices: DeviceChoice = None) -> None:
+    With `by_row`, the caller knows that it treats each row by itself, which is then not checked.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        function: Callable,
+        devices: DeviceChoice = None,
+        *,
+        by_row: bool = False,
+    ) -> None:
         self._model, self.devices = model, Devices(devices)
         self._objective = bound = Objective(model, function)
-        self._needs_whole_batch: bool | None = None  # The first batch tells.
+        self._needs_whole_batch = False if by_row else None  # Or the first batch tells.
 
         def run(arrays: Arrays, batch: Any, real: jax.Array, number: jax.Array) -> Any:
             key = jax.random.fold_in(jax.random.key(number), device_index())

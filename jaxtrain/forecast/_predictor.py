@@ -151,7 +151,9 @@ class Predictor:
     def __init__(self, model: Model, recipe: Recipe, devices: DeviceChoice = None) -> None:
         self.models, self._head, self._devices = members_of(model), recipe.output_head, devices
         self._recipe = recipe
-        self._parameters = Forward(self.models[0], lambda net, x: net.parameters(x), devices)
+        self._parameters = Forward(
+            self.models[0], lambda net, x: net.parameters(x), devices, by_row=True
+        )
         chosen = self._parameters.devices
         self._rows = _ROWS if chosen.platform == "cpu" else _ROWS * len(chosen)
         self._samplers: dict[int, Forward] = {}
@@ -224,7 +226,10 @@ class Predictor:
     def _draws(self, model: Model, cases: Cases, paths: int, seed: int) -> Iterator[np.ndarray]:
         if paths not in self._samplers:
             self._samplers[paths] = Forward(
-                self.models[0], lambda net, batch: net.sample(*batch, paths), self._devices
+                self.models[0],
+                lambda net, batch: net.sample(*batch, paths),
+                self._devices,
+                by_row=True,
             )
         devices = self._samplers[paths].devices
         at_once = _PATHS_PER_CPU if devices.platform == "cpu" else _PATHS_PER_ACCELERATOR

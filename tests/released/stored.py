@@ -190,7 +190,7 @@ def write_bands():
     """A recogniser that cuts pages as bands, and was trained with Muon."""
     page = write_page("page", ["ab c", "ca b", "bb ac"], folder=Path("page"), baselines=True)
     options = QUICK | {"devices": 1, "optimizer": "muon", "epochs": 60, "quit": "fixed"}
-    jt.ocr.train(page, valid=page, workdir="bands", **options)
+    jt.ocr.train(page, valid=page, workdir="bands", allow_learnt=True, **options)
 
 
 def write_rows():
