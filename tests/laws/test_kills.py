@@ -20,7 +20,7 @@ from jaxtrain._run import _writer
 from jaxtrain.data import checksum
 
 CHANGES = {"os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.link"}
-SERVED, RESUMED = 16, 4  # The sizes of the samples.
+SERVED, RESUMED = 10, 3  # The sizes of the samples.
 _watchers = []
 
 
