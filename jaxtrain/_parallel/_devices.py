@@ -97,7 +97,10 @@ class Devices:
         spec = PartitionSpec() if axis is None else PartitionSpec(AXIS)
         if self.total > len(self):
             return multihost_utils.host_local_array_to_global_array(array, self._mesh, spec)
-        return array if axis is None else jax.device_put(array, NamedSharding(self._mesh, spec))
+        if axis is None and isinstance(array, jax.Array):
+            return array
+        # For a host's array, XLA might choose a sharding that the mesh can't express.
+        return jax.device_put(array, NamedSharding(self._mesh, spec))
 
     def replicate(self, tree: Any, *, copy: bool = True) -> Any:
         """Put a pytree on every device. With `copy`, each leaf is safe to donate."""

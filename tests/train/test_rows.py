@@ -183,3 +183,13 @@ def test_arrays_without_batches_are_not_cut_if_rows_are_mixed():
     np.testing.assert_allclose(found, expected, atol=1e-4)
     with pytest.raises(jt.JaxtrainError, match="batch_size"):
         jt.evaluate(model, centred, table(10_000))
+
+
+def test_fewer_mixed_rows_than_devices_are_predicted():
+    def centred(net, x):
+        y = jnp.repeat(net(x), 100, axis=0).reshape(len(x), 100, -1)
+        return y - y.mean(0)
+
+    model = jt.Model("m", nnx.Linear(4, 4, rngs=nnx.Rngs(0)))
+    x = np.arange(8, dtype=np.float32).reshape(2, 4)
+    np.testing.assert_allclose(jt.predict(model, centred, x), centred(model.module, x), atol=1e-5)
