@@ -60,7 +60,8 @@ def test_a_run_can_be_updated_in_its_own_folder_again_and_again(first, tmp_path)
         update = jt.forecast.train(SALES, load=tmp_path, workdir=tmp_path, overwrite=True, **QUIET)
     assert update.run.config["epochs"] == 3
     loaded = jt.forecast.load(tmp_path)
-    pd.testing.assert_frame_equal(*(x.predict(HISTORY, future=SALES) for x in (loaded, update)))
+    frames = (x.backtest(SALES, windows=1, allow_learnt=True) for x in (loaded, update))
+    pd.testing.assert_frame_equal(*frames)
 
 
 def test_an_interrupted_update_resumes_exactly(first, tmp_path):
