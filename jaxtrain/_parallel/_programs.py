@@ -19,7 +19,7 @@ import numpy as np
 from jaxtrain._sameness import program_digest
 
 _MOST_PROGRAMS = 64  # A recogniser takes about 20.
-_RECENT: dict[Hashable, Callable] = {}  # The one that was used longest ago is first.
+_RECENT: dict[Hashable, "_Kept"] = {}  # The one that was used longest ago is first.
 _LOCK = threading.Lock()
 # A kept program reaches its function through this, so that it holds on to no model and no data.
 _FUNCTION: contextvars.ContextVar[Callable] = contextvars.ContextVar("function")
@@ -93,6 +93,20 @@ def _setting(variable: contextvars.ContextVar, value: Any) -> Iterator[None]:
         variable.reset(token)
 
 
+class _Kept:
+    """A program, and its NumPy constants as they were.
+
+    JAX refers to such an array rather than copy it, so an edit by its owner changes the program.
+    """
+
+    def __init__(self, function: Callable, constants: list[np.ndarray]) -> None:
+        self.function = function
+        self._constants = [(array, array.tobytes()) for array in constants]
+
+    def is_unchanged(self) -> bool:
+        return all(array.tobytes() == before for array, before in self._constants)
+
+
 def _earliest_like(transform: Callable, leaves: list[Any], donated: range) -> Callable:
     """Return the current function, transformed, or else a kept one that computes the same."""
     traces = []
@@ -103,15 +117,21 @@ def _earliest_like(transform: Callable, leaves: list[Any], donated: range) -> Ca
 
     # JAX never frees what a `pmap` has traced. So this one gets only the mapping, not the function.
     mapping, options = jax.make_jaxpr(transform(probe))(*leaves), _options()
-    key = program_digest(mapping), program_digest(traces.pop()), *options.items()
+    digest = program_digest(traces.pop())
+    key = program_digest(mapping), digest.text, digest.objects, *options.items()
     fresh = transform(lambda *leaves: _FUNCTION.get()(*leaves))
     if options:  # `pmap` takes none itself.
         fresh = jax.jit(fresh, donate_argnums=donated, compiler_options=options)
     with _LOCK:
-        found = _RECENT[key] = _RECENT.pop(key, fresh)
+        kept = _RECENT.pop(key, None)
+        if kept is None or not kept.is_unchanged():
+            kept = _Kept(fresh, digest.arrays)
+        _RECENT[key] = kept
         if len(_RECENT) > _MOST_PROGRAMS:
             del _RECENT[next(iter(_RECENT))]
-    return found
+    if kept.function is fresh:
+        return fresh
+    return lambda *leaves: (kept.function if kept.is_unchanged() else fresh)(*leaves)
 
 
 def _options() -> dict[str, Any]:

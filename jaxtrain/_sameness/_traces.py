@@ -1,11 +1,12 @@
 """Summing up what a traced function computes."""
 
+import dataclasses
 import hashlib
 import re
 import types
 import weakref
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,16 +17,19 @@ from jaxtrain._sameness._walk import is_jax_array, is_plain
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
-class ProgramDigest(NamedTuple):
-    """In one process, two programs compute the same if both of these are equal.
+@dataclasses.dataclass(frozen=True)
+class ProgramDigest:
+    """In one process, two programs compute the same if their digests are equal.
 
     Attributes:
         text: The same in every process that has the same libraries.
         objects: What text can't describe in full, such as devices and callbacks to the host.
+        arrays: Its NumPy constants. The digest holds only as long as nobody edits those.
     """
 
     text: str
     objects: tuple[Hashable, ...]
+    arrays: list[np.ndarray] = dataclasses.field(compare=False)
 
 
 def program_digest(jaxpr: Any) -> ProgramDigest:
@@ -37,7 +41,7 @@ def program_digest(jaxpr: Any) -> ProgramDigest:
     describer = _Describer()
     text = describer.describe(jaxpr)
     objects = (*dict.fromkeys(map(_comparable, describer.objects)), *describer.callbacks)
-    return ProgramDigest(text, objects)
+    return ProgramDigest(text, objects, describer.arrays)
 
 
 def update_jax_copies(arrays: Iterable[np.ndarray]) -> bool:
@@ -67,6 +71,7 @@ class _Describer:
     def __init__(self) -> None:
         self.objects: list[Any] = []
         self.callbacks: list[Hashable] = []
+        self.arrays: list[np.ndarray] = []
         self._known: dict[int, tuple[Any, str]] = {}  # Keeping the objects keeps their ids apart.
 
     def describe(self, value: Any) -> str:
@@ -79,6 +84,8 @@ class _Describer:
     def _describe_anew(self, value: Any) -> str:
         if hasattr(value, "eqns"):
             return self._of_program(getattr(value, "jaxpr", value), getattr(value, "consts", ()))
+        if isinstance(value, np.ndarray):
+            self.arrays.append(value)
         if isinstance(value, np.ndarray) or is_jax_array(value):
             return array_digest(value)
         if isinstance(value, tuple | list):

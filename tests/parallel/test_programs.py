@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from jaxtrain._parallel import AXIS, Devices, _programs, jit
+from jaxtrain._sameness import update_jax_copies
 
 A, B = np.float32([1, 2]), np.float32([3, 5])
 
@@ -39,6 +40,24 @@ def from_the_host(value):
 def test_programs_that_are_nearly_equal_give_their_own_results(pair):
     for function in pair:
         jax.tree.map(np.testing.assert_allclose, jit(function)(A, B), function(A, B))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("shared_first", [False, True])
+def test_an_edit_of_one_programs_table_does_not_reach_an_equal_program(dtype, shared_first):
+    def scaled_by_a_new_table():
+        memory = np.ones(1100, dtype)
+        # JAX uses the very memory of an array that starts at a multiple of 64 bytes.
+        table = memory[-memory.ctypes.data % 64 // memory.itemsize :][:1000]
+        return table, jit(lambda a: jnp.asarray(table)[7] * a)
+
+    (table, first), (_, second) = scaled_by_a_new_table(), scaled_by_a_new_table()
+    first(A)
+    if shared_first:
+        second(A)
+    table[7] = 3
+    update_jax_copies([table])
+    assert second(A).tolist() == second(jax.device_put(A, jax.devices()[0])).tolist() == [1, 2]
 
 
 def test_a_kept_program_holds_on_to_nothing_that_its_function_did():

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -153,7 +154,7 @@ def upgrade(monkeypatch):
     digest = _tracing.program_digest
     monkeypatch.setattr(_code, "libraries_fingerprint", lambda: "newer")
     monkeypatch.setattr(
-        _tracing, "program_digest", lambda x: digest(x)._replace(text=digest(x).text[::-1])
+        _tracing, "program_digest", lambda x: types.SimpleNamespace(text=digest(x).text[::-1])
     )
 
 
