@@ -120,10 +120,10 @@ def recognition(network: str, sizes: Sizes) -> Case:
 
 def forecasting(network: str, sizes: Sizes) -> Case:
     """Windows are cut on the device, as in `jt.forecast.train`."""
-    from jaxtrain.forecast._network import objective
-    from jaxtrain.forecast._recipe import make_recipe
-    from jaxtrain.forecast._sources import Windows, training_lengths
-    from jaxtrain.forecast._train import check_options, read_for_training
+    from jaxtrain.forecast._model._wrapper import objective
+    from jaxtrain.forecast._model._config import make_recipe
+    from jaxtrain.forecast._windows._sampling import Windows, training_lengths
+    from jaxtrain.forecast._train._train import check_options, read_for_training
     from jaxtrain.zoo import find_network
 
     options = {"model": network, "horizon": sizes.horizon, "season": SEASON, "progress": False}

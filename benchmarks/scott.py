@@ -27,7 +27,7 @@ from flax import nnx
 from scott_problems import PROBLEMS, TUNING_SEED, Problem, best_notch, mean_loss
 
 import jaxtrain as jt
-from jaxtrain.forecast._network import objective
+from jaxtrain.forecast._model._wrapper import objective
 
 BATCH, POINTS = 32, 6
 BUDGETS = {"exchange_rate": 480_000, "m4_hourly": 192_000, "synthetic": 320_000, "linear": 320_000}

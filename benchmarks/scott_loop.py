@@ -18,7 +18,7 @@ from flax import nnx
 from scott_problems import Problem
 
 from jaxtrain.data import Strata, stratified, stratify
-from jaxtrain.forecast._network import objective
+from jaxtrain.forecast._model._wrapper import objective
 from jaxtrain.optim import Anchor, aged, corrected, first_anchor, global_norm, refresh
 
 BUDGETS = {"steps": 5_000, "evaluations": 20_000}

@@ -14,10 +14,10 @@ from flax import nnx
 import jaxtrain as jt
 from jaxtrain.data._policies import label_rows
 from jaxtrain.data._sources import in_batches
-from jaxtrain.forecast._network import objective
-from jaxtrain.forecast._recipe import make_recipe
-from jaxtrain.forecast._sources import Pool, Windows, training_lengths
-from jaxtrain.forecast._train import check_options, read_for_training
+from jaxtrain.forecast._model._wrapper import objective
+from jaxtrain.forecast._model._config import make_recipe
+from jaxtrain.forecast._windows._sampling import Pool, Windows, training_lengths
+from jaxtrain.forecast._train._train import check_options, read_for_training
 from jaxtrain.zoo import _registry
 
 TUNING_SEED = 100

@@ -15,8 +15,8 @@ from regression import fit, linear
 
 import jaxtrain as jt
 from jaxtrain._tables._writing import write_table
-from jaxtrain.forecast._input._options import DataOptions
-from jaxtrain.forecast._input._read import read_panel
+from jaxtrain.forecast._io._options import DataOptions
+from jaxtrain.forecast._io._read import read_panel
 from jaxtrain.ocr._input import _prepare, _xml
 from jaxtrain.ocr._input._find import find_lines
 from jaxtrain.ocr._input._line import Line

@@ -34,6 +34,7 @@ from jaxtrain._base._files import (
     writing,
 )
 from jaxtrain._base._limits import check_limit, check_memory
+from jaxtrain._base._parts import as_part, describe_part, restore_part
 from jaxtrain._base._process import (
     LOG,
     Abandoned,
@@ -45,4 +46,5 @@ from jaxtrain._base._process import (
     usable_cores,
     versions,
     warning_once,
+    without_warnings,
 )

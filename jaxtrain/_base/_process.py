@@ -48,6 +48,21 @@ def warning_once() -> Iterator[None]:
         LOG.removeFilter(is_new)
 
 
+@contextlib.contextmanager
+def without_warnings() -> Iterator[None]:
+    """Inside, this thread gives no warnings, as when it repeats work that has given them."""
+    thread = threading.get_ident()
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    LOG.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        LOG.removeFilter(is_shown)
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

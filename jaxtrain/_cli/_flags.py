@@ -44,7 +44,8 @@ def option_flags(
     """Return a decorator that adds a flag for each field. A job's own come first in the help."""
     hints = typing.get_type_hints(options)
     order = [name for cls in options.__mro__ for name in _declared_in(cls)]
-    fields = sorted(dataclasses.fields(options), key=lambda field: order.index(field.name))
+    fields = [field for field in dataclasses.fields(options) if field.name in order]
+    fields.sort(key=lambda field: order.index(field.name))
 
     def add(command: Callable) -> Callable:
         for field in reversed(fields):

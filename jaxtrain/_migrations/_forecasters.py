@@ -16,7 +16,7 @@ _LATER_RECIPE_FIELDS = {
 _FIRST_BLEND, _BLEND = {"model": "blend-1"}, {"model": "blend"}
 
 
-def migrate_forecaster(info: dict[str, Any]) -> dict[str, Any]:
+def forecaster_to_format_5(info: dict[str, Any]) -> dict[str, Any]:
     """Return the content of a run.json of formats 1 to 4, as format 5 has it."""
     if info["kind"] == "refit":
         return info
@@ -37,8 +37,43 @@ def migrate_forecaster(info: dict[str, Any]) -> dict[str, Any]:
     return info | {"config": config | {"task": task}}
 
 
+def forecaster_to_format_6(info: dict[str, Any]) -> dict[str, Any]:
+    """Return the content of a run.json of format 5, with its head and transforms as parts."""
+    config, task = info["config"], dict(info["config"]["task"])
+    if info["kind"] == "refit":
+        task["notes"] = {"transforms": None}  # It has those of the run that it goes on from.
+    elif "members" not in task:
+        recipe, notes = dict(task["recipe"]), dict(task["notes"])
+        notes["transforms"] = _transforms(recipe, notes)
+        task["options"] = task["options"] | {"head": recipe["head"], "transforms": []}
+        levels = recipe.pop("levels")
+        if levels:
+            recipe["head"] = _part("zoo:FixedQuantiles", levels={"kind": "tuple", "value": levels})
+        recipe |= {"covariates_as_series": bool(levels), "any_length": bool(levels)}
+        recipe |= {"slots": None, "fitted_on_validation": True}
+        task |= {"recipe": recipe, "notes": notes}
+    return info | {"config": config | {"task": task}}
+
+
+def _transforms(recipe: dict[str, Any], notes: dict[str, Any]) -> list[dict[str, Any]]:
+    """Take what the transforms have learnt out of the two, and return it as their fields."""
+    support = {name: recipe.pop(name) for name in ("non_negative", "exact_zeros")}
+    transforms = [
+        _part("forecast:Support", counts=recipe["head"] == "negative-binomial", **support),
+        _part("forecast:NewItems", horizon=recipe["horizon"], spreads=notes.pop("spreads")),
+    ]
+    effects = notes.pop("holidays", None)
+    if effects:
+        transforms.insert(0, _part("forecast:HolidayEffects", code=recipe["holidays"], **effects))
+    return transforms
+
+
+def _part(name: str, **fields: Any) -> dict[str, Any]:
+    return {"class": f"jaxtrain.{name}", "fields": fields}
+
+
 def migrate_calibration(fields: dict[str, Any]) -> dict[str, Any]:
-    """Return the content of any calibration.json as format 5 has it, with a list of members."""
+    """Return the content of any calibration.json, with a list of members."""
     own = {name: value for name, value in fields.items() if name != "source"}
     members = [{"naive_share": 0} | member for member in own.get("members", [own])]
     return {"source": fields["source"], "members": members}

@@ -28,7 +28,7 @@ from jaxtrain._run._orbax import Stored
 from jaxtrain._run._progress_bar import ProgressBar
 from jaxtrain._run._recording import recording_run
 from jaxtrain._run._run import Run, load_run, make_run
-from jaxtrain._run._stopper import EarlyStopping
+from jaxtrain._run._stopper import EarlyStopping, better_direction
 from jaxtrain._run._storage import changing, exists, read_file, run_path, write_file
 from jaxtrain._run._tensorboard import is_media
 from jaxtrain._run._writer import LEFT_OUT, RunWriter, Snapshot

@@ -117,15 +117,21 @@ class EarlyStopping:
 
     def _sign(self) -> float:
         """Return the factor that makes lower better."""
-        if self.mode != "auto":
-            return 1.0 if self.mode == "min" else -1.0
-        words = re.findall(r"[a-z0-9]+", self.monitor.lower())
-        # The last telling word decides: `ic_loss` is a loss. `neg_loss` is left to the user.
-        if not {"neg", "negative"} & set(words):
-            for word in reversed(words):
-                if word in _LOWER_IS_BETTER | _HIGHER_IS_BETTER:
-                    return 1.0 if word in _LOWER_IS_BETTER else -1.0
-        raise InputError(
-            f"Can't tell whether a lower or a higher {self.monitor!r} is better. "
-            'Pass mode="min" or mode="max".'
-        )
+        mode = better_direction(self.monitor) if self.mode == "auto" else self.mode
+        if mode is None:
+            raise InputError(
+                f"Can't tell whether a lower or a higher {self.monitor!r} is better. "
+                'Pass mode="min" or mode="max".'
+            )
+        return 1.0 if mode == "min" else -1.0
+
+
+def better_direction(metric: str) -> str | None:
+    """Return "min" or "max" if the metric's name tells which is better."""
+    words = re.findall(r"[a-z0-9]+", metric.lower())
+    # The last telling word decides: `ic_loss` is a loss. `neg_loss` is left to the user.
+    if not {"neg", "negative"} & set(words):
+        for word in reversed(words):
+            if word in _LOWER_IS_BETTER | _HIGHER_IS_BETTER:
+                return "min" if word in _LOWER_IS_BETTER else "max"
+    return None

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Collection, Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from jaxtrain._base import (
     InputTypeError,
@@ -53,16 +53,19 @@ def declaration(options: type, name: str) -> Mapping[str, Any]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """A group of options, which checks the names it is given and each field that has choices."""
+    """A group of options, which checks the names it is given and each field that has choices.
+
+    Attributes:
+        OBJECTS: The classes of what a field takes besides its choices.
+    """
+
+    OBJECTS: ClassVar[Mapping[str, Any]] = {}
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            choices, value = (
-                declaration(type(self), field.name).get("choices"),
-                vars(self)[field.name],
-            )
-            if choices and value is not None:
-                check_choice(field.name, value, choices)
+        for name, value in vars(self).items():
+            choices = declaration(type(self), name).get("choices")
+            if choices and value is not None and not isinstance(value, self.OBJECTS.get(name, ())):
+                check_choice(name, value, choices)
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
@@ -171,10 +174,14 @@ class TrainOptions(Options):
         given = {name: value for name in names if (value := getattr(self, name)) is not None}
         return named(self.optimizer or "adamw", **given)
 
+    def stopper_mode(self) -> str:
+        return "auto"
+
     def stopper(self) -> EarlyStopping:
         """With `quit="fixed"` the stopper never stops, but still chooses the best epoch."""
         return EarlyStopping(
             self.monitor,
+            mode=self.stopper_mode(),
             patience=self.patience if self.quit == "early" else None,
             min_delta=self.min_delta,
             min_epochs=self.min_epochs,

@@ -1,22 +1,52 @@
-"""Probabilistic forecasting of one series or many."""
+"""Probabilistic forecasting of one series or many.
+
+Each subpackage imports only from those after it: `_train`, `_predict`, `_evaluate`, `_windows`,
+`_model`, `_features`, `_transforms`, `_io` and `_series`. `_train/_from_scratch.py` shows training
+from top to bottom, and `_predict/_predictors.py` the path of a forecast.
+"""
 
 from jaxtrain.forecast._backtest import backtest, scorable_backtest
-from jaxtrain.forecast._combination import Combination
-from jaxtrain.forecast._cutoffs import CUTOFFS, origins_of, rolling_lengths, warn_of_absent
-from jaxtrain.forecast._forecaster import Forecaster
-from jaxtrain.forecast._frames import column_of, long_frame
-from jaxtrain.forecast._heads import normal_scores
-from jaxtrain.forecast._input._options import COVARIATE_ROLES, DataOptions
-from jaxtrain.forecast._input._read import read_panel
-from jaxtrain.forecast._input._sources import files_of, open_source
-from jaxtrain.forecast._metrics import DECILES, METRICS, SCORED_LEVELS, mase_units
-from jaxtrain.forecast._options import ForecastOptions
-from jaxtrain.forecast._outlook import Request
-from jaxtrain.forecast._panel import Origins, Panel, spans
-from jaxtrain.forecast._predictor import MOST_PATHS, PATHS
-from jaxtrain.forecast._saved import has_pretrained, load
-from jaxtrain.forecast._scores import Scores
-from jaxtrain.forecast._scoring import score
-from jaxtrain.forecast._train import check_options, read_for_training, train, train_on
+from jaxtrain.forecast._evaluate._metrics import DECILES, METRICS, SCORED_LEVELS
+from jaxtrain.forecast._evaluate._scores import Scores, score
+from jaxtrain.forecast._io._frames import column_of, long_frame
+from jaxtrain.forecast._io._options import COVARIATE_ROLES, DataOptions
+from jaxtrain.forecast._io._read import read, read_panel
+from jaxtrain.forecast._io._sources import files_of, open_source
+from jaxtrain.forecast._predict._forecast import Request
+from jaxtrain.forecast._predict._forecaster import Combination, Forecaster
+from jaxtrain.forecast._predict._paths import MOST_PATHS, PATHS
+from jaxtrain.forecast._series._cutoffs import CUTOFFS, origins_of, rolling_lengths, warn_of_absent
+from jaxtrain.forecast._series._learnt import check_unlearnt
+from jaxtrain.forecast._series._panel import Origins, Panel, spans
+from jaxtrain.forecast._series._statistics import mase_units
+from jaxtrain.forecast._train._options import ForecastOptions, describe_parts
+from jaxtrain.forecast._train._saved import has_pretrained, load
+from jaxtrain.forecast._train._train import (
+    check_options,
+    learnt_before,
+    read_for_training,
+    train,
+    train_on,
+)
 
-__all__ = ["Combination", "Forecaster", "Scores", "backtest", "load", "score", "train"]
+# Runs name the built-in transforms as attributes of this package.
+from jaxtrain.forecast._transforms._box_cox import BoxCox
+from jaxtrain.forecast._transforms._holidays import HolidayEffects
+from jaxtrain.forecast._transforms._new_items import NewItems
+from jaxtrain.forecast._transforms._support import Support
+from jaxtrain.forecast._transforms._transform import Transform
+
+__all__ = [
+    "BoxCox",
+    "Combination",
+    "Forecaster",
+    "Origins",
+    "Panel",
+    "Scores",
+    "Transform",
+    "backtest",
+    "load",
+    "read",
+    "score",
+    "train",
+]

@@ -6,16 +6,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxtrain._base import PathLike, note
+from jaxtrain._base import InputError, PathLike, note
 from jaxtrain._run import run_path
-from jaxtrain.forecast import _cutoffs, _saved
-from jaxtrain.forecast._learnt import unlearnt
-from jaxtrain.forecast._metrics import DECILES
-from jaxtrain.forecast._outlook import Request
-from jaxtrain.forecast._panel import Origins, Panel
-from jaxtrain.forecast._scores import Scores
-from jaxtrain.forecast._scoring import score_on
-from jaxtrain.forecast._train import check_options, read_for_training, train_on
+from jaxtrain.forecast._evaluate._metrics import DECILES
+from jaxtrain.forecast._evaluate._scores import Scores, score_frame
+from jaxtrain.forecast._predict._forecast import Request
+from jaxtrain.forecast._series import _cutoffs
+from jaxtrain.forecast._series._learnt import unlearnt
+from jaxtrain.forecast._series._panel import Origins, Panel
+from jaxtrain.forecast._train._train import (
+    check_options,
+    learnt_before,
+    read_for_training,
+    train_on,
+)
 
 
 def backtest(
@@ -34,8 +38,8 @@ def backtest(
 ) -> pd.DataFrame:
     """Train on the data up to a cutoff, forecast, move the cutoff on, and repeat.
 
-    No forecast depends on a target or a past covariate after its cutoff. So with `load`, windows
-    whose steps that run has learnt from are left out, unless `allow_learnt=True`.
+    No forecast depends on a target or a past covariate after its cutoff. So windows whose steps
+    the run to start from has learnt are left out, unless `allow_learnt=True`.
 
     Args:
         data: As for `train`.
@@ -85,14 +89,16 @@ def scorable_backtest(
     """Also return a function that scores it, on the data as training read it."""
     root = None if workdir is None else run_path(workdir)
     chosen = check_options(options, root and root / "window-1")
-    request = Request.of(quantiles, mean, total, horizon := chosen.horizon)
+    if chosen.valid is not None:
+        raise InputError("A backtest validates on the steps before each cutoff. Leave out --valid.")
+    horizon = chosen.horizon
+    request = Request.of(quantiles, mean, total, horizon)
     panel = read_for_training(data, chosen, root and root / "window-1")
     lengths = _cutoffs.rolling_lengths(panel, horizon, windows, step, cutoffs)
     every = _cutoffs.origins_of(panel, lengths)
     _cutoffs.warn_of_absent(panel, every.series)
-    learnt = np.zeros(len(panel), int)
-    if chosen.load is not None and not chosen.allow_learnt:
-        learnt = _saved.load(chosen.load, devices=chosen.devices)._learnt_lengths(panel, every)
+    learnt = learnt_before(chosen, panel, every)
+    if learnt.any():
         unlearnt(panel, every, learnt)  # It warns of what is left out below, or raises.
         while not len(_windows_after(learnt, panel, lengths[:1]).series):
             lengths = lengths[1:]
@@ -103,15 +109,14 @@ def scorable_backtest(
         if not len(origins.series):
             continue
         forecaster = train_on(panel.head(group[0]), chosen, root and root / f"window-{number}")
-        frames.append(forecaster._rolling(panel, origins, request, allow_learnt=True))
+        frames.append(forecaster.predict_at(panel, origins, request))
         series.append(np.repeat(origins.series, horizon // request.total))
     order = np.argsort(np.concatenate(series), kind="stable")
     frame = pd.concat(frames).iloc[order].reset_index(drop=True)
-    return frame, lambda: score_on(frame, panel, forecaster.season, request.total)
+    return frame, lambda: score_frame(frame, panel, forecaster.season, request.total)
 
 
 def _windows_after(learnt: np.ndarray, panel: Panel, lengths: np.ndarray) -> Origins:
     """Return the windows at these cutoffs that start after each series' `learnt` points."""
-    series, positions = _cutoffs.origins_of(panel, lengths)
-    kept = positions >= learnt[series]
-    return Origins(series[kept], positions[kept])
+    origins = _cutoffs.origins_of(panel, lengths)
+    return origins.take(origins.positions >= learnt[origins.series])

@@ -1,4 +1,4 @@
-"""Networks, one a file, and the registry through which you add your own."""
+"""Networks, one a file, their heads, and the registry through which you add your own."""
 
 from jaxtrain.zoo._feedforward import FeedForward
 from jaxtrain.zoo._forecasting import (
@@ -8,7 +8,22 @@ from jaxtrain.zoo._forecasting import (
     PretrainedNet,
     Scaled,
     Window,
+    WithLoss,
     trait,
+)
+from jaxtrain.zoo._head import Head, Output
+from jaxtrain.zoo._heads import (
+    HEADS,
+    LEVELS,
+    FixedQuantiles,
+    NegativeBinomial,
+    Normal,
+    Point,
+    Quantiles,
+    StudentT,
+    between_levels,
+    normal_scores,
+    pinball,
 )
 from jaxtrain.zoo._mlp import MLP
 from jaxtrain.zoo._recognition import RecognizerNet, RecognizerSpec
@@ -29,12 +44,20 @@ __all__ = [
     "VGSL",
     "ForecastNet",
     "ForecastSpec",
+    "Head",
+    "NegativeBinomial",
+    "Normal",
+    "Output",
     "Pinned",
+    "Point",
     "PretrainedNet",
+    "Quantiles",
     "RecognizerNet",
     "RecognizerSpec",
     "Scaled",
+    "StudentT",
     "Window",
+    "WithLoss",
     "names",
     "register",
 ]

@@ -19,6 +19,7 @@ class ForecastSpec:
         outputs: Numbers that the head needs for each step. The first is the centre.
         lookback: Further steps of history before the context, which the network asked for.
         known, calendar, past, static: The last axes of those fields of a `Window`.
+        series: For a multivariate network, the series in a window: those of the largest group.
 
     Examples:
         >>> spec = jt.zoo.ForecastSpec(context=24, horizon=6, lookback=12, outputs=2)
@@ -38,6 +39,7 @@ class ForecastSpec:
     calendar: int = 0
     past: int = 0
     static: int = 0
+    series: int = 1
 
     @property
     def history(self) -> int:
@@ -57,6 +59,9 @@ class Window(NamedTuple):
     | `calendar` | (rows, history + horizon, spec.calendar) | Features of the dates |
     | `past` | (rows, history, spec.past) | Covariates that are known only afterwards |
     | `static` | (rows, spec.static) | Covariates with one value a series |
+
+    For a multivariate network, each field has an axis of `spec.series` after the rows. A series
+    that a group lacks, or that has no value in the window, is 0 in all of them.
 
     Examples:
         One row to try a network on, with a history of 3, a horizon of 2 and no covariates:
@@ -107,14 +112,32 @@ class Scaled(NamedTuple):
     scale: jax.Array
 
 
+class WithLoss(NamedTuple):
+    """A network's result together with a loss of its own, which training adds to the head's.
+
+    `result` is what the network would return otherwise. `loss` has shape (rows,), or is one number.
+    The history shows it as `network_loss`. `val_loss` leaves it out, and so can be compared.
+
+    Examples:
+        >>> outputs = jnp.ones((2, 4, 1))
+        >>> jt.zoo.WithLoss(outputs, loss=0.5 * (outputs**2).mean((1, 2))).loss.tolist()
+        [0.5, 0.5]
+    """
+
+    result: Any
+    loss: Any
+
+
 class ForecastNet(nnx.Module):
     """The defaults of a forecasting network. Any Flax module may set these without subclassing.
 
     A network is built as `Net(spec, rngs=rngs, **options)`. Called with a `Window`, it returns
-    shape (rows, horizon, spec.outputs), or a `Scaled`.
+    shape (rows, horizon, spec.outputs), a `Scaled` or a `WithLoss`.
 
     Attributes:
-        default_head: The head, unless the user names one.
+        default_head: A head or its name, unless the user gives another.
+        multivariate: It forecasts a group of series at once. Its `Window` and its result then have
+            an axis of `spec.series` after the rows.
         covariates: Which of "known", "calendar", "past" and "static" it reads. With "profile" too,
             `known` ends in what earlier years say of each day, or in each month's working days,
             and `calendar` has a finer time of year.
@@ -145,7 +168,8 @@ class ForecastNet(nnx.Module):
         Forecaster(...Linear, mse head, horizon 4, context 20, season 4)
     """
 
-    default_head: ClassVar[str] = "quantiles"
+    default_head: ClassVar[Any] = "quantiles"
+    multivariate: ClassVar[bool] = False
     covariates: ClassVar[tuple[str, ...]] = ()
     train_defaults: ClassVar[Mapping[str, Any]] = {}
     exact_target: ClassVar[bool] = False
@@ -173,6 +197,7 @@ class Pinned(NamedTuple):
         levels: Those of the quantiles that it returns, in order.
         context: The most steps of history that it can use.
         reach: The most steps that it forecasts in one pass. Fine-tuning uses no more.
+        learnt: The record of the data that it was trained on, if it is a run of jaxtrain's.
 
     Examples:
         >>> jt.zoo.Pinned({"file": "weights.safetensors"}, (0.1, 0.5, 0.9), 512, 64).context
@@ -183,6 +208,7 @@ class Pinned(NamedTuple):
     levels: tuple[float, ...]
     context: int
     reach: int
+    learnt: Any = None
 
 
 class PretrainedNet(ForecastNet):

@@ -28,7 +28,7 @@ def test_a_killed_benchmark_goes_on_where_it_was(tmp_path):
     jt.experiments.make_task(weekly_sales(), tmp_path / "task", horizon=7)
     models = ["seasonal-naive", "dlinear epochs=2 steps_per_epoch=3 devices=1"]
     script = f"""
-import os, jaxtrain as jt, jaxtrain.forecast._fitting as training
+import os, jaxtrain as jt, jaxtrain.forecast._train._from_scratch as training
 training._refit = lambda *_: os.kill(os.getpid(), {signal.SIGKILL})
 jt.experiments.benchmark("task", {models}, workdir="out", lease=2)
 """

@@ -9,7 +9,7 @@ from series import Linear, split, weekly_sales, with_promotions
 
 import jaxtrain as jt
 from jaxtrain.forecast import DECILES, normal_scores
-from jaxtrain.forecast._weights import mixed, weigh
+from jaxtrain.forecast._train._weights import mixed, weigh
 
 HISTORY, ACTUALS = split(weekly_sales(), 7)
 BOTH = {"horizon": 7, "model": ["seasonal-naive", Linear], "epochs": 2, "progress": False}

@@ -10,8 +10,8 @@ from series import DECILES, LINEAR, QUICK, Linear, split, weekly_sales
 
 import jaxtrain as jt
 from jaxtrain.forecast import read_panel
-from jaxtrain.forecast._profiles import profile_of, useful_profile
-from jaxtrain.forecast._season import find_season
+from jaxtrain.forecast._features._profiles import profile_of, useful_profile
+from jaxtrain.forecast._features._season import find_season
 from jaxtrain.zoo._blend import Blend
 
 NOISE = np.random.default_rng(0).normal(size=3000)

@@ -14,7 +14,7 @@ import pytest
 from jaxtrain import JaxtrainError
 from jaxtrain._text import _unpacking
 from jaxtrain.forecast import DataOptions, read_panel
-from jaxtrain.forecast._frames import long_frame
+from jaxtrain.forecast._io._frames import long_frame
 
 DAYS = pd.date_range("2024-01-01", periods=60)
 SALES = pd.DataFrame({"date": DAYS, "sold": np.arange(60.0)})

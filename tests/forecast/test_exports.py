@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from jaxtrain import JaxtrainError
 from jaxtrain._tables import write_table
 from jaxtrain.forecast import DataOptions, read_panel
-from jaxtrain.forecast._input._following import read_following
+from jaxtrain.forecast._io._following import read_following
 
 DAYS = pd.date_range("2024-01-01", periods=20)
 HOURS = pd.date_range("2024-01-01", periods=72, freq="h")

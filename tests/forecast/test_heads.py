@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxtrain.forecast._calibration import calibrate
-from jaxtrain.forecast._heads import HEADS, LEVELS, Output
+from jaxtrain.forecast._predict._calibration import calibrate
+from jaxtrain.zoo._heads import HEADS, LEVELS, Output
 
 DISTRIBUTIONS = {
     "normal": lambda p: stats.norm(p[0], p[1]),

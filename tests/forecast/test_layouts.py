@@ -9,7 +9,7 @@ import pytest
 
 from jaxtrain import JaxtrainError
 from jaxtrain.forecast import DataOptions, read_panel, score
-from jaxtrain.forecast._frames import long_frame
+from jaxtrain.forecast._io._frames import long_frame
 
 MONTHS = pd.date_range("2021-01-01", periods=14, freq="MS")
 DAYS = pd.date_range("2024-01-01", periods=70)

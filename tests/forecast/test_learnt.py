@@ -10,9 +10,9 @@ from series import LINEAR, split, weekly_sales
 
 import jaxtrain as jt
 from jaxtrain._cli._main import run
-from jaxtrain.forecast._input._options import DataOptions
-from jaxtrain.forecast._input._read import read_panel
-from jaxtrain.forecast._learnt import learnt_from, learnt_lengths
+from jaxtrain.forecast._io._options import DataOptions
+from jaxtrain.forecast._io._read import read_panel
+from jaxtrain.forecast._series._learnt import learnt_from, learnt_lengths
 
 SALES = weekly_sales()
 HISTORY, _ = split(SALES, 14)  # It ends on 2024-04-15.

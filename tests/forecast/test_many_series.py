@@ -8,10 +8,10 @@ from series import LINEAR
 
 import jaxtrain as jt
 from jaxtrain.forecast import _fitting, _panel, read_panel
-from jaxtrain.forecast._metrics import SCORED_LEVELS, mase_units, seasonal_naive
-from jaxtrain.forecast._panel import Origins
-from jaxtrain.forecast._sources import sizes_of
-from jaxtrain.forecast._windows import movement
+from jaxtrain.forecast._evaluate._metrics import SCORED_LEVELS, mase_units, seasonal_naive
+from jaxtrain.forecast._series._panel import Origins
+from jaxtrain.forecast._windows._sampling import sizes_of
+from jaxtrain.forecast._windows._cutting import movement
 
 SERIES = st.lists(st.just(np.nan) | st.integers(-9, 9).map(lambda x: x / 7), min_size=1, max_size=7)
 

@@ -5,8 +5,8 @@ from series import LINEAR, split, weekly_sales
 
 import jaxtrain as jt
 from jaxtrain.forecast import read_panel
-from jaxtrain.forecast._input._options import DataOptions
-from jaxtrain.forecast._outliers import without_wild_values
+from jaxtrain.forecast._io._options import DataOptions
+from jaxtrain.forecast._transforms._outliers import without_wild_values
 
 SALES = weekly_sales()
 NOISE = np.random.default_rng(0).normal(100, 3, 800)

@@ -1,8 +1,8 @@
 import pytest
 
 from jaxtrain import JaxtrainError
-from jaxtrain.forecast._input._read import read_panel
-from jaxtrain.forecast._plots import choose_series
+from jaxtrain.forecast._io._read import read_panel
+from jaxtrain.forecast._predict._plots import choose_series
 
 
 def test_series_are_chosen_by_name_or_by_a_numeric_id():

@@ -70,7 +70,7 @@ def test_a_run_serves_until_its_update_in_place_has_finished(base, tmp_path, mon
     folder = shutil.copytree(base, tmp_path / "run")
     options = QUIET | {"load": folder, "workdir": folder}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("jaxtrain.forecast._fitting._refit", stop)
+        patch.setattr("jaxtrain.forecast._train._from_scratch._refit", stop)
         jt.forecast.train(SALES, overwrite=True, **options)
     serving = jt.forecast.load(folder)
     assert "the one that it replaces is used" in caplog.text

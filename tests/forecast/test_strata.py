@@ -5,9 +5,9 @@ from series import LINEAR, weekly_sales, with_promotions
 
 import jaxtrain as jt
 from jaxtrain.data._policies import label_rows
-from jaxtrain.forecast._recipe import make_recipe
-from jaxtrain.forecast._sources import Windows
-from jaxtrain.forecast._train import check_options, read_for_training
+from jaxtrain.forecast._model._config import make_recipe
+from jaxtrain.forecast._windows._sampling import Windows
+from jaxtrain.forecast._train._train import check_options, read_for_training
 
 SALES = with_promotions(weekly_sales()).drop(columns=["promo", "visits"])
 

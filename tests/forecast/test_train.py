@@ -7,8 +7,8 @@ from series import DECILES, LINEAR, Linear, split, weekly_sales, with_promotions
 
 import jaxtrain as jt
 from jaxtrain.forecast import _fitting
-from jaxtrain.forecast._recipe import make_recipe
-from jaxtrain.forecast._train import check_options, read_for_training
+from jaxtrain.forecast._model._config import make_recipe
+from jaxtrain.forecast._train._train import check_options, read_for_training
 
 HISTORY, ACTUALS = split(weekly_sales(), 7)
 REFITTING = LINEAR | {"refit": True, "epochs": 4}

@@ -3,12 +3,12 @@ import numpy as np
 import pytest
 from series import weekly_sales, with_promotions
 
-from jaxtrain.forecast._input._read import read_panel
-from jaxtrain.forecast._panel import Origins
-from jaxtrain.forecast._predictor import Cases
-from jaxtrain.forecast._recipe import make_recipe
-from jaxtrain.forecast._sources import Windows, training_lengths
-from jaxtrain.forecast._train import check_options
+from jaxtrain.forecast._io._read import read_panel
+from jaxtrain.forecast._series._panel import Origins
+from jaxtrain.forecast._predict._network import Cases
+from jaxtrain.forecast._model._config import make_recipe
+from jaxtrain.forecast._windows._sampling import Windows, training_lengths
+from jaxtrain.forecast._train._train import check_options
 
 
 def prepare(data, **keywords):

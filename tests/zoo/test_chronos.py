@@ -10,7 +10,7 @@ import jaxtrain as jt
 from jaxtrain._base import MissingFileError, StorageError
 from jaxtrain._parallel import Devices
 from jaxtrain.forecast import DataOptions, Origins, read_panel
-from jaxtrain.forecast._buckets import buckets_of
+from jaxtrain.forecast._windows._buckets import buckets_of
 
 
 def quantiles(use, options, levels=LEVELS):

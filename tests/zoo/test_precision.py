@@ -12,7 +12,7 @@ from rounding import FORMATS, rounding_of
 from series import QUICK, split
 
 import jaxtrain as jt
-from jaxtrain.forecast._heads import HEADS, LEVELS, Output, normal_scores
+from jaxtrain.zoo._heads import HEADS, LEVELS, Output, normal_scores
 from jaxtrain.zoo._registry import _BUILT_IN, find_network
 
 each_chip = pytest.mark.parametrize("chip", FORMATS)

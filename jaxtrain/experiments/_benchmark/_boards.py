@@ -3,7 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from jaxtrain.forecast import DECILES, SCORED_LEVELS, Origins, Panel, mase_units, normal_scores
+from jaxtrain.forecast import DECILES, SCORED_LEVELS, Origins, Panel, mase_units
+from jaxtrain.zoo import normal_scores
 
 GIFT_EVAL, FEV_BENCH, CHRONOS = "gift-eval", "fev-bench", "chronos-zeroshot"
 BOARDS = {GIFT_EVAL: "GIFT-Eval", FEV_BENCH: "fev-bench", CHRONOS: "Chronos zero-shot"}

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxtrain import forecast, ocr
+from jaxtrain import ocr
 from jaxtrain._base import DivergedError, InputError, write_whole
 from jaxtrain._model import Model
 from jaxtrain.experiments._benchmark import _boards
@@ -29,6 +29,8 @@ from jaxtrain.forecast import (
     Origins,
     Panel,
     check_options,
+    check_unlearnt,
+    learnt_before,
     train_on,
 )
 from jaxtrain.zoo import VGSL, find_network, networks_in, trait
@@ -127,15 +129,14 @@ class Scored:
             # A window without any history gets the board's forecast, which is 0.
             has_history = ~np.isnan(panel.last_values(origins))
             windows = Origins(origins.series[has_history], origins.positions[has_history])
-            start = start_to_check(options, forecast.load)
-            if start is not None:
-                with refusing():
-                    start._check_unlearnt(panel, windows)
-            forecaster = train_on(training, chosen, workdir)
             with refusing():
-                forecaster._check_unlearnt(panel, windows, allow_learnt=chosen.allow_learnt)
+                check_unlearnt(panel, windows, learnt_before(chosen, panel, windows))
+            forecaster = train_on(training, chosen, workdir)
+            if not chosen.allow_learnt:
+                with refusing():
+                    forecaster.check_unlearnt(panel, windows)
             quantiles = np.zeros_like(naive)
-            quantiles[has_history] = forecaster._quantiles_at(panel, windows, SCORED_LEVELS)
+            quantiles[has_history] = forecaster.predictor.quantiles(panel, windows, SCORED_LEVELS)
             if not np.isfinite(quantiles).all():  # They would drop out of the means.
                 raise DivergedError(f"Some forecasts for {task.name} are not finite.")
             scores = _boards.score(task.board, panel, origins, task.season, quantiles)

@@ -128,30 +128,30 @@ class ForecastModel(RunModel):
         given = self.options | dataset.columns | more
         panel = read_for_training(dataset.data, chosen := check_options(given, workdir), workdir)
         panel, implied = dataset.training(panel, chosen.horizon)
-        options = check_options(implied | given, workdir)
-        self.forecaster = train_on(panel, options, workdir, weights_from(reweighter))
+        options = check_options(implied | given | {"weights": weights_from(reweighter)}, workdir)
+        self.forecaster = train_on(panel, options, workdir)
         self._run, self._allow_learnt = self.forecaster.run, options.allow_learnt
 
     def check_testable(self, dataset: Any, **more: Any) -> None:
         """Raise, before any fitting, if the run to start from has learnt the test part."""
         start = start_to_check(self.options | more, forecast.load)
         if start is not None and isinstance(dataset, Series):
-            panel = start._read(dataset.data, dataset.columns)
+            panel = start.read(dataset.data, **dataset.columns)
             with refusing():
                 origins = origins_of(panel, dataset.cutoffs(panel, start.horizon))
-                start._check_unlearnt(panel, origins)
+                start.check_unlearnt(panel, origins)
 
     def predict(self, dataset: Any) -> pd.DataFrame:
         """Forecast a `Series`' test part, beside its actual `y`, or what follows any other data."""
         self.run  # noqa: B018  (It raises if there is none.)
         if not isinstance(dataset, Series):
             return self.forecaster.predict(dataset)
-        panel = self.forecaster._read(dataset.data, dataset.columns)
+        panel = self.forecaster.read(dataset.data, **dataset.columns)
         origins = origins_of(panel, dataset.cutoffs(panel, self.forecaster.horizon))
         warn_of_absent(panel, origins.series)
-        forecasts = self.forecaster._rolling(
-            panel, origins, Request(SCORED_LEVELS), allow_learnt=self._allow_learnt
-        )
+        if not self._allow_learnt:
+            self.forecaster.check_unlearnt(panel, origins)
+        forecasts = self.forecaster.predict_at(panel, origins, Request(SCORED_LEVELS))
         return dataset.tested(panel, forecasts)
 
     def load(self, folder: Path) -> None:

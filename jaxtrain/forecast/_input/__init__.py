@@ -1,1 +1,0 @@
-"""Reading users' series, in any layout, into a `Panel`."""

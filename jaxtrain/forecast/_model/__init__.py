@@ -1,0 +1,1 @@
+"""A forecaster's configuration, and the module that surrounds its network."""

@@ -1,0 +1,1 @@
+"""Prediction. `_predictors.py` shows it from top to bottom."""

@@ -1,0 +1,121 @@
+"""Putting a forecaster together from a network's predictor and the runs that trained it."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from jaxtrain._base import restore_part
+from jaxtrain._model import Model
+from jaxtrain._run import Learnt, Run, has_blown_up
+from jaxtrain._train import EnsembleModel
+from jaxtrain.forecast._predict._forecaster import Combination, Forecaster
+from jaxtrain.forecast._predict._network import NetworkPredictor
+from jaxtrain.forecast._predict._predictors import (
+    BeforeRefit,
+    Mixture,
+    Pipeline,
+    Predictor,
+    ZeroShot,
+    predictor_of,
+)
+from jaxtrain.forecast._transforms._support import Support
+
+_FAR_WORSE = 100  # A member whose score is so many times the best one's has diverged too.
+
+
+def forecaster_of(
+    network: NetworkPredictor, model: Model, run: Run, refit: Run | None = None, *, learnt: Learnt
+) -> Forecaster:
+    """`model` has the parameters that the last of the runs left."""
+    sound = _sound_members(run, refit)
+    if sound:
+        network = network.with_members([network.members[index] for index in sound])
+    predictor, before_refit = predictor_of(network), None
+    if "epochs" not in run.config:  # Nothing was trained, so it knows only what it did before.
+        own = map(restore_part, run.config["task"]["options"].get("transforms", ()))
+        predictor = ZeroShot(predictor, network, learnt, _with_own(network, *own))
+        learnt = type(model.module.net).pin(**network.config.model_options).learnt or Learnt()
+    if refit is not None:
+        before_refit = BeforeRefit(predictor, model, run)
+        network = _as_refitted(network, refit)
+        predictor = predictor_of(network)
+    return Forecaster(
+        predictor=predictor,
+        config=network.config,
+        model=model,
+        run=run,
+        refit_run=refit,
+        before_refit=before_refit,
+        learnt=learnt,
+    )
+
+
+def forecaster_in_training(network: NetworkPredictor, learnt: Learnt, model: Model) -> Forecaster:
+    """Return what a callback is given, for the model or for one member of an ensemble."""
+    if not isinstance(model, EnsembleModel):
+        network = network.with_members([x for x in network.members if x.model is model])
+    no_run: Any = None
+    return Forecaster(
+        predictor=predictor_of(network),
+        config=network.config,
+        model=model,
+        run=no_run,
+        learnt=learnt,
+    )
+
+
+def combination_of(members: list[Forecaster], weights: list[float], **fields: Any) -> Combination:
+    """`fields` are the combination's `run`, `errors` and `learnt`."""
+    # A pretrained member may go below zero, where a trained one has learnt that the data does not.
+    supports = [x for each in members for x in each.transforms if isinstance(x, Support)]
+    floor = Support(non_negative=any(support.non_negative for support in supports))
+
+    def mixture(predictors: list[Predictor]) -> Predictor:
+        return Pipeline(Mixture(predictors, weights), [floor])
+
+    before_refit = None
+    if any(each.before_refit for each in members):
+        before_refit = mixture([each.before_refit or each.predictor for each in members])
+    return Combination(
+        predictor=mixture([each.predictor for each in members]),
+        config=members[0].config,  # For what they share, such as how the data is read.
+        model=Model("forecaster", nnx.List([each.model.module for each in members])),
+        before_refit=before_refit,
+        members=members,
+        weights=weights,
+        **fields,
+    )
+
+
+def _with_own(network: NetworkPredictor, *own: Any) -> tuple[Any, ...]:
+    """Return the network's transforms, with `own` in place of the user's, which are the last."""
+    transforms = network.config.transforms
+    return *transforms[: len(transforms) - len(own)], *own
+
+
+def _as_refitted(network: NetworkPredictor, refit: Run) -> NetworkPredictor:
+    described = refit.config["task"]["notes"]["transforms"]
+    if described is None:
+        return network
+    config = dataclasses.replace(network.config, transforms=tuple(map(restore_part, described)))
+    return dataclasses.replace(network, config=config)
+
+
+def _sound_members(run: Run, refit: Run | None) -> list[int]:
+    """Leave out an ensemble's members that diverged, or that never had a finite score."""
+    scores = {i: x.best_value for i, x in enumerate(run.members) if x.best_value is not None}
+    lowest = min(map(abs, scores.values()), default=0)
+    return [
+        index
+        for index, score in scores.items()
+        if score <= _FAR_WORSE * (1 + lowest)
+        and run.members[index].status != "failed"
+        and (refit is None or _ended_well(refit.members[index]))
+    ]
+
+
+def _ended_well(run: Run) -> bool:
+    is_finite = all(np.isfinite(record["loss"]) for record in run.history[-1:])
+    return run.status != "failed" and is_finite and not has_blown_up(run.history)

@@ -1,0 +1,120 @@
+"""Measuring, on validation windows, how a predictor's errors go together from step to step."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxtrain._base import without_warnings
+from jaxtrain.forecast._model._config import ForecasterConfig
+from jaxtrain.forecast._predict._predictors import Predictor
+from jaxtrain.forecast._predict._totals import GRID, Errors, kinds_of, shock_responses
+from jaxtrain.forecast._series._cutoffs import count_horizons
+from jaxtrain.forecast._series._panel import Origins, Panel
+from jaxtrain.forecast._windows._choosing import affordable_windows, validation_origins
+
+_STEPS_TO_MEASURE_ON = 400_000
+_MOST_STEPS_TO_COMPARE = 64
+_HORIZONS_TO_TRUST = 3
+_SALES_TO_TRUST = 30
+
+
+def origins_to_measure_at(
+    panel: Panel, lengths: np.ndarray, config: ForecasterConfig, most: int | None = None
+) -> Origins:
+    """Return `most` windows after the first `lengths[i]` points, or as many as are affordable."""
+    most = most or affordable_windows(panel, config, _STEPS_TO_MEASURE_ON)
+    return validation_origins(panel, config.spec, lengths, most, limit=most, same_cutoffs=True)
+
+
+def measure_errors(
+    predictor: Predictor, raw: Panel, clean: Panel, origins: Origins
+) -> dict[str, Errors]:
+    """Forecast from `raw`, and learn from what followed in `clean`."""
+    with without_warnings():
+        return errors_by_kind(predictor.quantiles(raw, origins, GRID), clean, origins)
+
+
+def errors_by_kind(grid: np.ndarray, panel: Panel, origins: Origins) -> dict[str, Errors]:
+    """Learn from forecasts with quantiles at `GRID`, for each kind of series that they have."""
+    kinds, actuals = kinds_of(panel, origins), panel.ahead(origins, grid.shape[1])
+    usable = np.isfinite(grid).all((1, 2))
+    found = {}
+    for kind in np.unique(kinds[usable]).tolist():
+        rows = usable & (kinds == kind)
+        horizons = count_horizons(origins.take(rows), grid.shape[1])
+        found[kind] = learn_errors(grid[rows], actuals[rows], horizons, kind)
+    return found
+
+
+def learn_errors(forecasts: np.ndarray, y: np.ndarray, horizons: float, kind: str) -> Errors:
+    """Learn from actuals of shape (windows, horizon). Without overlap, they fill `horizons`."""
+    trust, errors = horizons / (horizons + _HORIZONS_TO_TRUST), Errors()
+    shares = _shares(_scores_of(forecasts, y))
+    if shares is not None:
+        errors = Errors((trust * shares + (1 - trust) * np.array(errors.shares)).tolist())
+    expected = errors.mean(forecasts)[~np.isnan(y)].sum()
+    if kind == "intermittent" and expected > 0:
+        sales = horizons * (y > 0).sum(1).mean()
+        ratio = np.clip(np.nansum(y) / expected, 0.5, 2) ** (sales / (sales + _SALES_TO_TRUST))
+        errors = dataclasses.replace(errors, factor=float(ratio))
+    totals = np.minimum(2 ** np.arange(1, (y.shape[1] - 1).bit_length() + 1), y.shape[1])
+    stretches = [_stretch(errors, forecasts, y, total) ** trust for total in totals]
+    return dataclasses.replace(errors, stretches=[1.0, *map(float, stretches)])
+
+
+def after_refit(
+    errors: dict[str, Errors], measure: Callable[[], dict[str, Errors]]
+) -> dict[str, Errors]:
+    """Return `errors` with the factor of the means measured again, since a refit moves them.
+
+    The rest stays. The refit has seen the validation steps, and errs too little there.
+    """
+    later = measure() if "intermittent" in errors else {}
+    if "intermittent" not in later:
+        return errors
+    factor = later["intermittent"].factor
+    return errors | {"intermittent": dataclasses.replace(errors["intermittent"], factor=factor)}
+
+
+def _scores_of(forecasts: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Return the normal score at which each actual lies. Among equal quantiles it is drawn."""
+    from scipy.special import ndtri
+
+    edges = np.array([0.0005, *GRID, 0.9995])
+    below, up_to = ((x(forecasts, y[..., None])).sum(-1) for x in (np.less, np.less_equal))
+    levels = np.random.default_rng(0).uniform(edges[below], edges[up_to + 1])
+    return np.where(np.isnan(y) | (np.ptp(forecasts, axis=-1) == 0), np.nan, ndtri(levels))
+
+
+def _shares(scores: np.ndarray) -> np.ndarray | None:
+    """Find the mix of responses whose correlations are nearest to those of the scores."""
+    from scipy.optimize import nnls
+
+    horizon = scores.shape[1]
+    steps = np.unique(np.linspace(0, horizon - 1, _MOST_STEPS_TO_COMPARE).astype(int))
+    known, values = 1.0 * ~np.isnan(scores[:, steps]), np.nan_to_num(scores[:, steps])
+    pairs = known.T @ known
+    if not pairs.any():
+        return None
+    lags = steps[:, None] - np.arange(horizon)
+    loadings = [np.where(lags >= 0, response[lags], 0) for response in shock_responses(horizon)]
+    kinds = [_correlations(x @ x.T) for x in loadings] + [np.ones_like(pairs)]
+    found = _correlations(values.T @ values / np.maximum(pairs, 1))
+    shares, _ = nnls(np.array(kinds)[:, pairs > 0].T, found[pairs > 0])
+    return shares / shares.sum() if shares.any() else None
+
+
+def _correlations(products: np.ndarray) -> np.ndarray:
+    sizes = np.sqrt(np.maximum(np.diag(products), 1e-12))
+    return products / np.outer(sizes, sizes)
+
+
+def _stretch(errors: Errors, forecasts: np.ndarray, y: np.ndarray, total: int) -> float:
+    """Return the factor with which the 80% interval of the first sum would have covered 80%."""
+    band = errors.totals(forecasts[:, :total], total, (0.1, 0.5, 0.9), seed=0)[:, 0]
+    (low, median, high), actual = band.T, y[:, :total].sum(1)
+    with np.errstate(all="ignore"):
+        distances = (actual - median) / np.where(actual > median, high - median, low - median)
+    distances = np.where(actual == median, 0, np.abs(distances))[~np.isnan(actual) & (low < high)]
+    return np.clip(np.quantile(distances, 0.8, method="higher"), 0.8, 3) if len(distances) else 1

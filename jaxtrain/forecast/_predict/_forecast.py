@@ -1,0 +1,135 @@
+"""The columns of a forecast: quantiles and the mean, of each step or of sums of steps."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+import pandas as pd
+
+from jaxtrain._base import LOG, InputError, check_count, without_warnings
+from jaxtrain.forecast._io._frames import check_levels, quantile_columns, step_frame
+from jaxtrain.forecast._predict._paths import PATHS
+from jaxtrain.forecast._predict._predictors import Predictor, generators
+from jaxtrain.forecast._predict._totals import GRID, Errors, kinds_of
+from jaxtrain.forecast._series._targets import Targets, summed
+
+ErrorsOf = Callable[[str], Errors]
+"""Gives what validation showed of the errors, for a kind of series."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The arguments of `predict` that say what is returned."""
+
+    shown: Sequence[float]
+    mean: bool = False
+    total: int = 1
+    paths: int = PATHS
+    seed: int = 0
+
+    @classmethod
+    def of(
+        cls, quantiles: Iterable[float], mean: bool, total: int | None, horizon: int
+    ) -> "Request":
+        check_count("total", 1 if total is None else total)
+        if total is not None and total > horizon:
+            raise InputError(
+                f"total is {total}, but the horizon is only {horizon}. Give a smaller --total, or "
+                "train with a longer --horizon."
+            )
+        if total is not None and horizon % total:
+            LOG.warning(
+                f"The last {horizon % total} of the {horizon} steps don't make a total of {total}, "
+                "and are left out."
+            )
+        return cls(check_levels(quantiles), bool(mean), total or 1)
+
+    @property
+    def levels(self) -> list[float]:
+        return sorted({*self.shown, 0.5})
+
+
+@dataclasses.dataclass(frozen=True)
+class Forecast:
+    """Arrays of shape (windows, rows), where a row is a step or a sum of them."""
+
+    steps: np.ndarray  # Each row's last, or -1 where there is no row.
+    actuals: np.ndarray
+    quantiles: np.ndarray  # With the request's levels on a third axis.
+    mean: np.ndarray | None = None
+
+    def frame(self, targets: Targets, request: Request, *, actuals: bool = False) -> pd.DataFrame:
+        """With `actuals`, it has a backtest's columns `cutoff` and `y`."""
+        columns = {"y": self.actuals} if actuals else {}
+        columns |= quantile_columns(self.quantiles, request.levels, request.shown)
+        if self.mean is not None:
+            columns["mean"] = self.mean
+        return step_frame(targets.panel, targets.origins, self.steps, columns, cutoff=actuals)
+
+
+def forecast_of(
+    predictor: Predictor, targets: Targets, request: Request, errors: ErrorsOf
+) -> Forecast:
+    steps, actuals, total = targets.steps, targets.actuals(), request.total
+    if not request.mean and total == 1:
+        return Forecast(steps, actuals, _at_steps(predictor, targets, request.levels, request))
+    if (steps[:, total - 1] < 0).all():
+        raise InputError(f"The future has too few rows for a total of {total}. Give it more.")
+    levels = sorted({*request.levels, *GRID})
+    values = _at_steps(predictor, targets, levels, request)
+    quantiles, grid = (values[..., np.searchsorted(levels, x)] for x in (request.levels, GRID))
+    mean = np.empty(steps.shape)
+    sums = np.empty((len(steps), steps.shape[1] // total, len(request.levels)))
+    kinds = kinds_of(targets.panel, targets.origins)
+    for kind in np.unique(kinds):
+        rows = kinds == kind
+        # Only an intermittent series' mean is corrected, and learning may take a backtest.
+        own = errors(kind) if total > 1 or kind == "intermittent" else Errors()
+        mean[rows] = own.mean(grid[rows])
+        if total > 1:
+            sums[rows] = own.totals(grid[rows], total, request.levels, request.seed)
+    if total > 1:
+        steps, quantiles = steps[:, total - 1 :: total], sums
+        actuals, mean = summed(actuals, total), summed(mean, total)
+    return Forecast(steps, actuals, quantiles, mean if request.mean else None)
+
+
+def paths_of(
+    predictor: Predictor, targets: Targets, errors: ErrorsOf, paths: int, seed: int
+) -> np.ndarray:
+    """Draw (windows, horizon, paths), as the head does or else from the quantiles."""
+    panel, origins, _ = targets
+    if predictor.has_samples and not targets.skips:
+        return predictor.sample(panel, origins, paths, seed)
+    grid = _at_steps(predictor, targets, GRID, Request(GRID, seed=seed))
+    kinds = kinds_of(panel, origins)
+    found = {kind: errors(kind) for kind in np.unique(kinds)}
+    each = zip(grid, kinds, generators(panel, origins, seed), strict=True)
+    return np.array([found[kind].paths(own, rng, paths).T for own, kind, rng in each])
+
+
+def _at_steps(
+    predictor: Predictor, targets: Targets, levels: Sequence[float], request: Request
+) -> np.ndarray:
+    """Return the quantiles of the wanted steps.
+
+    For steps beyond the horizon it goes on from the medians, and keeps the intervals' growth.
+    """
+    panel, origins, steps = targets
+    parts = [predictor.quantiles(panel, origins, levels, request.paths, request.seed)]
+    if not targets.skips:
+        return parts[0]
+    horizon, middle = steps.shape[1], list(levels).index(0.5)
+    first = parts[0] - parts[0][..., middle, None]
+    grown = np.maximum(first[:, -1:] ** 2 - first[:, :1] ** 2, 0)
+    for passes in range(1, int(steps.max()) // horizon + 1):
+        origins = origins._replace(positions=origins.positions + horizon)
+        ends, values = panel.offsets[origins.series] + origins.positions, panel.values.copy()
+        values[ends[:, None] - np.arange(horizon, 0, -1)] = parts[-1][..., middle]
+        panel = panel.with_values(values)
+        with without_warnings():
+            own = predictor.quantiles(panel, origins, levels, request.paths, request.seed)
+        median, side = own[..., middle, None], np.sign(np.array(levels) - 0.5)
+        wider = np.sort(median + side * np.sqrt((own - median) ** 2 + passes * grown))
+        parts.append(np.where(own >= 0, np.maximum(wider, 0), wider))
+    return np.take_along_axis(np.concatenate(parts, axis=1), steps[..., None], axis=1)

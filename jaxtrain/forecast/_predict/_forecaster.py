@@ -1,0 +1,417 @@
+"""A trained forecaster: frames in, and frames out. `_predictors.py` has what lies between."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxtrain._base import (
+    LOG,
+    InputError,
+    PathLike,
+    check_not_inputs,
+    saved,
+    some,
+    without_warnings,
+)
+from jaxtrain._model import Model
+from jaxtrain._run import Learnt, Run
+from jaxtrain._train import members_of
+from jaxtrain.forecast._evaluate._metrics import DECILES, SCORED_LEVELS
+from jaxtrain.forecast._evaluate._scores import Scores, score_windows
+from jaxtrain.forecast._io._following import read_following
+from jaxtrain.forecast._io._frames import step_frame
+from jaxtrain.forecast._io._options import DataOptions
+from jaxtrain.forecast._io._read import read_panel
+from jaxtrain.forecast._io._sources import files_of
+from jaxtrain.forecast._model._config import ForecasterConfig, head_name
+from jaxtrain.forecast._predict import _plots
+from jaxtrain.forecast._predict._errors import after_refit, measure_errors, origins_to_measure_at
+from jaxtrain.forecast._predict._forecast import Forecast, Request, forecast_of, paths_of
+from jaxtrain.forecast._predict._paths import PATHS, check_draws, check_paths_fit
+from jaxtrain.forecast._predict._predictors import Predictor
+from jaxtrain.forecast._predict._recognising import recognised_lengths
+from jaxtrain.forecast._predict._totals import Errors
+from jaxtrain.forecast._series import _cutoffs
+from jaxtrain.forecast._series._learnt import check_unlearnt, learnt_lengths, unlearnt
+from jaxtrain.forecast._series._panel import Origins, Panel
+from jaxtrain.forecast._series._targets import Targets, with_future
+from jaxtrain.forecast._transforms._cleaning import cleaned
+from jaxtrain.forecast._windows._choosing import training_lengths
+from jaxtrain.forecast._windows._groups import check_has_clock
+from jaxtrain.zoo import FixedQuantiles
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class Forecaster:
+    """Forecasts any series like those it was trained on. `train` and `load` make one.
+
+    Each method's `data` is anything that `train` takes, and is read with the columns that training
+    used. Keywords such as `id`, `time` and `target` override those.
+
+    Attributes:
+        model: The network with its embeddings, as a `jt.Model`. An ensemble's `module` is a list.
+        run: The training run, with its history and best epoch. In a callback it is None.
+        refit_run: The final fit on all the data, if there was one.
+        transforms: As they were fitted. Your own are the last.
+
+    Examples:
+        >>> sales = np.tile([10.0, 20.0, 30.0, 40.0], 16)
+        >>> forecaster = jt.forecast.train(
+        ...     sales, horizon=4, season=4, model="seasonal-naive", epochs=1, progress=False
+        ... )
+        >>> forecast = forecaster.predict(sales, quantiles=[0.1, 0.9])
+        >>> list(forecast.columns)
+        ['unique_id', 'ds', 'forecast', 'q0.1', 'q0.9']
+        >>> forecast["forecast"].round().tolist()
+        [10.0, 20.0, 30.0, 40.0]
+        >>> round(forecaster.test(sales, np.array([12.0, 22.0, 32.0, 42.0]))["mae"], 1)
+        2.0
+        >>> len(forecaster.backtest(np.tile(sales, 2), windows=3))
+        12
+        >>> figure = forecaster.plot(sales, file="forecast.png")
+    """
+
+    predictor: Predictor
+    config: ForecasterConfig
+    model: Model
+    run: Run
+    refit_run: Run | None = None
+    before_refit: Predictor | None = None  # It has not learnt from the validation steps.
+    errors: Mapping[str, Errors] = dataclasses.field(default_factory=dict)  # By kind of series.
+    learnt: Learnt = dataclasses.field(default_factory=Learnt)
+
+    @property
+    def horizon(self) -> int:
+        """Steps in a forecast."""
+        return self.config.horizon
+
+    @property
+    def context(self) -> int:
+        """Steps of history that a forecast is conditioned on."""
+        return max(each.config.context for each in self._networks())
+
+    @property
+    def season(self) -> int:
+        """Steps in a cycle, or 1."""
+        return self.config.season
+
+    @property
+    def transforms(self) -> tuple[Any, ...]:
+        return self.config.transforms
+
+    def __repr__(self) -> str:
+        return describe_forecaster(self.config, len(members_of(self.model)))
+
+    def predict(
+        self,
+        data: Any,
+        *,
+        future: Any = None,
+        quantiles: Iterable[float] = DECILES,
+        mean: bool = False,
+        total: int | None = None,
+        paths: int = PATHS,
+        seed: int = 0,
+        **columns: Any,
+    ) -> pd.DataFrame:
+        """Forecast the steps after the end of each series.
+
+        Args:
+            data: The histories.
+            future: The known covariates of those steps. Without it, they are taken from rows at
+                the end of `data` that have no target. If it skips a time, so does the forecast.
+            quantiles: Any levels between 0 and 1.
+            mean: Add a `mean` column. Unlike quantiles, means add up.
+            total: Give one row for the sum of each so many steps, dated by the last of them.
+            paths: The sample paths from which an autoregressive network's quantiles come.
+            seed: Seeds those paths.
+            **columns: How to read `data`, where that differs from training.
+
+        Returns:
+            A row for each series and step, with `unique_id`, `ds`, `forecast` (the median), and a
+            column such as `q0.1` for each level.
+        """
+        request = Request.of(quantiles, mean, total, self.horizon)
+        check_draws(paths, seed)
+        request = dataclasses.replace(request, paths=paths, seed=seed)
+        targets = self._targets(data, columns, future=future)
+        return self._forecast(targets, request).frame(targets, request)
+
+    def sample(
+        self, data: Any, paths: int = PATHS, *, future: Any = None, seed: int = 0, **columns: Any
+    ) -> pd.DataFrame:
+        """Draw possible futures of each series.
+
+        With the quantile head or a point head, a path's steps go together as the errors did on the
+        validation windows. With a distribution's head, only an autoregressive network's do.
+
+        Args:
+            data: The histories.
+            paths: How many futures to draw.
+            future: As for `predict`.
+            seed: Seeds the paths.
+            **columns: How to read `data`, where that differs from training.
+
+        Returns:
+            A row for each series and step, with `unique_id`, `ds`, `path0`, `path1` and so on.
+        """
+        check_draws(paths, seed)
+        targets = self._targets(data, columns, future=future)
+        check_paths_fit(paths, len(targets.steps), self.horizon)
+        errors = functools.partial(self._errors_of, targets)
+        drawn = paths_of(self.predictor, targets, errors, paths, seed)[targets.steps >= 0]
+        names = [f"path{path}" for path in range(paths)]
+        return step_frame(*targets, {}).join(pd.DataFrame(drawn, columns=names))
+
+    def test(
+        self,
+        data: Any,
+        actuals: Any,
+        *,
+        future: Any = None,
+        total: int | None = None,
+        allow_learnt: bool = False,
+        **columns: Any,
+    ) -> Scores:
+        """Forecast from `data`, and score that against `actuals`, beside seasonal naive.
+
+        Args:
+            data: The histories.
+            actuals: The values of the steps that follow them.
+            future: The known covariates of those steps. By default, they come from `actuals`.
+            total: Score the sums of each so many steps.
+            allow_learnt: Score even steps that the model has learnt from. Otherwise that raises.
+            **columns: How to read `data`, where that differs from training.
+        """
+        request = Request.of(SCORED_LEVELS, True, total, self.horizon)
+        targets = self._targets(data, columns, future=future, actuals=actuals)
+        panel, origins, steps = targets
+        if not allow_learnt:
+            self.check_unlearnt(panel, origins)
+        found, levels = self._forecast(targets, request), request.levels
+        return score_windows(
+            panel, origins, found.quantiles, levels, self.season, found.mean, request.total, steps
+        )
+
+    def backtest(
+        self,
+        data: Any,
+        *,
+        windows: int,
+        step: int | None = None,
+        cutoffs: str | None = None,
+        quantiles: Iterable[float] = DECILES,
+        mean: bool = False,
+        total: int | None = None,
+        allow_learnt: bool = False,
+        **columns: Any,
+    ) -> pd.DataFrame:
+        """Like `jt.forecast.backtest`, but with this model as it is.
+
+        Windows whose steps the model has learnt from are left out. If all are, that raises.
+
+        Args:
+            data: The whole series.
+            windows: The number of cutoffs. The last window ends with the data.
+            step: Steps between cutoffs. By default, the horizon.
+            cutoffs: `"shared"` or `"own"`, as for `jt.forecast.backtest`.
+            quantiles: The levels to return.
+            mean: As for `predict`.
+            total: As for `predict`.
+            allow_learnt: Keep those windows, though their errors flatter the model.
+            **columns: How to read `data`, where that differs from training.
+
+        Returns:
+            The columns of `predict`, with `cutoff` (the last time seen) and the actual `y`.
+        """
+        request = Request.of(quantiles, mean, total, self.horizon)
+        panel = self.read(data, **columns)
+        lengths = _cutoffs.rolling_lengths(panel, self.horizon, windows, step, cutoffs)
+        origins = _cutoffs.origins_of(panel, lengths)
+        _cutoffs.warn_of_absent(panel, origins.series)
+        if not allow_learnt:
+            origins = unlearnt(panel, origins, self.learnt_lengths(panel, origins))
+        return self.predict_at(panel, origins, request)
+
+    def plot(
+        self,
+        data: Any,
+        actuals: Any = None,
+        *,
+        future: Any = None,
+        series: str | Sequence[str] | None = None,
+        file: PathLike | None = None,
+        paths: int = PATHS,
+        seed: int = 0,
+        **columns: Any,
+    ) -> Any:
+        """Draw history, median, bands and actuals, and return the Matplotlib figure.
+
+        Args:
+            data: The histories.
+            actuals: The values of the steps that follow them.
+            future: As for `predict`.
+            series: The names of the series to draw. By default, six of them.
+            file: Also save the figure here.
+            paths: As for `predict`.
+            seed: Seeds those paths.
+            **columns: How to read `data`, where that differs from training.
+        """
+        check_draws(paths, seed)
+        check_not_inputs([file], files_of(data, actuals, future))
+        with without_warnings():
+            panel, every, _ = self._targets(data, columns, future=future, actuals=actuals)
+            chosen = _plots.choose_series(panel, series)
+            origins, rows = every.take(chosen), np.arange(len(chosen))
+            if any(each.config.together != 1 for each in self._networks()):
+                origins, rows = every, chosen
+            values = self.predictor.quantiles(panel, origins, _plots.LEVELS, paths, seed)[rows]
+        history = max(4 * self.horizon, 2 * self.season, 24)
+        return saved(_plots.draw(panel, every.take(chosen), values, history), file)
+
+    def read(self, data: Any, **columns: Any) -> Panel:
+        """Return the series in `data`, read with the columns that training used."""
+        configs = [each.config for each in self._networks()]
+        panel = read_panel(
+            data,
+            DataOptions.from_keywords(columns),
+            remembered=self.config.schema,
+            counts=self.config.head.counts,
+            groups=[x.together for x in configs if isinstance(x.together, str)],
+        )
+        if any(config.slots for config in configs):
+            check_has_clock(panel)
+        return panel
+
+    def predict_at(
+        self, panel: Panel, origins: Origins, request: Request | None = None
+    ) -> pd.DataFrame:
+        """Return the frame of `backtest` for any origins of a panel, also for learnt steps."""
+        request = request or Request(DECILES)
+        targets = Targets.of(panel.extended(self.horizon), origins, self.horizon)
+        return self._forecast(targets, request).frame(targets, request, actuals=True)
+
+    def check_unlearnt(self, panel: Panel, origins: Origins) -> None:
+        """Raise if the model has learnt from the steps that follow any of these origins."""
+        check_unlearnt(panel, origins, self.learnt_lengths(panel, origins))
+
+    def learnt_lengths(self, panel: Panel, origins: Origins) -> np.ndarray:
+        """Return how many points of each series can't be scored, since they have been learnt."""
+        lengths = learnt_lengths(self.learnt, panel)
+        # An update's own record stands for that of its start, in the series that it has.
+        if self.learnt.is_complete or lengths[origins.series].all():
+            return lengths
+        for each in self._networks():
+            found = recognised_lengths(panel, each.config, each.run.config if each.run else {})
+            if found is not None:
+                return np.maximum(lengths, found)
+        LOG.warning(
+            "This run has no record of all its training data, so the scores are fair only if it "
+            "has not learnt from their steps."
+        )
+        return lengths
+
+    def _networks(self) -> Sequence["Forecaster"]:
+        return [self]
+
+    def _targets(
+        self, data: Any, columns: dict[str, Any], *, future: Any, actuals: Any = None
+    ) -> Targets:
+        """Read the histories, and join them with what is given of the steps that follow."""
+        history, options = self.read(data, **columns), DataOptions.from_keywords(columns)
+        target = known = None
+        if actuals is not None:
+            target = read_following(actuals, history, options, want="target")
+        if future is not None and history.known:
+            known = read_following(future, history, options, want="known")
+        elif future is not None:
+            with contextlib.suppress(InputError):  # It may still have times that skip a step.
+                known = read_following(future, history, options, want="known")
+        targets = with_future(history, self.horizon, target, known)
+        if future is not None and not history.known and not targets.skips:
+            LOG.warning("This model has no known covariates, so the future values are not used.")
+        empty = np.flatnonzero(history.observed_lengths() == 0)
+        if len(empty):
+            listing = some(history.ids[index] for index in empty)
+            LOG.warning("%d series have no values, so no forecast: %s.", len(empty), listing)
+        return targets
+
+    def _forecast(self, targets: Targets, request: Request) -> Forecast:
+        for each in self._networks():
+            _warn_of_levels_beyond(each.config, request.levels)
+        errors = functools.partial(self._errors_of, targets)
+        return forecast_of(self.predictor, targets, request, errors)
+
+    def _errors_of(self, targets: Targets, kind: str) -> Errors:
+        """If the run has not validated on such series, the end of these histories has to serve."""
+        if kind in self.errors:
+            return self.errors[kind]
+        history = _cutoffs.history_before(targets.panel, targets.origins)
+        costliest = max((each.config for each in self._networks()), key=lambda x: x.context)
+        try:
+            trained = learnt_lengths(self.learnt.trained, history)
+            lengths = np.maximum(training_lengths(history, self.horizon, None), trained)
+            origins = origins_to_measure_at(history, lengths, costliest)
+        except InputError:  # They are too short, or were all trained on.
+            return Errors()
+        with without_warnings():
+            clean = cleaned(history, self.season, self.config.holidays)
+        errors = measure_errors(self.before_refit or self.predictor, history, clean, origins)
+        if self.before_refit is not None:
+            errors = after_refit(
+                errors, lambda: measure_errors(self.predictor, history, clean, origins)
+            )
+        return errors.get(kind, Errors())
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class Combination(Forecaster):
+    """What `train` returns for a model such as `"blend+chronos-2"`. It averages quantiles.
+
+    Attributes:
+        members: Each network's own `Forecaster`.
+        weights: They add up to 1. At each step, a member counts by its weight over the width of its
+            80% interval.
+
+    Examples:
+        >>> sales = np.tile([10.0, 20.0, 30.0, 40.0], 16)
+        >>> options = dict(season=4, epochs=1, refit=False, progress=False)
+        >>> both = jt.forecast.train(sales, horizon=4, model="seasonal-naive+dlinear", **options)
+        >>> both.weights
+        [1.0, 0.0]
+    """
+
+    members: list[Forecaster]
+    weights: list[float]
+
+    def __repr__(self) -> str:
+        pairs = zip(self.weights, self.members, strict=True)
+        terms = " + ".join(f"{weight:.2f} {x.config.network['model']}" for weight, x in pairs)
+        return f"Combination({terms}, horizon {self.horizon}, season {self.season})"
+
+    def _networks(self) -> Sequence[Forecaster]:
+        return self.members
+
+
+def describe_forecaster(config: ForecasterConfig, members: int = 1) -> str:
+    count = f"{members} of " if members > 1 else ""
+    return (
+        f"Forecaster({count}{config.network['model']}, {head_name(config.head)} head, "
+        f"horizon {config.horizon}, context {config.context}, season {config.season})"
+    )
+
+
+def _warn_of_levels_beyond(config: ForecasterConfig, levels: Sequence[float]) -> None:
+    if not isinstance(config.head, FixedQuantiles):
+        return
+    lowest, highest = config.head.levels[0], config.head.levels[-1]
+    if min(levels) < lowest or max(levels) > highest:
+        LOG.warning(
+            f"{config.network['model']} knows only quantiles from {lowest:g} to {highest:g}, so "
+            "those stand in for any beyond."
+        )

@@ -1,0 +1,116 @@
+"""From a forecast's quantiles to its mean, to sample paths, and to the quantiles of its sums.
+
+Quantiles don't add up, because the errors of neighbouring steps go together to some degree. Paths
+are drawn through a Gaussian copula, whose correlations are learnt on validation windows. Forecasts
+here have shape (windows, horizon, `GRID`).
+"""
+
+import dataclasses
+import itertools
+import statistics
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxtrain.forecast._series._panel import Origins, Panel
+
+_SCORES = np.linspace(-3, 3, 25)
+GRID = tuple(map(statistics.NormalDist().cdf, _SCORES))
+_MASSES = np.exp(-(_SCORES**2) / 2) / np.exp(-(_SCORES**2) / 2).sum()
+_INTERMITTENT = 0.3  # The share of zeros from which a series is.
+_PATHS_FOR_A_TOTAL = 2000
+_WINDOWS_AT_ONCE, _STEPS_AT_ONCE = 1024, 64
+_SCORES_AT_ONCE = 1 << 16
+
+
+def shock_responses(horizon: int) -> np.ndarray:
+    """How a shock lives on in later errors: not at all, fading, for good, or as a new slope."""
+    lags = np.arange(horizon)
+    return np.array([0.0**lags, 0.5**lags, 0.9**lags, 1.0**lags, lags + 1.0])
+
+
+@dataclasses.dataclass(frozen=True)
+class Errors:
+    """What validation showed of the errors for one kind of series. It is JSON data.
+
+    Attributes:
+        shares: Of an error's variance, for each of `shock_responses` and for a shift of all steps.
+        factor: Brings the forecast's mean to that of the actuals, for intermittent series.
+        stretches: Widen the intervals of sums of 1, 2, 4... steps.
+    """
+
+    shares: Sequence[float] = (0.5, 0.1, 0.1, 0.2, 0, 0.1)
+    factor: float = 1
+    stretches: Sequence[float] = (1,)
+
+    def mean(self, forecasts: np.ndarray) -> np.ndarray:
+        median = forecasts[..., len(GRID) // 2]
+        return self.factor * (median + (forecasts - median[..., None]) @ _MASSES)
+
+    def scores(self, rng: np.random.Generator, paths: int, horizon: int) -> np.ndarray:
+        """Draw (paths, horizon) from a standard normal distribution, with these correlations."""
+        responses, weights = shock_responses(horizon), np.sqrt(self.shares)
+        transfer = np.fft.rfft(responses, 2 * horizon)
+        sizes = np.sqrt(np.cumsum(responses**2, axis=1))
+        scores, at_once = np.empty((paths, horizon)), _SCORES_AT_ONCE // horizon + 1
+        for part in np.split(scores, range(at_once, paths, at_once)):
+            shocks = rng.standard_normal((len(part), len(responses), horizon))
+            each = np.fft.irfft(np.fft.rfft(shocks, 2 * horizon) * transfer)[..., :horizon]
+            part[:] = weights[:-1] @ (each / sizes)
+        scores += weights[-1] * rng.standard_normal((paths, 1))
+        return scores
+
+    def paths(self, forecast: np.ndarray, rng: np.random.Generator, paths: int) -> np.ndarray:
+        """Draw (paths, horizon) for one window."""
+        steps = np.arange(len(forecast))
+        left, share = _on_grid(self.scores(rng, paths, len(forecast)))
+        low, high = forecast[steps, left], forecast[steps, left + 1]
+        return self.factor * (low + share * (high - low))
+
+    def totals(
+        self, forecasts: np.ndarray, total: int, levels: Sequence[float], seed: int
+    ) -> np.ndarray:
+        """Return the quantiles of each sum of `total` steps, shape (windows, sums, levels)."""
+        count, rng = forecasts.shape[1] // total, np.random.default_rng(seed)
+        half = self.scores(rng, _PATHS_FOR_A_TOTAL // 2, count * total)
+        found = np.empty((len(forecasts), count, 1 + len(levels)))
+        for index, start in itertools.product(range(count), range(0, len(found), _WINDOWS_AT_ONCE)):
+            steps = slice(index * total, (index + 1) * total)
+            rows = slice(start, start + _WINDOWS_AT_ONCE)
+            sums = self.factor * _sums(forecasts[rows, steps], half[:, steps])
+            found[rows, index] = np.quantile(sums, [0.5, *levels], axis=1).T
+        stretch = np.interp(np.log2(total), range(len(self.stretches)), self.stretches)
+        median, quantiles = found[..., :1], found[..., 1:]
+        stretched = median + stretch * (quantiles - median)
+        return np.where(found.min(-1, keepdims=True) >= 0, np.maximum(stretched, 0), stretched)
+
+
+def _sums(forecasts: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Return the sums along the paths of `scores` (paths, steps), and along their mirror images.
+
+    All windows share those, so a sum is a product with each grid point's part in it.
+    """
+    sums, points = np.zeros((len(forecasts), 2 * len(scores))), np.arange(len(GRID))
+    for start in range(0, scores.shape[1], _STEPS_AT_ONCE):
+        steps = slice(start, start + _STEPS_AT_ONCE)
+        places = np.interp(np.concatenate([scores[:, steps], -scores[:, steps]]), _SCORES, points)
+        parts = np.maximum(1 - np.abs(places[..., None] - points), 0)
+        sums += np.tensordot(forecasts[:, steps], parts, axes=([1, 2], [1, 2]))
+    return sums
+
+
+def _on_grid(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the grid point below each score, and the share of the way to the next."""
+    places = np.interp(scores, _SCORES, np.arange(len(GRID)))
+    left = np.minimum(places.astype(int), len(GRID) - 2)
+    return left, places - left
+
+
+def kinds_of(panel: Panel, origins: Origins) -> np.ndarray:
+    """Call each window "intermittent" or "other", by its history."""
+
+    def share_of_zeros(values: np.ndarray) -> np.ndarray:
+        zeros = np.cumsum(values == 0, axis=1) / np.maximum(np.cumsum(~np.isnan(values), axis=1), 1)
+        return zeros * (np.cumsum(values < 0, axis=1) == 0)
+
+    return np.where(panel.before(origins, share_of_zeros) >= _INTERMITTENT, "intermittent", "other")

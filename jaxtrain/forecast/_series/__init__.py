@@ -1,0 +1,1 @@
+"""Series on a regular grid of times, and places in them."""

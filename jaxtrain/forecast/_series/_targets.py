@@ -1,0 +1,112 @@
+"""Joining a history with the steps to forecast: their known covariates, and any actuals."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxtrain._base import InputError
+from jaxtrain.forecast._series._panel import Origins, Panel
+
+# A future frame may span twice the horizon, and so many more steps or days.
+_SPARE_STEPS, _SPARE_DAYS = 14, 10
+_MOST_HORIZONS = 200  # Each of them is one more forecast.
+
+
+class Targets(NamedTuple):
+    """The steps that are to be forecast. The panel reaches as far as they do.
+
+    Attributes:
+        steps: Each one's steps from its origin, shape (windows, horizon), and then any -1s. They
+            count up from 0, unless a future frame skips some.
+    """
+
+    panel: Panel
+    origins: Origins
+    steps: np.ndarray
+
+    @classmethod
+    def of(cls, panel: Panel, origins: Origins, horizon: int) -> "Targets":
+        return cls(
+            panel, origins, np.broadcast_to(np.arange(horizon), (len(origins.series), horizon))
+        )
+
+    @property
+    def skips(self) -> bool:
+        return bool((self.steps != np.arange(self.steps.shape[1])).any())
+
+    def actuals(self) -> np.ndarray:
+        values = self.panel.ahead(self.origins, int(self.steps.max()) + 1)
+        return np.where(self.steps >= 0, np.take_along_axis(values, self.steps, axis=1), np.nan)
+
+
+def with_future(
+    history: Panel, horizon: int, target: Panel | None = None, known: Panel | None = None
+) -> Targets:
+    """Return a forecast from the end of each series.
+
+    Args:
+        history: If nothing else gives its known covariates, its last rows without a target do.
+        horizon: Steps to forecast.
+        target: The actuals that follow the history, perhaps with known covariates.
+        known: The known covariates that follow it. Its values are NaN where it has no row.
+    """
+    targets = Targets.of(history, Origins(np.arange(len(history)), history.lengths), horizon)
+    if known is not None:
+        targets = targets._replace(steps=_steps_in(known, horizon))
+    length = horizon * (int(targets.steps.max()) // horizon + 1)
+    panel, origins = history.extended(length, target), targets.origins
+    if known is not None:
+        panel = dataclasses.replace(panel, known=history.extended(length, known).known)
+    elif history.known and target is None:
+        origins = origins._replace(positions=history.observed_lengths())
+        if (origins.positions == history.lengths).all():
+            raise InputError(
+                f"This model needs the known covariates {', '.join(history.known)} for the "
+                f"{horizon} steps after the end of {history.name}. Give them with --future FILE "
+                "(future=frame), or as further rows with an empty target."
+            )
+    targets = targets._replace(panel=panel, origins=origins)
+    # A step that is not scored, or a series that can't be forecast, needs nothing.
+    needed = ~np.isnan(targets.actuals()) if target else targets.steps >= 0
+    needed = needed & (history.observed_lengths() > 0)[:, None]
+    _check_known(targets, needed, (known or target or history).name)
+    return targets
+
+
+def _steps_in(future: Panel, horizon: int) -> np.ndarray:
+    """Return each series' first rows, or all steps if those end too soon or lie too far off."""
+    spare = _SPARE_STEPS
+    if future.clock.dated:
+        spare = max(spare, int(_SPARE_DAYS * 86_400 / future.clock.step.seconds))
+    limit = min(2 * horizon + spare, _MOST_HORIZONS * horizon)
+    starts = Origins(np.arange(len(future)), np.zeros(len(future), int))
+    has_row = ~np.isnan(future.ahead(starts, int(np.clip(future.lengths.max(), horizon, limit))))
+    steps = np.argsort(~has_row, axis=1, kind="stable")[:, :horizon]
+    steps = np.where(np.take_along_axis(has_row, steps, axis=1), steps, -1)
+    is_cut_off = (steps[:, -1] < 0) & (future.lengths > limit)
+    skips = (steps.max(1) >= horizon - 1) & ~is_cut_off
+    return np.where(skips[:, None], steps, np.arange(horizon))
+
+
+def _check_known(targets: Targets, needed: np.ndarray, name: str) -> None:
+    panel, origins, steps = targets
+    places = (panel.offsets[:-1] + origins.positions)[:, None] + steps
+    for label, column in panel.known.items():
+        values = column.values[places]
+        missing = needed & (np.isnan(values) if column.categories is None else values < 0)
+        if missing.any():
+            series, row = np.argwhere(missing)[:1].T
+            position = origins.positions[series] + steps[series, row]
+            time = panel.clock.format(panel.clock.times(series, position))
+            raise InputError(
+                f"{name}: series {panel.ids[series[0]]!r} has no value of the known covariate "
+                f"{label!r} for {time[0]} ({missing.sum()} such values are missing). Give each "
+                f"series all {steps.shape[1]} steps ahead, in --future FILE (future=frame)."
+            )
+
+
+def summed(values: np.ndarray, total: int) -> np.ndarray:
+    """Add up each `total` steps of (windows, horizon, ...), and drop any that are left over."""
+    count = values.shape[1] // total
+    return values[:, : count * total].reshape(len(values), count, total, *values.shape[2:]).sum(2)

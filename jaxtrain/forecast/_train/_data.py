@@ -1,0 +1,101 @@
+"""From the series that were read to those that a network learns from."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxtrain._base import LOG, InputError, some
+from jaxtrain.forecast._io._options import COVARIATE_ROLES
+from jaxtrain.forecast._model._config import ForecasterConfig, as_head
+from jaxtrain.forecast._series._panel import Panel
+from jaxtrain.forecast._train._holding_out import lengths_to_train_on
+from jaxtrain.forecast._train._job import Job
+from jaxtrain.forecast._train._options import ForecastOptions
+from jaxtrain.forecast._transforms._cleaning import cleaned
+from jaxtrain.forecast._transforms._holidays import COLUMN, HolidayEffects, has_daily_steps
+from jaxtrain.forecast._transforms._new_items import NewItems
+from jaxtrain.forecast._transforms._support import Support
+from jaxtrain.forecast._transforms._transform import fit_and_apply
+from jaxtrain.forecast._windows._groups import with_slots
+from jaxtrain.zoo import find_network, identify_network, trait
+
+
+class TrainingData(NamedTuple):
+    raw: Panel  # As it was read.
+    clean: Panel  # Without outliers. Validation scores against these values.
+    panel: Panel  # After all the transforms, as the network sees it.
+    lengths: np.ndarray  # How much of each series comes before its validation steps.
+    transforms: tuple[Any, ...]  # Those from `clean` to `panel`, as they were fitted.
+
+    def in_slots(self, config: ForecasterConfig) -> "TrainingData":
+        """Give each series its place in a multivariate network's window."""
+        if config.slots is None:
+            return self
+        clean = with_slots(self.clean, config.together, config.slots)
+        return self._replace(
+            clean=clean, panel=dataclasses.replace(self.panel, groups=clean.groups)
+        )
+
+
+def prepare(raw: Panel, job: Job, support: Support, *, validates: bool = True) -> TrainingData:
+    """Clean the series, hold their ends out, and fit the transforms to the rest.
+
+    Args:
+        raw: The series.
+        job: A run that has begun keeps its transforms, and an update fits its start's again.
+        support: What a new run allows its forecasts to be.
+        validates: False if nothing is trained, and so nothing is held out.
+    """
+    options = job.options
+    clean = cleaned(raw, options.season or raw.clock.season, options.holidays)
+    if not validates:
+        panel, fitted = fit_and_apply(_transforms(clean, options, support), clean)
+        return TrainingData(raw, clean, panel, np.zeros(len(raw), int), fitted)
+    lengths = lengths_to_train_on(clean, raw, options, job.learnt, job.lengths)
+    if job.resumed:
+        config = ForecasterConfig.from_json(job.resumed["task"])
+        seen = None if config.fitted_on_validation else lengths
+        panel, fitted = fit_and_apply(config.transforms, clean, seen, fit=False)
+    else:
+        transforms = job.start.transforms if job.start else _transforms(clean, options, support)
+        panel, fitted = fit_and_apply(transforms, clean, lengths)
+    _check_usable(clean, panel, options)
+    return TrainingData(raw, clean, panel, lengths, fitted)
+
+
+def _transforms(panel: Panel, options: ForecastOptions, support: Support) -> tuple[Any, ...]:
+    """Return those of a new run, in order. The user's own are nearest to the network."""
+    transforms = (support, NewItems(options.horizon), *options.transforms)
+    if options.holidays is None:
+        return transforms
+    if has_daily_steps(panel):
+        return HolidayEffects(options.holidays), *transforms
+    if "known" not in trait(find_network(options.model), "covariates"):
+        raise InputError(
+            f"With steps of {panel.clock.freq}, holidays are only a known covariate, which the "
+            f"{identify_network(options.model)['model']} network can't use. Leave out --holidays, "
+            "or use a network that can, such as the default."
+        )
+    return transforms
+
+
+def _check_usable(clean: Panel, panel: Panel, options: ForecastOptions) -> None:
+    """Check that the head and the network can use what the user's transforms have made."""
+    if not options.transforms:
+        return
+    reads = trait(find_network(options.model), "covariates")
+    for role in set(COVARIATE_ROLES) - set(reads):
+        added = getattr(panel, role).keys() - getattr(clean, role).keys() - {COLUMN}
+        if added:
+            name = identify_network(options.model)["model"]
+            LOG.warning(f"{name} reads no {role} covariates, so it ignores {some(sorted(added))}.")
+    # Taking the holidays out leaves fractions on a few days, which the head rounds.
+    are_counts = np.mean((panel.values < 0) | (panel.values % 1 > 0)) <= 0.25 * bool(
+        options.holidays
+    )
+    if options.head and as_head(options.head).counts and not are_counts:
+        raise InputError(
+            f"{panel.name}: the transforms leave values that are not counts, and the head is for "
+            "counts. Choose another head, or leave the transforms out."
+        )

@@ -1,0 +1,119 @@
+"""Scoring and calibrating a model on its validation windows."""
+
+import dataclasses
+import functools
+
+import numpy as np
+import pandas as pd
+
+from jaxtrain._base import without_warnings
+from jaxtrain._model import Model
+from jaxtrain.forecast._evaluate._metrics import SCORED_LEVELS, measure
+from jaxtrain.forecast._predict._calibration import Calibration, calibrate, naive_share
+from jaxtrain.forecast._predict._forecast import Forecast, Request
+from jaxtrain.forecast._predict._network import Member, NetworkPredictor
+from jaxtrain.forecast._series._cutoffs import count_horizons
+from jaxtrain.forecast._series._panel import Origins
+from jaxtrain.forecast._series._statistics import loss_units, mase_units
+from jaxtrain.forecast._series._targets import Targets
+from jaxtrain.forecast._train._data import TrainingData
+from jaxtrain.forecast._transforms._transform import Undo, apply_to_windows
+from jaxtrain.forecast._windows._choosing import FEWEST_WINDOWS
+from jaxtrain.forecast._windows._groups import with_partners
+from jaxtrain.forecast._windows._prediction import PredictionWindows
+from jaxtrain.zoo import LEVELS, normal_scores, pinball
+
+_ABSURD = 10
+_MOST_STEPS = 1 << 19  # Whose quantiles are held at once, however long the horizon.
+
+
+class Validation:
+    """Forecasts the validation windows on the host. Nothing is computed until it is needed.
+
+    Metrics are of forecasts in the data's own units. Calibration works on what the network sees.
+    """
+
+    def __init__(self, network: NetworkPredictor, data: TrainingData, origins: Origins) -> None:
+        self._network, self._config, self._data = network, network.config, data
+        spec = network.config.spec
+        most = max(_MOST_STEPS // (spec.horizon * spec.series), FEWEST_WINDOWS)
+        if len(origins.series) > most:
+            order = np.random.default_rng(0).permutation(len(origins.series))
+            origins = origins.take(np.sort(order[:most]))
+        if network.config.slots:
+            origins, _ = with_partners(data.panel, origins, spec.history)
+        self._origins = origins
+
+    def quantiles(self, model: Model) -> np.ndarray:
+        """Return the forecasts of a model, or a member, as it is now, at `SCORED_LEVELS`."""
+        is_point = self._config.head.calibration == "residuals"
+        member = Member(model, calibration=self.calibration(model) if is_point else None)
+        windows, undo = self._as_in_prediction
+        values = self._network.quantiles_of(member, windows, SCORED_LEVELS)
+        return undo(windows.in_data_units(values))
+
+    def metrics(self, quantiles: np.ndarray) -> dict[str, float]:
+        actuals, series = self._targets.actuals(), self._origins.series
+        scores = measure(actuals, quantiles, SCORED_LEVELS, self._mase_units, series).overall
+        return scores | {"coverage_error": abs(scores["coverage"] - 0.8)}
+
+    def quantile_loss(self, quantiles: np.ndarray) -> float:
+        actuals = self._targets.actuals()
+        units = loss_units(self._data.clean, self._origins, self._config.season)
+        losses = pinball(actuals[..., None] - quantiles, np.array(SCORED_LEVELS)) / units[:, None]
+        return float(losses[~np.isnan(actuals)].mean())
+
+    def frame(self, quantiles: np.ndarray) -> pd.DataFrame:
+        """Lay the forecasts out as a backtest does, but only the steps that can be scored."""
+        actuals = self._targets.actuals()
+        is_scored = ~np.isnan(actuals) & ~np.isnan(self._last_values)[:, None]
+        forecast = Forecast(np.where(is_scored, self._targets.steps, -1), actuals, quantiles)
+        return forecast.frame(self._targets, Request(SCORED_LEVELS), actuals=True)
+
+    def is_absurd(self, model: Model) -> bool:
+        """Whether most of a model's forecasts are far beyond both the history and what followed."""
+        windows, y = self._as_in_training
+        with np.errstate(all="ignore"):
+            medians = self._network.quantiles_of(Member(model), windows, [0.5])[..., 0]
+            largest = np.abs(np.nan_to_num(y)).max(1, keepdims=True)
+            excess = np.maximum(np.abs(medians) - _ABSURD * largest, 0)
+            return windows.share_beyond(excess, _ABSURD)[0] > 0.5
+
+    def calibration(self, model: Model, *, may_fall_back: bool = False) -> Calibration:
+        (windows, y), head = self._as_in_training, self._config.head
+        horizons = count_horizons(self._origins, self._config.horizon)
+        parameters = self._network.parameters_of(Member(model), windows)
+        calibration = calibrate(head, parameters, y, horizons)
+        if not may_fall_back:
+            return calibration
+        own, naive = calibration.quantiles(head, parameters, LEVELS), windows.seasonal_naive(LEVELS)
+        return dataclasses.replace(calibration, naive_share=naive_share(own, naive, y, horizons))
+
+    @functools.cached_property
+    def _as_in_training(self) -> tuple[PredictionWindows, np.ndarray]:
+        """The windows of the panel that was trained on, and their actuals in window units."""
+        windows = PredictionWindows(self._data.panel, self._origins, self._config)
+        actuals = self._data.panel.ahead(self._origins, self._config.horizon)
+        return windows, windows.in_window_units(actuals)
+
+    @functools.cached_property
+    def _as_in_prediction(self) -> tuple[PredictionWindows, Undo]:
+        clean = self._data.clean.reaching(self._origins, self._config.horizon)
+        scores = normal_scores(SCORED_LEVELS)
+        with without_warnings():
+            panel, origins, undo = apply_to_windows(
+                self._data.transforms, clean, self._origins, lambda _: scores
+            )
+            return PredictionWindows(panel, origins, self._config), undo
+
+    @functools.cached_property
+    def _targets(self) -> Targets:
+        return Targets.of(self._data.clean, self._origins, self._config.horizon)
+
+    @functools.cached_property
+    def _mase_units(self) -> np.ndarray:
+        return mase_units(self._data.clean, self._origins, self._config.season)
+
+    @functools.cached_property
+    def _last_values(self) -> np.ndarray:
+        return self._data.clean.last_values(self._origins)

@@ -1,0 +1,1 @@
+"""What is done to the series around any network, one transform a file."""

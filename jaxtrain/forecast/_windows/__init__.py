@@ -1,0 +1,1 @@
+"""Choosing windows, and cutting them out of the series as batches."""

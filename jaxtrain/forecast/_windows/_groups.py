@@ -1,0 +1,163 @@
+"""Groups of series on one clock, which a multivariate network forecasts at once.
+
+Each series has a *slot*, its place on the network's axis of series. It is the same in training and
+in prediction, so a network may learn what each slot stands for.
+"""
+
+import collections
+import dataclasses
+
+import numpy as np
+import pandas as pd
+
+from jaxtrain._base import InputError, some
+from jaxtrain.forecast._series._panel import Covariate, Origins, Panel, offsets_of, spans
+
+# Columns of `panel.groups`, so that they follow a series through any transform that copies it.
+GROUP, SLOT = "(group)", "(slot)"
+
+
+def group_labels(panel: Panel, together: int | str) -> tuple[np.ndarray, list[str]]:
+    """Return the number of each series' group, and the groups' names."""
+    if not isinstance(together, str):
+        return np.zeros(len(panel), int), [""]
+    columns = {name.casefold(): x for name, x in (panel.static | panel.groups).items()}
+    column = columns.get(together.casefold())
+    if column is None:
+        raise InputError(
+            f"{panel.name} has no column {together!r} to group the series by. Give --together a "
+            "column that has one value for each series."
+        )
+    missing = np.isnan(column.values) if column.categories is None else column.values < 0
+    if missing.any():
+        listing = some(panel.ids[index] for index in np.flatnonzero(missing))
+        raise InputError(f"{panel.name}: series {listing} have no {together!r}. Fill it in.")
+    labels, values = pd.factorize(column.values)
+    if column.categories is None:
+        return labels, [f"{value:.15g}" for value in values]
+    return labels, [column.categories[code] for code in values]
+
+
+def check_has_clock(panel: Panel) -> None:
+    """Raise unless the series say which of their points are of the same time."""
+    if not (panel.clock.dated or panel.schema.get("time")) and np.ptp(panel.lengths):
+        raise InputError(
+            f"{panel.name}: the series have no times and differ in length, so a multivariate "
+            "network can't tell which points belong together. Give a time column, or fill the "
+            "shorter ones up with missing values."
+        )
+
+
+def learn_slots(panel: Panel, together: int | str) -> dict[str, int]:
+    """Return the slots, by id. Where ids are like `store/item`, each item has one in all stores."""
+    labels, names = group_labels(panel, together)
+    roles = list(dict.fromkeys(_roles(panel, labels, names)))
+    if len(names) > 1 and len(roles) < len(panel) and len(roles) <= 2 * np.bincount(labels).max():
+        return {role: slot for slot, role in enumerate(roles)}
+    places = pd.Series(labels).groupby(labels).cumcount()
+    return dict(zip(panel.ids, places.tolist(), strict=True))
+
+
+def _roles(panel: Panel, labels: np.ndarray, names: list[str]) -> list[str]:
+    """Return each id with a star in place of its group's name."""
+    pairs = zip(panel.ids, labels, strict=True)
+    return [f"/{name}/".replace(f"/{names[label]}/", "/*/", 1)[1:-1] for name, label in pairs]
+
+
+def with_slots(panel: Panel, together: int | str, slots: dict[str, int]) -> Panel:
+    """Record each series' group and slot. One that training did not have takes a free slot."""
+    labels, names = group_labels(panel, together)
+    _check_one_clock(panel, labels)
+    size, found = max(slots.values()) + 1, np.full(len(panel), -1)
+    if np.bincount(labels).max() > size:
+        name = names[np.bincount(labels).argmax()]
+        raise InputError(
+            f"{panel.name} has {np.bincount(labels).max()} series in one group {name}".rstrip()
+            + f", but this network was built for up to {size}. Give fewer, or train it again."
+        )
+    free: dict[int, set[int]] = collections.defaultdict(lambda: set(range(size)))
+    for index, role in enumerate(_roles(panel, labels, names)):
+        slot = slots.get(panel.ids[index], slots.get(role, -1))
+        if slot in free[labels[index]]:
+            found[index] = slot
+            free[labels[index]].remove(slot)
+    for index in np.flatnonzero(found < 0).tolist():
+        found[index] = min(free[labels[index]])
+        free[labels[index]].remove(found[index])
+    columns = {GROUP: Covariate(labels), SLOT: Covariate(found)}
+    return dataclasses.replace(panel, groups=panel.groups | columns)
+
+
+def _check_one_clock(panel: Panel, labels: np.ndarray) -> None:
+    present = np.flatnonzero(panel.lengths)
+    phases = pd.Series(panel.clock.origins[present] % panel.clock.step.span)
+    odd = present[phases != phases.groupby(labels[present]).transform("first")]
+    if len(odd):
+        raise InputError(
+            f"{panel.name}: the times of {some(panel.ids[index] for index in odd)} lie between "
+            "those of the other series in the group. Give them all the same times."
+        )
+
+
+def _first_steps(panel: Panel) -> np.ndarray:
+    """Return the time of each series' first point, counted in steps."""
+    return panel.clock.origins // panel.clock.step.span
+
+
+def group_maximum(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Give each series the largest value that any series of its group has."""
+    return pd.Series(values).groupby(labels).transform("max").to_numpy()
+
+
+def aligned(panel: Panel, labels: np.ndarray) -> tuple[Panel, np.ndarray]:
+    """Fill the series of each group up to the same times. Also return each one's added start."""
+    _check_one_clock(panel, labels)
+    first, never = _first_steps(panel), np.iinfo(int).min // 2
+    start = -group_maximum(np.where(panel.lengths > 0, -first, never), labels)
+    stop = group_maximum(np.where(panel.lengths > 0, first + panel.lengths, never), labels)
+    lengths = np.maximum(stop - start, 0)
+    added = np.where(lengths > 0, first - start, 0)
+    points = np.full(lengths.sum(), -1)
+    points[spans(offsets_of(lengths)[:-1] + added, panel.lengths)] = np.arange(len(panel.values))
+    filled = panel.rearranged(np.arange(len(panel)), points, lengths)
+    return dataclasses.replace(filled, clock=panel.clock.advanced(-added)), added
+
+
+def members_of_groups(panel: Panel, size: int) -> np.ndarray:
+    """Return the series in each slot, shape (groups, size), or -1. The panel has its slots."""
+    labels, slots = panel.groups[GROUP].values, panel.groups[SLOT].values
+    table = np.full((labels.max() + 1, size), -1, np.int32)
+    table[labels, slots] = np.arange(len(panel))
+    return table
+
+
+def with_partners(panel: Panel, origins: Origins, history: int) -> tuple[Origins, np.ndarray]:
+    """Add a window for each other series of the group that has points within `history` steps.
+
+    Returns all the windows, series by series, and the places of the given ones among them.
+    """
+    first, size = _first_steps(panel), panel.groups[SLOT].values.max() + 1
+    _, moments = _moments(panel, origins)
+    series = members_of_groups(panel, size)[moments.get_level_values(0)]
+    positions = moments.get_level_values(1).to_numpy()[:, None] - first[series]
+    is_seen = (positions > 0) & (positions - history < panel.observed_lengths()[series])
+    partners = Origins(series, positions).take((series >= 0) & is_seen)
+    both = pd.MultiIndex.from_arrays(list(np.concatenate([origins, partners], axis=1)))
+    places, windows = both.factorize(sort=True)
+    every = Origins(*(windows.get_level_values(level).to_numpy() for level in (0, 1)))
+    return every, places[: len(origins.series)]
+
+
+def window_table(panel: Panel, origins: Origins, size: int) -> np.ndarray:
+    """Return the windows' indices, shape (groups and times, size), with -1 for an empty slot."""
+    rows, moments = _moments(panel, origins)
+    table = np.full((len(moments), size), -1)
+    table[rows, panel.groups[SLOT].values[origins.series]] = np.arange(len(rows))
+    return table
+
+
+def _moments(panel: Panel, origins: Origins) -> tuple[np.ndarray, pd.MultiIndex]:
+    """Number the pairs of a group and a time that the windows have, and return those too."""
+    labels = panel.groups[GROUP].values[origins.series]
+    times = _first_steps(panel)[origins.series] + origins.positions
+    return pd.MultiIndex.from_arrays([labels, times]).factorize()
