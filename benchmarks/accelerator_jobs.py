@@ -120,19 +120,14 @@ def recognition(network: str, sizes: Sizes) -> Case:
 
 def forecasting(network: str, sizes: Sizes) -> Case:
     """Windows are cut on the device, as in `jt.forecast.train`."""
-    from jaxtrain.forecast._model._wrapper import objective
-    from jaxtrain.forecast._model._config import make_recipe
-    from jaxtrain.forecast._windows._sampling import Windows, training_lengths
-    from jaxtrain.forecast._train._train import check_options, read_for_training
-    from jaxtrain.zoo import find_network
+    from forecast_setup import Setup
 
-    options = {"model": network, "horizon": sizes.horizon, "season": SEASON, "progress": False}
-    chosen, data = check_options(options, None), waves()
-    panel = read_for_training(data, chosen)
-    recipe = make_recipe(panel, chosen)
-    windows = Windows(panel, recipe, training_lengths(panel, sizes.horizon, None))
-    source = windows.training().sampled(sizes.windows, sizes.window_steps)
-    forecaster = jt.forecast.Forecaster(recipe, find_network(network), devices=1)
+    from jaxtrain.forecast._model._wrapper import objective
+
+    data = waves()
+    setup = Setup(data, model=network, horizon=sizes.horizon, season=SEASON)
+    source = setup.training.sampled(sizes.windows, sizes.window_steps)
+    forecaster = setup.forecaster()
 
     def predict() -> np.ndarray:
         return forecaster.predict(data).drop(columns=["unique_id", "ds"]).to_numpy()
@@ -142,7 +137,7 @@ def forecasting(network: str, sizes: Sizes) -> Case:
         gather = jax.jit(source.gather)
         return [gather(source.data, rows) for rows in indices[:BATCHES_FOR_TWIN]]
 
-    settings = dataclasses.asdict(recipe.spec)
+    settings = dataclasses.asdict(setup.config.spec)
     if network == "deepar":
         from jaxtrain.zoo._deepar import lags
 

@@ -10,15 +10,12 @@ import harness
 import jax
 import numpy as np
 from flax import nnx
+from forecast_setup import Setup
 
-import jaxtrain as jt
 from jaxtrain.data._policies import label_rows
 from jaxtrain.data._sources import in_batches
 from jaxtrain.forecast._model._wrapper import objective
-from jaxtrain.forecast._model._config import make_recipe
-from jaxtrain.forecast._windows._sampling import Pool, Windows, training_lengths
-from jaxtrain.forecast._train._train import check_options, read_for_training
-from jaxtrain.zoo import _registry
+from jaxtrain.forecast._windows._sampling import WindowSampler
 
 TUNING_SEED = 100
 PERIODS = (7, 12, 19, 30)
@@ -34,30 +31,23 @@ class Problem:
     """
 
     def __init__(self, data: Any, *, strides: np.ndarray | None = None, **options: Any) -> None:
-        chosen = check_options(COMMON | options, None)
-        panel = read_for_training(data, chosen)
-        self.recipe = make_recipe(panel, chosen)
-        lengths = training_lengths(panel, chosen.horizon, chosen.validation)
-        windows = Windows(panel, self.recipe, lengths)
-        self.windows, self.held_out = windows.training(), windows.validation()
+        setup = Setup(data, **COMMON | options)
+        self.config, self.model = setup.config, setup.model
+        self.windows, self.held_out = setup.training, setup.validation()
         if strides is not None:
             self.windows = self._whole_windows(self.windows, strides)
-            self.held_out = self._whole_windows(windows.validation(10**9), strides)
+            self.held_out = self._whole_windows(setup.validation(10**9), strides)
         population = self.windows.in_order().population()
-        self.labels = label_rows(population, chosen.strata)
+        self.labels = label_rows(population, setup.options.strata)
         # The windows are labelled once, for all runs.
         self.population = dataclasses.replace(population, own=lambda _: self.labels)
 
-    def model(self, seed: int) -> jt.Model:
-        network = _registry.find_network(**self.recipe.network)
-        return jt.forecast.Forecaster(self.recipe, network, seed).model
-
-    def _whole_windows(self, pool: Pool, strides: np.ndarray) -> Pool:
-        series, positions = pool.places()
-        has_history = positions >= self.recipe.context
-        has_future = pool.origins + self.recipe.horizon <= pool.data.limits[series]
+    def _whole_windows(self, windows: WindowSampler, strides: np.ndarray) -> WindowSampler:
+        series, positions = windows.origins()
+        has_history = positions >= self.config.context
+        has_future = windows.places + self.config.horizon <= windows.data.limits[series]
         kept = has_history & has_future & (positions % strides[series] == 0)
-        return dataclasses.replace(pool, origins=pool.origins[kept])
+        return dataclasses.replace(windows, places=windows.places[kept])
 
 
 def exchange_rate(flags: argparse.Namespace) -> Problem:

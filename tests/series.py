@@ -6,6 +6,10 @@ import pandas as pd
 from flax import nnx
 
 import jaxtrain as jt
+from jaxtrain._run import Learnt
+from jaxtrain.forecast import check_options, read_for_training
+from jaxtrain.forecast._train._from_scratch import configured
+from jaxtrain.forecast._train._job import Job
 
 QUICK = {"epochs": 2, "steps_per_epoch": 5, "batch_size": 16, "devices": 1, "progress": False}
 LINEAR = QUICK | {"model": "series:Linear", "context": 14, "horizon": 7, "refit": False, "ema": 0}
@@ -68,3 +72,9 @@ def split(frame, steps):
     """Return all but the last steps of each series, and those steps."""
     last = frame.groupby("unique_id").cumcount(ascending=False) < steps
     return frame[~last], frame[last]
+
+
+def set_up(data, **keywords):
+    """Return the series as `jt.forecast.train` would prepare them, and its configuration."""
+    options = check_options({"progress": False} | keywords, None)
+    return configured(read_for_training(data, options), Job(options, None, {}, Learnt()))

@@ -15,7 +15,7 @@ from series import LINEAR, weekly_sales
 import jaxtrain as jt
 from jaxtrain._base import _limits
 from jaxtrain._text import _unpacking
-from jaxtrain.forecast import _fitting
+from jaxtrain.forecast._train import _from_scratch
 
 SETTINGS = "--horizon 7 --model series:Linear --context 14 --epochs 2 --devices 1 --no-progress"
 TRAIN = f"forecast train sales.csv --out run --overwrite {SETTINGS}"
@@ -173,7 +173,7 @@ def test_a_damaged_refit_gives_way_to_the_validated_model(jaxtrain, forecast, lo
 def test_a_refit_that_diverges_gives_way_too(jaxtrain, sales, monkeypatch):
     jaxtrain(f"{TRAIN} --no-refit")
     validated = jaxtrain(PREDICT).out
-    monkeypatch.setattr(_fitting, "_REFIT_RATE", 1e9)
+    monkeypatch.setattr(_from_scratch, "_REFIT_RATE", 1e9)
     outcome = jaxtrain(TRAIN)
     assert outcome.status == 0 and "The refit diverged" in outcome.err
     assert jaxtrain(PREDICT).out == validated

@@ -140,7 +140,7 @@ def test_months_have_their_holidays_as_a_covariate():
     has_easter = np.array([easter(x.year).month == x.month for x in months])
     sales = pd.DataFrame({"ds": months, "y": 100.0 + 10 * has_easter})
     forecaster = jt.forecast.train(sales, holidays="NYSE", **LINEAR)
-    assert list(forecaster._recipe.encodings["known"]) == ["(holiday)"]
+    assert list(forecaster.config.encodings["known"]) == ["(holiday)"]
     assert forecaster.predict(sales)["ds"].iloc[0] == pd.Timestamp("2025-01-01")
 
 

@@ -3,10 +3,10 @@ import pandas as pd
 import pytest
 
 from jaxtrain import JaxtrainError
-from jaxtrain.forecast._series._frequency import Frequency
 from jaxtrain.forecast._io._following import read_following
 from jaxtrain.forecast._io._options import DataOptions
 from jaxtrain.forecast._io._read import read_panel
+from jaxtrain.forecast._series._frequency import Frequency
 
 
 def clock_of(times, **options):

@@ -8,8 +8,11 @@ from flax import nnx
 from series import Linear, split, weekly_sales, with_promotions
 
 import jaxtrain as jt
-from jaxtrain.forecast import DECILES, normal_scores
-from jaxtrain.forecast._train._weights import mixed, weigh
+from jaxtrain.forecast import DECILES
+from jaxtrain.forecast._model._config import head_name
+from jaxtrain.forecast._predict._predictors import mixed
+from jaxtrain.forecast._train._combining import weigh
+from jaxtrain.zoo import normal_scores
 
 HISTORY, ACTUALS = split(weekly_sales(), 7)
 BOTH = {"horizon": 7, "model": ["seasonal-naive", Linear], "epochs": 2, "progress": False}
@@ -111,9 +114,9 @@ def test_each_member_gets_the_options_and_covariates_that_it_can_use(tiny_chrono
     history, actuals = split(with_promotions(weekly_sales()), 7)
     options = tiny_chronos | {"model": "seasonal-naive+chronos-2", "together": 3, "head": "mae"}
     trained = jt.forecast.train(history, horizon=7, known="promo", workdir=tmp_path, **options)
-    naive, chronos = (member._recipe for member in trained.members)
-    assert (naive.head, naive.together, naive.spec.known) == ("mae", 1, 0)
-    assert (chronos.head, chronos.together, chronos.spec.known) == ("quantiles", 3, 1)
+    naive, chronos = (member.config for member in trained.members)
+    assert (head_name(naive.head), naive.together, naive.spec.known) == ("mae", 1, 0)
+    assert (head_name(chronos.head), chronos.together, chronos.spec.known) == ("quantiles", 3, 1)
     assert jt.forecast.load(tmp_path).test(history, actuals) == trained.test(history, actuals)
 
 

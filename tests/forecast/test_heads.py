@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from jaxtrain.forecast._predict._calibration import calibrate
-from jaxtrain.zoo._heads import HEADS, LEVELS, Output
+from jaxtrain.zoo import HEADS, LEVELS, Output
 
 DISTRIBUTIONS = {
     "normal": lambda p: stats.norm(p[0], p[1]),
@@ -16,7 +16,7 @@ DISTRIBUTIONS = {
 
 def output(values, loc=6.0, scale=2.0):
     values = jnp.asarray(values, float)
-    return Output(values, *(jnp.full(values.shape[:-1], x) for x in (loc, scale, 0.0, 1.0)))
+    return Output(values, *(jnp.full(values.shape[:-1], x) for x in (loc, scale, 0.0, 1.0, 2.0)))
 
 
 @pytest.mark.parametrize("name", DISTRIBUTIONS)
@@ -26,7 +26,7 @@ def test_losses_quantiles_and_draws_are_those_of_scipy(name):
     parameters = np.asarray(jax.jit(head.parameters)(described), float)
     truth = DISTRIBUTIONS[name](parameters)
     density = truth.logpmf if name == "negative-binomial" else truth.logpdf
-    assert jax.jit(head.loss)(described, 9.0, 1.0) == pytest.approx(-density(9), rel=1e-4)
+    assert jax.jit(head.loss)(described, 9.0) == pytest.approx(-density(9), rel=1e-4)
     levels = [0.05, 0.3, 0.5, 0.9]
     np.testing.assert_allclose(head.quantiles(parameters, levels), truth.ppf(levels), rtol=1e-6)
     draws = np.asarray(jax.jit(head.draw)(np.tile(parameters, (20_000, 1)), jax.random.key(0)))
@@ -52,13 +52,15 @@ def test_blank_quantile_outputs_are_a_normal_distribution_at_any_level():
     [("mae", 10, 3), ("mse", 10, 2.25), ("huber", 10, 2.5), ("mape", 10, 0.3), ("mape", 0, 0)],
 )
 def test_point_losses(name, y, loss):
-    assert HEADS[name].loss(output([0.5]), jnp.float32(y), 2.0) == pytest.approx(loss)
+    assert HEADS[name].loss(output([0.5]), jnp.float32(y)) == pytest.approx(loss)
 
 
 def test_a_point_model_takes_each_steps_band_from_its_residuals():
     y = np.random.default_rng(0).normal(5, [2, 6], (20_000, 2))
     parameters = np.broadcast_to([5.0, 2.0], (*y.shape, 2))
-    bands = calibrate(HEADS["mae"], parameters, y, len(y)).quantiles(parameters[0], [0.1, 0.5, 0.9])
+    bands = calibrate(HEADS["mae"], parameters, y, len(y)).quantiles(
+        HEADS["mae"], parameters[0], [0.1, 0.5, 0.9]
+    )
     np.testing.assert_allclose(bands, 5 + np.outer([2, 6], [-1.2816, 0, 1.2816]), atol=0.2)
 
 
@@ -78,7 +80,7 @@ def test_the_student_t_loss_and_its_gradient_hold_from_few_to_many_degrees_of_fr
         positive = 1e-3 + 0.999 * np.logaddexp(0, 2 * outputs) / np.log(2)
         return -stats.t.logpdf(9, 2 + 2 * positive[:, 2], 6 + 2 * outputs[:, 0], 2 * positive[:, 1])
 
-    losses, pullback = jax.vjp(lambda x: head.loss(output(x), 9.0, 1.0), jnp.asarray(outputs))
+    losses, pullback = jax.vjp(lambda x: head.loss(output(x), 9.0), jnp.asarray(outputs))
     np.testing.assert_allclose(losses, truth(outputs), rtol=1e-5)
     slopes = [(truth(outputs + step) - truth(outputs - step)) / 2e-5 for step in 1e-5 * np.eye(3)]
     np.testing.assert_allclose(pullback(jnp.ones(12))[0].T, slopes, rtol=1e-3, atol=1e-5)

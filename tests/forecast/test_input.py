@@ -10,8 +10,8 @@ from numpy.testing import assert_equal
 
 import jaxtrain as jt
 from jaxtrain import JaxtrainError
-from jaxtrain.forecast._io._frames import long_frame
 from jaxtrain.forecast._io._following import read_following
+from jaxtrain.forecast._io._frames import long_frame
 from jaxtrain.forecast._io._options import DataOptions
 from jaxtrain.forecast._io._read import describe, read_panel
 

@@ -7,11 +7,12 @@ from hypothesis import strategies as st
 from series import LINEAR
 
 import jaxtrain as jt
-from jaxtrain.forecast import _fitting, _panel, read_panel
-from jaxtrain.forecast._evaluate._metrics import SCORED_LEVELS, mase_units, seasonal_naive
+from jaxtrain.forecast import read_panel
+from jaxtrain.forecast._evaluate._metrics import SCORED_LEVELS
+from jaxtrain.forecast._series import _panel
 from jaxtrain.forecast._series._panel import Origins
-from jaxtrain.forecast._windows._sampling import sizes_of
-from jaxtrain.forecast._windows._cutting import movement
+from jaxtrain.forecast._series._statistics import mase_units, movement, scales_of, seasonal_naive
+from jaxtrain.forecast._train import _from_scratch
 
 SERIES = st.lists(st.just(np.nan) | st.integers(-9, 9).map(lambda x: x / 7), min_size=1, max_size=7)
 
@@ -32,7 +33,7 @@ def test_each_series_gets_what_it_would_alone(series, season):
             panel.last_values(origins),
             np.nan_to_num(panel.before(origins, movement)),
             mase_units(panel, origins, season),
-            seasonal_naive(panel, origins, season, 5)[..., SCORED_LEVELS.index(0.5)],
+            seasonal_naive(panel, origins, season, 5, SCORED_LEVELS)[..., SCORED_LEVELS.index(0.5)],
             strict=True,
         )
     for (index, length), (last, moved, unit, naive) in zip(pairs, found, strict=True):
@@ -53,7 +54,7 @@ def test_a_deviation_is_the_same_to_the_last_bit_so_that_runs_resume():
     rng = np.random.default_rng(0)
     series = rng.normal(size=(6, 20_000))
     series[:3, ::7] = np.nan
-    deviations = sizes_of(read_panel(list(series)), np.full(6, 19_000), 1)[2]
+    deviations = scales_of(read_panel(list(series)), np.full(6, 19_000), 1)[2]
     assert list(deviations) == [x[~np.isnan(x)].std() for x in series[:, :19_000]]
 
 
@@ -67,6 +68,6 @@ def test_very_many_series_are_validated_on_a_sample_unless_the_run_began_with_al
         return jt.forecast.train(series, **options | more).run.config["valid"]["windows"]
 
     assert windows() == 40
-    monkeypatch.setattr(_fitting, "VALIDATION_WINDOWS", 5)
+    monkeypatch.setattr(_from_scratch, "VALIDATION_WINDOWS", 5)
     assert windows(resume=True, epochs=3) == 40
     assert windows(overwrite=True) == windows(resume=True, epochs=3) == 20

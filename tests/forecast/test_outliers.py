@@ -6,7 +6,7 @@ from series import LINEAR, split, weekly_sales
 import jaxtrain as jt
 from jaxtrain.forecast import read_panel
 from jaxtrain.forecast._io._options import DataOptions
-from jaxtrain.forecast._transforms._outliers import without_wild_values
+from jaxtrain.forecast._transforms._outliers import Outliers
 
 SALES = weekly_sales()
 NOISE = np.random.default_rng(0).normal(100, 3, 800)
@@ -26,9 +26,7 @@ def with_values(values, changes):
 def masked(values, **known):
     frame = pd.DataFrame({"ds": pd.date_range("2020-01-01", periods=len(values)), "y": values})
     panel = read_panel(frame.assign(**known), DataOptions(known=tuple(known)))
-    return np.flatnonzero(
-        np.isnan(without_wild_values(panel, 7).values) & ~np.isnan(values)
-    ).tolist()
+    return np.flatnonzero(np.isnan(Outliers(7).apply(panel)[0].values) & ~np.isnan(values)).tolist()
 
 
 @pytest.mark.parametrize(

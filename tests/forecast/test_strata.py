@@ -1,29 +1,24 @@
 import numpy as np
 import pandas as pd
 import pytest
-from series import LINEAR, weekly_sales, with_promotions
+from series import LINEAR, set_up, weekly_sales, with_promotions
 
 import jaxtrain as jt
 from jaxtrain.data._policies import label_rows
-from jaxtrain.forecast._model._config import make_recipe
-from jaxtrain.forecast._windows._sampling import Windows
-from jaxtrain.forecast._train._train import check_options, read_for_training
+from jaxtrain.forecast._windows._sampling import WindowSampler
 
 SALES = with_promotions(weekly_sales()).drop(columns=["promo", "visits"])
 
 
 def pool_of(data, policy=None, held_out=7):
-    options = check_options(
-        {"horizon": 7, "context": 14, "strata": policy, "progress": False}, None
-    )
-    panel = read_for_training(data, options)
-    return Windows(panel, make_recipe(panel, options), panel.lengths - held_out).training()
+    data, config = set_up(data, horizon=7, context=14, strata=policy)
+    return WindowSampler.for_training(data.panel, config, data.panel.lengths - held_out)
 
 
 def labelled(policy, data=SALES):
     """Return a row for each training window, with its stratum."""
     pool = pool_of(data, policy)
-    series, positions = pool.places()
+    series, positions = pool.origins()
     labels = label_rows(pool.sampled(4, 1).population(), policy)
     return pd.DataFrame(
         {"id": series, "ds": pool.panel.clock.times(series, positions), "x": labels}

@@ -8,7 +8,8 @@ import pytest
 from series import LINEAR, split, weekly_sales
 
 import jaxtrain as jt
-from jaxtrain.forecast._predict._totals import GRID, Errors, learn_errors
+from jaxtrain.forecast._predict._errors import learn_errors
+from jaxtrain.forecast._predict._totals import GRID, Errors
 
 HISTORY, ACTUALS = split(weekly_sales(), 7)
 SCORES = np.array([NormalDist().inv_cdf(level) for level in GRID])

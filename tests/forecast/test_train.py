@@ -3,12 +3,10 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from series import DECILES, LINEAR, Linear, split, weekly_sales, with_promotions
+from series import DECILES, LINEAR, Linear, set_up, split, weekly_sales, with_promotions
 
 import jaxtrain as jt
-from jaxtrain.forecast import _fitting
-from jaxtrain.forecast._model._config import make_recipe
-from jaxtrain.forecast._train._train import check_options, read_for_training
+from jaxtrain.forecast._train import _from_scratch
 
 HISTORY, ACTUALS = split(weekly_sales(), 7)
 REFITTING = LINEAR | {"refit": True, "epochs": 4}
@@ -82,7 +80,7 @@ def test_an_interrupted_refit_is_not_used_until_it_is_resumed(tmp_path, monkeypa
         return jt.fit(*arguments, kind=kind, on_epoch=on_epoch, **keywords)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(_fitting, "fit", fit)
+        patch.setattr(_from_scratch, "fit", fit)
         jt.forecast.train(HISTORY, workdir=tmp_path, **REFITTING)
     unrefitted = jt.forecast.train(HISTORY, **REFITTING | {"refit": False})
     same_forecasts(jt.forecast.load(tmp_path), unrefitted)
@@ -151,9 +149,8 @@ def test_bad_input_is_refused_before_anything_is_written(options, message, tmp_p
 
 
 def test_a_day_of_seconds_does_not_become_the_context():
-    options = check_options({"horizon": 60, "season": 86_400, "progress": False}, None)
-    panel = read_for_training(np.arange(200_000.0), options)
-    assert make_recipe(panel, options).context < 1000
+    _, config = set_up(np.arange(200_000.0), horizon=60, season=86_400)
+    assert config.context < 1000
 
 
 class Slow(Linear):

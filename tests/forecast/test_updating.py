@@ -28,7 +28,7 @@ def test_a_new_category_is_learnt_and_the_old_ones_keep_their_meaning(first, tmp
     more = pd.concat([SALES, east], ignore_index=True)
     jt.forecast.train(more, load=first.run.workdir, workdir=tmp_path, lr=1e-9, **QUIET)
     update = jt.forecast.load(tmp_path)
-    assert update._recipe.encodings["static"]["region"]["categories"] == ["north", "south", "east"]
+    assert update.config.encodings["static"]["region"]["categories"] == ["north", "south", "east"]
     old, new = (
         x.backtest(SALES, windows=1, allow_learnt=True)["forecast"] for x in (first, update)
     )

@@ -91,9 +91,11 @@ def test_a_backtest_of_related_series_sees_nothing_after_a_cutoff(dated, tiny_ch
 def test_many_lengths_share_a_few_shapes_and_short_series_stay_short(tiny_chronos):
     lengths = np.r_[np.random.default_rng(0).integers(10, 100, 5000), np.arange(200, 8200, 40)]
     panel = read_panel([np.arange(float(length)) for length in lengths], DataOptions())
-    recipe = jt.forecast.train([np.arange(9.0)], horizon=6, **tiny_chronos)._recipe
-    recipe = type(recipe)(**vars(recipe) | {"context": 8192})
-    buckets = list(buckets_of(panel, Origins(np.arange(len(panel)), lengths), recipe, Devices(1)))
+    config = jt.forecast.train([np.arange(9.0)], horizon=6, **tiny_chronos).config
+    config = type(config)(**vars(config) | {"context": 8192})
+    buckets = list(
+        buckets_of(panel, Origins(np.arange(len(panel)), lengths), config, Devices(1), 256)
+    )
     rows = [np.concatenate(bucket.batches) for bucket in buckets]
     assert sorted(np.concatenate(rows)) == list(range(len(lengths)))
     assert all(lengths[own].max() <= x.history for x, own in zip(buckets, rows, strict=True))

@@ -63,14 +63,10 @@ def train(raw: Panel, job: Job, folder: RunFolder | None) -> Forecaster:
 
 def _train(raw: Panel, job: Job, options: ForecastOptions, folder: RunFolder | None) -> Forecaster:
     # 1. Transform the series, and settle what the network is built for.
-    network, head = find_network(options.model), as_head(options.head)
-    if isinstance(options.head, Head):
-        check_head(head)
+    network = find_network(options.model)
     if job.resumed:
         _resuming.check_settings(job.options, job.resumed, folder)
-    data = prepare(raw, job, Support(exact_zeros=trait(network, "exact_zeros"), counts=head.counts))
-    config = _config_of(job, data)
-    data = data.in_slots(config)
+    data, config = configured(raw, job)
     check_training_fits(data.panel, config, options, network)
 
     # 2. Choose the windows.
@@ -128,6 +124,22 @@ def _train(raw: Panel, job: Job, options: ForecastOptions, folder: RunFolder | N
     return dataclasses.replace(refitted, errors=errors)
 
 
+def configured(raw: Panel, job: Job) -> tuple[TrainingData, ForecasterConfig]:
+    """Return the transformed series, and a new configuration or that of an earlier run."""
+    network, head = find_network(job.options.model), as_head(job.options.head)
+    if isinstance(job.options.head, Head):
+        check_head(head)
+    data = prepare(raw, job, Support(exact_zeros=trait(network, "exact_zeros"), counts=head.counts))
+    if job.resumed:
+        config = ForecasterConfig.from_json(job.resumed["task"])
+        config = dataclasses.replace(config, schema=config.schema | data.panel.schema)
+    elif job.start:
+        config = _updating.updated_config(job.start, data)
+    else:
+        config = make_config(data, job.options)
+    return data.in_slots(config), config
+
+
 def checked(options: ForecastOptions) -> ForecastOptions:
     """Return the options with the network's defaults. Raises for those that it can't take."""
     network, name = find_network(options.model), identify_network(options.model)["model"]
@@ -176,15 +188,6 @@ def _is_short(panel: Panel, options: ForecastOptions) -> bool:
     is_usual = options.model == "blend" and options.model_options.keys() <= {"robust"}
     longest = int(panel.lengths.max()) + options.horizon
     return is_usual and windows * longest < _SHORT_RUN
-
-
-def _config_of(job: Job, data: TrainingData) -> ForecasterConfig:
-    if job.resumed:
-        config = ForecasterConfig.from_json(job.resumed["task"])
-        return dataclasses.replace(config, schema=config.schema | data.panel.schema)
-    if job.start:
-        return _updating.updated_config(job.start, data)
-    return make_config(data, job.options)
 
 
 def _validation_origins(
