@@ -15,6 +15,7 @@ from jaxtrain.forecast._io._sources import files_of, open_source
 from jaxtrain.forecast._predict._forecast import Request
 from jaxtrain.forecast._predict._forecaster import Combination, Forecaster
 from jaxtrain.forecast._predict._paths import MOST_PATHS, PATHS
+from jaxtrain.forecast._pretraining._synthetic import Synthetic, synthetic
 from jaxtrain.forecast._series._cutoffs import CUTOFFS, origins_of, rolling_lengths, warn_of_absent
 from jaxtrain.forecast._series._learnt import check_unlearnt
 from jaxtrain.forecast._series._panel import Origins, Panel, spans
@@ -43,10 +44,12 @@ __all__ = [
     "Origins",
     "Panel",
     "Scores",
+    "Synthetic",
     "Transform",
     "backtest",
     "load",
     "read",
     "score",
+    "synthetic",
     "train",
 ]

@@ -1,0 +1,1 @@
+"""Training one network on many data sets, real or synthetic."""
