@@ -22,6 +22,7 @@ nav:
       - forecasting.md
       - series-data.md
       - zoo.md
+      - own-parts.md
       - pretrained.md
   - Recognition:
       - recognition.md

@@ -92,12 +92,12 @@ def _patterns(**options: Any) -> Problem:
 PROBLEMS = {x.__name__: x for x in (exchange_rate, m4_hourly, synthetic, linear, repeats)}
 
 
-def mean_loss(pool: Pool, most: int | None = None) -> Callable[[Any, Any], float]:
+def mean_loss(windows: WindowSampler, most: int | None = None) -> Callable[[Any, Any], float]:
     """Return the loss over all windows, or a fixed sample of `most`, given `nnx.split(network)`.
 
     This is the history's `full_loss`, without the gradient that would triple the benchmark's time.
     """
-    source = pool.in_order()
+    source = windows.in_order()
     indices = source.population().indices
     if most is not None:
         indices = np.random.default_rng(0).permutation(indices)[:most]

@@ -36,6 +36,18 @@ class Linear(jt.zoo.ForecastNet):
         )
 
 
+class Bins(jt.zoo.Point):
+    """A head with a field, which a stored run names. It mixes a few fixed values."""
+
+    outputs = 3
+
+    def __init__(self, centres):
+        self.centres = centres
+
+    def value(self, output):
+        return output.loc + output.scale * (nnx.softmax(output.outputs) @ self.centres)
+
+
 def weekly_sales(names=("a", "b", "c"), days=120, noise=0.5, seed=0):
     """A long frame of daily series, each with its own level and weekly pattern."""
     rng = np.random.default_rng(seed)

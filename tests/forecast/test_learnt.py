@@ -73,7 +73,7 @@ def test_an_update_on_other_series_remembers_what_its_start_had_learnt(base, tmp
 
 
 def test_an_update_does_not_validate_on_what_its_start_was_trained_on(base, tmp_path):
-    with pytest.raises(ValueError, match="none can validate the update"):
+    with pytest.raises(ValueError, match="none can validate"):
         jt.forecast.train(split(HISTORY, 30)[0], load=base, **QUIET)
     # The start held out 21 days, and was trained on those before them.
     jt.forecast.train(HISTORY, load=base, workdir=tmp_path, validation=40, **QUIET)

@@ -24,7 +24,7 @@ from flax import nnx
 from lines import QUICK, glyph_lines, write_lines
 from pages import write_page
 from pretrained import write_model
-from series import split, weekly_sales, with_promotions
+from series import Bins, split, weekly_sales, with_promotions
 
 import jaxtrain as jt
 from jaxtrain._base._configuration import plain
@@ -172,6 +172,26 @@ def write_update():
     jt.forecast.train("hours.csv", load="forecast/update", overwrite=True, **options)
 
 
+def write_parts():
+    """A multivariate network in groups, with a head and a transform that are stored as parts."""
+    frame = with_promotions(weekly_sales("abc", days=60)).round({"y": 1})
+    frame[["unique_id", "ds", "y", "region"]].to_csv("regions.csv", index=False)
+    jt.forecast.train(
+        "regions.csv",
+        horizon=3,
+        context=14,
+        target="y",
+        model="tsmixer",
+        together="region",
+        head=Bins(np.array([-1.0, 0.0, 1.0])),
+        transforms=[jt.forecast.BoxCox()],
+        epochs=1,
+        steps_per_epoch=4,
+        workdir="forecast/parts",
+        progress=False,
+    )
+
+
 def train_frozen(epochs):
     """Its frozen parameters are large enough to be stored apart."""
     model = regression.linear()
@@ -265,6 +285,7 @@ NEWER = {
     "forecast/days": write_days,
     "forecast/combination": write_combination,
     "forecast/update": write_update,
+    "forecast/parts": write_parts,
     "frozen": write_frozen,
     "bands": write_bands,
 }
@@ -276,6 +297,7 @@ READERS = {
     "forecast/days": lambda: forecast_of("days", "days.parquet", "next-days.parquet"),
     "forecast/combination": lambda: plans_of("combination", "sales.csv"),
     "forecast/update": lambda: plans_of("update", "hours.csv"),
+    "forecast/parts": lambda: plans_of("parts", "regions.csv"),
     "frozen": lambda: train_frozen(2).history,
     "bands": lambda: jt.ocr.load("bands").predict("page"),
 } | {f"forecast/{name}": lambda name=name: read_forecaster(name) for name in FORECASTERS}

@@ -151,7 +151,7 @@ def test_a_folder_that_holds_no_such_model_is_named(name, content, message, tmp_
         ({"refit": True}, "takes no --refit"),
         ({"context": 65}, "at most 64 steps"),
         ({"static": "region"}, "can't use static"),
-        ({"model": "dlinear", "model_options": {}, "together": 2}, "is for a pretrained network"),
+        ({"model": "dlinear", "model_options": {}, "together": 2}, "is for a multivariate network"),
     ],
 )
 def test_an_option_that_it_cannot_follow_is_refused(options, message, tiny_chronos):
