@@ -28,6 +28,7 @@ from jaxtrain._model._variables import (
     digest_of,
     is_as_built,
     mismatches,
+    parameter_file,
     parameter_paths,
     signature,
     stored,

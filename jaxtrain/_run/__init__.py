@@ -3,9 +3,13 @@
 from jaxtrain._run._checkpoints import Checkpoints, named_arrays, with_arrays
 from jaxtrain._run._folder import (
     CALIBRATION,
+    CONFIG,
+    LEARNT,
     LOADED,
+    PRETRAINING,
     REFIT,
     TRAINING_TEXT,
+    WEIGHTS,
     RunFolder,
     cant_resume,
 )

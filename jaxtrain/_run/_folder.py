@@ -37,7 +37,13 @@ REFIT = "refit"  # The folder and the kind of a run that goes on from this one, 
 CALIBRATION, TRAINING_TEXT = "calibration.json", "training-text.txt.gz"  # Of the two jobs.
 LEARNT = "learnt.json.gz"
 LOADED = "loaded.msgpack"  # The model that a recogniser started from.
-_FILES_BY_KIND = {"forecast": (CALIBRATION, LEARNT), "ocr": (TRAINING_TEXT, LEARNT, LOADED)}
+PRETRAINING = "pretraining"  # The kind of a run that ends by writing a model's files.
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+_FILES_BY_KIND = {
+    "forecast": (CALIBRATION, LEARNT),
+    "ocr": (TRAINING_TEXT, LEARNT, LOADED),
+    PRETRAINING: (CONFIG, WEIGHTS, LEARNT),
+}
 _MAY_CHANGE = {"epochs": None, "steps": None}  # To extend a run.
 # A file manager's or a notebook's litter does not make a folder occupied.
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", ".run.json.partial"}
@@ -310,7 +316,15 @@ class RunFolder:
         """Remove a copy of a run, of which a kill may have left any part."""
         with changing(self.name):
             # Once the first is gone, readers pass over the rest.
-            for name in (self._info.name, CALIBRATION, TRAINING_TEXT, LEARNT, LOADED):
+            for name in (
+                self._info.name,
+                CALIBRATION,
+                TRAINING_TEXT,
+                LEARNT,
+                LOADED,
+                CONFIG,
+                WEIGHTS,
+            ):
                 (self.path / name).unlink(missing_ok=True)
         for part in (self.refit, *self._member_folders()):
             if exists(part.path):

@@ -23,6 +23,8 @@ class Learnt:
         stretches: For series that no id and date identify: by a digest of some consecutive
             values, how many steps were learnt from the last of them on.
         before_validation: The part that the best epoch was trained on, if that is not all.
+        pretrained: Like `stretches`, for the many data sets of pretraining. Those may use one id
+            for several series, so no id or date counts, even where a series has them.
     """
 
     series: Mapping[str, int] = dataclasses.field(default_factory=dict)
@@ -30,6 +32,7 @@ class Learnt:
     is_complete: bool = True
     stretches: Mapping[str, int] = dataclasses.field(default_factory=dict)
     before_validation: "Learnt | None" = None
+    pretrained: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     @property
     def trained(self) -> "Learnt":
@@ -44,6 +47,7 @@ class Learnt:
             is_complete=self.is_complete and other.is_complete,
             stretches=_latest(self.stretches, other.stretches),
             before_validation=self.trained | other.trained if has_parts else None,
+            pretrained=_latest(self.pretrained, other.pretrained),
         )
 
     @classmethod
@@ -59,8 +63,10 @@ class Learnt:
 
     def record_in(self, folder: RunFolder) -> None:
         """Have this written as the run in `folder` starts, before it has learnt anything."""
-        text = json.dumps(self.as_data())
-        folder.include(LEARNT, gzip.compress(text.encode(), 1, mtime=0))
+        folder.include(LEARNT, self.as_file())
+
+    def as_file(self) -> bytes:
+        return gzip.compress(json.dumps(self.as_data()).encode(), 1, mtime=0)
 
     def as_data(self) -> dict[str, Any]:
         part = self.before_validation and self.before_validation.as_data()
@@ -75,6 +81,7 @@ class Learnt:
             is_complete=fields["is_complete"],
             stretches=fields["stretches"],
             before_validation=None if part is None else cls.from_data(part),
+            pretrained=fields.get("pretrained", {}),
         )
 
 

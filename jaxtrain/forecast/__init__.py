@@ -15,7 +15,11 @@ from jaxtrain.forecast._io._sources import files_of, open_source
 from jaxtrain.forecast._predict._forecast import Request
 from jaxtrain.forecast._predict._forecaster import Combination, Forecaster
 from jaxtrain.forecast._predict._paths import MOST_PATHS, PATHS
+from jaxtrain.forecast._pretraining._data_sets import DataSet
+from jaxtrain.forecast._pretraining._options import PretrainOptions
+from jaxtrain.forecast._pretraining._pretrain import pretrain
 from jaxtrain.forecast._pretraining._synthetic import Synthetic, synthetic
+from jaxtrain.forecast._pretraining._windows import WindowBatch, Windows, windows
 from jaxtrain.forecast._series._cutoffs import CUTOFFS, origins_of, rolling_lengths, warn_of_absent
 from jaxtrain.forecast._series._learnt import check_unlearnt
 from jaxtrain.forecast._series._panel import Origins, Panel, spans
@@ -40,16 +44,21 @@ from jaxtrain.forecast._transforms._transform import Transform
 __all__ = [
     "BoxCox",
     "Combination",
+    "DataSet",
     "Forecaster",
     "Origins",
     "Panel",
     "Scores",
     "Synthetic",
     "Transform",
+    "WindowBatch",
+    "Windows",
     "backtest",
     "load",
+    "pretrain",
     "read",
     "score",
     "synthetic",
     "train",
+    "windows",
 ]

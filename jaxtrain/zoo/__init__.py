@@ -26,6 +26,7 @@ from jaxtrain.zoo._heads import (
     pinball,
 )
 from jaxtrain.zoo._mlp import MLP
+from jaxtrain.zoo._model_card import ModelCard
 from jaxtrain.zoo._recognition import RecognizerNet, RecognizerSpec
 from jaxtrain.zoo._registry import (
     check_network_options,

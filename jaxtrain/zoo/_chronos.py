@@ -10,10 +10,10 @@ from flax import nnx
 from jaxtrain.zoo._chronos_encoder import ARCHITECTURE, Config, Encoder
 from jaxtrain.zoo._forecasting import ForecastSpec, Pinned, PretrainedNet, Window
 from jaxtrain.zoo._hub import find_model
+from jaxtrain.zoo._unrolling import PATH_LEVELS, paths_from, pooled
 
 _REPOSITORY = "amazon/chronos-2"
 _SCALE_OF_A_CONSTANT = 1e-5
-_PATH_LEVELS = np.arange(1, 10) / 10
 
 
 class Chronos2(PretrainedNet):
@@ -73,15 +73,15 @@ class Chronos2(PretrainedNet):
         """
         reach, levels = self.config.reach, np.array(self.config.levels)
         parts = [self._one_pass(past, future[..., :reach], present)]
-        paths = jnp.broadcast_to(past, (len(_PATH_LEVELS), *past.shape))
+        paths = jnp.broadcast_to(past, (len(PATH_LEVELS), *past.shape))
         for start in range(reach, future.shape[-1], reach):
             known, ahead = future[..., start - reach : start], future[..., start : start + reach]
-            deciles = jnp.moveaxis(_interpolated(_PATH_LEVELS, levels, parts[-1]), -1, 0)
+            deciles = paths_from(parts[-1], levels)
             paths = jnp.concatenate([paths, jnp.where(jnp.isnan(known), deciles, known)], axis=-1)
             each = jax.lax.map(
                 lambda path, ahead=ahead: self._one_pass(path, ahead, present), paths
             )
-            parts.append(_pooled(jnp.moveaxis(each, 0, -2), levels))
+            parts.append(pooled(each, levels))
         return jnp.concatenate(parts, axis=-2)
 
     def _one_pass(self, past: jax.Array, future: jax.Array, present: jax.Array) -> jax.Array:
@@ -102,22 +102,3 @@ def _mean_and_deviation(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     deviation = jnp.nan_to_num(jnp.nanstd(x - largest, -1, keepdims=True), nan=1)
     mean = jnp.nan_to_num(largest + jnp.nanmean(x - largest, -1, keepdims=True))
     return mean, jnp.where(deviation > 0, deviation, _SCALE_OF_A_CONSTANT)
-
-
-def _pooled(quantiles: jax.Array, levels: np.ndarray) -> jax.Array:
-    """Return the quantiles of the mixture of paths, from shape (..., paths, levels)."""
-    masses = np.outer(_masses(_PATH_LEVELS), _masses(levels)).ravel()
-    values = jax.lax.collapse(quantiles, -2)
-    order = jnp.argsort(values)
-    below = jnp.cumsum(jnp.asarray(masses)[order], axis=-1)
-    return _interpolated(levels, below, jnp.take_along_axis(values, order, -1))
-
-
-def _masses(levels: np.ndarray) -> np.ndarray:
-    """Give each level the probability that is nearer to it than to its neighbours."""
-    edges = np.concatenate([[0], levels, [1]])
-    widths = edges[2:] - edges[:-2]
-    return widths / widths.sum()
-
-
-_interpolated = jnp.vectorize(jnp.interp, signature="(m),(n),(n)->(m)")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import jax
+import numpy as np
 from flax import nnx
 
 
@@ -87,6 +88,14 @@ class Window(NamedTuple):
     past: jax.Array
     static: jax.Array
 
+    @classmethod
+    def of(cls, target: Any, observed: Any, zero: Any, horizon: int) -> "Window":
+        """Return a window of lone series that have no covariates."""
+        rows, history = target.shape
+        ahead: Any = np.zeros((rows, history + horizon, 0), np.float32)
+        observed = observed.astype(np.float32)
+        return cls(target, observed, zero, ahead, ahead, ahead[:, :history], ahead[:, 0])
+
 
 class Scaled(NamedTuple):
     """A network's outputs where the head is to describe `(target - loc) / scale`.
@@ -151,6 +160,8 @@ class ForecastNet(nnx.Module):
             than to any other value seen is 0.
         exact_target: Get `window.target` in float32 also in mixed-precision training, as a
             network must that sums or differences it.
+        any_length: It also takes a history that is shorter than `spec.history`, and treats it as
+            one whose start is missing. Once it is pretrained, short series are then quicker.
 
     Examples:
         >>> class Linear(jt.zoo.ForecastNet):
@@ -173,6 +184,7 @@ class ForecastNet(nnx.Module):
     covariates: ClassVar[tuple[str, ...]] = ()
     train_defaults: ClassVar[Mapping[str, Any]] = {}
     exact_target: ClassVar[bool] = False
+    any_length: ClassVar[bool] = False
     fewest_steps: ClassVar[int] = 2
     exact_zeros: ClassVar[bool] = False
     finds_season: ClassVar[bool] = False
@@ -198,6 +210,9 @@ class Pinned(NamedTuple):
         context: The most steps of history that it can use.
         reach: The most steps that it forecasts in one pass. Fine-tuning uses no more.
         learnt: The record of the data that it was trained on, if it is a run of jaxtrain's.
+        shortest: Shorter histories cost it as much as this one, so they need not be told apart.
+        scaling: How its windows must be scaled, if it does not scale them itself.
+        non_negative: Keep it from going below 0 for data that never does.
 
     Examples:
         >>> jt.zoo.Pinned({"file": "weights.safetensors"}, (0.1, 0.5, 0.9), 512, 64).context
@@ -209,6 +224,9 @@ class Pinned(NamedTuple):
     context: int
     reach: int
     learnt: Any = None
+    shortest: int | None = None
+    scaling: str | None = None
+    non_negative: bool = False
 
 
 class PretrainedNet(ForecastNet):
@@ -224,6 +242,7 @@ class PretrainedNet(ForecastNet):
 
     Attributes:
         lora_layers: The layers to which fine-tuning adds LoRA, as `jt.layers.add_lora` takes them.
+        mixes_series: It makes use of `together=True`. If not, that option is refused.
 
     Examples:
         >>> class Walk(jt.zoo.PretrainedNet):
@@ -246,6 +265,7 @@ class PretrainedNet(ForecastNet):
 
     covariates: ClassVar[tuple[str, ...]] = ("known", "past")
     lora_layers: ClassVar[tuple[str, ...]] = ("*",)
+    mixes_series: ClassVar[bool] = True
 
     @classmethod
     def pin(cls, **options: Any) -> Pinned:

@@ -4,12 +4,14 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
 
 from jaxtrain._base import InputError, MissingFileError, PathLike, StorageError, note
+from jaxtrain._run import CONFIG, WEIGHTS
 from jaxtrain.zoo._checkpoint import Settings, Tensors
 
-_CONFIG, _WEIGHTS, _ADAPTER = "config.json", "model.safetensors", "adapter_config.json"
+_ADAPTER = "adapter_config.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,15 +27,26 @@ class ModelFiles:
 
     def settings(self, architecture: str) -> Settings:
         """Open the config for a `with` block, which must account for every setting in it."""
-        return Settings(self.folder / _CONFIG, architecture)
+        return Settings(self.folder / CONFIG, architecture)
 
     def tensors(self, architecture: str) -> Tensors:
         """Open the weights for a `with` block, which must account for every tensor in them."""
-        return Tensors(self.folder / _WEIGHTS, architecture)
+        return Tensors(self.folder / WEIGHTS, architecture)
 
 
-def find_model(repository: PathLike, revision: str = "main", checksum: str = "") -> ModelFiles:
+def find_model(
+    repository: PathLike,
+    revision: str = "main",
+    checksum: str = "",
+    *,
+    more: tuple[str, ...] = (),
+    check: Callable[[Path], object] = Path,
+) -> ModelFiles:
     """Find a model in a folder or in the Hub's cache, or else download it.
+
+    Args:
+        more: The files that it has besides its config and its weights.
+        check: Is given the config before any other file is needed, and may raise.
 
     Raises:
         ValueError: A `checksum` is given, and the files have another. Or they are an adapter.
@@ -48,15 +61,18 @@ def find_model(repository: PathLike, revision: str = "main", checksum: str = "")
         folder = folder.absolute()
         reference = {"repository": str(folder)}
     else:
-        folder = _from_the_hub(repository, revision)
+        folder = _from_the_hub(repository, revision, more, check)
         reference = {"repository": repository, "revision": folder.name}  # That is the commit.
     if (folder / _ADAPTER).exists():
         raise _adapter_error(repository)
-    for name in (_CONFIG, _WEIGHTS):
+    if (folder / CONFIG).is_file():
+        check(folder / CONFIG)
+    names = CONFIG, WEIGHTS, *more
+    for name in names:
         if not (folder / name).is_file():
             raise MissingFileError(
-                f"{folder} has no {name}. Put the model's {_CONFIG} and {_WEIGHTS} there. If they "
-                "have moved, correct `repository` in the options or in the run's run.json."
+                f"{folder} has no {name}. Put the model's {' and '.join(names)} there. If they "
+                "have moved, correct their place in the options or in the run's run.json."
             )
     found = _checksum(folder)
     if checksum not in ("", found):
@@ -67,7 +83,9 @@ def find_model(repository: PathLike, revision: str = "main", checksum: str = "")
     return ModelFiles(folder, reference | {"checksum": found})
 
 
-def _from_the_hub(repository: str, revision: str) -> Path:
+def _from_the_hub(
+    repository: str, revision: str, more: tuple[str, ...], check: Callable[[Path], object]
+) -> Path:
     """A copy in the cache is used without asking the Hub whether it has a newer one."""
     import huggingface_hub as hub
     from huggingface_hub import constants, errors
@@ -75,7 +93,7 @@ def _from_the_hub(repository: str, revision: str) -> Path:
     try:
         cached = [
             hub.try_to_load_from_cache(repository, name, revision=revision)
-            for name in (_CONFIG, _WEIGHTS)
+            for name in (CONFIG, WEIGHTS, *more)
         ]
         if all(isinstance(path, str) for path in cached):
             return Path(str(cached[0])).parent
@@ -83,11 +101,14 @@ def _from_the_hub(repository: str, revision: str) -> Path:
         with contextlib.suppress(errors.HfHubHTTPError):  # Some mirrors forbid what they lack.
             if hub.file_exists(repository, _ADAPTER, revision=revision):
                 raise _adapter_error(repository)
-        url = hub.hf_hub_url(repository, _WEIGHTS, revision=revision)
+        url = hub.hf_hub_url(repository, WEIGHTS, revision=revision)
         size = hub.get_hf_file_metadata(url).size or 0
+        config = Path(hub.hf_hub_download(repository, CONFIG, revision=revision))
+        check(config)
         note(f"Downloading {repository} ({size / 1e6:,.0f} MB) from Hugging Face.")
-        commit = Path(hub.hf_hub_download(repository, _CONFIG, revision=revision)).parent.name
-        return Path(hub.hf_hub_download(repository, _WEIGHTS, revision=commit)).parent
+        for name in (*more, WEIGHTS):
+            hub.hf_hub_download(repository, name, revision=config.parent.name)
+        return config.parent
     except InputError:
         raise
     except (
@@ -97,9 +118,9 @@ def _from_the_hub(repository: str, revision: str) -> Path:
         errors.RemoteEntryNotFoundError,
     ) as error:
         raise MissingFileError(
-            f"{repository!r} is no folder, and Hugging Face has no such model with {_CONFIG} and "
-            f"{_WEIGHTS} at revision {revision!r}. Check the name or, if it is private, run "
-            "`hf auth login`."
+            f"{repository!r} is no folder, and Hugging Face has no such model with "
+            f"{' and '.join([CONFIG, WEIGHTS, *more])} at revision {revision!r}. Check the name "
+            "or, if it is private, run `hf auth login`."
         ) from error
     except Exception as error:  # Its HTTP client's errors have no base in common with its own.
         raise StorageError(
@@ -119,7 +140,7 @@ def _adapter_error(repository: PathLike) -> InputError:
 
 
 def _checksum(folder: Path) -> str:
-    files = [folder / _CONFIG, folder / _WEIGHTS]
+    files = [folder / CONFIG, folder / WEIGHTS]
     each = (_sha256(x, x.stat().st_size, x.stat().st_ctime_ns) for x in files)
     return hashlib.sha256(b"".join(each)).hexdigest()[:16]
 

@@ -4,12 +4,15 @@ import importlib.metadata
 import inspect
 import os
 import pkgutil
+import re
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 from flax import nnx
 
-from jaxtrain._base import InputError, InputTypeError, suggest
+from jaxtrain._base import InputError, InputTypeError, PathLike, local_path, suggest
+from jaxtrain._run import CONFIG
 
 ENTRY_POINTS = "jaxtrain.zoo"
 
@@ -28,6 +31,8 @@ _BUILT_IN = {
     "tide": "jaxtrain.zoo._tide:TiDE",
 }
 _REGISTERED: dict[str, type] = {}
+_PRETRAINED_RUN = "jaxtrain.zoo._pretrained_run:PretrainedRun"
+_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 Network = TypeVar("Network", bound=type)
 
@@ -77,29 +82,55 @@ def names() -> list[str]:
 
 def find_network(model: str | type, path: str | None = None) -> Any:
     """Return the class that `model` stands for. `path` is where a run recorded it to be."""
+    if isinstance(model, os.PathLike):
+        model = _absolute(model)
     if not isinstance(model, str):
         return _checked(model, "model")
     if model in _REGISTERED:
         return _REGISTERED[model]
     if model in _BUILT_IN:  # A recorded path means the user's own network, whatever its name.
         return _imported(path or _BUILT_IN[model])
-    if ":" in model:
+    if ":" in model and "/" not in model:
         return _imported(model)
     for entry in importlib.metadata.entry_points(group=ENTRY_POINTS, name=model):
         return _imported(entry.value)
     if path is not None:
         return _imported(path)
+    if "/" in model or any(Path(model, name).is_file() for name in (CONFIG, "run.json")):
+        return _imported(_PRETRAINED_RUN).bound_to(_folder_or_repository(model))
     raise InputError(
         f"There is no network {model!r}.{suggest(model, names())} "
-        f"Choose from {', '.join(names())}, or give package.module:Class."
+        f"Choose from {', '.join(names())}, or give package.module:Class or a pretrained "
+        "model's folder."
     )
+
+
+def _folder_or_repository(model: str) -> str:
+    """`runs/bsae` is a misspelt folder, and nothing to download, if `runs` has other runs."""
+    is_local = Path(model).exists() or any(Path(model).parent.glob("*/run.json"))
+    return model if _REPOSITORY.fullmatch(model) and not is_local else _absolute(model)
+
+
+def _absolute(folder: PathLike) -> str:
+    return str(local_path(folder).resolve())
+
+
+def registered_at(path: str | None) -> Any:
+    """Return the registered network that has this import path, or None. Nothing is imported."""
+    return next((x for x in _REGISTERED.values() if _path_of(x) == path), None)
+
+
+def _path_of(network: type) -> str:
+    return f"{network.__module__}:{network.__qualname__}"
 
 
 def networks_in(model: Any) -> list[Any]:
     """Return the members of a combination, which is `"a+b"` or a list, or else the one network."""
     if isinstance(model, list | tuple) and model:
         return [network for part in model for network in networks_in(part)]
-    if isinstance(model, str) and "+" in model and model not in names():
+    if isinstance(model, os.PathLike):
+        return [_absolute(model)]
+    if isinstance(model, str) and "+" in model and not (model in names() or Path(model).is_dir()):
         return [part.strip() for part in model.split("+")]
     return [model]
 
@@ -107,7 +138,9 @@ def networks_in(model: Any) -> list[Any]:
 def identify_network(model: str | type) -> dict[str, str]:
     """Return the arguments with which `find_network` gives this network in another process."""
     network = find_network(model)
-    path = f"{network.__module__}:{network.__qualname__}"
+    if hasattr(network, "pretrained_at"):
+        return {"model": network.pretrained_at}
+    path = _path_of(network)
     if isinstance(model, str):
         return {"model": model} if model in _BUILT_IN else {"model": model, "path": path}
     registered = [name for name, other in _REGISTERED.items() if other is network]

@@ -23,6 +23,7 @@ class ForecasterConfig:
         slots: For a multivariate network, each series' place within its group.
         covariates_as_series: The network takes each covariate as a further series, not embedded.
         any_length: It takes any history up to its context, so short ones need not be padded.
+        shortest: But they are padded to this, if it is given.
     """
 
     network: dict[str, str]
@@ -45,6 +46,7 @@ class ForecasterConfig:
     slots: dict[str, int] | None = None
     covariates_as_series: bool = False
     any_length: bool = False
+    shortest: int | None = None
     lora_rank: int | None = None
 
     @classmethod

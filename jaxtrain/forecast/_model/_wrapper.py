@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxtrain._base import InputError
@@ -23,11 +24,34 @@ _LARGEST_PROFILE = 20
 
 
 class Scaling(NamedTuple):
-    loc: jax.Array  # (rows, 1)
-    scale: jax.Array
+    loc: Any  # (rows, 1)
+    scale: Any
 
-    def apply(self, values: jax.Array) -> jax.Array:
-        return jnp.where(jnp.isnan(values), 0, (values - self.loc) / self.scale)
+    def apply(self, values: Any) -> Any:
+        xp = np if isinstance(self.loc, np.ndarray) else jnp
+        return xp.where(xp.isnan(values), 0, (values - self.loc) / self.scale)
+
+
+def scaling_of(history: Any, movement: Any, zero: Any = None) -> Scaling:
+    """Return each window's mean and deviation or, given its `zero`, its mean distance from that.
+
+    The arrays are as in a `Batch`, and may be NumPy's or JAX's.
+    """
+    xp = np if isinstance(history, np.ndarray) else jnp
+    observed = ~xp.isnan(history)
+    count = xp.maximum(observed.sum(1, dtype=np.float32, keepdims=True), 1)
+
+    def mean(values: Any) -> Any:
+        return xp.where(observed, values, 0).sum(1, keepdims=True) / count
+
+    if zero is not None:
+        loc = zero[:, None]
+        scale = mean(xp.abs(history - loc))
+    else:
+        loc = mean(history)
+        scale = xp.sqrt(mean((history - loc) ** 2))
+    floor = _SMALLEST_SCALE * xp.where(movement > 0, movement, 1)
+    return Scaling(loc, xp.maximum(scale, floor[:, None]))
 
 
 class Wrapper(nnx.Module):
@@ -74,7 +98,8 @@ class Wrapper(nnx.Module):
         A network may mix the rows of a batch, and a later window's history is an earlier one's
         future. Those of the zoo never do, so they are spared the longer compilation.
         """
-        is_built_in = type(self.net).__module__.startswith("jaxtrain.")
+        network = self.net.inner if hasattr(self.net, "pretrained_at") else self.net
+        is_built_in = type(network).__module__.startswith("jaxtrain.")
         if is_built_in or not self.deterministic:
             return self._by_series(method, *rows)
 
@@ -178,20 +203,8 @@ class Wrapper(nnx.Module):
         return scaling.loc[..., None] + scaling.scale[..., None] * drawn
 
     def _scaling(self, batch: Batch) -> Scaling:
-        observed = ~jnp.isnan(batch.history)
-        count = jnp.maximum(observed.sum(1, dtype=jnp.float32, keepdims=True), 1)
-
-        def mean(values: jax.Array) -> jax.Array:
-            return jnp.where(observed, values, 0).sum(1, keepdims=True) / count
-
-        if self.scaling == "mean":
-            loc = batch.zero[:, None]
-            scale = mean(jnp.abs(batch.history - loc))
-        else:
-            loc = mean(batch.history)
-            scale = jnp.sqrt(mean((batch.history - loc) ** 2))
-        floor = _SMALLEST_SCALE * jnp.where(batch.movement > 0, batch.movement, 1)
-        return Scaling(loc, jnp.maximum(scale, floor[:, None]))
+        zero = batch.zero if self.scaling == "mean" else None
+        return scaling_of(batch.history, batch.movement, zero)
 
     def _window(self, batch: Batch) -> tuple[Window, Scaling]:
         scaling, features = self._scaling(batch), batch.features

@@ -6,6 +6,7 @@ count from wherever it was cut. So such a series is known by digests of stretche
 
 import dataclasses
 import zlib
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ from jaxtrain.forecast._series._panel import Origins, Panel
 # A stretch counts changes of value, since a run of zeros tells no two series apart.
 _STRETCH, _SHORTEST_STRETCH = 16, 8
 _ABOUT_MOST_STRETCHES = 20_000  # Besides each series' first and last.
+_MOST_IN_A_CORPUS = 100_000  # Of those two, and as many of the others.
+_VARIED = 8
 _LONE = "0"  # As the first of several arrays is called.
 _ALLOW = "--allow-learnt (allow_learnt=True)"
 
@@ -37,7 +40,93 @@ def learnt_from(panel: Panel, trained: np.ndarray) -> Learnt:
 
 def learnt_lengths(learnt: Learnt, panel: Panel) -> np.ndarray:
     """Return how many points of each series come before the end of what was learnt of it."""
-    return np.max([_lengths_found(learnt, named) for named in _under_each_name(panel)], axis=0)
+    finders = _lengths_found, _lengths_pretrained
+    return np.max([find(learnt, x) for x in _under_each_name(panel) for find in finders], axis=0)
+
+
+class CorpusRecord:
+    """Gathers the record of a pretraining run, a panel at a time, in bounded memory.
+
+    A stretch of varied values is known by them alone, under any id. One of a few small counts may
+    well occur in another series too, so it is known together with its id.
+    """
+
+    def __init__(self) -> None:
+        # Steps learnt, by digest: from each series' first and last stretch, and from the others.
+        self._ends = self._inner = pd.Series([], pd.Index([], np.uint64), np.int64)
+        self._is_complete = True
+
+    def add(self, panel: Panel) -> None:
+        for named in _under_each_name(panel):
+            self._add(named)
+            fine = np.flatnonzero(_are_too_fine(named))
+            if len(fine):
+                self._add(_without_high_digits(named.take(fine)))
+
+    def _add(self, panel: Panel) -> None:
+        found = _stretches_of(panel)
+        kept, steps = _chosen(panel.observed_lengths(), found)
+        series, digests = found.series[kept], found.digests[kept]
+        is_varied = _count_distinct(panel, series, found.positions[kept]) >= _VARIED
+        digests[is_varied] ^= _hashed_ids(panel)[series[is_varied]]
+        record = pd.Series(steps, pd.Index(digests))
+        is_end = (np.diff(series, prepend=-1) != 0) | (np.diff(series, append=-1) != 0)
+        self._ends, lost = _joined(self._ends, record[is_end])
+        self._inner, _ = _joined(self._inner, record[~is_end])
+        self._is_complete &= not lost
+
+    def learnt(self) -> Learnt:
+        both = pd.concat([self._ends, self._inner]).groupby(level=0).max()
+        steps = {f"{x:x}": y for x, y in zip(both.index.tolist(), both.tolist(), strict=True)}
+        return Learnt(pretrained=steps, is_complete=self._is_complete)
+
+
+def _joined(first: pd.Series, second: pd.Series) -> tuple[pd.Series, bool]:
+    """Return those with the lowest digests, which are a fair sample, and whether any were lost."""
+    both = pd.concat([first, second]).groupby(level=0).max()
+    return both.iloc[:_MOST_IN_A_CORPUS], len(both) > _MOST_IN_A_CORPUS
+
+
+def _count_distinct(panel: Panel, series: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """Count the values in the `_STRETCH` steps up to each of these points."""
+    steps = np.maximum(positions[:, None] - np.arange(_STRETCH), 0)
+    with np.errstate(over="ignore", invalid="ignore"):
+        values = np.sort(panel.values[panel.offsets[series, None] + steps].astype(np.float32))
+        return 1 + (np.diff(values) > 0).sum(1)
+
+
+def _are_too_fine(panel: Panel) -> np.ndarray:
+    """Whether float32, in which digests see values, hides most of each series' changes."""
+    values, starts = np.append(panel.values, np.nan), panel.offsets[:-1]
+    lowest, highest = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
+    return highest - lowest < 1e-5 * np.abs(highest)
+
+
+def _without_high_digits(panel: Panel) -> Panel:
+    """Return what is left of each value when its float32 is taken away."""
+    with np.errstate(over="ignore"):
+        return panel.with_values(panel.values - panel.values.astype(np.float32))
+
+
+def _lengths_pretrained(learnt: Learnt, panel: Panel) -> np.ndarray:
+    if not learnt.pretrained:
+        return np.zeros(len(panel), int)
+    each = [_stretches_of(panel)]
+    if _are_too_fine(panel).any():
+        each.append(_stretches_of(_without_high_digits(panel)))
+    each += [x._replace(digests=x.digests ^ _hashed_ids(panel)[x.series]) for x in each]
+    lengths = np.max([_matched(learnt.pretrained, found, len(panel)) for found in each], axis=0)
+    return np.minimum(lengths, panel.observed_lengths())
+
+
+def _matched(stretches: Mapping[str, int], found: "_Stretches", count: int) -> np.ndarray:
+    """Return how far each of `count` series was learnt, by the stretches that are recorded."""
+    lengths = np.zeros(count, int)
+    digests = pd.Index([int(digest, 16) for digest in stretches], dtype=np.uint64)
+    matches = digests.get_indexer(pd.Index(found.digests))
+    ends = found.positions + np.array(list(stretches.values()))[matches]
+    np.maximum.at(lengths, found.series[matches >= 0], ends[matches >= 0])
+    return lengths
 
 
 def _under_each_name(panel: Panel) -> list[Panel]:
@@ -50,11 +139,7 @@ def _under_each_name(panel: Panel) -> list[Panel]:
 def _lengths_found(learnt: Learnt, panel: Panel) -> np.ndarray:
     lengths = np.zeros(len(panel), int)
     if learnt.stretches:
-        found = _stretches_of(panel)
-        digests = pd.Index([int(digest, 16) for digest in learnt.stretches], dtype=np.uint64)
-        matches = digests.get_indexer(pd.Index(found.digests))
-        ends = found.positions + np.array(list(learnt.stretches.values()))[matches]
-        np.maximum.at(lengths, found.series[matches >= 0], ends[matches >= 0])
+        lengths = _matched(learnt.stretches, _stretches_of(panel), len(panel))
     series = np.flatnonzero([name in learnt.series for name in panel.ids])
     if panel.clock.dated and len(series):
         ticks = np.array([learnt.series[panel.ids[index]] for index in series])
@@ -129,14 +214,24 @@ def _record(panel: Panel, lengths: np.ndarray, stretches: _Stretches | None) -> 
         times = {panel.ids[index]: tick for index, tick in zip(series, ticks, strict=True)}
     if stretches is None:
         return Learnt(series=times)
+    kept, steps_left = _chosen(lengths, stretches)
+    digests = (f"{digest:x}" for digest in stretches.digests[kept].tolist())
+    return Learnt(series=times, stretches=dict(zip(digests, steps_left.tolist(), strict=True)))
+
+
+def _chosen(lengths: np.ndarray, stretches: _Stretches) -> tuple[np.ndarray, np.ndarray]:
+    """Return the stretches to record, and how many steps were learnt from the end of each on."""
     steps_left = lengths[stretches.series] - stretches.positions
     usable = np.flatnonzero((steps_left > 0) & (stretches.changes >= _SHORTEST_STRETCH))
     is_last = np.diff(stretches.series[usable], append=-1) != 0
     spacing = max(_STRETCH, len(usable) // _ABOUT_MOST_STRETCHES)
     kept = usable[is_last | ((stretches.changes[usable] - _STRETCH) % spacing == 0)]
-    digests = (f"{digest:x}" for digest in stretches.digests[kept].tolist())
-    steps = dict(zip(digests, steps_left[kept].tolist(), strict=True))
-    return Learnt(series=times, stretches=steps)
+    return kept, steps_left[kept]
+
+
+def _hashed_ids(panel: Panel) -> np.ndarray:
+    names = [zlib.crc32(name.encode(errors="replace")) for name in panel.ids]
+    return _scrambled(np.array(names, np.uint64))
 
 
 def _stretches_of(panel: Panel) -> _Stretches:
@@ -154,8 +249,7 @@ def _stretches_of(panel: Panel) -> _Stretches:
     for covered in 2 ** np.arange(_STRETCH.bit_length() - 1):  # Each turn doubles what they cover.
         earlier = np.roll(digests, covered) * (changes > covered)
         digests = _scrambled(_scrambled(digests) + earlier)
-    names = np.array([zlib.crc32(name.encode(errors="replace")) for name in panel.ids], np.uint64)
-    digests ^= _scrambled(names)[series]
+    digests ^= _hashed_ids(panel)[series]
 
     is_first = ~pd.Index(digests).duplicated()
     fields = series, places - panel.offsets[series], changes, digests

@@ -45,8 +45,8 @@ _FOR_TRAINING = ("lr", "steps_per_epoch", "weights", "valid", "evaluate", "on_st
 def train(raw: Panel, job: Job, folder: RunFolder | None) -> Forecaster:
     options, network = job.options, find_network(job.options.model)
     pinned = network.pin(**options.model_options)
-    # Its forecasts are left as its makers' code gives them.
-    data = prepare(raw, job, Support(non_negative=False), validates=options.epochs is not None)
+    # Unless it asks, its forecasts are left as its makers' code gives them.
+    data = prepare(raw, job, Support(pinned.non_negative), validates=options.epochs is not None)
     config = _config_of(job, data, pinned)
     model = build_model(config, network, options.seed)
     predictor = NetworkPredictor.of(config, model, options.devices)
@@ -77,9 +77,10 @@ def checked(options: ForecastOptions) -> ForecastOptions:
     return dataclasses.replace(options, head="quantiles")
 
 
-def unused_options(network: type) -> dict[str, Any]:
+def unused_options(network: Any) -> dict[str, Any]:
     """Return the options of a combination that are not for this member, as they are by default."""
-    return {"head": None, "ensemble": 1, "member_lr": (), "refit": None}
+    unused: dict[str, Any] = {"head": None, "ensemble": 1, "member_lr": (), "refit": None}
+    return unused if network.mixes_series else unused | {"together": 1}
 
 
 def _config_of(job: Job, data: TrainingData, pinned: Pinned) -> ForecasterConfig:
@@ -114,7 +115,7 @@ def _new_config(data: TrainingData, options: ForecastOptions, pinned: Pinned) ->
         network=identify_network(options.model),
         model_options=pinned.options,
         head=FixedQuantiles(tuple(pinned.levels)),
-        scaling=options.scaling,
+        scaling=pinned.scaling or options.scaling,
         horizon=options.horizon,
         context=options.context or pinned.context,
         season=options.season or data.panel.clock.season,
@@ -125,6 +126,7 @@ def _new_config(data: TrainingData, options: ForecastOptions, pinned: Pinned) ->
         together=options.together,
         covariates_as_series=True,
         any_length=True,
+        shortest=pinned.shortest,
         lora_rank=options.lora_rank if has_lora else None,
     )
 

@@ -92,7 +92,7 @@ def _method(model: Any) -> ModuleType:
 
 def check_options(keywords: dict[str, Any], workdir: PathLike | None) -> ForecastOptions:
     """Return the options with the network's defaults. Raises for what would stop training later."""
-    _check_optimizer(keywords)
+    check_optimizer(keywords)
     resumes = keywords.get("resume") or keywords.get("force_resume")
     folder = RunFolder(workdir) if workdir is not None and resumes else None
     resumed = _resuming.config_to_resume(folder)
@@ -112,7 +112,7 @@ def check_options(keywords: dict[str, Any], workdir: PathLike | None) -> Forecas
     return options
 
 
-def _check_optimizer(keywords: dict[str, Any]) -> None:
+def check_optimizer(keywords: dict[str, Any]) -> None:
     if isinstance(keywords.get("optimizer"), ForecastOptions.OBJECTS["optimizer"]):
         for name in _OPTIMIZER_SETTINGS:
             if keywords.get(name) is not None:

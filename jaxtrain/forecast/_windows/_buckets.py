@@ -49,7 +49,7 @@ def _by_length(
     panel: Panel, origins: Origins, config: ForecasterConfig, devices: Devices
 ) -> Iterator[Bucket]:
     spec = config.spec
-    lengths = np.clip(origins.positions, 1, spec.history)
+    lengths = np.clip(origins.positions, config.shortest or 1, spec.history)
     lengths = np.minimum(-(-lengths // _LENGTH_STEP) * _LENGTH_STEP, spec.history)
     steps = _STEPS_ON_A_CPU if devices.platform == "cpu" else _STEPS_ON_AN_ACCELERATOR
     for rows in _groups(panel, origins, config.together):

@@ -1,0 +1,321 @@
+"""`jt.forecast.windows`: batches of scaled windows from any mix of data sets."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxtrain._base import (
+    InputError,
+    check_count,
+    check_limit,
+    check_memory,
+    check_number,
+    check_seed,
+)
+from jaxtrain.data import Lazy, Rng, Stream, epoch_rng
+from jaxtrain.forecast._model._wrapper import scaling_of
+from jaxtrain.forecast._pretraining._corpus import (
+    Corpus,
+    Cut,
+    Points,
+    Pool,
+    SyntheticPool,
+    stored_corpus,
+    synthetic_corpus,
+)
+from jaxtrain.forecast._pretraining._data_sets import data_sets_in, panels_of
+from jaxtrain.forecast._pretraining._synthetic import Synthetic
+from jaxtrain.forecast._series._panel import Panel
+from jaxtrain.forecast._series._statistics import movement
+from jaxtrain.zoo import ForecastSpec, Window
+
+_VALIDATION_WINDOWS = 2048
+_VALIDATION_SEED = 0, 0  # No epoch has this number.
+_SHORTENED_SYNTHETIC = 0.5
+_SHORTEST_HISTORY = 4
+_MOST_DRAWS, _MOST_AT_ONCE = 200, 1024
+_BYTES_A_STEP = 64  # Of a window, while its batch is made.
+_LARGEST = 1e30  # Of a scaled value, so that float32 holds it.
+
+
+class WindowBatch(NamedTuple):
+    """A batch of windows, each scaled by its own history as the forecaster scales it.
+
+    Attributes:
+        window: What a network is given, as a `jt.zoo.Window`.
+        future: The steps to forecast on the window's scale, shape (rows, horizon). 0 where missing.
+        mask: 1 where `future` has a value, and otherwise 0.
+        loc: Shape (rows, 1). A scaled value `x` is `loc + scale * x` in the data's units.
+        scale: Shape (rows, 1). These two are float64 until JAX is given them.
+        source: Which data set each row is from, shape (rows,).
+
+    Examples:
+        >>> batches = jt.forecast.windows(1e9 + np.arange(50.0), horizon=1, context=8)
+        >>> batch = next(iter(batches))
+        >>> steps = batch.unscale(batch.future) - batch.unscale(batch.window.target[:, -1:])
+        >>> bool(np.allclose(steps, 1, atol=1e-4))
+        True
+    """
+
+    window: Window
+    future: Any
+    mask: Any
+    loc: Any
+    scale: Any
+    source: Any
+
+    def unscale(self, values: Any) -> np.ndarray:
+        """Return values of shape (rows, ...) in the data's units, in float64, on the host."""
+        values = np.asarray(values, float)
+        shape = (-1, *[1] * (values.ndim - 1))
+        loc, scale = (np.asarray(x, float).reshape(shape) for x in (self.loc, self.scale))
+        return loc + scale * values
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Windows(Stream):
+    """What `windows` returns. Give it to `jt.fit`, or iterate over it for an epoch of batches.
+
+    Attributes:
+        spec: The sizes to build a network for, with one output a step.
+        valid: The validation batches, which are the same at each pass. None without `validation`.
+        data: For each data set, a dict with its `name`, its `weight` and what it holds.
+
+    Examples:
+        >>> sales = np.arange(100.0) % 7
+        >>> batches = jt.forecast.windows(sales, horizon=4, context=16, validation=8)
+        >>> len(batches), batches.spec.history, batches.data[0]["points"]
+        (100, 16, 100)
+        >>> next(iter(batches.valid)).future.shape
+        (128, 4)
+    """
+
+    spec: ForecastSpec
+    valid: "Windows | None" = None
+    data: list[dict[str, Any]]
+    _passes: Iterator[Rng]
+
+    def __len__(self) -> int:
+        return self.steps or 0
+
+    def __iter__(self) -> Iterator[WindowBatch]:
+        return (batch.take(np.arange(batch.rows)) for batch in self.batches(next(self._passes)))
+
+
+def windows(
+    sources: Any,
+    *,
+    horizon: int,
+    context: int,
+    batch_size: int = 128,
+    weights: Sequence[float] | None = None,
+    validation: int | None = None,
+    steps_per_epoch: int = 100,
+    shorten: float = 0.0,
+    seed: int = 0,
+    **columns: Any,
+) -> Windows:
+    """Return random windows of some data sets, as batches for `jt.fit` or for a loop of your own.
+
+    Each batch is a `WindowBatch`. Large Parquet and Arrow files are never in memory at once.
+
+    Args:
+        sources: A data set, or a list of them. Each is anything that `train` reads, a `DataSet`
+            with its own options, or `synthetic()`. A list of nothing but series is one data set.
+        horizon: Steps to forecast.
+        context: Steps of history. A series that has fewer is missing before its start.
+        batch_size: Windows in a batch.
+        weights: How often each data set is drawn from. By default, as the square root of its
+            number of windows. A synthetic one then has the mean of the others' weights.
+        validation: Hold out so many steps at the end of each series, for the result's `valid`.
+        steps_per_epoch: Batches in an epoch. Each epoch has new ones.
+        shorten: The share of histories that lose their start, so that a network learns short ones
+            too. At least half of the synthetic ones do.
+        seed: Seeds a loop of your own. `jt.fit` uses its own seed.
+        **columns: How to read each data set, such as `id`, `time` and `target`.
+
+    Examples:
+        >>> sales = np.arange(100.0) % 7
+        >>> batches = jt.forecast.windows([sales, jt.forecast.synthetic()], horizon=4, context=16)
+        >>> def objective(net, batch):
+        ...     errors = net(batch.window.target) - batch.future
+        ...     return jt.Loss(jnp.abs(errors), weights=batch.mask)
+        >>> model = jt.Model("linear", nnx.Linear(16, 4, rngs=nnx.Rngs(0)))
+        >>> jt.fit(model, objective, batches, steps=5, progress=False).status
+        'finished'
+    """
+    check_seed(seed)
+    sizes = Sizes(horizon, context, batch_size, steps_per_epoch, validation, shorten)
+    return make_windows(sources, sizes, weights, columns, seed)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    """Those arguments of `windows`."""
+
+    horizon: int
+    context: int
+    batch_size: int
+    steps_per_epoch: int
+    validation: int | None
+    shorten: float
+
+    def __post_init__(self) -> None:
+        check_count("horizon", self.horizon)
+        check_count("context", self.context, 2)
+        check_count("batch_size", self.batch_size)
+        check_limit("steps_per_epoch", self.steps_per_epoch, 10**7)
+        check_count("validation", 1 if self.validation is None else self.validation)
+        check_number("shorten", self.shorten, 0, 1)
+        size = _BYTES_A_STEP * self.batch_size * (self.context + self.horizon)
+        check_memory(size, "A batch", "Give a smaller --batch-size, --context or --horizon.")
+
+
+def make_windows(
+    sources: Any,
+    sizes: Sizes,
+    weights: Sequence[float] | None,
+    columns: dict[str, Any],
+    seed: int,
+    watch: Callable[[Iterable[Panel]], Iterable[Panel]] = iter,
+) -> Windows:
+    """Read the data sets, but for those of weight 0. Their panels pass through `watch`."""
+    data_sets, points = data_sets_in(sources, columns), Points()
+    given = _checked_weights(weights, len(data_sets))
+    corpora: dict[int, Corpus] = {}
+    for index, each in enumerate(data_sets):
+        if given is not None and not given[index]:
+            continue
+        if isinstance(each, Synthetic):
+            corpora[index] = synthetic_corpus(each, sizes.validation)
+        else:
+            panels, name = watch(panels_of(each)), str(each.name)
+            corpora[index] = stored_corpus(name, panels, points, sizes.horizon, sizes.validation)
+    odds = _usual_weights(corpora.values()) if given is None else given[given > 0]
+    odds = odds / odds.sum()
+    facts = [x.facts | {"weight": float(y)} for x, y in zip(corpora.values(), odds, strict=True)]
+    data = [{"name": x.train.name} | y for x, y in zip(corpora.values(), facts, strict=True)]
+    # A name is left out, so that data which has only moved resumes.
+    by_number = {str(index + 1): own for index, own in zip(corpora, facts, strict=True)}
+    described = vars(sizes) | {"data_set": by_number}
+
+    def stream(pools: dict[int, Any], steps: int, shorten: float, **fields: Any) -> Windows:
+        draw = functools.partial(_batch, pools, odds, dataclasses.replace(sizes, shorten=shorten))
+        is_fixed = "valid" not in fields
+
+        def batches(rng: Rng) -> Iterator[Lazy]:
+            if rng is None or is_fixed:
+                rng = epoch_rng(*_VALIDATION_SEED)
+            for own in rng.integers(2**63, size=steps):
+                yield Lazy(sizes.batch_size, functools.partial(_rows_of, draw, own))
+
+        return Windows(
+            batches=batches,
+            example=lambda: next(batches(None)),
+            batch_size=sizes.batch_size,
+            steps=steps,
+            describe=lambda: described,
+            spec=ForecastSpec(context=sizes.context, horizon=sizes.horizon),
+            data=data,
+            _passes=map(functools.partial(epoch_rng, seed), itertools.count(1)),
+            **fields,
+        )
+
+    valid = None
+    if sizes.validation:
+        steps = -(-_VALIDATION_WINDOWS // sizes.batch_size)
+        valid = stream({index: x.valid for index, x in corpora.items()}, steps, 0)
+    pools = {index: x.train for index, x in corpora.items()}
+    return stream(pools, sizes.steps_per_epoch, sizes.shorten, valid=valid)
+
+
+def _checked_weights(weights: Any, count: int) -> np.ndarray | None:
+    if weights is None:
+        return None
+    try:
+        given = np.array(weights, float)
+    except (TypeError, ValueError):
+        raise InputError(f"weights must be a list of numbers; got {weights!r:.60}.") from None
+    if given.shape != (count,):
+        raise InputError(
+            f"Give one weight for each of the {count} data sets; got {weights!r:.60}. A list of "
+            "nothing but series is one data set, unless each is in a jt.forecast.DataSet."
+        )
+    if not (np.isfinite(given).all() and given.min() >= 0 and given.max() > 0):
+        raise InputError(f"weights must be at least 0, and not all 0; got {weights!r:.60}.")
+    return given
+
+
+def _usual_weights(corpora: Iterable[Corpus]) -> np.ndarray:
+    """In proportion, a large data set would drown the others. Equally, a small one is memorised."""
+    roots = np.sqrt([corpus.windows or 0 for corpus in corpora])
+    return np.where(roots > 0, roots, roots[roots > 0].mean() if roots.any() else 1)
+
+
+def _rows_of(draw: Callable[[Any], WindowBatch], seed: int, places: np.ndarray) -> WindowBatch:
+    return jax.tree.map(lambda x: x[places], draw(np.random.default_rng(seed)))
+
+
+def _batch(
+    pools: dict[int, Pool], odds: np.ndarray, sizes: Sizes, rng: np.random.Generator
+) -> WindowBatch:
+    counts = rng.multinomial(sizes.batch_size, odds)
+    pairs = zip(pools.values(), counts.tolist(), strict=True)
+    cuts = [cut for pool, rows in pairs for cut in _usable(pool, rows, sizes, rng)]
+    order = rng.permutation(sizes.batch_size)
+    history, future, moves = (np.concatenate(parts)[order] for parts in zip(*cuts, strict=True))
+    # In these units, squares of the values can neither overflow nor vanish.
+    unit = moves[:, None]
+    scaling = scaling_of(history / unit, np.ones(len(unit)))
+
+    def scaled(values: np.ndarray) -> np.ndarray:
+        return scaling.apply(values / unit).clip(-_LARGEST, _LARGEST).astype(np.float32)
+
+    zero = scaled(np.zeros_like(unit))[:, 0]
+    return WindowBatch(
+        window=Window.of(scaled(history), ~np.isnan(history), zero, sizes.horizon),
+        future=scaled(future),
+        mask=(~np.isnan(future)).astype(np.float32),
+        loc=scaling.loc * unit,
+        scale=scaling.scale * unit,
+        source=np.repeat(list(pools), counts)[order].astype(np.int32),
+    )
+
+
+def _usable(pool: Pool, rows: int, sizes: Sizes, rng: np.random.Generator) -> Iterator[Cut]:
+    """Yield so many windows in all, whose history has a scale and whose future has a value."""
+    share = sizes.shorten
+    if isinstance(pool, SyntheticPool):
+        share = max(share, _SHORTENED_SYNTHETIC)
+    for attempt in range(_MOST_DRAWS):
+        if not rows:
+            return
+        # A few spare ones usually save a second draw.
+        count = rows + rows // 8 + min(2**attempt, _MOST_AT_ONCE)
+        cut = _shortened(pool.draw(rng, count, sizes.context, sizes.horizon), share, rng)
+        has_values = ~np.isnan(cut.history).all(1) & ~np.isnan(cut.future).all(1)
+        kept = np.flatnonzero(has_values & (cut.movement > 0))[:rows]
+        rows -= len(kept)
+        yield Cut(*(part[kept] for part in cut))
+    if rows:
+        raise InputError(
+            f"{pool.name} has hardly a window with values in both its context and its horizon. "
+            "Check its --freq, give a longer --context, or leave it out."
+        )
+
+
+def _shortened(cut: Cut, share: float, rng: np.random.Generator) -> Cut:
+    """Make some series start late. Each doubling of the history's length is equally likely."""
+    rows, context = cut.history.shape
+    chosen = np.flatnonzero(rng.random(rows) < share)
+    lengths = np.exp(rng.uniform(*np.log([min(_SHORTEST_HISTORY, context), context]), len(chosen)))
+    history, moves = cut.history.copy(), cut.movement.copy()
+    is_kept = np.arange(context, 0, -1) <= np.round(lengths)[:, None]
+    history[chosen] = np.where(is_kept, history[chosen], np.nan)
+    moves[chosen] = movement(history[chosen])[:, -1]
+    return Cut(history, cut.future, moves)
