@@ -23,12 +23,14 @@ _BUILT_IN = {
     "deepar": "jaxtrain.zoo._deepar:DeepAR",
     "dlinear": "jaxtrain.zoo._dlinear:DLinear",
     "feedforward": "jaxtrain.zoo._feedforward:FeedForward",
+    "itransformer": "jaxtrain.zoo._itransformer:ITransformer",
     "nbeats": "jaxtrain.zoo._nbeats:NBeats",
     "nbeats-interpretable": "jaxtrain.zoo._nbeats:InterpretableNBeats",
     "nhits": "jaxtrain.zoo._nhits:NHiTS",
     "patchtst": "jaxtrain.zoo._patchtst:PatchTST",
     "seasonal-naive": "jaxtrain.zoo._seasonal_naive:SeasonalNaive",
     "tide": "jaxtrain.zoo._tide:TiDE",
+    "tsmixer": "jaxtrain.zoo._tsmixer:TSMixer",
 }
 _REGISTERED: dict[str, type] = {}
 _PRETRAINED_RUN = "jaxtrain.zoo._pretrained_run:PretrainedRun"

@@ -1,0 +1,83 @@
+"""iTransformer."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxtrain import InputError
+from jaxtrain.layers import Dropout, dense, uniform
+from jaxtrain.zoo import ForecastNet, ForecastSpec, Window
+
+
+class ITransformer(ForecastNet):
+    """Liu et al., "iTransformer: Inverted Transformers Are Effective for Time Series Forecasting".
+
+    Each series' whole history is one token of a Transformer encoder, and so is each calendar
+    feature's. Unlike in the paper (2024), a series' token also holds its covariates, and a learnt
+    vector for its slot. Without that, the network could not learn which series leads which.
+    """
+
+    multivariate = True
+    default_head = "mse"
+    covariates = ("known", "calendar", "past", "static")
+    train_defaults: ClassVar[Mapping[str, Any]] = {"lr": 5e-4, "batch_size": 32, "epochs": 12}
+    fewest_steps = 50
+
+    def __init__(
+        self,
+        spec: ForecastSpec,
+        *,
+        width: int = 128,
+        heads: int = 8,
+        hidden: int = 128,
+        layers: int = 2,
+        dropout: float = 0.1,
+        rngs: nnx.Rngs,
+    ) -> None:
+        if width % heads:
+            raise InputError(f"width must be a multiple of heads; got {width} and {heads}.")
+        self.horizon = spec.horizon
+        others = spec.history * (1 + spec.past + spec.known) + spec.horizon * spec.known
+        self.embed = dense(spec.history, width, rngs)
+        self.embed_others = dense(others + spec.static, width, rngs)
+        # They start larger than the histories' part, so that attention soon tells the slots apart.
+        self.slots = nnx.Param(uniform(2.0)(rngs.params(), (spec.series, width)))
+        self.dropout = Dropout(dropout, rngs=rngs)
+        self.layers = nnx.List([_Layer(width, heads, hidden, dropout, rngs) for _ in range(layers)])
+        self.output = dense(width, spec.horizon * spec.outputs, rngs)
+
+    def __call__(self, window: Window) -> jax.Array:
+        rows, series, history = window.target.shape
+        present = window.observed.any(-1)  # (rows, series)
+        others = 1 - window.observed, window.past, window.known, window.static
+        flat = jnp.concatenate([jax.lax.collapse(x, 2) for x in others], axis=-1)
+        own = self.embed(window.target) + self.embed_others(flat) + self.slots[...]
+
+        # The series share a clock, so the first that is present has the calendar of all.
+        calendar = window.calendar[jnp.arange(rows), present.argmax(1), :history]
+        tokens = self.dropout(jnp.concatenate([own, self.embed(calendar.mT)], axis=1))
+        is_real = jnp.pad(present, ((0, 0), (0, calendar.shape[-1])), constant_values=True)
+        for layer in self.layers:
+            tokens = layer(tokens, is_real)
+        return self.output(tokens[:, :series]).reshape(rows, series, self.horizon, -1)
+
+
+class _Layer(nnx.Module):
+    def __init__(self, width: int, heads: int, hidden: int, dropout: float, rngs: nnx.Rngs) -> None:
+        self.heads = heads
+        self.project, self.merge = dense(width, 3 * width, rngs), dense(width, width, rngs)
+        self.widen, self.narrow = dense(width, hidden, rngs), dense(hidden, width, rngs)
+        self.first_norm = nnx.LayerNorm(width, rngs=rngs)
+        self.second_norm = nnx.LayerNorm(width, rngs=rngs)
+        self.dropout = Dropout(dropout, rngs=rngs)
+
+    def __call__(self, x: jax.Array, is_real: jax.Array) -> jax.Array:
+        split = self.project(x).reshape(*x.shape[:2], 3, self.heads, -1)
+        queries, keys, values = jnp.unstack(split, axis=2)
+        attended = jax.nn.dot_product_attention(queries, keys, values, mask=is_real[:, None, None])
+        x = self.first_norm(x + self.dropout(self.merge(attended.reshape(x.shape))))
+        hidden = self.dropout(jax.nn.gelu(self.widen(x)))
+        return self.second_norm(x + self.dropout(self.narrow(hidden)))
