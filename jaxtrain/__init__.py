@@ -7,7 +7,7 @@ from jaxtrain._version import __version__
 
 if TYPE_CHECKING:
     from jaxtrain import data, experiments, forecast, layers, ocr, optim, zoo
-    from jaxtrain._base import JaxtrainError
+    from jaxtrain._base import InputError, JaxtrainError
     from jaxtrain._model import Model, RecurrentState, RowMask
     from jaxtrain._parallel import connect_hosts
     from jaxtrain._run import Checkpoints, EarlyStopping, Run, load_run
@@ -28,6 +28,7 @@ __all__ = [
     "Context",
     "EarlyStopping",
     "Ensemble",
+    "InputError",
     "JaxtrainError",
     "Loss",
     "Model",
@@ -58,6 +59,7 @@ _HOMES = {
     "Context": "_train",
     "EarlyStopping": "_run",
     "Ensemble": "_train",
+    "InputError": "_base",
     "JaxtrainError": "_base",
     "Loss": "_train",
     "Model": "_model",

@@ -23,7 +23,14 @@ class JaxtrainError(Exception):
 
 
 class InputError(JaxtrainError, ValueError):
-    """An argument, or the content of a file, is wrong."""
+    """An argument, or the content of a file, is wrong.
+
+    Raise it in a network or a transform of your own, and the command line prints only its message.
+
+    Examples:
+        >>> isinstance(jt.InputError("width must be a multiple of heads."), ValueError)
+        True
+    """
 
 
 class InputTypeError(JaxtrainError, TypeError, ValueError):

@@ -26,7 +26,11 @@ __all__ = [
     "add_lora",
     "ctc_decode",
     "ctc_loss",
+    "dense",
+    "join",
     "max_pool",
     "merge_lora",
+    "rotated",
     "stacked_lstms",
+    "uniform",
 ]

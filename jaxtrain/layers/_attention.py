@@ -59,7 +59,22 @@ def real_steps(x: jax.Array, lengths: jax.Array | None) -> jax.Array:
 
 
 def rotated(x: jax.Array, slowest_turn: float = _SLOWEST_TURN, *, first: int = 0) -> jax.Array:
-    """Turn each pair of features of (..., time, size) by an angle that grows with the step."""
+    """Return queries or keys with rotary positions (Su et al., "RoFormer", 2021).
+
+    Feature `i` and feature `i + size / 2` are a pair, turned by an angle that grows with the step.
+
+    Args:
+        x: Shape (..., time, size), with an even size.
+        slowest_turn: The base of the wavelengths, in steps a radian.
+        first: The position of the first step.
+
+    Examples:
+        A product of two steps depends only on the distance between them:
+
+        >>> x = jt.layers.rotated(jnp.ones((4, 8)))
+        >>> np.allclose(x[0] @ x[1], x[2] @ x[3], atol=1e-2)
+        True
+    """
     time, pairs = x.shape[-2], x.shape[-1] // 2
     angles = np.arange(first, first + time)[:, None] / slowest_turn ** (np.arange(pairs) / pairs)
     cos, sin = np.cos(angles).astype(x.dtype), np.sin(angles).astype(x.dtype)

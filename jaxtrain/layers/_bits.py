@@ -22,7 +22,16 @@ def hashed_bits(key: jax.Array, shape: Sequence[int]) -> Any:
 
 
 def uniform(bound: float) -> Callable[..., jax.Array]:
-    """Return a Flax initialiser that draws from (-bound, bound), and compiles nothing."""
+    """Return a Flax initialiser that draws from (-bound, bound), and compiles nothing.
+
+    Args:
+        bound: The largest size of a value.
+
+    Examples:
+        >>> positions = nnx.Param(jt.layers.uniform(0.02)(nnx.Rngs(0).params(), (12, 8)))
+        >>> positions.shape, bool(abs(positions[...]).max() < 0.02)
+        ((12, 8), True)
+    """
 
     def initialise(key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
         centred = (hashed_bits(key, shape) >> 8).astype(np.float32) - np.float32(2**23 - 0.5)

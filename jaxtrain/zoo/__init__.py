@@ -42,6 +42,7 @@ from jaxtrain.zoo._vgsl._network import VGSL
 from jaxtrain.zoo._vgsl._syntax import Block, Group, Spec, blocks, parse, parse_layers
 
 __all__ = [
+    "MLP",
     "VGSL",
     "ForecastNet",
     "ForecastSpec",

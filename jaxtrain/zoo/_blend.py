@@ -9,8 +9,8 @@ import numpy as np
 from flax import nnx
 
 from jaxtrain.layers import Dropout, dense
+from jaxtrain.zoo import ForecastNet, ForecastSpec, Scaled, Window
 from jaxtrain.zoo._effect import QUICK, AdaptedEffect, Effect
-from jaxtrain.zoo._forecasting import ForecastNet, ForecastSpec, Scaled, Window, flat
 from jaxtrain.zoo._smoothers import ANCHORS, LEVELS, Bank, Smoothers, cycles_of, nearness
 
 _RECENT = 4  # Steps that the dense layers see one by one.
@@ -141,9 +141,9 @@ class Blend(ForecastNet):
         error = jnp.exp(best[:, -1])
         seen = [
             _soft_clip(changes[:, -self.recent :] / (typical + 1e-3)) / 2,
-            flat(jnp.tanh(bank.log_errors - best)),
-            flat(_soft_clip((bank.levels - bank.levels[..., :1]) / error) / 2),
-            flat(best),
+            _flat(jnp.tanh(bank.log_errors - best)),
+            _flat(_soft_clip((bank.levels - bank.levels[..., :1]) / error) / 2),
+            _flat(best),
             jnp.log(typical + 1e-2),
             _nearness_to_zero(window.zero[:, None], 8),
             observed.mean(1, keepdims=True),
@@ -152,7 +152,7 @@ class Blend(ForecastNet):
         if spec.static or spec.past:
             cycle = window.past[:, -max(spec.season, spec.horizon) :].mean(1, keepdims=True)
             past = jnp.concatenate([window.past[:, -self.recent :] - cycle, cycle], axis=1)
-            seen.append(self.covariate_dropout(jnp.hstack([window.static, flat(past)])))
+            seen.append(self.covariate_dropout(jnp.hstack([window.static, _flat(past)])))
         hidden = self.dropout(jax.nn.relu(self.first(jnp.concatenate(seen, axis=-1))))
         return hidden + self.dropout(jax.nn.relu(self.second(hidden)))
 
@@ -174,3 +174,8 @@ def _soft_clip(x: jax.Array) -> jax.Array:
 
 def _nearness_to_zero(distance: jax.Array, scale: Any) -> jax.Array:
     return scale / (jnp.abs(distance) + scale)
+
+
+def _flat(x: jax.Array) -> jax.Array:
+    """Fold all axes but the rows into one."""
+    return jax.lax.collapse(x, 1)

@@ -9,8 +9,8 @@ import numpy as np
 from flax import nnx
 
 from jaxtrain.layers import LSTM, Dropout, dense, stacked_lstms
+from jaxtrain.zoo import ForecastNet, ForecastSpec, Window
 from jaxtrain.zoo._feedforward import FeedForward
-from jaxtrain.zoo._forecasting import ForecastNet, ForecastSpec, Window
 
 Draw = Callable[[jax.Array, jax.Array], jax.Array]
 """`draw(outputs, step)` maps (rows, paths, spec.outputs) to one value for each, (rows, paths)."""

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxtrain.layers import dense
-from jaxtrain.zoo._forecasting import ForecastNet, ForecastSpec, Window
+from jaxtrain.zoo import ForecastNet, ForecastSpec, Window
 
 
 class DLinear(ForecastNet):

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxtrain.layers import dense
-from jaxtrain.zoo._forecasting import ForecastSpec, Window
+from jaxtrain.zoo import ForecastSpec, Window
 
 # Adam moves each number by about the rate, too slowly for the few that shape the whole forecast.
 QUICK = 5.0

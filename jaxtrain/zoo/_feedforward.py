@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxtrain.layers import dense, uniform, zeros
+from jaxtrain.layers import dense, uniform
 from jaxtrain.zoo._forecasting import ForecastNet, ForecastSpec, Window
 
 
@@ -36,7 +36,7 @@ class FeedForward(ForecastNet):
         # Its rows are the last hidden layer's units, each with its weights for every step.
         init, shape = uniform(sizes[-1] ** -0.5), (hidden[-1], sizes[-1] * spec.horizon)
         self.step_kernel = nnx.Param(init(rngs.params(), shape))
-        self.step_bias = nnx.Param(zeros(None, (hidden[-1], spec.horizon)))
+        self.step_bias = nnx.Param(jnp.zeros((hidden[-1], spec.horizon)))
         self.output = dense(hidden[-1], spec.outputs, rngs)
 
     @staticmethod

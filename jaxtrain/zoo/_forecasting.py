@@ -276,8 +276,3 @@ class PretrainedNet(ForecastNet):
 def trait(network: type, name: str) -> Any:
     """Return one of the attributes of `ForecastNet` as `network` has it."""
     return getattr(network, name, getattr(ForecastNet, name))
-
-
-def flat(x: jax.Array) -> jax.Array:
-    """Fold all axes but the rows into one."""
-    return jax.lax.collapse(x, 1)

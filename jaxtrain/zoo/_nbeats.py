@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxtrain.zoo._forecasting import ForecastNet, ForecastSpec, Window
-from jaxtrain.zoo._mlp import MLP
+from jaxtrain.zoo import MLP, ForecastNet, ForecastSpec, Window
 
 Basis = Callable[[int], np.ndarray]
 """Gives the functions of a basis over that many steps, shape (functions, steps)."""

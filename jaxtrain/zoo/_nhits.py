@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxtrain._base import InputError
-from jaxtrain.zoo._forecasting import ForecastNet, ForecastSpec, Window, flat
-from jaxtrain.zoo._mlp import MLP
+from jaxtrain import InputError
+from jaxtrain.zoo import MLP, ForecastNet, ForecastSpec, Window
 from jaxtrain.zoo._nbeats import doubly_residual, expand
 
 
@@ -56,7 +55,8 @@ class _Block(nnx.Module):
         self.body = MLP([seen, width, width, self.back + ahead * spec.outputs], rngs=rngs)
 
     def __call__(self, window: Window, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        pooled = [flat(self._pooled(part)) for part in (x[..., None], window.past, window.known)]
+        parts = x[..., None], window.past, window.known
+        pooled = [jax.lax.collapse(self._pooled(part), 1) for part in parts]
         knots = self.body(jnp.concatenate([*pooled, window.static], axis=-1))
         backcast, forecast = jnp.split(knots, [self.back], axis=-1)
         forecast = _stretch(forecast.reshape(len(x), self.spec.outputs, -1), self.spec.horizon)

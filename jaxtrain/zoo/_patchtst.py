@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxtrain._base import InputError
+from jaxtrain import InputError
 from jaxtrain.layers import BatchNorm, Dropout, dense, uniform
-from jaxtrain.zoo._forecasting import ForecastNet, ForecastSpec, Window, flat
+from jaxtrain.zoo import ForecastNet, ForecastSpec, Window
 
 
 class PatchTST(ForecastNet):
@@ -56,7 +56,7 @@ class PatchTST(ForecastNet):
         starts = padded.shape[1] - self.patch - self.stride * np.arange(self.count)[::-1]
         patches = padded[:, starts[:, None] + np.arange(self.patch)]
         tokens = self.encoder(self.dropout(self.embed(patches) + self.positions[...]))
-        return self.output(flat(tokens)).reshape(len(tokens), self.horizon, -1)
+        return self.output(jax.lax.collapse(tokens, 1)).reshape(len(tokens), self.horizon, -1)
 
 
 class _Layer(nnx.Module):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxtrain.zoo._forecasting import ForecastNet, ForecastSpec, Scaled, Window
+from jaxtrain.zoo import ForecastNet, ForecastSpec, Scaled, Window
 
 
 class SeasonalNaive(ForecastNet):

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtrain.layers import join
-from jaxtrain.zoo._forecasting import ForecastSpec
+from jaxtrain.zoo import ForecastSpec
 
 ANCHORS = 3  # Errors are measured for near, middle and far leads.
 LEVELS = 6

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxtrain.layers import Dropout, dense
-from jaxtrain.zoo._forecasting import ForecastNet, ForecastSpec, Window, flat
-from jaxtrain.zoo._mlp import MLP
+from jaxtrain.zoo import MLP, ForecastNet, ForecastSpec, Window
 
 
 class TiDE(ForecastNet):
@@ -57,7 +56,8 @@ class TiDE(ForecastNet):
         known = jnp.concatenate([window.known, window.calendar], axis=-1)
         known = self.known(known) if self.known else known
         past = self.past(window.past) if self.past else window.past
-        seen = jnp.concatenate([window.target, flat(known), flat(past), window.static], axis=-1)
+        parts = window.target, known, past, window.static
+        seen = jnp.concatenate([jax.lax.collapse(part, 1) for part in parts], axis=-1)
         decoded = self.stack(seen).reshape(len(seen), self.horizon, -1)
         outputs = self.temporal(jnp.concatenate([decoded, known[:, -self.horizon :]], axis=-1))
         return outputs.at[..., 0].add(self.skip(window.target))
