@@ -73,12 +73,9 @@ class PublicNamesOnly(Rule):
             if file.split(".")[0] in self.unbound:
                 continue
             for module, name in _imports(importer):
-                is_own = f"{file} -> {module.removeprefix(f'{ZOO}.')}" in self.helpers
-                if (
-                    module.split(".")[0] == "jaxtrain"
-                    and not is_own
-                    and (module, name) not in public
-                ):
+                is_helper = f"{file} -> {module.removeprefix(f'{ZOO}.')}" in self.helpers
+                is_allowed = is_helper or (module, name) in public
+                if module.split(".")[0] == "jaxtrain" and not is_allowed:
                     found.append(
                         f"{importer} imports {name} from {module}. Use a name in the __all__ of "
                         f"{', '.join(self.faces)}, or make this one public."

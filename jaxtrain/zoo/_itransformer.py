@@ -56,8 +56,8 @@ class ITransformer(ForecastNet):
         flat = jnp.concatenate([jax.lax.collapse(x, 2) for x in others], axis=-1)
         own = self.embed(window.target) + self.embed_others(flat) + self.slots[...]
 
-        # The series share a clock, so the first that is present has the calendar of all.
-        calendar = window.calendar[jnp.arange(rows), present.argmax(1), :history]
+        # The series that are present all have the same calendar, whose features are at least -1.
+        calendar = window.calendar.max(1, where=present[..., None, None], initial=-1)[:, :history]
         tokens = self.dropout(jnp.concatenate([own, self.embed(calendar.mT)], axis=1))
         is_real = jnp.pad(present, ((0, 0), (0, calendar.shape[-1])), constant_values=True)
         for layer in self.layers:

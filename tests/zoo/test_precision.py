@@ -30,7 +30,7 @@ def on_counters(name, **options):
     """Return an untrained network, standardised windows, and the values that follow them."""
     network = find_network(name)
     spec = jt.zoo.ForecastSpec(
-        context=CONTEXT, horizon=HORIZON, season=24, lookback=network.lookback(24)
+        context=CONTEXT, horizon=HORIZON, season=24, lookback=network.lookback(24), series=2
     )
     net = network(spec, rngs=nnx.Rngs(0), **options)
     net.eval()
@@ -40,7 +40,10 @@ def on_counters(name, **options):
     target, future = np.split(scaled, [spec.history], axis=1)
     none = np.zeros((*values.shape, 0), np.float32)
     parts = target, np.ones_like(target), -np.ones(4, "f"), none, none, none[:, :-HORIZON]
-    return net, jt.zoo.Window(*parts, static=none[:, 0]), future
+    window = jt.zoo.Window(*parts, static=none[:, 0])
+    if network.multivariate:
+        window = jax.tree.map(lambda x: x.reshape(2, 2, *x.shape[1:]), window)
+    return net, window, future
 
 
 @jax.jit
