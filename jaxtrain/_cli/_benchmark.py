@@ -30,6 +30,9 @@ from jaxtrain.experiments import TERMS, run_benchmark, table_folders
 )
 @click.option("--validation", is_flag=True, help="Score what comes before the test data instead.")
 @click.option("--term", type=click.Choice(list(TERMS)), help="Only these tasks of GIFT-Eval.")
+@click.option(
+    "--horizon", "horizons", type=int, multiple=True, metavar="H", help="Only the tasks with this."
+)
 @click.option("--published", multiple=True, metavar="FILE", help="More results to compare with.")
 @click.option("--workers", type=click.IntRange(min=1), help="Train in this many processes.")
 @click.option("--accelerators", callback=as_indices, metavar="I,...", help="Or in one on each.")
@@ -52,8 +55,8 @@ def benchmark(
 ) -> int:
     """Score models on TASKS, beside the published results.
 
-    TASKS is a task's folder, a folder of them, or GIFT-Eval's download. What --out has finished is
-    not run again.
+    TASKS is a task's folder, a folder of them, GIFT-Eval's download, or files of the ETT data set.
+    What --out has finished is not run again.
     """
     if workers:
         set_up_cpu(threads=max(usable_cores() // workers, 1))

@@ -19,6 +19,7 @@ from jaxtrain._cli._output import (
 )
 from jaxtrain._cli._runtime import set_up_cpu, set_up_cpu_to_predict
 from jaxtrain._tables import as_csv, format_of, write_table
+from jaxtrain._text import parse_setting
 from jaxtrain.forecast import (
     COVARIATE_ROLES,
     CUTOFFS,
@@ -240,8 +241,21 @@ def backtest(
 @forecast.command("make-task")
 @click.argument("data")
 @click.option("--out", required=True, metavar="DIR", help="The task's folder.")
-@click.option("--horizon", required=True, type=int, metavar="H", help="Steps to forecast.")
-@click.option("--windows", default=1, show_default=True, help="Horizons at the end to test on.")
+@click.option(
+    "--horizon",
+    required=True,
+    type=parse_setting,
+    metavar="H",
+    help="Steps to forecast. With --split, several may be given, with commas.",
+)
+@click.option("--windows", type=int, help="Horizons at the end to test on.  [default: 1]")
+@click.option(
+    "--split",
+    type=parse_setting,
+    metavar="A,B,C",
+    help="Make a long-horizon task, with these steps or shares to train, validate and test on.",
+)
+@click.option("--together", metavar="COL", help="The column that names the groups of variates.")
 @click.option("--season", type=int, help="The lag of MASE's unit.  [default: from the frequency]")
 @option_flags(DataOptions, without=("outliers",))
 def make_task(data: str, out: str, **options: Any) -> None:

@@ -42,6 +42,7 @@ def grid(tasks: Any, values: Mapping[str, Iterable[Any]]) -> list[Task]:
         made.append(copy.deepcopy(task))
         for key, value in zip(values, combination, strict=True):
             put(made[-1], str(key), copy.deepcopy(value))
+        made[-1] = as_data(made[-1])
     return made
 
 
@@ -99,4 +100,4 @@ def _axis(key: str, options: Any) -> list[Any]:
     is_list = isinstance(options, Iterable) and not isinstance(options, str | Mapping)
     if not is_list or not (listed := list(itertools.islice(options, MOST_TASKS + 1))):
         raise InputError(f"The grid's {key!r} needs a list of values; got {options!r:.60}.")
-    return as_data(listed, key)
+    return listed

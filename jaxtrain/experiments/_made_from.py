@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxtrain._base import InputError, JaxtrainError, MissingFileError
-from jaxtrain._sameness import Texts, fingerprint, source_files, texts_of
+from jaxtrain._sameness import source_files
 from jaxtrain._version import __version__
+from jaxtrain.experiments._code import Code, Instance, code_of, note_run
 from jaxtrain.experiments._contents import digest_of_data, digest_of_files
 from jaxtrain.experiments._specs import BUILT_IN, Spec, find, imported, specs_of
 from jaxtrain.experiments._tasks import Task
@@ -35,21 +36,11 @@ _IMPORT_PATH = re.compile(r"[\w.]+:[\w.]+")
 _NO_DATA = ("/proc", "/sys", "/dev")
 
 
-class _Code(NamedTuple):
-    fingerprint: str
-    texts: Texts
-
-
-# Running a task may fill a cache or a counter that its code names, which is no edit. This maps the
-# fingerprint that code had after a run to the code as it was before.
-_BEFORE_RUNNING: dict[str, _Code] = {}
-
-
 class Survey:
     """Takes the digests of tasks. Files are read at each call, and code only once."""
 
     def __init__(self) -> None:
-        self._code: dict[int, tuple[Any, _Code]] = {}
+        self._code: dict[int, tuple[Any, Code]] = {}
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Survey, ()  # Another process has its own code.
@@ -82,9 +73,7 @@ class Survey:
             yield
         finally:
             for code, before in list(self._code.values()):
-                after = fingerprint(code)
-                if after != before.fingerprint:
-                    _BEFORE_RUNNING.setdefault(after, before)
+                note_run(code, before)
 
     def of_call(self, function: Callable | None, keywords: Mapping[str, Any]) -> Digests:
         """Return the digests of a train function, its keywords and the files that they name."""
@@ -113,6 +102,7 @@ class Survey:
     def _of_spec(self, spec: Spec, role: str) -> dict[str, Any]:
         sources = sources_of(spec, role)
         code = [x for x in sources.values() if callable(x) and not hasattr(x, "made_from")]
+        code += [x.value for x in sources.values() if isinstance(x, Instance)]
         return self._named_by(code, spec.get("kwargs")) | sources
 
     def _of_keywords(
@@ -143,8 +133,9 @@ class Survey:
     ) -> Digests:
         digests = {}
         for name, source in sources.items():
-            if callable(source):
-                digests[f"{role} {name}"] = _CODE + self._of_code(source).fingerprint
+            if callable(source) or isinstance(source, Instance):
+                code = source.value if isinstance(source, Instance) else source
+                digests[f"{role} {name}"] = _CODE + self._of_code(code).fingerprint
                 continue
             if isinstance(source, _InCode):
                 if os.path.isdir(source.path):  # noqa: PTH112
@@ -160,10 +151,9 @@ class Survey:
                 digests[f"{role} {name}"] = f"files {files[paths]}"
         return digests
 
-    def _of_code(self, code: Any) -> _Code:
+    def _of_code(self, code: Any) -> Code:
         if id(code) not in self._code:  # Keeping the object keeps its id apart.
-            found = fingerprint(code)
-            self._code[id(code)] = code, _BEFORE_RUNNING.get(found) or _Code(found, texts_of(code))
+            self._code[id(code)] = code, code_of(code)
         return self._code[id(code)][1]
 
 

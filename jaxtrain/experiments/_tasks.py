@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 
 from jaxtrain._base import InputError, InputTypeError, JaxtrainError
+from jaxtrain.experiments._own_parts import store_parts
 from jaxtrain.experiments._specs import check_keys, check_spec, path_of
 
 Task = dict[str, Any]
 
 TASK_KEYS = ("model", "dataset", "reweighter", "record", "name", "priority")
+_NAMES_A_CLASS = re.compile(r"(class|\bkwargs\.model(\.\d+)?)$")
 _PASSWORD = re.compile(r"\w://[^/\s:@]*:[^/\s]+@|\w://\S*[?&]password=")
 
 
@@ -73,6 +75,8 @@ def as_data(value: Any, key: str = "") -> Any:
     if isinstance(value, Mapping):
         if odd := [name for name in value if not isinstance(name, str)]:
             raise InputError(f"{key or 'it'} has the key {odd[0]!r}. Put it in quotes.")
+        if value.get("class") == "forecaster" and isinstance(value.get("kwargs"), Mapping):
+            value = {**value, "kwargs": store_parts(value["kwargs"])}
         return {name: as_data(x, f"{key}.{name}".lstrip(".")) for name, x in value.items()}
     if isinstance(value, list | tuple | range):
         return [as_data(item, f"{key}.{index}") for index, item in enumerate(value)]
@@ -89,7 +93,7 @@ def as_data(value: Any, key: str = "") -> Any:
         )
     if value is None or isinstance(value, str | int | float):
         return value
-    if path := key.endswith("class") and path_of(value):
+    if path := _NAMES_A_CLASS.search(key) and path_of(value):
         return path
     raise InputTypeError(
         f"{key or 'it'} is a {type(value).__name__}, but a task holds only text, numbers, lists "

@@ -22,9 +22,9 @@ from jaxtrain.forecast._pretraining._synthetic import Synthetic, synthetic
 from jaxtrain.forecast._pretraining._windows import WindowBatch, Windows, windows
 from jaxtrain.forecast._series._cutoffs import CUTOFFS, origins_of, rolling_lengths, warn_of_absent
 from jaxtrain.forecast._series._learnt import check_unlearnt
-from jaxtrain.forecast._series._panel import Origins, Panel, spans
+from jaxtrain.forecast._series._panel import Covariate, Origins, Panel, spans
 from jaxtrain.forecast._series._statistics import mase_units
-from jaxtrain.forecast._train._options import ForecastOptions, describe_parts
+from jaxtrain.forecast._train._options import FUNCTIONS, ForecastOptions, describe_parts
 from jaxtrain.forecast._train._saved import has_pretrained, load
 from jaxtrain.forecast._train._train import (
     check_options,
@@ -40,6 +40,7 @@ from jaxtrain.forecast._transforms._holidays import HolidayEffects
 from jaxtrain.forecast._transforms._new_items import NewItems
 from jaxtrain.forecast._transforms._support import Support
 from jaxtrain.forecast._transforms._transform import Transform
+from jaxtrain.forecast._windows._groups import aligned, group_labels
 
 __all__ = [
     "BoxCox",

@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxtrain._base import InputError, InputTypeError
 from jaxtrain._text import parse_setting
+from jaxtrain.experiments._own_parts import label_of, restore_parts, store_parts
 from jaxtrain.experiments._specs import path_of
 from jaxtrain.experiments._tasks import as_data, located
 from jaxtrain.forecast import DataOptions, ForecastOptions, check_options
@@ -60,7 +61,7 @@ def enter(model: Any, kinds: set[str]) -> tuple[str, list[Entrant]]:
     with located(f"The model {label!r}"):
         if fixed := set(options) & _SET_BY_THE_BENCHMARK:
             raise InputError(f"leave out {min(fixed)}, which the benchmark sets.")
-        options = as_data(options)
+        options = as_data(store_parts(options) if "forecasting" in kinds else options)
         if model == DEFAULT:
             entrants = []
             if "forecasting" in kinds:
@@ -104,7 +105,7 @@ def _parts_of(model: Any) -> tuple[str, Any, dict[str, Any]]:
         raise InputTypeError(f"A model is a name, a class or a dict; got {model!r:.60}.")
     name = "+".join(x if isinstance(x, str) else x.__name__ for x in networks_in(model))
     model = networks_in(model)[0] if len(networks_in(model)) == 1 else model
-    words = [name, *(f"{key}={x}" for key, x in options.items())]
+    words = [name, *(f"{key}={label_of(key, x)}" for key, x in options.items())]
     return str(label or " ".join(words)), model, options
 
 
@@ -114,7 +115,7 @@ def _forecaster(model: Any, options: dict[str, Any]) -> Entrant:
     options = _with_model_options(options, ForecastOptions)
     # The task's horizon is not known yet. A run to start from has its own.
     horizon = {} if options.get("load") else {"horizon": 1}
-    check_options({"model": model, **horizon, **options}, None)
+    check_options({"model": model, **horizon, **restore_parts(options)}, None)
     return _entrant("forecasting", model, options, {})
 
 

@@ -114,8 +114,10 @@ def results_file(model: str, scores: pd.DataFrame) -> pd.DataFrame:
         next((domain for domain, starts in _DOMAINS.items() if name.startswith(starts)), "")
         for name in scores.index
     ]
-    columns["num_variates"] = [
-        next((count for start, count in _VARIATES.items() if name.startswith(start)), 1)
-        for name in scores.index
-    ]
+    columns["num_variates"] = [variates_of(name) for name in scores.index]
     return pd.DataFrame(columns)
+
+
+def variates_of(name: str) -> int:
+    """Return how many target columns each item has in the task that the board calls `name`."""
+    return next((count for start, count in _VARIATES.items() if name.startswith(start)), 1)

@@ -8,19 +8,19 @@ import pandas as pd
 
 from jaxtrain._base import InputError
 from jaxtrain._tables import read_numbers, read_table
-from jaxtrain.experiments._benchmark import _gift_eval
+from jaxtrain.experiments._benchmark import _gift_eval, _long_horizon
 from jaxtrain.experiments._benchmark._tasks import BenchmarkTask
 
 FILE = "published.csv"
-METRICS = ("mase", "wql", "cer", "wer")
+METRICS = ("mase", "wql", "mse", "mae", "cer", "wer")
 _ON_GIFT_EVAL = {ours: f"eval_metrics/{theirs}" for theirs, ours in _gift_eval.COLUMNS.items()}
 
 
 def published_files(tasks: Sequence[BenchmarkTask], folders: Sequence[Path]) -> list[Path]:
-    """Return those in the given folders, in the tasks' own, and beside the tasks."""
+    """Return those in the given folders, in the tasks' own, and beside the tasks, then ours."""
     places = [*folders, *(x for task in tasks for x in (task.folder, task.folder.parent))]
     files = dict.fromkeys((place / FILE).resolve() for place in places)
-    return [file for file in files if file.is_file()]
+    return [*(file for file in files if file.is_file()), _long_horizon.PUBLISHED]
 
 
 def read_published(files: Sequence[Path], tasks: Sequence[BenchmarkTask]) -> pd.DataFrame:
@@ -52,7 +52,7 @@ def _read(file: Path) -> pd.DataFrame:
         if column and "%" in "".join(table.sample(column)):
             frame[metric] /= 100
     if frame[list(METRICS)].isna().all(axis=None):
-        raise InputError(f"{file} has no scores. Give it mase and wql, or cer and wer.")
+        raise InputError(f"{file} has no scores. Give it some of {', '.join(METRICS)}.")
     frame = frame.drop_duplicates()
     if (repeated := frame.duplicated(["task", "model"])).any():
         task, model = frame.loc[repeated.idxmax(), ["task", "model"]]

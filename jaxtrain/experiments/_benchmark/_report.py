@@ -29,6 +29,7 @@ FILES = ("results.csv", "table.csv", "table.md", "table.tex", "table.png")
 _VALIDATION_MARK = " (validation)"
 _METHODS = {
     "forecasting": "geometric means relative to seasonal naive",
+    "long-horizon": "means, in standard deviations of the training part",
     "recognition": "mean error rates",
 }
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -106,18 +107,25 @@ class Report:
             if len(names) > 1:
                 yield self._by_task(kind, names)
         for comparison in self.comparisons():
-            yield _overall(comparison, self.results["seed"].nunique())
+            section = _overall(comparison, self.results["seed"].nunique())
+            own = self.results[self.results["task"].isin(comparison.tasks)]
+            yield section._replace(notes=[*section.notes, *_notes_on_variates(own)])
 
     def _by_task(self, kind: str, names: list[str]) -> _Section:
         metrics = METRICS[kind]
         models = list(self.results.loc[self.results["task"].isin(names), "model"].unique())
-        rows = [["Task", *models, "Best published"]]
+        found = {name: standings(kind, [name], self.results, self.published) for name in names}
+        published = [x.model for each in found.values() for x in each if x.is_published]
+        # A board has too many models to show them all.
+        others = list(dict.fromkeys(published)) if kind == "long-horizon" else []
+        rows = [["Task", *models, *(f"{model} (published)" for model in others), "Best published"]]
         for name in names:
-            found = standings(kind, [name], self.results, self.published)
-            own = {x.model: _cell(x, metrics) for x in found if not x.is_published}
-            best = [f"{_cell(x, metrics)} {x.model}" for x in found if x.is_published]
-            rows.append([name, *(own[model] for model in models), *(best[:1] or [""])])
-        if not any(row[-1] for row in rows[1:]):
+            own = {x.model: _cell(x, metrics) for x in found[name] if not x.is_published}
+            theirs = {x.model: _cell(x, metrics) for x in found[name] if x.is_published}
+            cells = [*(own[model] for model in models), *(theirs.get(x, "") for x in others)]
+            best = next((f"{cell} {model}" for model, cell in theirs.items()), "")
+            rows.append([name, *cells, best])
+        if others or not published:
             rows = [row[:-1] for row in rows]
         shown = ", ".join(NAMES[metric] for metric in metrics)
         if kind == "forecasting":
@@ -156,7 +164,7 @@ def _overall(comparison: Comparison, seeds: int) -> _Section:
         label = f"{standing.model} (published)" if standing.is_published else standing.model
         sizes = [_number(x, ",.0f") for x in (standing.seconds, standing.parameters)]
         rows.append([label, *scores, _number(standing.coverage, ".0%"), *sizes])
-    if comparison.kind == "recognition":
+    if comparison.kind != "forecasting":
         rows = [row[:3] + row[4:] for row in rows]
     notes = list(comparison.close_calls())
     if seeds == 1:
@@ -168,6 +176,18 @@ def _overall(comparison: Comparison, seeds: int) -> _Section:
     ]
     ranges = f", with their range over {seeds} seeds" if seeds > 1 else ""
     return _Section(f"{comparison.title}: {_METHODS[comparison.kind]}{ranges}", rows, notes)
+
+
+def _notes_on_variates(results: pd.DataFrame) -> Iterator[str]:
+    """Say how many series each multivariate model had at a time, above all where that was one."""
+    if "variates" not in results:
+        return
+    for model, rows in results.dropna(subset="variates").groupby("model", sort=False):
+        sizes = [
+            f"{size:,.0f} series on {', '.join(own['task'].unique())}"
+            for size, own in rows.groupby("variates")
+        ]
+        yield f"At a time, {model} forecast {'; '.join(sizes)}."
 
 
 def _record(kind: str, standing: Standing) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from jaxtrain._base import (
     check_choice,
     check_limit,
     local_path,
+    some,
 )
 from jaxtrain.experiments._benchmark import _gift_eval
 from jaxtrain.experiments._benchmark._boards import GIFT_EVAL
@@ -31,7 +32,11 @@ from jaxtrain.experiments._trainer import gist
 _RECORDERS = "recorders"
 _MOST_SEEDS = 1000
 _LEASE = 30.0  # How long a benchmark that was killed waits for the task that it was in.
-_SCORES = {"forecasting": ["mase", "wql", "coverage"], "recognition": ["cer", "wer"]}
+_SCORES = {
+    "forecasting": ["mase", "wql", "coverage"],
+    "long-horizon": ["mse", "mae"],
+    "recognition": ["cer", "wer"],
+}
 _NAIVE = ["naive_mase", "naive_wql"]
 
 
@@ -44,15 +49,17 @@ def benchmark(
         tasks: A task's folder, a folder of them, or a list of those.
         models: One model or a list. Each is a network's name or class, text such as
             `"nbeats width=128 epochs=10"`, or a dict such as `{"model": Net, "epochs": 10}`.
+            A dict may have parts of your own, such as `head`, `transforms` and `optimizer`.
         seeds: How many runs of each, with seeds from 0.
         workdir: Keeps the runs, so that a later call does only what is missing. It also gets the
             tables, with the published results, and a plot.
-        **settings: `validation`, `term` and `published`, as on the command line, and those of
-            `PoolTrainer`, such as `workers`, `url` and `progress`.
+        **settings: `validation`, `term`, `horizons` and `published`, as on the command line, and
+            those of `PoolTrainer`, such as `workers`, `url` and `progress`.
 
     Returns:
-        A row for each task, model and seed, with `mase`, `wql` and `coverage`, or `cer` and `wer`.
-        `run` is its run folder. A run that failed has no scores, and says why in `error`.
+        A row for each task, model and seed, with `mase`, `wql` and `coverage`, `mse` and `mae`,
+        or `cer` and `wer`. `run` is its run folder. A run that failed has no scores, and says why
+        in `error`. For a multivariate network, `variates` is the size of its largest group.
 
     Examples:
         >>> sales = np.tile([10.0, 20.0, 30.0, 40.0], 16) + np.arange(64)
@@ -73,12 +80,13 @@ def run_benchmark(
     *,
     validation: bool = False,
     term: str | None = None,
+    horizons: Any = (),
     published: Any = (),
     **settings: Any,
 ) -> Report:
     check_limit("seeds", seeds, _MOST_SEEDS)
     folders = [local_path(path) for path in _as_list(tasks)]
-    found = _of_term(find_tasks(folders), term)
+    found = _of_horizons(_of_term(find_tasks(folders), term), horizons)
     files = [*map(local_path, _as_list(published)), *published_files(found, folders)]
     # Published results are for the test windows.
     others = read_published([] if validation else files, found)
@@ -130,7 +138,7 @@ def _run(
 
 
 def _as_list(given: Any) -> list[Any]:
-    return [given] if isinstance(given, str | os.PathLike | Mapping | type) else list(given)
+    return [given] if isinstance(given, str | int | os.PathLike | Mapping | type) else list(given)
 
 
 def _of_term(tasks: list[BenchmarkTask], term: str | None) -> list[BenchmarkTask]:
@@ -142,14 +150,24 @@ def _of_term(tasks: list[BenchmarkTask], term: str | None) -> list[BenchmarkTask
     return tasks
 
 
+def _of_horizons(tasks: list[BenchmarkTask], horizons: Any) -> list[BenchmarkTask]:
+    wanted = _as_list(horizons)
+    own = {task.name: getattr(task, "horizon", None) for task in tasks}
+    for horizon in wanted:
+        if horizon not in own.values():
+            listing = some(sorted({each for each in own.values() if each})) or "none"
+            raise InputError(f"No task has the horizon {horizon!r}. They have {listing}.")
+    return [task for task in tasks if not wanted or own[task.name] in wanted]
+
+
 def _entrants(models: list[Any], tasks: list[BenchmarkTask]) -> dict[str, list[Entrant]]:
     entered: dict[str, list[Entrant]] = {}
     for model in models:
-        label, entrants = enter(model, {task.kind for task in tasks})
+        label, entrants = enter(model, {task.model_kind for task in tasks})
         if entered.setdefault(label, entrants) != entrants:
             raise InputError(f"Two models are called {label!r}. Give one another name=.")
     kinds = {entrant.kind for entrants in entered.values() for entrant in entrants}
-    if left := [task for task in tasks if task.kind not in kinds]:
+    if left := [task for task in tasks if task.model_kind not in kinds]:
         raise InputError(
             f"{left[0].folder} is a {left[0].kind} task, and no model is for that. "
             "Add one, such as `default`, or leave the task out."
@@ -165,7 +183,8 @@ def _jobs(
     for task in tasks:
         data = dataclasses.asdict(task)
         data |= {"kind": task.kind, "validation": validation}
-        own = {label: x for label, each in entered.items() for x in each if x.kind == task.kind}
+        kind = task.model_kind
+        own = {label: x for label, each in entered.items() for x in each if x.kind == kind}
         for label, entrant in own.items():
             for seed in range(seeds):
                 model = dataclasses.asdict(entrant)
@@ -182,6 +201,8 @@ def _frame(recorders: dict[tuple[str, str, int], Recorder], kinds: set[str]) -> 
     figures = [name for kind in sorted(kinds) for name in _SCORES[kind]] + ["seconds", "parameters"]
     if "forecasting" in kinds:
         figures = list(dict.fromkeys([*figures, *_NAIVE, *_gift_eval.COLUMNS.values()]))
+    if any("variates" in recorder.metrics for recorder in recorders.values()):
+        figures.append("variates")
     rows = []
     for (task, model, seed), recorder in recorders.items():
         is_done = recorder.status == "finished"

@@ -8,10 +8,15 @@ import numpy as np
 import pandas as pd
 
 from jaxtrain.experiments._benchmark._boards import BOARDS
+from jaxtrain.experiments._benchmark._long_horizon import LongHorizonTask
 from jaxtrain.experiments._benchmark._tasks import BenchmarkTask
 
-METRICS = {"forecasting": ("mase", "wql"), "recognition": ("cer", "wer")}
-NAMES = {"mase": "MASE", "wql": "wQL", "cer": "CER", "wer": "WER"}
+METRICS = {
+    "forecasting": ("mase", "wql"),
+    "long-horizon": ("mse", "mae"),
+    "recognition": ("cer", "wer"),
+}
+NAMES = {"mase": "MASE", "wql": "wQL", "mse": "MSE", "mae": "MAE", "cer": "CER", "wer": "WER"}
 
 
 class Mean(NamedTuple):
@@ -45,6 +50,7 @@ class Comparison:
 
     title: str
     kind: str
+    tasks: list[str]
     standings: list[Standing]
     left_out: dict[str, list[str]]  # The tasks that each metric's means are without.
 
@@ -70,12 +76,15 @@ def _is_close(first: Mean, second: Mean) -> bool:
 def comparisons(
     tasks: Sequence[BenchmarkTask], results: pd.DataFrame, published: pd.DataFrame
 ) -> list[Comparison]:
-    """Return one for each board, and then one over all the tasks of each kind."""
+    """Return one for each board or table, and then one over all the tasks of each kind."""
     found = []
     for kind in METRICS:
         own = [task for task in tasks if task.kind == kind]
         groups: dict[str, list[BenchmarkTask]]
         groups = {f"{name} ": [x for x in own if x.board == key] for key, name in BOARDS.items()}
+        for task in own:
+            if isinstance(task, LongHorizonTask):
+                groups.setdefault(f"{task.table} ", []).append(task)
         groups = {name: group for name, group in groups.items() if group}
         if own and own not in groups.values():
             groups[f"{kind} "] = own
@@ -85,7 +94,8 @@ def comparisons(
             rows = results[results["task"].isin(names)]
             ratios = METRICS[kind] if kind == "forecasting" else ()
             left_out = {metric: _without_ratio(metric, rows) for metric in ratios}
-            found.append(Comparison(title, kind, standings(kind, names, rows, published), left_out))
+            ranked = standings(kind, names, rows, published)
+            found.append(Comparison(title, kind, names, ranked, left_out))
     return found
 
 
@@ -99,7 +109,7 @@ def standings(
             model=str(model),
             means={metric: _mean(rows, metric, results) for metric in metrics},
             failed=rows.loc[rows["error"].notna(), "task"].nunique(),
-            coverage=rows["coverage"].mean(skipna=False) if "coverage" in rows else np.nan,
+            coverage=rows["coverage"].mean(skipna=False) if kind == "forecasting" else np.nan,
             seconds=rows.groupby("task")["seconds"].mean().sum(),
             parameters=rows["parameters"].median(),
         )
@@ -114,10 +124,10 @@ def standings(
 
 
 def _mean(rows: pd.DataFrame, metric: str, results: pd.DataFrame) -> Mean:
-    """Take the geometric mean of a forecaster's ratios, or the mean of a recogniser's rates."""
+    """Take the geometric mean of scores relative to seasonal naive, and the mean of others."""
     if rows["error"].notna().any():
         return Mean(np.nan, np.nan, np.nan)
-    if metric in METRICS["recognition"]:
+    if metric not in METRICS["forecasting"]:
         means = _by_seed(rows[metric], rows["seed"])
     else:
         rows = rows[~rows["task"].isin(_without_ratio(metric, results))]

@@ -1,7 +1,6 @@
 """A benchmark's tasks, which are folders."""
 
 import dataclasses
-import json
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +10,15 @@ from jaxtrain._base import (
     LOG,
     InputError,
     MissingFileError,
-    OccupiedError,
-    PathLike,
     check_choice,
     check_count,
-    local_path,
-    locked,
     some,
     suggest,
-    write_whole,
-    writing,
 )
-from jaxtrain._tables import write_table
 from jaxtrain._text import read_yaml
 from jaxtrain.experiments._benchmark import _gift_eval
 from jaxtrain.experiments._benchmark._boards import BOARDS, GIFT_EVAL
+from jaxtrain.experiments._benchmark._long_horizon import LongHorizonTask, ett_tasks
 from jaxtrain.experiments._tasks import located
 from jaxtrain.forecast import (
     COVARIATE_ROLES,
@@ -33,7 +26,6 @@ from jaxtrain.forecast import (
     DataOptions,
     Origins,
     Panel,
-    long_frame,
     origins_of,
     read_panel,
     rolling_lengths,
@@ -42,7 +34,8 @@ from jaxtrain.ocr import line_files
 
 DESCRIPTION, SERIES = "task.json", "series.parquet"
 LISTS = ("train.txt", "val.txt", "test.txt")
-_READ = {"horizon", "windows", "season", "freq", "categorical", "board", "board_name", "cutoffs"}
+_ROLLING = ("windows", "board", "board_name", "cutoffs")
+_READ = {"horizon", "season", "freq", "categorical", "split", "together", *_ROLLING}
 _READ |= {f"{role}_covariates" for role in COVARIATE_ROLES}
 _NOTES = {"source", "credit", "licence", "published_seasonal_naive"}  # The suite has these.
 _DEEPEST = 3  # A folder of folders of GIFT-Eval's sets, each with a folder a frequency.
@@ -58,10 +51,11 @@ class ForecastTask:
         season: The lag of seasonal naive, and of MASE's unit.
         cutoffs: "shared" cuts dated series at the same times, and "own" counts back from the end
             of each. By default they are shared, unless the task is a board's.
+        together: The column that names the groups of variates.
         columns: The `DataOptions` with which the series are read.
     """
 
-    kind = "forecasting"
+    kind = model_kind = "forecasting"
 
     name: str
     folder: Path
@@ -71,6 +65,7 @@ class ForecastTask:
     board: str | None = None
     board_name: str | None = None
     cutoffs: str | None = None
+    together: str | None = None
     columns: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -90,7 +85,8 @@ class ForecastTask:
     def read(self) -> Panel:
         is_table = (self.folder / DESCRIPTION).is_file()
         source = self.folder / SERIES if is_table else _gift_eval.read_set(self.folder)
-        panel = read_panel(source, DataOptions.from_keywords(self.columns))
+        groups = [self.together] if self.together else []
+        panel = read_panel(source, DataOptions.from_keywords(self.columns), groups=groups)
         return dataclasses.replace(panel, name=self.name)
 
     def before_test(self, panel: Panel) -> Panel:
@@ -100,7 +96,7 @@ class ForecastTask:
                 f"{self.name}: {self.windows} windows take up {tested} points, but the longest "
                 f"series has {panel.lengths.max()}. Give fewer windows, or a shorter horizon."
             )
-        if self._shares_cutoffs(panel):
+        if self.shares_cutoffs(panel):
             return panel.head(self._shared_cutoffs(panel)[0])
         return panel.head(panel.lengths - tested)
 
@@ -109,7 +105,7 @@ class ForecastTask:
 
         GIFT-Eval scores them all. Elsewhere, a window needs a value before it.
         """
-        if self._shares_cutoffs(panel):
+        if self.shares_cutoffs(panel):
             origins = origins_of(panel, self._shared_cutoffs(panel))
             absent = np.setdiff1d(np.arange(len(panel)), origins.series)
             if len(absent):
@@ -127,7 +123,7 @@ class ForecastTask:
             kept &= ~np.isnan(panel.last_values(Origins(series, np.maximum(positions, 0))))
         return Origins(series[kept], positions[kept])
 
-    def _shares_cutoffs(self, panel: Panel) -> bool:
+    def shares_cutoffs(self, panel: Panel) -> bool:
         """Otherwise a series that ends early is tested after training on the others' future."""
         usual = "own" if self.board else "shared"
         return panel.clock.dated and (self.cutoffs or usual) == "shared"
@@ -140,7 +136,7 @@ class ForecastTask:
 class RecognitionTask:
     """Three lists of transcribed lines."""
 
-    kind = "recognition"
+    kind = model_kind = "recognition"
     board = board_name = None
 
     name: str
@@ -151,14 +147,14 @@ class RecognitionTask:
         return [*lists, *(file for each in lists for file in line_files(each))]
 
 
-BenchmarkTask = ForecastTask | RecognitionTask
+BenchmarkTask = ForecastTask | LongHorizonTask | RecognitionTask
 
 
 def find_tasks(paths: list[Path]) -> list[BenchmarkTask]:
     """Return the tasks in these folders, each of which is a task or holds some."""
     found: dict[str, BenchmarkTask] = {}
     for path in paths:
-        if not path.is_dir():
+        if not path.is_dir() and not ett_tasks(path):
             raise MissingFileError(f"{path} is not a folder. Give a task's folder, or one of them.")
         if not (tasks := _tasks_below(path.resolve(), _DEEPEST)):
             raise InputError(
@@ -175,7 +171,9 @@ def find_tasks(paths: list[Path]) -> list[BenchmarkTask]:
 
 def _tasks_below(folder: Path, depth: int) -> list[BenchmarkTask]:
     if (folder / DESCRIPTION).is_file():
-        return [_described_in(folder)]
+        return _described_in(folder)
+    if ett_tasks(folder):
+        return [*ett_tasks(folder)]
     if all((folder / name).is_file() for name in LISTS):
         return [RecognitionTask(name=folder.name, folder=folder)]
     # jena_weather has a copy of one of its frequencies beside their folders.
@@ -203,7 +201,7 @@ def _check_no_half_task(folder: Path) -> None:
             )
 
 
-def _described_in(folder: Path) -> ForecastTask:
+def _described_in(folder: Path) -> list[BenchmarkTask]:
     if not (folder / SERIES).is_file():
         raise MissingFileError(f"{folder} has {DESCRIPTION}, but no {SERIES}. Put it back.")
     facts = read_yaml(folder / DESCRIPTION)
@@ -214,66 +212,25 @@ def _described_in(folder: Path) -> ForecastTask:
             if meant := suggest(key, _READ):
                 raise InputError(f"there is no key {key!r}.{meant} Correct it, or remove it.")
             LOG.warning(f"{folder / DESCRIPTION}: the key {key!r} is taken for a note.")
-        columns = {role: facts.get(f"{role}_covariates") for role in COVARIATE_ROLES}
-        columns |= {key: facts.get(key) for key in ("freq", "categorical")}
-        return ForecastTask(
-            name=folder.name,
-            folder=folder,
-            horizon=facts["horizon"],
-            windows=facts.get("windows", 1),
-            season=facts.get("season", 1),
-            board=facts.get("board"),
-            board_name=facts.get("board_name"),
-            cutoffs=facts.get("cutoffs"),
-            columns={key: value for key, value in columns.items() if value},
-        )
+        return tasks_of(facts, folder)
 
 
-def make_task(
-    data: Any,
-    folder: PathLike,
-    *,
-    horizon: int,
-    windows: int = 1,
-    season: int | None = None,
-    **columns: Any,
-) -> Path:
-    """Write a forecasting task for `benchmark`, and return its folder.
-
-    Args:
-        data: The whole series, as for `jt.forecast.train`.
-        folder: Gets `task.json` and `series.parquet`. Its name is the task's.
-        horizon: Steps to forecast.
-        windows: This many horizons at the end are the test. Dated series are cut at the same times.
-        season: The lag of seasonal naive, and of MASE's unit. By default, from the frequency.
-        **columns: How to read `data`, such as `id`, `time`, `target` and `known`.
-
-    Examples:
-        >>> sales = np.tile([10.0, 20.0, 30.0, 40.0], 16)
-        >>> task = jt.experiments.make_task(sales, "tasks/sales", horizon=4, windows=2, season=4)
-        >>> sorted(file.name for file in task.iterdir())
-        ['series.parquet', 'task.json']
-    """
-    path = local_path(folder)
-    _check_no_task_in(path)
-    panel = read_panel(data, DataOptions.from_keywords(columns))
-    sizes = {"horizon": horizon, "windows": windows}
-    sizes["season"] = panel.clock.season if season is None else season
-    ForecastTask(name=panel.name, folder=path, **sizes).before_test(panel)  # type: ignore[arg-type]
-    facts = {**sizes, "freq": panel.clock.freq, "categorical": panel.schema["categorical"]}
-    facts |= {f"{role}_covariates": list(getattr(panel, role)) for role in COVARIATE_ROLES}
-    frame = long_frame(panel)
-    with writing(path):
-        path.mkdir(parents=True, exist_ok=True)
-    with locked(path) as is_free:
-        if not is_free:
-            raise OccupiedError(f"Another process is making a task in {path}. Choose another.")
-        _check_no_task_in(path)
-        write_table(frame, path / SERIES)
-        write_whole(path / DESCRIPTION, json.dumps(facts, indent=2, ensure_ascii=False).encode())
-    return path
-
-
-def _check_no_task_in(folder: Path) -> None:
-    if taken := [folder / name for name in (DESCRIPTION, SERIES) if (folder / name).exists()]:
-        raise OccupiedError(f"{taken[0]} exists. Remove it, or choose another folder.")
+def tasks_of(facts: dict[str, Any], folder: Path) -> list[BenchmarkTask]:
+    """Return the task that a `task.json` describes, or with a split, one for each horizon."""
+    columns = {role: facts.get(f"{role}_covariates") for role in COVARIATE_ROLES}
+    columns |= {key: facts.get(key) for key in ("freq", "categorical")}
+    common = {"folder": folder, "season": facts.get("season", 1), "together": facts.get("together")}
+    common["columns"] = {key: value for key, value in columns.items() if value}
+    if not isinstance(common["together"], str | None):
+        raise InputError(f"together must be the name of a column; got {facts['together']!r}.")
+    rolling = {key: facts[key] for key in _ROLLING if facts.get(key) is not None}
+    if facts.get("split") is None:
+        rolling.setdefault("windows", 1)
+        return [ForecastTask(name=folder.name, horizon=facts["horizon"], **rolling, **common)]
+    if rolling:
+        raise InputError(f"A task with a split has no {min(rolling)}. Leave one of them out.")
+    horizons = facts["horizon"]
+    if not isinstance(horizons, list) or not horizons:
+        horizons = [horizons]
+    common |= {"table": folder.name, "file": SERIES, "split": facts["split"]}
+    return [LongHorizonTask(horizon=horizon, **common) for horizon in horizons]

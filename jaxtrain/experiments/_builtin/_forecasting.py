@@ -15,6 +15,7 @@ from jaxtrain.experiments._builtin._fitted import (
     weights_from,
 )
 from jaxtrain.experiments._builtin._sources import files_of_table, sources_of_model
+from jaxtrain.experiments._own_parts import check_parts_here, restore_parts
 from jaxtrain.experiments._running import refusing
 from jaxtrain.experiments._segments import check_segments, locate
 from jaxtrain.forecast import (
@@ -100,6 +101,14 @@ def _points_before(panel: Panel, times: pd.Index, places: Any) -> np.ndarray:
     return np.clip(seen * (places > 0)[:, None], 0, panel.lengths)
 
 
+def _has_its_parts(options: dict[str, Any]) -> bool:
+    try:
+        check_parts_here(options)
+    except InputError:
+        return False
+    return True
+
+
 class ForecastModel(RunModel):
     """The model `forecaster`, which takes the options of `jt.forecast.train`.
 
@@ -114,7 +123,9 @@ class ForecastModel(RunModel):
         if misplaced := set(options) & set(vars(DataOptions())):
             raise InputError(f"{min(misplaced)} says how to read the data. Give it to the dataset.")
         has_start = options.get("load") is not None  # That run has a horizon.
-        check_options(self.options if has_start else {"horizon": 1} | self.options, None)
+        if _has_its_parts(options):  # Another process can still load the fitted model.
+            restored = restore_parts(self.options)
+            check_options(restored if has_start else {"horizon": 1} | restored, None)
         if "horizon" not in options and not has_start:
             raise InputError("the key 'horizon' is missing. Add it.")
         self._allow_learnt = options.get("allow_learnt", False)
@@ -125,7 +136,7 @@ class ForecastModel(RunModel):
 
     def fit(self, dataset: Series, *, workdir: Path, reweighter: Any = None, **more: Any) -> None:
         check_dataset(dataset, Series, "series")
-        given = self.options | dataset.columns | more
+        given = restore_parts(self.options) | dataset.columns | more
         panel = read_for_training(dataset.data, chosen := check_options(given, workdir), workdir)
         panel, implied = dataset.training(panel, chosen.horizon)
         options = check_options(implied | given | {"weights": weights_from(reweighter)}, workdir)

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from jaxtrain._base import InputError, MissingFileError, beside, link_tree, locked, note
 from jaxtrain.experiments._experiment import Experiment
 from jaxtrain.experiments._made_from import Survey
+from jaxtrain.experiments._own_parts import check_parts_here
 from jaxtrain.experiments._pool._lease import Lease, LeaseLost
 from jaxtrain.experiments._pool._slurm import OutOfTime, is_job_ending, stopping_in_time
 from jaxtrain.experiments._pool._states import LOCAL, PHASES, call_of, stored_call, work_from
@@ -164,6 +165,7 @@ def _check_importable(recorder: Recorder) -> None:
     try:
         for role, spec in specs_of(recorder.task):
             find(spec["class"], role)
+        check_parts_here(recorder.task)
     except InputError as error:
         raise _UnfitError(f"Task {recorder.id}: {error}") from error
 
