@@ -235,6 +235,9 @@ class _Walker:
             if uses.names & IMPORTERS:
                 modules += self._imported(sorted(uses.texts), None)
             self._add(found, modules, "{key}", partial(map, sys.modules.get, modules))
+        elif may_hold_state and package_of(module) == "optax":
+            # Its closures hold only settings, and all its optimisers' functions have two names.
+            self._add_attributes(found, ["__qualname__"])
         elif may_hold_state:
             cells = {key: x for key, x in cells.items() if _is_setting(_content(x))}
         if cells:
