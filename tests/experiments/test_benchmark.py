@@ -7,20 +7,23 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+from flax import nnx
 from lines import TINY, glyph_lines, write_lines
 from series import weekly_sales, with_promotions
 
 import jaxtrain as jt
 from jaxtrain.experiments import run_benchmark
+from jaxtrain.experiments._benchmark import _boards
 from jaxtrain.experiments._benchmark._entrants import enter
 from jaxtrain.experiments._benchmark._report import Report
 from jaxtrain.experiments._benchmark._tasks import ForecastTask, find_tasks
+from jaxtrain.experiments._benchmark._variates import count_variates, with_variates
 from jaxtrain.experiments._builtin._benchmark import _earlier_seconds
-from jaxtrain.forecast import Forecaster
 
 BRIEFLY = "epochs=1 steps_per_epoch=3 batch_size=8 devices=1 refit=false"
 NETWORK = """
@@ -101,15 +104,13 @@ def test_scores_are_those_worked_out_by_hand(board, mase, wql, tmp_path):
 
 def test_no_training_sees_a_test_window_and_no_forecast_a_later_value(tmp_path, monkeypatch):
     """Long enough for the default's yearly profile, which is made from the values."""
-    forecasts, original = [], Forecaster._quantiles_at
+    forecasts, original = [], _boards.score
 
-    def spy(*arguments, warn=True):
-        found = original(*arguments, warn=warn)
-        if warn:  # Or they are of validation windows.
-            forecasts.append(found.reshape(2, 3, 7, -1))
-        return found
+    def spy(*arguments):
+        forecasts.append(arguments[-1].reshape(2, 3, 7, -1))
+        return original(*arguments)
 
-    monkeypatch.setattr(Forecaster, "_quantiles_at", spy)
+    monkeypatch.setattr(_boards, "score", spy)
     sales = with_promotions(weekly_sales("ab", days=560))
     left = sales.groupby("unique_id").cumcount(ascending=False)
     for spoilt in (0, 21, 14):
@@ -118,7 +119,7 @@ def test_no_training_sees_a_test_window_and_no_forecast_a_later_value(tmp_path, 
         folder = tmp_path / f"spoilt-{spoilt}"
         jt.experiments.make_task(frame, folder, horizon=7, windows=3, known="promo", past="visits")
         benchmark(folder, f"blend width=8 {BRIEFLY}")
-    clean, all_three, last_two = forecasts
+    clean, all_three, last_two = forecasts[1::2]  # The others are seasonal naive's.
     np.testing.assert_array_equal(all_three[:, 0], clean[:, 0])
     np.testing.assert_array_equal(last_two[:, :2], clean[:, :2])
     assert not np.allclose(all_three[:, 1], clean[:, 1])
@@ -474,3 +475,60 @@ def test_a_task_of_ones_own_trains_on_nothing_after_its_first_test_window_starts
 
     for rule in ({"board": "gift-eval"}, {"cutoffs": "own"}):
         assert list(dataclasses.replace(task, **rule).before_test(panel).lengths) == [46, 42, 17]
+
+
+def variates_in(folder):
+    """Return the size of the largest group that a multivariate network would get in each task."""
+    sizes = {}
+    for task in find_tasks([folder]):
+        panel, together = with_variates(task, task.read())
+        sizes[task.name] = count_variates(task, panel, together or 1)
+    return sizes
+
+
+def test_the_suites_multivariate_tasks_have_their_boards_variates(real_data, caplog):
+    for name, size in {"ett_h": 7, "bizitobs_l2c_h": 7, "bizitobs_application": 2}.items():
+        assert variates_in(real_data / "series/suite" / name) == {name: size}
+    assert not caplog.text
+
+
+def test_each_item_of_gift_evals_download_is_a_group(tmp_path):
+    write_set(tmp_path / "bitbrains_rnd/H", "H", [np.ones((2, 200))] * 3)
+    assert variates_in(tmp_path) == {"bitbrains_rnd/H/short": 2}
+
+
+def test_a_task_without_variates_is_grouped_aloud_or_refused(suite, tmp_path, caplog):
+    assert variates_in(suite / "week") == {"week": 3}
+    assert "week names no variates. Its 3 series share one clock" in caplog.text
+    lone = jt.experiments.make_task(np.arange(30.0), tmp_path / "lone", horizon=2)
+    assert variates_in(lone) == {"lone": 1} and "only one series at a time" in caplog.text
+    series = {"a": np.arange(30.0), "b": np.arange(20.0)}
+    apart = jt.experiments.make_task(series, tmp_path / "apart", horizon=2)
+    (error,) = benchmark(apart, Summing)["error"]
+    assert "apart has no variates for a multivariate network" in error
+
+
+class Summing(jt.zoo.ForecastNet):
+    """Forecasts the last value, plus one standard deviation for each other series in the group."""
+
+    multivariate, default_head = True, "mse"
+
+    def __init__(self, spec, *, rngs):
+        self.horizon, self.unused = spec.horizon, nnx.Param(jnp.zeros(1))
+
+    def __call__(self, window):
+        others = window.observed[..., -1:].sum(1, keepdims=True) - 1
+        return jnp.repeat(window.target[..., -1:] + others, self.horizon, axis=-1)[..., None]
+
+
+def test_a_multivariate_network_gets_the_groups_that_a_task_names(tmp_path):
+    sales = weekly_sales("abcde", days=40)
+    sales["y"] = np.tile([9.0, 11.0], 100)
+    sales["store"] = sales["unique_id"].map(dict(zip("abcde", "xxxyy", strict=True)))
+    task = jt.experiments.make_task(sales, tmp_path / "t", horizon=1, together="store")
+    model = {"model": Summing, "context": 4, "epochs": 1, "devices": 1, "refit": False}
+    (row,) = benchmark(task, model).to_dict("records")
+    # From 9, three series get 11, which is right, and two get 10.
+    assert row["variates"] == 3 and row["mae"] == pytest.approx(2 / 5, abs=1e-3)
+    with pytest.raises(ValueError, match="no column 'shop'"):
+        jt.experiments.make_task(sales, tmp_path / "u", horizon=1, target="y", together="shop")

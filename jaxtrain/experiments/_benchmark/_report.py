@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import re
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -253,7 +254,7 @@ def _plot(found: Sequence[Comparison]) -> Any:
     for row, comparison in zip(grid, found, strict=True):
         shown = comparison.standings[::-1]
         colours = ["0.7" if x.is_published else "C0" for x in shown]
-        labels = [x.model + " (failed)" * bool(x.failed) for x in shown]
+        labels = [textwrap.fill(x.model, 60) + " (failed)" * bool(x.failed) for x in shown]
         for axes, metric in zip(row, METRICS[comparison.kind], strict=True):
             value, lowest, highest = np.array([x.means[metric] for x in shown]).T
             ranges = np.nan_to_num(np.abs([value - lowest, highest - value]))
