@@ -30,6 +30,7 @@ from jaxtrain._base._files import (
     link_tree,
     local_path,
     locked,
+    scratch_folder,
     write_whole,
     writing,
 )

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import sys
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -125,3 +126,12 @@ def locked(path: Path) -> Iterator[bool]:
 def cache_folder() -> Path:
     """Return the folder for what can be made again."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxtrain")
+
+
+def scratch_folder() -> str:
+    """Return a folder for large temporary files. The system's own is often in memory."""
+    with contextlib.suppress(OSError):
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=cache_folder()).close()
+        return str(cache_folder())
+    return tempfile.gettempdir()

@@ -29,6 +29,7 @@ from jaxtrain.forecast import (
     SCORED_LEVELS,
     DataOptions,
     ForecastOptions,
+    PretrainOptions,
     column_of,
     files_of,
     has_pretrained,
@@ -104,6 +105,30 @@ def train(data: str, out: str, threads: int | None, as_json: bool, **options: An
     print_summary(
         run_summary(library.train(data, workdir=out, **given_flags(options)).run), as_json
     )
+
+
+@forecast.command()
+@click.argument("data", nargs=-1)
+@click.option("--out", required=True, metavar="RUN", help="The run folder, which is then a model.")
+@click.option("--synthetic", is_flag=True, help="Add endless random series, as the last data set.")
+@option_flags(PretrainOptions, without=("epochs", *COVARIATE_ROLES, "categorical"))
+@training_flags
+def pretrain(
+    data: tuple[str, ...],
+    out: str,
+    synthetic: bool,
+    threads: int | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Train one network on several data sets, to use on others as --model RUN."""
+    if not data and not synthetic:
+        raise click.UsageError("Give at least one file or folder of series, or --synthetic.")
+    resuming = out if options["resume"] else None
+    set_up_cpu(devices=options["devices"], threads=threads, resuming=resuming)
+    sources = [*data, library.synthetic()] if synthetic else list(data)
+    run = library.pretrain(sources, workdir=out, **given_flags(options))
+    print_summary(run_summary(run), as_json)
 
 
 @forecast.command()

@@ -28,7 +28,6 @@ from jaxtrain._model._variables import (
     digest_of,
     is_as_built,
     mismatches,
-    parameter_file,
     parameter_paths,
     signature,
     stored,

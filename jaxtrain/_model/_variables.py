@@ -228,13 +228,10 @@ def under(prefix: object, arrays: Arrays) -> Arrays:
 
 
 def write_parameters(path: PathLike, arrays: Arrays, lora_scales: dict[str, float]) -> None:
-    write_whole(local_path(path), parameter_file(arrays, lora_scales))
-
-
-def parameter_file(arrays: Arrays, lora_scales: dict[str, float]) -> bytes:
     tensors = {name: np.array(array, order="C") for name, array in arrays.items()}
     metadata = {"jaxtrain_format": str(_FILE_FORMAT), "lora_scales": json.dumps(lora_scales)}
-    return safetensors.numpy.save(tensors, metadata=metadata)
+    content = safetensors.numpy.save(tensors, metadata=metadata)
+    write_whole(local_path(path), content)
 
 
 def read_parameters(path: PathLike) -> tuple[Arrays, dict[str, float]]:

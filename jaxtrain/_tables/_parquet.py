@@ -19,7 +19,7 @@ _BYTES_A_CELL = 4
 def read_columnar(file: File) -> Table:
     import pyarrow.parquet
 
-    with _explaining(file.name), pa.OSFile(str(file.path)) as source:
+    with explaining(file.name), pa.OSFile(str(file.path)) as source:
         if file.suffix in ARROW:
             is_stream = source.read_at(6, 0) != b"ARROW1"
             source.seek(0)
@@ -39,7 +39,7 @@ def read_partitioned(folder: File, parts: list[Path]) -> Table:
     # As text, or the id 007 would become 7.
     hive = pyarrow.dataset.HivePartitioning(pa.schema([(key, pa.string()) for key in keys]))
     paths = [str(folder.path / part) for part in parts]
-    with _explaining(folder.name):
+    with explaining(folder.name):
         schemas = [x.physical_schema for x in pyarrow.dataset.dataset(paths).get_fragments()]
         fields = pa.unify_schemas(schemas, promote_options="permissive")
         schema = pa.schema([*hive.schema, *(x for x in fields if x.name not in keys)])
@@ -56,7 +56,7 @@ def _check_size(name: str, cells: int) -> None:
 
 
 @contextlib.contextmanager
-def _explaining(name: str) -> Iterator[None]:
+def explaining(name: str) -> Iterator[None]:
     try:
         yield
     except (JaxtrainError, MemoryError):

@@ -18,6 +18,7 @@ from jaxtrain._cli._main import run
 
 QUICK = "--epochs 2 --devices 1 --no-progress"
 FORECASTER = f"--horizon 7 --context 14 --model series:Linear --steps-per-epoch 3 {QUICK}"
+PRETRAINED = "--horizon 7 --context 14 --model series:Linear --steps 3 --devices 1 --no-progress"
 RECOGNIZER = f"--config ocr.yaml -B 4 --no-augment {QUICK}"
 
 
@@ -29,6 +30,7 @@ class Command(NamedTuple):
 
 COMMANDS = [
     Command(f"forecast train sales.csv --out new --overwrite {FORECASTER}", folder="new"),
+    Command(f"forecast pretrain sales.csv --out new --overwrite {PRETRAINED}", folder="new"),
     Command("forecast predict forecaster sales.csv --out f.csv --plot f.png", ("f.csv", "f.png")),
     Command("forecast test forecaster sales.csv next.csv --per-series s.csv", ("s.csv",)),
     Command(

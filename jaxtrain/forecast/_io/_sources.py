@@ -51,6 +51,8 @@ def files_of(*sources: Any) -> Iterator[Path]:
 
 
 def _open_object(source: Any) -> Table | Sequences:
+    if isinstance(source, Table | Sequences):
+        return source
     if isinstance(source, Mapping) and source and all(map(_is_dated, source.values())):
         source = pd.concat(source, names=[ID_COLUMN, "ds"]).rename("y")
     if is_frame(source):

@@ -4,7 +4,6 @@ The file is in memory while it is small. So a window may come from anywhere in a
 size, and a batch is as well mixed as if all were in memory.
 """
 
-import contextlib
 import dataclasses
 import tempfile
 import weakref
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jaxtrain._base import InputError, cache_folder, writing
+from jaxtrain._base import InputError, scratch_folder, writing
 from jaxtrain.forecast._pretraining._synthetic import Synthetic
 from jaxtrain.forecast._series._panel import Panel, offsets_of
 from jaxtrain.forecast._series._statistics import movement
@@ -59,15 +58,6 @@ class Points:
         # A memory map would be simpler, but all that was ever read of it counts as memory in use.
         self._file.seek(start * _BYTES_A_POINT)
         self._file.readinto(points.data.cast("B"))
-
-
-def scratch_folder() -> str:
-    """The usual temporary folder is the second choice, since it is often in memory."""
-    with contextlib.suppress(OSError):
-        cache_folder().mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=cache_folder()).close()
-        return str(cache_folder())
-    return tempfile.gettempdir()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxtrain._base import InputError
+from jaxtrain._base import InputError, warning_once
 from jaxtrain.forecast._io._options import COVARIATE_ROLES, DataOptions
 from jaxtrain.forecast._io._read import read_panel
+from jaxtrain.forecast._io._streaming import read_in_pieces
 from jaxtrain.forecast._pretraining._synthetic import Synthetic
 from jaxtrain.forecast._series._panel import Panel
 
@@ -66,7 +67,8 @@ def panels_of(data_set: DataSet) -> Iterator[Panel]:
     if isinstance(data, Panel):
         yield dataclasses.replace(data, name=name)
     elif isinstance(data, str | os.PathLike):
-        yield read_panel(data, options)
+        with warning_once():
+            yield from read_in_pieces(data, options)
     else:
         try:
             panel = read_panel(data, options)

@@ -9,10 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import safetensors.numpy
 from flax import nnx
 
 from jaxtrain._base import DivergedError, InputError, PathLike, note, plain, writing
-from jaxtrain._model import Model, parameter_file
+from jaxtrain._model import Model
 from jaxtrain._parallel import on_leader
 from jaxtrain._run import (
     CONFIG,
@@ -22,7 +23,9 @@ from jaxtrain._run import (
     Learnt,
     Run,
     RunFolder,
+    exists,
     has_blown_up,
+    read_file,
     write_file,
 )
 from jaxtrain._train import Loss, fit, recorded_options
@@ -280,10 +283,16 @@ def _errors_of(trainee: Model, batches: Windows) -> list[list[float]] | None:
 
 
 def _write_model(folder: RunFolder, card: ModelCard, trainee: Model, learnt: Learnt) -> None:
-    """The config says that the other two belong together, so it goes first and comes last."""
-    with writing(folder.path / CONFIG):
-        (folder.path / CONFIG).unlink(missing_ok=True)
     arrays = Model("network", trainee.module.net).get_parameters(grad_only=False)
-    write_file(folder.path / WEIGHTS, parameter_file(arrays, {}))
+    # Metadata is written in no fixed order, which would give the same weights another checksum.
+    weights = safetensors.numpy.save({name: np.array(x, order="C") for name, x in arrays.items()})
+    config = folder.path / CONFIG
+    is_whole = all(exists(folder.path / name) for name in (CONFIG, WEIGHTS, LEARNT))
+    if is_whole and read_file(folder.path / WEIGHTS) == weights:
+        return  # It had finished already, and other runs may have its checksum.
+    # The config says that the other two belong together, so it goes first and comes last.
+    with writing(config):
+        config.unlink(missing_ok=True)
+    write_file(folder.path / WEIGHTS, weights)
     write_file(folder.path / LEARNT, learnt.as_file())
-    write_file(folder.path / CONFIG, card.to_json())
+    write_file(config, card.to_json())

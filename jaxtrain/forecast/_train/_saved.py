@@ -16,6 +16,9 @@ from jaxtrain._model import Model
 from jaxtrain._parallel import DeviceChoice, on_leader
 from jaxtrain._run import (
     CALIBRATION,
+    CONFIG,
+    PRETRAINING,
+    WEIGHTS,
     Learnt,
     Run,
     RunFolder,
@@ -51,11 +54,27 @@ def load(workdir: PathLike, *, devices: DeviceChoice = None) -> Forecaster:
         >>> jt.forecast.load("runs/sales").predict(sales)["forecast"].round().tolist()
         [10.0, 20.0, 30.0, 40.0]
     """
+    _refuse_pretrained(RunFolder(workdir))
     return _forecaster_in(load_run(workdir, kind=KIND), devices)
+
+
+def _refuse_pretrained(folder: RunFolder) -> None:
+    usable = folder.usable
+    if usable.holds_run():
+        is_pretrained = usable.read_info()["kind"] == PRETRAINING
+    else:
+        is_pretrained = exists(folder.path / CONFIG) and exists(folder.path / WEIGHTS)
+    if is_pretrained:
+        raise InputError(
+            f"{folder} is a pretrained model, which has no data or horizon of its own. Make a "
+            f"forecaster of it with `forecast train DATA --horizon H --model {folder}` "
+            f"(model={str(folder)!r}), and add --epochs to fine-tune it."
+        )
 
 
 def networks_of(folder: RunFolder) -> list[tuple[str, dict[str, Any]]]:
     """Return the folder and the configuration of a run's network, or of each in a combination."""
+    _refuse_pretrained(folder)
     info = folder.usable.read_info()
     if info["kind"] != KIND:
         raise InputError(f"{folder} holds a run of kind {info['kind']!r}, not {KIND!r}.")
