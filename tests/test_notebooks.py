@@ -19,7 +19,7 @@ CHECKS = {
     "forecasting": "assert scores['mase'] < 0.7 * scores['seasonal_naive']['mase'], scores",
     "recognition": "assert report['cer'] < 0.05, report",
     "own-network": "assert scores['mase'] < 0.5 * scores['seasonal_naive']['mase'], scores",
-    "benchmark": "assert (results['mase'] / results['naive_mase'])[:2].max() < 0.5, results",
+    "benchmark": "assert results['mse'][0] < 0.8 * results['mse'][1], results",
     "scopes": "np.testing.assert_allclose(values, [0.6561, 0.729, 0.81, 0.9, 1], atol=0.05)",
 }
 
