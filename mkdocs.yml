@@ -24,6 +24,7 @@ nav:
       - zoo.md
       - own-parts.md
       - pretrained.md
+      - pretraining.md
   - Recognition:
       - recognition.md
       - ground-truth.md

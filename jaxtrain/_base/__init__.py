@@ -35,7 +35,7 @@ from jaxtrain._base._files import (
     writing,
 )
 from jaxtrain._base._limits import check_limit, check_memory
-from jaxtrain._base._parts import as_part, describe_part, restore_part
+from jaxtrain._base._parts import as_part, describe_part, path_of, restore_part
 from jaxtrain._base._process import (
     LOG,
     Abandoned,

@@ -21,7 +21,7 @@ def describe_part(part: Any) -> dict[str, Any]:
         fields = vars(part)
     name = type(part).__name__
     stored = {key: _stored(value, f"{name}.{key}") for key, value in fields.items()}
-    return {"class": _path_of(type(part)), "fields": stored}
+    return {"class": path_of(type(part)), "fields": stored}
 
 
 def restore_part(description: dict[str, Any]) -> Any:
@@ -41,7 +41,7 @@ def as_part(given: Any) -> Any:
     return given() if isinstance(given, type) else given
 
 
-def _path_of(definition: Any) -> str:
+def path_of(definition: Any) -> str:
     module = definition.__module__
     if module.startswith("jaxtrain."):  # Its files may move, but its package goes on offering it.
         module = ".".join(module.split(".")[:2])

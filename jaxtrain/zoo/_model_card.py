@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from jaxtrain._base import InputError, describe_part, plain, restore_part
+from jaxtrain._base import InputError, describe_part, path_of, plain, restore_part
 from jaxtrain.zoo._forecasting import ForecastSpec, PretrainedNet
 from jaxtrain.zoo._head import Head
 from jaxtrain.zoo._heads import HEADS
@@ -92,7 +92,7 @@ def _head(stored: str | dict[str, Any], hub: str | None) -> Head:
         path = stored["class"]
         if _names_code(stored["fields"]):
             raise _untrusted(hub, f"what the fields of {path} name", "read its config.json")
-        if path not in {f"{x.__module__}:{x.__qualname__}" for x in _subclasses(Head)}:
+        if path not in map(path_of, _subclasses(Head)):
             raise _untrusted(hub, f"the head {path}", "import its module yourself")
     return restore_part(stored)
 

@@ -118,7 +118,9 @@ def _absolute(folder: PathLike) -> str:
 
 
 def registered_at(path: str | None) -> Any:
-    """Return the registered network that has this import path, or None. Nothing is imported."""
+    """Return the built-in or registered network that has this import path, or else None."""
+    if path in _BUILT_IN.values():
+        return _imported(str(path))
     return next((x for x in _REGISTERED.values() if _path_of(x) == path), None)
 
 

@@ -253,7 +253,7 @@ def test_it_is_not_taken_for_a_forecaster_nor_a_forecaster_for_it(base, tmp_path
         ({"model": "dlinear+nhits"}, "one network at a time"),
         ({"head": "negative-binomial"}, "head for counts"),
         ({"epochs": 3}, "Give steps"),
-        ({"known": "y"}, "can't have known covariates"),
+        ({"known": "y"}, "can't have covariates"),
     ],
 )
 def test_what_cant_be_pretrained_is_refused_and_leaves_no_folder(options, message, tmp_path):

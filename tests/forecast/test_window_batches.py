@@ -92,6 +92,22 @@ def test_each_data_set_is_read_with_its_own_options():
     np.testing.assert_equal(batch.source, future(batch)[:, 0] > 0)
 
 
+def test_a_lone_data_set_brings_its_covariates_in_step_with_its_values():
+    steps = np.tile(np.arange(1.0, 41), 2)
+    frame = pd.DataFrame({"unique_id": np.repeat(["a", "b"], 40), "ds": steps, "visits": steps})
+    frame["y"] = np.where(frame["unique_id"] == "a", steps, -steps)
+    frame["shop"] = frame["unique_id"]
+    frame["day"] = np.where(steps % 2, "odd", "even")
+    batches = jt.forecast.windows(frame, known="day", past="visits", static="shop", **SIZES)
+    batch, spec = next(iter(batches)), batches.spec
+    values, window = np.round(np.hstack([history(batch), future(batch)])), batch.window
+    assert (spec.known, spec.past, spec.static) == (2, 1, 2)
+    np.testing.assert_equal(window.known, np.stack([values % 2 == 0, values % 2 == 1], axis=-1))
+    np.testing.assert_equal(window.static[:, 0], values[:, 16] > 0)
+    visits = np.nan_to_num((np.abs(values[:, :16]) - steps.mean()) / steps.std())
+    np.testing.assert_allclose(window.past[..., 0], visits, atol=1e-6)
+
+
 def test_no_training_window_reaches_the_steps_that_are_held_out():
     series = [np.arange(-float(length), 0) for length in (5, 30, 50)]
     batches = jt.forecast.windows(series, validation=10, steps_per_epoch=5, **SIZES)
@@ -147,8 +163,9 @@ def test_a_model_learns_from_them_in_fit():
         (np.arange(9.0), {"weights": [-1]}, "at least 0"),
         (np.ones(9), {}, "data set 1 has no window"),
         (np.arange(9.0), {"validation": 9}, "smaller --validation"),
-        (np.r_[np.arange(9.0), np.nan, 9][:3], {"context": 1}, "context"),
-        (weekly_sales().assign(price=1), {"known": "price"}, "can't have known covariates"),
+        (np.arange(9.0), {"context": 1}, "context"),
+        ([weekly_sales()] * 2, {"known": "price"}, r"can't have covariates \(price\)"),
+        (weekly_sales(), {"together": "store"}, "multivariate network"),
         ([weekly_sales(), weekly_sales().assign(y="x")], {}, "In data set 2"),
         (np.arange(9.0), {"taget": "y"}, "Did you mean 'target'"),
     ],

@@ -29,6 +29,7 @@ class Cut(NamedTuple):
     history: np.ndarray  # (rows, context), NaN where missing.
     future: np.ndarray  # (rows, horizon)
     movement: np.ndarray  # (rows,): the mean size of a change before the origin.
+    origins: np.ndarray  # (rows,): places among the stored points.
 
 
 class Pool(Protocol):
@@ -86,7 +87,7 @@ class StoredPool:
         cut = np.full((rows, context + horizon, 2), np.nan)
         for row, left, start, stop in zip(cut, origins - context, starts, stops, strict=True):
             self.points.read_into(row[start - left : stop - left], int(start))
-        return Cut(cut[:, :context, 0], cut[:, context:, 0], cut[:, context - 1, 1])
+        return Cut(cut[:, :context, 0], cut[:, context:, 0], cut[:, context - 1, 1], origins)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +101,7 @@ class SyntheticPool:
     def draw(self, rng: np.random.Generator, rows: int, context: int, horizon: int) -> Cut:
         values = np.asarray(self.source.draw(rng, rows, context + horizon), float)
         history = values[:, :context]
-        return Cut(history, values[:, context:], movement(history)[:, -1])
+        return Cut(history, values[:, context:], movement(history)[:, -1], np.zeros(rows, int))
 
 
 class Corpus(NamedTuple):

@@ -2,13 +2,13 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jaxtrain._base import InputError, warning_once
+from jaxtrain._base import InputError, some, warning_once
 from jaxtrain.forecast._io._options import COVARIATE_ROLES, DataOptions
 from jaxtrain.forecast._io._read import read_panel
 from jaxtrain.forecast._io._streaming import read_in_pieces
@@ -37,6 +37,11 @@ class DataSet:
     columns: dict[str, Any]
 
     def __init__(self, data: Any, *, name: str | None = None, **columns: Any) -> None:
+        if "together" in columns:
+            raise InputError(
+                "These windows are of lone series, so they take no `together`. For groups of "
+                "series, give jt.forecast.train a multivariate network."
+            )
         DataOptions.from_keywords(columns)
         if name is None and isinstance(data, str | os.PathLike):
             name = os.fspath(data)
@@ -45,6 +50,7 @@ class DataSet:
 
 def data_sets_in(sources: Any, columns: Mapping[str, Any]) -> list[DataSet | Synthetic]:
     """Return the data sets, each with a name, and with `columns` where it has none of its own."""
+    DataSet(None, **columns)  # It checks them, even if all the data is synthetic.
     several = isinstance(sources, list | tuple) and not _is_one_data_set(sources)
     found: list[DataSet | Synthetic] = []
     for number, source in enumerate(sources if several else [sources], start=1):
@@ -63,9 +69,10 @@ def panels_of(data_set: DataSet) -> Iterator[Panel]:
     """Yield the series in pieces that fit in memory. Each series is whole, and in one of them."""
     data, name = data_set.data, str(data_set.name)
     options = DataOptions.from_keywords(data_set.columns)
-    _refuse_covariates(name, data if isinstance(data, Panel) else options)
     if isinstance(data, Panel):
         yield dataclasses.replace(data, name=name)
+    elif isinstance(data, str | os.PathLike) and options.covariates:
+        yield read_panel(data, options)
     elif isinstance(data, str | os.PathLike):
         with warning_once():
             yield from read_in_pieces(data, options)
@@ -96,11 +103,19 @@ def _is_one_data_set(items: list | tuple) -> bool:
     )
 
 
-def _refuse_covariates(name: str, described: Panel | DataOptions) -> None:
-    for role in COVARIATE_ROLES:
-        if getattr(described, role):
+def covariates_of(data_set: DataSet | Synthetic) -> list[str]:
+    if isinstance(data_set, Synthetic):
+        return []
+    described = data_set.data
+    if not isinstance(described, Panel):
+        described = DataOptions.from_keywords(data_set.columns)
+    return [name for role in COVARIATE_ROLES for name in getattr(described, role)]
+
+
+def refuse_covariates(data_sets: Sequence[DataSet | Synthetic], subject: str) -> None:
+    for each in data_sets:
+        if isinstance(each, DataSet) and covariates_of(each):
             raise InputError(
-                f"{name}: these windows are of lone series, and can't have {role} covariates "
-                f"({', '.join(getattr(described, role))}). Leave out --{role}, or use "
-                "jt.forecast.train, which also takes a network, a head and a loss of your own."
+                f"{each.name}: {subject} can't have covariates ({some(covariates_of(each))}). "
+                "Leave them out, or use jt.forecast.train on this data set."
             )

@@ -35,6 +35,7 @@ from jaxtrain.forecast._model._batch import Batch, Features
 from jaxtrain.forecast._model._config import ForecasterConfig, as_head, describe_head
 from jaxtrain.forecast._model._head_check import check_head
 from jaxtrain.forecast._model._wrapper import Scaling, Wrapper
+from jaxtrain.forecast._pretraining._data_sets import data_sets_in, refuse_covariates
 from jaxtrain.forecast._pretraining._options import PretrainOptions
 from jaxtrain.forecast._pretraining._windows import Sizes, WindowBatch, Windows, make_windows
 from jaxtrain.forecast._series._learnt import CorpusRecord
@@ -197,7 +198,9 @@ def _checked_options(given: dict[str, Any], folder: RunFolder) -> PretrainOption
     if len(networks_in(options.model)) > 1:
         raise InputError("Pretrain one network at a time. Their folders can then be combined.")
     options.check(folder)
-    usual = _DEFAULTS | {"warmup": min(int(_WARMUP_SHARE * options.steps), _LONGEST_WARMUP)}
+    own = trait(find_network(options.model), "train_defaults")
+    usual = {name: own.get(name, value) for name, value in _DEFAULTS.items()}
+    usual["warmup"] = min(int(_WARMUP_SHARE * options.steps), _LONGEST_WARMUP)
     return options.with_defaults_for_devices(usual, folder, affordable=2**20)
 
 
@@ -259,7 +262,9 @@ def _read(
             yield panel
 
     sizes, weights = _sizes_of(options, config.spec.history), plain(options.weights) or None
-    batches = make_windows(sources, sizes, weights, options.columns(), options.seed, recorded)
+    data_sets = data_sets_in(sources, options.columns())
+    refuse_covariates(data_sets, "a pretrained network is for any data, so it")
+    batches = make_windows(data_sets, sizes, weights, options.seed, recorded)
     for each in batches.data:
         size = f"{each['series']:,} series, {each['points']:,} points, " if "points" in each else ""
         note(f"{each['name']}: {size}{each['weight']:.0%} of the windows.", options.progress)

@@ -17,7 +17,7 @@ from jaxtrain._base import (
     check_number,
     check_seed,
 )
-from jaxtrain.data import Lazy, Rng, Stream, epoch_rng
+from jaxtrain.data import Lazy, Rng, Stream, checksum, epoch_rng
 from jaxtrain.forecast._model._wrapper import scaling_of
 from jaxtrain.forecast._pretraining._corpus import (
     Corpus,
@@ -28,7 +28,14 @@ from jaxtrain.forecast._pretraining._corpus import (
     stored_corpus,
     synthetic_corpus,
 )
-from jaxtrain.forecast._pretraining._data_sets import data_sets_in, panels_of
+from jaxtrain.forecast._pretraining._covariates import Covariates
+from jaxtrain.forecast._pretraining._data_sets import (
+    DataSet,
+    covariates_of,
+    data_sets_in,
+    panels_of,
+    refuse_covariates,
+)
 from jaxtrain.forecast._pretraining._synthetic import Synthetic
 from jaxtrain.forecast._series._panel import Panel
 from jaxtrain.forecast._series._statistics import movement
@@ -137,7 +144,8 @@ def windows(
         shorten: The share of histories that lose their start, so that a network learns short ones
             too. At least half of the synthetic ones do.
         seed: Seeds a loop of your own. `jt.fit` uses its own seed.
-        **columns: How to read each data set, such as `id`, `time` and `target`.
+        **columns: How to read each data set, such as `id`, `time` and `target`. A lone data set
+            may have `known`, `past` and `static` covariates, and is then read whole.
 
     Examples:
         >>> sales = np.arange(100.0) % 7
@@ -151,7 +159,7 @@ def windows(
     """
     check_seed(seed)
     sizes = Sizes(horizon, context, batch_size, steps_per_epoch, validation, shorten)
-    return make_windows(sources, sizes, weights, columns, seed)
+    return make_windows(data_sets_in(sources, columns), sizes, weights, seed)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -177,15 +185,16 @@ class Sizes:
 
 
 def make_windows(
-    sources: Any,
+    data_sets: list[DataSet | Synthetic],
     sizes: Sizes,
     weights: Sequence[float] | None,
-    columns: dict[str, Any],
     seed: int,
     watch: Callable[[Iterable[Panel]], Iterable[Panel]] = iter,
 ) -> Windows:
     """Read the data sets, but for those of weight 0. Their panels pass through `watch`."""
-    data_sets, points = data_sets_in(sources, columns), Points()
+    if len(data_sets) > 1:
+        refuse_covariates(data_sets, "windows from several data sets")
+    points, covariates = Points(), None
     given = _checked_weights(weights, len(data_sets))
     corpora: dict[int, Corpus] = {}
     for index, each in enumerate(data_sets):
@@ -193,9 +202,12 @@ def make_windows(
             continue
         if isinstance(each, Synthetic):
             corpora[index] = synthetic_corpus(each, sizes.validation)
-        else:
-            panels, name = watch(panels_of(each)), str(each.name)
-            corpora[index] = stored_corpus(name, panels, points, sizes.horizon, sizes.validation)
+            continue
+        panels, name = watch(panels_of(each)), str(each.name)
+        if covariates_of(each):
+            panels = list(panels)
+            covariates = Covariates.of(panels[0], sizes.validation)
+        corpora[index] = stored_corpus(name, panels, points, sizes.horizon, sizes.validation)
     odds = _usual_weights(corpora.values()) if given is None else given[given > 0]
     odds = odds / odds.sum()
     facts = [x.facts | {"weight": float(y)} for x, y in zip(corpora.values(), odds, strict=True)]
@@ -203,9 +215,14 @@ def make_windows(
     # A name is left out, so that data which has only moved resumes.
     by_number = {str(index + 1): own for index, own in zip(corpora, facts, strict=True)}
     described = vars(sizes) | {"data_set": by_number}
+    spec = ForecastSpec(context=sizes.context, horizon=sizes.horizon)
+    if covariates:
+        spec = dataclasses.replace(spec, **covariates.widths)
+        described["covariates"] = checksum(covariates.features)
 
     def stream(pools: dict[int, Any], steps: int, shorten: float, **fields: Any) -> Windows:
-        draw = functools.partial(_batch, pools, odds, dataclasses.replace(sizes, shorten=shorten))
+        own_sizes = dataclasses.replace(sizes, shorten=shorten)
+        draw = functools.partial(_batch, pools, odds, own_sizes, covariates)
         is_fixed = "valid" not in fields
 
         def batches(rng: Rng) -> Iterator[Lazy]:
@@ -220,7 +237,7 @@ def make_windows(
             batch_size=sizes.batch_size,
             steps=steps,
             describe=lambda: described,
-            spec=ForecastSpec(context=sizes.context, horizon=sizes.horizon),
+            spec=spec,
             data=data,
             _passes=map(functools.partial(epoch_rng, seed), itertools.count(1)),
             **fields,
@@ -262,13 +279,17 @@ def _rows_of(draw: Callable[[Any], WindowBatch], seed: int, places: np.ndarray) 
 
 
 def _batch(
-    pools: dict[int, Pool], odds: np.ndarray, sizes: Sizes, rng: np.random.Generator
+    pools: dict[int, Pool],
+    odds: np.ndarray,
+    sizes: Sizes,
+    covariates: Covariates | None,
+    rng: np.random.Generator,
 ) -> WindowBatch:
     counts = rng.multinomial(sizes.batch_size, odds)
     pairs = zip(pools.values(), counts.tolist(), strict=True)
     cuts = [cut for pool, rows in pairs for cut in _usable(pool, rows, sizes, rng)]
     order = rng.permutation(sizes.batch_size)
-    history, future, moves = (np.concatenate(parts)[order] for parts in zip(*cuts, strict=True))
+    history, future, moves, origins = (np.concatenate(x)[order] for x in zip(*cuts, strict=True))
     # In these units, squares of the values can neither overflow nor vanish.
     unit = moves[:, None]
     scaling = scaling_of(history / unit, np.ones(len(unit)))
@@ -277,8 +298,9 @@ def _batch(
         return scaling.apply(values / unit).clip(-_LARGEST, _LARGEST).astype(np.float32)
 
     zero = scaled(np.zeros_like(unit))[:, 0]
+    window = Window.of(scaled(history), ~np.isnan(history), zero, sizes.horizon)
     return WindowBatch(
-        window=Window.of(scaled(history), ~np.isnan(history), zero, sizes.horizon),
+        window=covariates.added_to(window, origins) if covariates else window,
         future=scaled(future),
         mask=(~np.isnan(future)).astype(np.float32),
         loc=scaling.loc * unit,
@@ -318,4 +340,4 @@ def _shortened(cut: Cut, share: float, rng: np.random.Generator) -> Cut:
     is_kept = np.arange(context, 0, -1) <= np.round(lengths)[:, None]
     history[chosen] = np.where(is_kept, history[chosen], np.nan)
     moves[chosen] = movement(history[chosen])[:, -1]
-    return Cut(history, cut.future, moves)
+    return cut._replace(history=history, movement=moves)
