@@ -20,7 +20,7 @@ class ForecastSpec:
         outputs: Numbers that the head needs for each step. The first is the centre.
         lookback: Further steps of history before the context, which the network asked for.
         known, calendar, past, static: The last axes of those fields of a `Window`.
-        series: For a multivariate network, the series in a window: those of the largest group.
+        series: For a multivariate network, the slots in a window, enough for any group.
 
     Examples:
         >>> spec = jt.zoo.ForecastSpec(context=24, horizon=6, lookback=12, outputs=2)

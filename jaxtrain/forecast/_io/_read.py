@@ -59,9 +59,12 @@ def read_panel(
     """
     remembered = remembered or {}
     opened = open_with(source, options, remembered)
-    free = set(table_of(opened).columns) - set(map(table_of(opened).find, options.covariates))
+    static = options.static or remembered.get("static", ())
+    taken = map(table_of(opened).find, (*options.covariates, *static))
+    free = set(table_of(opened).columns) - set(taken)
     groups = [name for name in groups if table_of(opened).find(name) in free]
-    options = dataclasses.replace(options, static=(*options.static, *groups))
+    if groups:
+        options = dataclasses.replace(options, static=(*static, *groups))
     loaded = load(opened, options, remembered)
     del opened
     # Arrow would otherwise keep the memory of the table's text for itself.

@@ -268,7 +268,7 @@ class Forecaster:
             panel, every, _ = self._targets(data, columns, future=future, actuals=actuals)
             chosen = _plots.choose_series(panel, series)
             origins, rows = every.take(chosen), np.arange(len(chosen))
-            if any(each.config.together != 1 for each in self._networks()):
+            if any(each.config.together != 1 or each.config.slots for each in self._networks()):
                 origins, rows = every, chosen
             values = self.predictor.quantiles(panel, origins, _plots.LEVELS, paths, seed)[rows]
         history = max(4 * self.horizon, 2 * self.season, 24)

@@ -30,7 +30,7 @@ from jaxtrain.forecast._series._learnt import learnt_lengths
 from jaxtrain.forecast._series._panel import Origins, Panel
 from jaxtrain.forecast._transforms._cleaning import cleaned, cleaning
 from jaxtrain.forecast._transforms._transform import NormalScores, apply_to_windows, fit_and_apply
-from jaxtrain.forecast._windows._groups import GROUP, with_partners, with_slots
+from jaxtrain.forecast._windows._groups import GROUP, aligned, with_partners, with_slots
 from jaxtrain.zoo import normal_scores
 
 INTERVAL = (0.1, 0.9)
@@ -137,16 +137,42 @@ class Grouped(_Around):
     def forecast(
         self, panel: Panel, origins: Origins, ask: Ask, normal: NormalScores
     ) -> np.ndarray:
-        config, slots = self.config, self.config.slots or {}
-        panel = with_slots(panel, config.together, slots)
-        largest = np.bincount(panel.groups[GROUP].values).max()
-        if largest < config.spec.series and (config.together == 1 or largest == 1):
-            LOG.warning(
-                f"This network forecasts {config.spec.series} series together, and {panel.name} "
-                f"lacks {some(name for name in slots if name not in panel.ids)}. Give them too."
-            )
+        config = self.config
+        panel = with_slots(panel, config.together, config.slots or {})
+        self._warn_of_other_series(panel)
+        if np.array_equal(origins.series, np.arange(len(panel))):
+            # What follows is there to be scored. A series that ends later must not see it.
+            points = panel.points()
+            panel = panel.blanked(points.positions >= origins.positions[points.series])
+        # As in training, a series that starts late has its group's calendar from the start.
+        panel, added = aligned(panel, panel.groups[GROUP].values)
+        origins = origins._replace(positions=origins.positions + added[origins.series])
         every, asked = with_partners(panel, origins, config.spec.history)
         return ask(self.inner, panel, every)[asked]
+
+    def _warn_of_other_series(self, panel: Panel) -> None:
+        """Groups that a column names may differ, but a lone series is most likely a mistake."""
+        config, slots, size = self.config, self.config.slots or {}, self.config.spec.series
+        if config.together != 1:
+            if size > 1 and np.bincount(panel.groups[GROUP].values).max() == 1:
+                LOG.warning(
+                    f"This network forecasts all series of a {config.together} together, and "
+                    f"{panel.name} has only one of each. Give the others too."
+                )
+            return
+        ids = set(panel.ids)
+        lacking = some(name for name in slots if name not in ids)
+        strangers = [name for name in panel.ids if name not in slots]
+        if strangers and size > 1:
+            LOG.warning(
+                f"This network was not trained on {some(strangers)}, and takes them, in their "
+                f"order, for {lacking}. Use the ids that training had, or train it again."
+            )
+        elif len(panel) < size:
+            LOG.warning(
+                f"This network forecasts {size} series together, and {panel.name} lacks "
+                f"{lacking}. Give them too."
+            )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -40,9 +40,23 @@ def cut_by_group(
     if given is None:
         lengths = training_lengths(panel, options.horizon, options.validation, labels)
     else:
-        lengths = np.where(given > 0, given + added, 0)
+        own = np.where(given > 0, given + added, 0)
+        lengths = group_maximum(own, labels)
+        _check_nothing_between(panel, own, lengths)
     lengths = lengths_to_train_on(panel, panel, options, learnt, lengths)
     return panel, group_maximum(lengths, labels)
+
+
+def _check_nothing_between(panel: Panel, own: np.ndarray, shared: np.ndarray) -> None:
+    """Raise if a series has validation values from before its group's training steps end."""
+    seen, starts = offsets_of(~np.isnan(panel.values)), panel.offsets[:-1]
+    early = np.flatnonzero(seen[starts + shared] > seen[starts + own])
+    if len(early):
+        raise InputError(
+            f"--valid has values of {some(panel.ids[index] for index in early)} from times at "
+            f"which {panel.name} trains on other series of the same group. Cut all series of a "
+            "group at one time."
+        )
 
 
 def with_validation_data(panel: Panel, valid: Panel) -> tuple[Panel, np.ndarray]:

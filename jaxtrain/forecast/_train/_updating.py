@@ -18,6 +18,7 @@ from jaxtrain.forecast._train import _saved
 from jaxtrain.forecast._train._data import TrainingData
 from jaxtrain.forecast._train._options import ForecastOptions, describe_parts
 from jaxtrain.forecast._transforms._holidays import checked_code
+from jaxtrain.forecast._windows._groups import SLOT, with_slots
 from jaxtrain.zoo import identify_network, model_for, networks_in
 
 _SHARE_OF_THE_EPOCHS, _PATIENCE = 1 / 4, 2
@@ -124,13 +125,17 @@ def _check(workdir: PathLike, name: str, value: Any, theirs: list[Any]) -> None:
 
 def updated_config(start: Forecaster, data: TrainingData) -> ForecasterConfig:
     """Keep a run's configuration, with any new categories after the ones that it has."""
-    found = learn_encodings(data.panel)
+    found, slots = learn_encodings(data.panel), start.config.slots
+    if slots is not None:  # A new series keeps the slot that it is trained in.
+        own = with_slots(data.panel, start.config.together, slots).groups[SLOT].values
+        slots = dict(zip(data.panel.ids, own.tolist(), strict=True)) | slots
     return dataclasses.replace(
         start.config,
         encodings={role: _grown(own, found[role]) for role, own in start.config.encodings.items()},
         schema=updated_schema(start, data),
         transforms=data.transforms,
         fitted_on_validation=False,
+        slots=slots,
     )
 
 

@@ -19,7 +19,7 @@ from jaxtrain.forecast._series._targets import Targets
 from jaxtrain.forecast._train._data import TrainingData
 from jaxtrain.forecast._transforms._transform import Undo, apply_to_windows
 from jaxtrain.forecast._windows._choosing import FEWEST_WINDOWS
-from jaxtrain.forecast._windows._groups import with_partners
+from jaxtrain.forecast._windows._groups import partners_of
 from jaxtrain.forecast._windows._prediction import PredictionWindows
 from jaxtrain.zoo import LEVELS, normal_scores, pinball
 
@@ -41,7 +41,7 @@ class Validation:
             order = np.random.default_rng(0).permutation(len(origins.series))
             origins = origins.take(np.sort(order[:most]))
         if network.config.slots:
-            origins, _ = with_partners(data.panel, origins, spec.history)
+            origins = partners_of(data.panel, origins, spec.history)
         self._origins = origins
 
     def quantiles(self, model: Model) -> np.ndarray:

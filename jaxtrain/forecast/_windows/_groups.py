@@ -6,15 +6,18 @@ in prediction, so a network may learn what each slot stands for.
 
 import collections
 import dataclasses
+import re
 
 import numpy as np
 import pandas as pd
 
-from jaxtrain._base import InputError, some
+from jaxtrain._base import InputError, check_memory, some
 from jaxtrain.forecast._series._panel import Covariate, Origins, Panel, offsets_of, spans
 
 # Columns of `panel.groups`, so that they follow a series through any transform that copies it.
 GROUP, SLOT = "(group)", "(slot)"
+_MOST_SLOTS_A_SERIES = 2  # Of the largest group. With more, the groups share too few items.
+_BYTES_A_POINT = 64
 
 
 def group_labels(panel: Panel, together: int | str) -> tuple[np.ndarray, list[str]]:
@@ -51,17 +54,28 @@ def check_has_clock(panel: Panel) -> None:
 def learn_slots(panel: Panel, together: int | str) -> dict[str, int]:
     """Return the slots, by id. Where ids are like `store/item`, each item has one in all stores."""
     labels, names = group_labels(panel, together)
-    roles = list(dict.fromkeys(_roles(panel, labels, names)))
-    if len(names) > 1 and len(roles) < len(panel) and len(roles) <= 2 * np.bincount(labels).max():
+    each = _roles(panel, labels, names)
+    counts = collections.Counter(role for own in each for role in own)
+    roles = dict.fromkeys(max(own, key=counts.__getitem__) for own in each)
+    are_shared = len(names) == 1 or len(roles) < len(panel)
+    if are_shared and len(roles) <= _MOST_SLOTS_A_SERIES * np.bincount(labels).max():
         return {role: slot for slot, role in enumerate(roles)}
     places = pd.Series(labels).groupby(labels).cumcount()
     return dict(zip(panel.ids, places.tolist(), strict=True))
 
 
-def _roles(panel: Panel, labels: np.ndarray, names: list[str]) -> list[str]:
-    """Return each id with a star in place of its group's name."""
-    pairs = zip(panel.ids, labels, strict=True)
-    return [f"/{name}/".replace(f"/{names[label]}/", "/*/", 1)[1:-1] for name, label in pairs]
+def _roles(panel: Panel, labels: np.ndarray, names: list[str]) -> list[list[str]]:
+    """Return each id with a star in place of its group's name, or else as it is.
+
+    An id such as `2/2`, for item 2 of store 2, gives several.
+    """
+    words = [re.compile(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])") for name in names]
+    found = []
+    for name, label in zip(panel.ids, labels, strict=True):
+        matches = words[label].finditer(name)
+        roles = [f"{name[: x.start()]}*{name[x.end() :]}" for x in matches if x.group()]
+        found.append(roles or [name])
+    return found
 
 
 def with_slots(panel: Panel, together: int | str, slots: dict[str, int]) -> Panel:
@@ -76,8 +90,8 @@ def with_slots(panel: Panel, together: int | str, slots: dict[str, int]) -> Pane
             + f", but this network was built for up to {size}. Give fewer, or train it again."
         )
     free: dict[int, set[int]] = collections.defaultdict(lambda: set(range(size)))
-    for index, role in enumerate(_roles(panel, labels, names)):
-        slot = slots.get(panel.ids[index], slots.get(role, -1))
+    for index, roles in enumerate(_roles(panel, labels, names)):
+        slot = next((slots[name] for name in (panel.ids[index], *roles) if name in slots), -1)
         if slot in free[labels[index]]:
             found[index] = slot
             free[labels[index]].remove(slot)
@@ -116,6 +130,11 @@ def aligned(panel: Panel, labels: np.ndarray) -> tuple[Panel, np.ndarray]:
     start = -group_maximum(np.where(panel.lengths > 0, -first, never), labels)
     stop = group_maximum(np.where(panel.lengths > 0, first + panel.lengths, never), labels)
     lengths = np.maximum(stop - start, 0)
+    check_memory(
+        _BYTES_A_POINT * lengths.sum(),
+        f"The series of {panel.name}, each filled up to the times of its group,",
+        "Make smaller groups with --together COLUMN.",
+    )
     added = np.where(lengths > 0, first - start, 0)
     points = np.full(lengths.sum(), -1)
     points[spans(offsets_of(lengths)[:-1] + added, panel.lengths)] = np.arange(len(panel.values))
@@ -132,20 +151,30 @@ def members_of_groups(panel: Panel, size: int) -> np.ndarray:
 
 
 def with_partners(panel: Panel, origins: Origins, history: int) -> tuple[Origins, np.ndarray]:
-    """Add a window for each other series of the group that has points within `history` steps.
+    """Add the windows of `partners_of`. Also return the places of the given ones among all."""
+    both = np.concatenate([origins, partners_of(panel, origins, history)], axis=1)
+    windows, places = np.unique(both, axis=1, return_inverse=True)
+    return Origins(*windows), places.ravel()[: len(origins.series)]
 
-    Returns all the windows, series by series, and the places of the given ones among them.
+
+def partners_of(panel: Panel, origins: Origins, history: int) -> Origins:
+    """Return a window for each series that is in the group of one of these, at the same time.
+
+    They come series by series, and only if they have a value within `history` steps. The panel is
+    aligned, and has its slots.
     """
-    first, size = _first_steps(panel), panel.groups[SLOT].values.max() + 1
     _, moments = _moments(panel, origins)
-    series = members_of_groups(panel, size)[moments.get_level_values(0)]
-    positions = moments.get_level_values(1).to_numpy()[:, None] - first[series]
-    is_seen = (positions > 0) & (positions - history < panel.observed_lengths()[series])
-    partners = Origins(series, positions).take((series >= 0) & is_seen)
-    both = pd.MultiIndex.from_arrays(list(np.concatenate([origins, partners], axis=1)))
-    places, windows = both.factorize(sort=True)
-    every = Origins(*(windows.get_level_values(level).to_numpy() for level in (0, 1)))
-    return every, places[: len(origins.series)]
+    members = members_of_groups(panel, panel.groups[SLOT].values.max() + 1)
+    series = members[moments.get_level_values(0)]
+    positions = moments.get_level_values(1).to_numpy()[:, None] - _first_steps(panel)[series]
+    every = Origins(series, positions).take(series >= 0)
+    seen, starts = offsets_of(~np.isnan(panel.values)), panel.offsets[every.series]
+    before, up_to = (
+        seen[starts + np.clip(every.positions - back, 0, panel.lengths[every.series])]
+        for back in (history, 0)
+    )
+    every = every.take(up_to > before)
+    return every.take(np.lexsort((every.positions, every.series)))
 
 
 def window_table(panel: Panel, origins: Origins, size: int) -> np.ndarray:

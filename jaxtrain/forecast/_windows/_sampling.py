@@ -200,10 +200,13 @@ def _gather(spec: ForecastSpec, data: _Data, indices: jax.Array) -> Batch:
     places = data.starts[own] + (places - data.starts[series])[:, None]
     rows = _cut(spec, data, own.ravel(), places.ravel())
     batch = jax.tree.map(lambda x: x.reshape(*own.shape, *x.shape[1:]), rows)
-    is_present = ((members >= 0) & ~jnp.isnan(batch.history).all(-1))[..., None]
+    is_present = (members >= 0) & ~jnp.isnan(batch.history).all(-1)
+    # A history that never moved is forecast as constant, so it has nothing to teach.
+    has_moved = is_present & (batch.movement > 0)
+    teaches = jnp.where(has_moved.any(1, keepdims=True), has_moved, is_present)
     return batch._replace(
-        history=jnp.where(is_present, batch.history, np.nan),
-        future=jnp.where(is_present, batch.future, np.nan),
+        history=jnp.where(is_present[..., None], batch.history, np.nan),
+        future=jnp.where(teaches[..., None], batch.future, np.nan),
     )
 
 
