@@ -1,5 +1,7 @@
 """Small series, and a small network that trains on them in a moment."""
 
+import math
+
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -13,6 +15,7 @@ from jaxtrain.forecast._train._job import Job
 
 QUICK = {"epochs": 2, "steps_per_epoch": 5, "batch_size": 16, "devices": 1, "progress": False}
 LINEAR = QUICK | {"model": "series:Linear", "context": 14, "horizon": 7, "refit": False, "ema": 0}
+MIXER = LINEAR | {"model": "series:Mixer"}
 DECILES = [f"q0.{level}" for level in range(1, 10)]
 
 
@@ -46,6 +49,41 @@ class Bins(jt.zoo.Point):
 
     def value(self, output):
         return output.loc + output.scale * (nnx.softmax(output.outputs) @ self.centres)
+
+
+class Copier(jt.zoo.ForecastNet):
+    """Forecasts each series as the last scaled value of the slot before it. It learns nothing."""
+
+    multivariate = True
+    default_head = "normal"
+    covariates = ("static",)
+
+    def __init__(self, spec, *, rngs):
+        self.spec, self.spread = spec, nnx.Param(jnp.zeros(()))
+
+    def __call__(self, window):
+        last = jnp.roll(window.target[..., -1], 1, axis=1)
+        outputs = jnp.stack([last, jnp.full_like(last, self.spread[...])], axis=-1)
+        return jnp.repeat(outputs[:, :, None], self.spec.horizon, axis=2)
+
+
+class Mixer(jt.zoo.ForecastNet):
+    """Linear in all that it is given of all the series of a group."""
+
+    multivariate = True
+    covariates = ("known", "calendar", "past", "static")
+
+    def __init__(self, spec, *, rngs):
+        ahead = (spec.history + spec.horizon) * (spec.known + spec.calendar)
+        seen = spec.history * (2 + spec.past) + 1 + ahead + spec.static
+        self.shape = spec.series, spec.horizon, spec.outputs
+        self.layer = jt.layers.dense(spec.series * seen, math.prod(self.shape), rngs)
+
+    def __call__(self, window):
+        rows = len(window.target)
+        fields = window._replace(zero=jnp.tanh(window.zero))
+        seen = jnp.hstack([field.reshape(rows, -1) for field in fields])
+        return self.layer(seen).reshape(rows, *self.shape)
 
 
 def weekly_sales(names=("a", "b", "c"), days=120, noise=0.5, seed=0):

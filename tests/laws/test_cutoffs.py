@@ -18,6 +18,7 @@ from jaxtrain.zoo import PretrainedNet, RecognizerNet, find_network, trait
 CUTOFFS = pd.to_datetime(["2024-02-12", "2024-02-19", "2024-02-26"])  # One is a holiday in the US.
 COVARIATES = {"known": "promo", "past": "visits", "static": "region"}
 TINY = {"width": 4, "hidden": 4, "blocks": 1, "layers": 1, "trend_width": 4, "season_width": 4}
+TINY["heads"] = 2
 NETWORKS = [x for x in jt.zoo.names() if not issubclass(find_network(x), RecognizerNet)]
 OPTIONS = {
     "covariates and a refit": COVARIATES | {"refit": True},
@@ -27,6 +28,8 @@ OPTIONS = {
     "a point head": {"head": "mae", "scaling": "mean", "sampling": "balanced"},
     "an ensemble": {"ensemble": 2, "head": "normal", "total": 7},
     "a combination": {"model": "series:Linear+seasonal-naive", "mean": True},
+    "one group": COVARIATES | {"model": "series:Mixer", "refit": True, "holidays": "US"},
+    "groups": {"model": "series:Mixer", "together": "region", "retrain": True, "total": 7},
     "related series": {"model": "chronos-2", "together": 8, "holidays": "US", "total": 7},
 }
 
@@ -87,6 +90,8 @@ def test_no_network_sees_past_a_cutoff(model, tiny_chronos):
         sizes = {name: x for name, x in TINY.items() if isinstance(usual.get(name), int)}
         options |= QUICK | {"epochs": 1, "context": 16, "refit": False, "model_options": sizes}
     history = SALES[SALES["ds"] <= CUTOFFS[0]]
+    if trait(network, "multivariate"):  # It needs a slot for the series that starts later.
+        history = pd.concat([history, history[:9].assign(unique_id="e")])
     forecaster = jt.forecast.train(history, horizon=7, **options | {"model": model})
     assert_blind_to_the_future(lambda data: forecaster.backtest(data, windows=3), network.__name__)
 
