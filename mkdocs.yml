@@ -23,6 +23,7 @@ nav:
       - series-data.md
       - zoo.md
       - own-parts.md
+      - multivariate.md
       - pretrained.md
       - pretraining.md
   - Recognition:
