@@ -6,7 +6,7 @@ from jaxtrain._tables._formulas import unescaped
 from jaxtrain._tables._frames import frame_table, is_frame
 from jaxtrain._tables._kinds import cell_kind, column_kind
 from jaxtrain._tables._numbered_times import NUMBERED, are_numbered_dates
-from jaxtrain._tables._numbers import is_number, read_numbers
+from jaxtrain._tables._numbers import evident_decimal, is_number, read_numbers
 from jaxtrain._tables._parquet import ARROW, PARQUET, read_partitioned
 from jaxtrain._tables._pieces import ColumnarFile
 from jaxtrain._tables._table import (

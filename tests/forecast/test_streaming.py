@@ -90,6 +90,19 @@ def test_lists_without_ids_are_numbered_through_all_the_pieces(tmp_path):
     np.testing.assert_equal(found, {str(n): x for n, x in enumerate(SERIES.values())})
 
 
+def test_a_decimal_mark_that_one_column_shows_holds_for_all(tmp_path):
+    table = pd.DataFrame({"ds": range(150), "small": "0,25", "large": "1.200"})
+    assert read(as_parquet(table, tmp_path))["large"][0] == 1200
+
+
+def test_each_variate_of_a_gift_eval_record_is_a_series(tmp_path):
+    values = np.arange(600.0).reshape(4, 2, 75)
+    target = pa.array(values.tolist(), pa.list_(pa.list_(pa.float32()), 2))
+    table = {"item_id": list("abcd"), "start": [DAYS[0]] * 4, "freq": ["H"] * 4, "target": target}
+    expected = {f"{x}/{n}": row[n] for x, row in zip("abcd", values, strict=True) for n in (0, 1)}
+    np.testing.assert_equal(read(as_arrow(table, tmp_path, pa.ipc.new_stream)), expected)
+
+
 def test_a_time_without_a_row_is_a_gap(tmp_path):
     found = read(as_parquet(SHUFFLED[SHUFFLED.y != 105].reset_index(drop=True), tmp_path))
     np.testing.assert_equal(found["s1"][4:7], [104, np.nan, 106])

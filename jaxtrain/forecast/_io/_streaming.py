@@ -27,6 +27,7 @@ from jaxtrain._tables import (
     Notation,
     Table,
     column_kind,
+    evident_decimal,
     fold,
     names_an_id,
 )
@@ -63,9 +64,10 @@ def read_in_pieces(source: Any, options: DataOptions) -> Iterator[Panel]:
     else:
         _refuse_hidden_ids(sample, layout, options)
         tables = _by_columns(files, layout)
-    frequencies = set()
+    frequencies, decimal = set(), evident_decimal(sample)  # One column may show it for the others.
     for table in tables:
-        panel = read_panel(table, _settled(options, layout, table))
+        own = dataclasses.replace(table, evident_decimal=decimal)
+        panel = read_panel(own, _settled(options, layout, table))
         frequencies.add(str(panel.clock.step))
         if len(frequencies) > 1:
             raise InputError(
