@@ -95,7 +95,8 @@ STORES = ragged(
     early="south_a",
     gaps="north_a",
 )
-SOURCES = {name: name[:-1] + dict(a="c", b="a", c="b")[name[-1]] for name in STORES["unique_id"]}
+BEFORE = {"a": "c", "b": "a", "c": "b"}
+SOURCES = {name: name[:-1] + BEFORE[name[-1]] for name in STORES["unique_id"]}
 SALES = ragged(with_promotions(weekly_sales("abcd", days=70)), late="d", early="b", gaps="c")
 
 
@@ -220,7 +221,7 @@ def test_later_data_validates_as_the_same_steps_do_when_they_are_held_out():
     expected = losses_of(train(SALES, validation=14))
     assert losses_of(train(earlier, valid=later)) == expected
     is_early = (earlier["unique_id"] == "a") & (earlier["ds"] > DAYS[50])
-    with pytest.raises(jt.InputError, match="values of '?a'? from times .* at one time"):
+    with pytest.raises(jt.InputError, match=r"values of '?a'? from times .* at one time"):
         train(earlier[~is_early], valid=pd.concat([earlier[is_early], later]))
 
 
@@ -327,9 +328,8 @@ def test_a_pretrained_network_forecasts_each_store_by_itself(tiny_chronos):
     data, options = stores({"north": "abc", "south": "ab"}), tiny_chronos | {"horizon": 4}
     found = jt.forecast.train(data, together="store", **options).predict(data)
     north = data[data["store"] == "north"].drop(columns="store")
-    together, alone = (
-        jt.forecast.train(north, together=n, **options).predict(north) for n in (3, 1)
-    )
+    together = jt.forecast.train(north, together=3, **options).predict(north)
+    alone = jt.forecast.train(north, **options).predict(north)
     np.testing.assert_allclose(found["forecast"][:12], together["forecast"], rtol=1e-4)
     assert not np.allclose(found["forecast"][:12], alone["forecast"], rtol=1e-4)
 
