@@ -11,13 +11,16 @@ from jaxtrain import InputError
 from jaxtrain.layers import Dropout, dense, uniform
 from jaxtrain.zoo import ForecastNet, ForecastSpec, Window
 
+_PAIR_RATE = 100  # The biases learn this much faster, or the rest would overfit before they count.
+
 
 class ITransformer(ForecastNet):
     """Liu et al., "iTransformer: Inverted Transformers Are Effective for Time Series Forecasting".
 
     Each series' whole history is one token of a Transformer encoder, and so is each calendar
-    feature's. Unlike in the paper (2024), a series' token also holds its covariates, and a learnt
-    vector for its slot. Without that, the network could not learn which series leads which.
+    feature's. Unlike in the paper (2024), a series' token also holds its covariates and a vector
+    for its slot, and attention has a bias for each pair of slots. The paper's network can't tell
+    its series apart, and so can't learn which one leads which.
     """
 
     multivariate = True
@@ -43,8 +46,9 @@ class ITransformer(ForecastNet):
         others = spec.history * (1 + spec.past + spec.known) + spec.horizon * spec.known
         self.embed = dense(spec.history, width, rngs)
         self.embed_others = dense(others + spec.static, width, rngs)
-        # They start larger than the histories' part, so that attention soon tells the slots apart.
-        self.slots = nnx.Param(uniform(2.0)(rngs.params(), (spec.series, width)))
+        self.slots = nnx.Param(uniform(0.5)(rngs.params(), (spec.series, width)))
+        count = spec.series + spec.calendar
+        self.pairs = nnx.Param(jnp.zeros((heads, count, count)))
         self.dropout = Dropout(dropout, rngs=rngs)
         self.layers = nnx.List([_Layer(width, heads, hidden, dropout, rngs) for _ in range(layers)])
         self.output = dense(width, spec.horizon * spec.outputs, rngs)
@@ -60,8 +64,9 @@ class ITransformer(ForecastNet):
         calendar = window.calendar.max(1, where=present[..., None, None], initial=-1)[:, :history]
         tokens = self.dropout(jnp.concatenate([own, self.embed(calendar.mT)], axis=1))
         is_real = jnp.pad(present, ((0, 0), (0, calendar.shape[-1])), constant_values=True)
+        bias = jnp.where(is_real[:, None, None], _PAIR_RATE * self.pairs[...], -1e30)
         for layer in self.layers:
-            tokens = layer(tokens, is_real)
+            tokens = layer(tokens, bias)
         return self.output(tokens[:, :series]).reshape(rows, series, self.horizon, -1)
 
 
@@ -74,10 +79,10 @@ class _Layer(nnx.Module):
         self.second_norm = nnx.LayerNorm(width, rngs=rngs)
         self.dropout = Dropout(dropout, rngs=rngs)
 
-    def __call__(self, x: jax.Array, is_real: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, bias: jax.Array) -> jax.Array:
         split = self.project(x).reshape(*x.shape[:2], 3, self.heads, -1)
         queries, keys, values = jnp.unstack(split, axis=2)
-        attended = jax.nn.dot_product_attention(queries, keys, values, mask=is_real[:, None, None])
+        attended = jax.nn.dot_product_attention(queries, keys, values, bias)
         x = self.first_norm(x + self.dropout(self.merge(attended.reshape(x.shape))))
         hidden = self.dropout(jax.nn.gelu(self.widen(x)))
         return self.second_norm(x + self.dropout(self.narrow(hidden)))
