@@ -51,7 +51,7 @@ class ColumnarFile:
                     break
             for batch in read(cells, names):
                 table = arrow_table(pa.table(batch), self.file.name)
-                yield dataclasses.replace(table, place=lambda row, at=first: f"row {at + row + 1}")
+                yield dataclasses.replace(table, place=functools.partial(_row_from, first))
                 first += batch.num_rows
 
     def _parquet(self, cells: int, names: list[str] | None) -> Iterator[pa.RecordBatch]:
@@ -82,6 +82,10 @@ class ColumnarFile:
                 yield batch.slice(start, min(rows, batch.num_rows))
                 if hasattr(mmap, "MADV_DONTNEED"):  # Or all that was read counts as in use.
                     mapped.madvise(mmap.MADV_DONTNEED)
+
+
+def _row_from(first: int, row: int) -> str:
+    return f"row {first + row + 1}"
 
 
 def _cells_in(group: Any, names: list[str] | None = None) -> int:

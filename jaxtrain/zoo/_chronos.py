@@ -49,7 +49,7 @@ class Chronos2(PretrainedNet):
     @classmethod
     def pin(cls, **options: Any) -> Pinned:
         given = {x: options[x] for x in ("repository", "revision", "checksum") if x in options}
-        files = find_model(**{"repository": _REPOSITORY} | given)
+        files = find_model(given.pop("repository", _REPOSITORY), **given)
         config = Config.of(files)
         return Pinned(options | files.reference, config.levels, config.context, config.reach)
 

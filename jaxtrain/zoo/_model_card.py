@@ -97,7 +97,7 @@ def _head(stored: str | dict[str, Any], hub: str | None) -> Head:
     return restore_part(stored)
 
 
-def _subclasses(parent: type) -> Iterator[type]:
+def _subclasses(parent: Any) -> Iterator[type]:
     for child in parent.__subclasses__():
         yield child
         yield from _subclasses(child)

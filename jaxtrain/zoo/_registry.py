@@ -92,7 +92,7 @@ def find_network(model: str | type, path: str | None = None) -> Any:
         return _REGISTERED[model]
     if model in _BUILT_IN:  # A recorded path means the user's own network, whatever its name.
         return _imported(path or _BUILT_IN[model])
-    if ":" in model and "/" not in model:
+    if ":" in model and "://" not in model and not Path(model).is_dir():
         return _imported(model)
     for entry in importlib.metadata.entry_points(group=ENTRY_POINTS, name=model):
         return _imported(entry.value)

@@ -36,7 +36,7 @@ from jaxtrain.forecast._io import _folders, _gluonts
 from jaxtrain.forecast._io._layout import Layout, work_out
 from jaxtrain.forecast._io._options import DataOptions
 from jaxtrain.forecast._io._read import read_panel
-from jaxtrain.forecast._io._sequences import ID, START, TARGET
+from jaxtrain.forecast._io._sequences import ID, START, TARGET, Entry
 from jaxtrain.forecast._series._panel import Panel
 
 _CELLS_IN_A_PIECE = 1 << 20
@@ -194,7 +194,8 @@ def _from_records(files: _Files, options: DataOptions) -> Iterator[Panel]:
     freq, records = _gluonts.freq_in_metadata(folder), itertools.count()
     wanted = (ID, START, TARGET, f"{TARGET}._np_shape", "freq")
     for file in files.each:
-        entries, cells = [], 0
+        entries: list[Entry] = []
+        cells = 0
         for piece in file.pieces(_CELLS_IN_A_PIECE, wanted):
             piece.require(TARGET, f"as in {files.each[0].file.name}")
             numbers = pa.chunked_array([list(itertools.islice(records, len(piece)))])

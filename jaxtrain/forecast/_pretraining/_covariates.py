@@ -1,7 +1,7 @@
 """The covariates of windows that all come from one data set in memory."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -61,7 +61,7 @@ class Covariates:
         return window._replace(**fields)
 
 
-def _one_hot(columns: Columns, encoding: Encoding) -> np.ndarray:
+def _one_hot(columns: Columns, encoding: Encoding) -> Any:
     flags = [
         columns.codes[..., index, None] == np.arange(1, count + 1)
         for index, (count, _) in enumerate(embedding_shapes(encoding))

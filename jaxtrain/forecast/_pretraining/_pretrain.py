@@ -127,8 +127,8 @@ def pretrain(
         batches, learnt = _read(sources, chosen, config)
 
         # 3. Train.
-        recipe = {"network": config.network, "model_options": config.model_options}
-        recipe["head"] = describe_head(config.head)
+        head = describe_head(config.head)
+        recipe = {"network": config.network, "model_options": config.model_options, "head": head}
         task = {"recipe": recipe, "notes": {"data": batches.data}, "options": chosen.as_recorded()}
         run = fit(
             trainee,
@@ -278,7 +278,7 @@ def _errors_of(trainee: Model, batches: Windows) -> list[list[float]] | None:
     endless = itertools.chain.from_iterable(itertools.repeat(batches.valid or batches))
     forward, errors = nnx.jit(_Trainee.__call__), []
     for batch in itertools.islice(endless, -(-_WINDOWS_FOR_ERRORS // batches.batch_size)):
-        value, scale = np.moveaxis(forward(trainee.module, batch), -1, 0)
+        value, scale = np.moveaxis(np.asarray(forward(trainee.module, batch)), -1, 0)
         errors.append(np.where(batch.mask > 0, (batch.future - value) / scale, np.nan))
     table = [np.zeros(len(LEVELS))]
     for step in np.concatenate(errors).T:

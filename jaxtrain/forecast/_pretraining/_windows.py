@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -192,14 +193,55 @@ def make_windows(
     watch: Callable[[Iterable[Panel]], Iterable[Panel]] = iter,
 ) -> Windows:
     """Read the data sets, but for those of weight 0. Their panels pass through `watch`."""
+    given = _checked_weights(weights, len(data_sets))
     if len(data_sets) > 1:
         refuse_covariates(data_sets, "windows from several data sets")
-    points, covariates = Points(), None
-    given = _checked_weights(weights, len(data_sets))
-    corpora: dict[int, Corpus] = {}
-    for index, each in enumerate(data_sets):
-        if given is not None and not given[index]:
-            continue
+    used = {index: x for index, x in enumerate(data_sets) if given is None or given[index]}
+    corpora, covariates = _read(used, sizes, watch)
+    odds = _usual_weights(corpora.values()) if given is None else given[given > 0]
+    odds = odds / odds.sum()
+
+    spec = ForecastSpec(context=sizes.context, horizon=sizes.horizon)
+    data: list[dict[str, Any]] = []
+    described: dict[str, Any] = vars(sizes) | {"data_set": {}}
+    for (index, corpus), weight in zip(corpora.items(), odds.tolist(), strict=True):
+        facts = corpus.facts | {"weight": weight}
+        data.append({"name": corpus.train.name} | facts)
+        described["data_set"][str(index + 1)] = facts  # Without its name, so that it may move.
+    if covariates:
+        spec = dataclasses.replace(spec, **covariates.widths)
+        described["covariates"] = checksum(covariates.features)
+
+    def as_windows(mix: _Mix, valid: Windows | None) -> Windows:
+        return Windows(
+            batches=mix.epoch,
+            example=lambda: next(mix.epoch(None)),
+            batch_size=sizes.batch_size,
+            steps=mix.sizes.steps_per_epoch,
+            describe=lambda: described,
+            spec=spec,
+            valid=valid,
+            data=data,
+            _passes=map(functools.partial(epoch_rng, seed), itertools.count(1)),
+        )
+
+    valid = None
+    if sizes.validation:
+        steps = math.ceil(_VALIDATION_WINDOWS / sizes.batch_size)
+        own_sizes = dataclasses.replace(sizes, steps_per_epoch=steps, shorten=0)
+        held_out = {index: x.valid for index, x in corpora.items() if x.valid}
+        valid = as_windows(_Mix(held_out, odds, own_sizes, covariates, is_fixed=True), None)
+    pools = {index: x.train for index, x in corpora.items()}
+    return as_windows(_Mix(pools, odds, sizes, covariates), valid)
+
+
+def _read(
+    data_sets: dict[int, DataSet | Synthetic],
+    sizes: Sizes,
+    watch: Callable[[Iterable[Panel]], Iterable[Panel]],
+) -> tuple[dict[int, Corpus], Covariates | None]:
+    corpora, points, covariates = {}, Points(), None
+    for index, each in data_sets.items():
         if isinstance(each, Synthetic):
             corpora[index] = synthetic_corpus(each, sizes.validation)
             continue
@@ -208,47 +250,7 @@ def make_windows(
             panels = list(panels)
             covariates = Covariates.of(panels[0], sizes.validation)
         corpora[index] = stored_corpus(name, panels, points, sizes.horizon, sizes.validation)
-    odds = _usual_weights(corpora.values()) if given is None else given[given > 0]
-    odds = odds / odds.sum()
-    facts = [x.facts | {"weight": float(y)} for x, y in zip(corpora.values(), odds, strict=True)]
-    data = [{"name": x.train.name} | y for x, y in zip(corpora.values(), facts, strict=True)]
-    # A name is left out, so that data which has only moved resumes.
-    by_number = {str(index + 1): own for index, own in zip(corpora, facts, strict=True)}
-    described = vars(sizes) | {"data_set": by_number}
-    spec = ForecastSpec(context=sizes.context, horizon=sizes.horizon)
-    if covariates:
-        spec = dataclasses.replace(spec, **covariates.widths)
-        described["covariates"] = checksum(covariates.features)
-
-    def stream(pools: dict[int, Any], steps: int, shorten: float, **fields: Any) -> Windows:
-        own_sizes = dataclasses.replace(sizes, shorten=shorten)
-        draw = functools.partial(_batch, pools, odds, own_sizes, covariates)
-        is_fixed = "valid" not in fields
-
-        def batches(rng: Rng) -> Iterator[Lazy]:
-            if rng is None or is_fixed:
-                rng = epoch_rng(*_VALIDATION_SEED)
-            for own in rng.integers(2**63, size=steps):
-                yield Lazy(sizes.batch_size, functools.partial(_rows_of, draw, own))
-
-        return Windows(
-            batches=batches,
-            example=lambda: next(batches(None)),
-            batch_size=sizes.batch_size,
-            steps=steps,
-            describe=lambda: described,
-            spec=spec,
-            data=data,
-            _passes=map(functools.partial(epoch_rng, seed), itertools.count(1)),
-            **fields,
-        )
-
-    valid = None
-    if sizes.validation:
-        steps = -(-_VALIDATION_WINDOWS // sizes.batch_size)
-        valid = stream({index: x.valid for index, x in corpora.items()}, steps, 0)
-    pools = {index: x.train for index, x in corpora.items()}
-    return stream(pools, sizes.steps_per_epoch, sizes.shorten, valid=valid)
+    return corpora, covariates
 
 
 def _checked_weights(weights: Any, count: int) -> np.ndarray | None:
@@ -274,38 +276,55 @@ def _usual_weights(corpora: Iterable[Corpus]) -> np.ndarray:
     return np.where(roots > 0, roots, roots[roots > 0].mean() if roots.any() else 1)
 
 
-def _rows_of(draw: Callable[[Any], WindowBatch], seed: int, places: np.ndarray) -> WindowBatch:
-    return jax.tree.map(lambda x: x[places], draw(np.random.default_rng(seed)))
+@dataclasses.dataclass(frozen=True)
+class _Mix:
+    """The pools by their data sets' numbers, and how likely each is."""
+
+    pools: dict[int, Pool]
+    odds: np.ndarray
+    sizes: Sizes
+    covariates: Covariates | None
+    is_fixed: bool = False  # Every epoch is the same.
+
+    def epoch(self, rng: Rng) -> Iterator[Lazy]:
+        """Each batch has a seed of its own, so a resume skips some without making them."""
+        if rng is None or self.is_fixed:
+            rng = epoch_rng(*_VALIDATION_SEED)
+        for seed in rng.integers(2**63, size=self.sizes.steps_per_epoch):
+            yield Lazy(self.sizes.batch_size, functools.partial(self._rows, seed))
+
+    def _rows(self, seed: int, places: np.ndarray) -> WindowBatch:
+        return jax.tree.map(lambda x: x[places], self._batch(np.random.default_rng(seed)))
+
+    def _batch(self, rng: np.random.Generator) -> WindowBatch:
+        pools, sizes = self.pools, self.sizes
+        counts = rng.multinomial(sizes.batch_size, self.odds)
+        pairs = zip(pools.values(), counts.tolist(), strict=True)
+        cuts = [cut for pool, rows in pairs for cut in _usable(pool, rows, sizes, rng)]
+        order = rng.permutation(sizes.batch_size)
+        cut = Cut(*(np.concatenate(parts)[order] for parts in zip(*cuts, strict=True)))
+        batch = _scaled(cut, np.repeat(list(pools), counts)[order].astype(np.int32))
+        if self.covariates is None:
+            return batch
+        return batch._replace(window=self.covariates.added_to(batch.window, cut.origins))
 
 
-def _batch(
-    pools: dict[int, Pool],
-    odds: np.ndarray,
-    sizes: Sizes,
-    covariates: Covariates | None,
-    rng: np.random.Generator,
-) -> WindowBatch:
-    counts = rng.multinomial(sizes.batch_size, odds)
-    pairs = zip(pools.values(), counts.tolist(), strict=True)
-    cuts = [cut for pool, rows in pairs for cut in _usable(pool, rows, sizes, rng)]
-    order = rng.permutation(sizes.batch_size)
-    history, future, moves, origins = (np.concatenate(x)[order] for x in zip(*cuts, strict=True))
+def _scaled(cut: Cut, source: np.ndarray) -> WindowBatch:
     # In these units, squares of the values can neither overflow nor vanish.
-    unit = moves[:, None]
-    scaling = scaling_of(history / unit, np.ones(len(unit)))
+    unit = cut.movement[:, None]
+    scaling = scaling_of(cut.history / unit, np.ones(len(unit)))
 
     def scaled(values: np.ndarray) -> np.ndarray:
         return scaling.apply(values / unit).clip(-_LARGEST, _LARGEST).astype(np.float32)
 
     zero = scaled(np.zeros_like(unit))[:, 0]
-    window = Window.of(scaled(history), ~np.isnan(history), zero, sizes.horizon)
     return WindowBatch(
-        window=covariates.added_to(window, origins) if covariates else window,
-        future=scaled(future),
-        mask=(~np.isnan(future)).astype(np.float32),
+        window=Window.of(scaled(cut.history), ~np.isnan(cut.history), zero, cut.future.shape[1]),
+        future=scaled(cut.future),
+        mask=(~np.isnan(cut.future)).astype(np.float32),
         loc=scaling.loc * unit,
         scale=scaling.scale * unit,
-        source=np.repeat(list(pools), counts)[order].astype(np.int32),
+        source=source,
     )
 
 
@@ -335,7 +354,8 @@ def _shortened(cut: Cut, share: float, rng: np.random.Generator) -> Cut:
     """Make some series start late. Each doubling of the history's length is equally likely."""
     rows, context = cut.history.shape
     chosen = np.flatnonzero(rng.random(rows) < share)
-    lengths = np.exp(rng.uniform(*np.log([min(_SHORTEST_HISTORY, context), context]), len(chosen)))
+    shortest, longest = np.log([min(_SHORTEST_HISTORY, context), context])
+    lengths = np.exp(rng.uniform(shortest, longest, len(chosen)))
     history, moves = cut.history.copy(), cut.movement.copy()
     is_kept = np.arange(context, 0, -1) <= np.round(lengths)[:, None]
     history[chosen] = np.where(is_kept, history[chosen], np.nan)
