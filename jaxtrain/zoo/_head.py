@@ -94,5 +94,5 @@ class Head:
 
     @property
     def has_samples(self) -> bool:
-        """Whether it defines `draw`. Sample paths then come from that."""
+        """Whether it defines `draw`. Sample paths then come from that, unless it is calibrated."""
         return type(self).draw is not Head.draw

@@ -61,17 +61,45 @@ class Crossing(Laplace):
         return super().quantiles(parameters, 1 - levels)
 
 
+class Narrow(Laplace):
+    def draw(self, parameters, key):
+        loc, scale = jnp.unstack(parameters, axis=-1)
+        return loc + scale / 2 * jax.random.laplace(key, loc.shape)
+
+
 class Unfinished(jt.zoo.Head):
     parameters = Laplace.parameters
 
 
 @pytest.mark.parametrize(
     ("head", "message"),
-    [(Unscaled, "depends on the units"), (Crossing, "cross"), (Unfinished, "the method loss")],
+    [
+        (Unscaled, "depends on the units"),
+        (Crossing, "cross"),
+        (Narrow, "draw must give"),
+        (Unfinished, "the method loss"),
+    ],
 )
 def test_a_head_that_would_give_wrong_forecasts_is_refused(head, message):
     with pytest.raises(jt.JaxtrainError, match=message):
         check_head(head())
+
+
+@pytest.mark.parametrize("head", [jt.zoo.Quantiles, jt.zoo.Point, jt.zoo.NegativeBinomial])
+def test_a_sound_head_is_let_through(head):
+    assert check_head(head()) is None
+
+
+def test_an_ensemble_keeps_its_best_member_when_higher_is_better():
+    def evaluate(forecasts, forecaster):
+        errors = (forecaster.predict(HISTORY)["forecast"] - ACTUALS["y"].to_numpy()).abs()
+        return {"good": 1000.0 * (errors.mean() < 3)}
+
+    options = LINEAR | {"ensemble": 2, "member_lr": [0.03, 1e-7], "steps_per_epoch": 100}
+    options |= {"evaluate": evaluate, "monitor": "good", "monitor_mode": "max", "head": "mae"}
+    trained = jt.forecast.train(HISTORY, **options)
+    assert [run.best_value for run in trained.run.members] == [1000, 0]
+    assert len(trained.predictor.inner.members) == 2
 
 
 def test_a_loss_of_ones_own_moves_the_forecast_to_its_minimum():
@@ -111,6 +139,8 @@ def test_an_optax_optimiser_is_used_as_it_is_and_must_be_given_again_to_resume(t
         jt.forecast.train(HISTORY, **again)
     resumed = jt.forecast.train(HISTORY, optimizer=optax.lion(1e-2), **again)
     pd.testing.assert_frame_equal(resumed.predict(HISTORY), unbroken.predict(HISTORY))
+    with pytest.raises(jt.JaxtrainError, match="trained with an Optax optimiser"):
+        jt.forecast.train(SALES, load=tmp_path)
     with pytest.raises(jt.JaxtrainError, match="Leave out lr"):
         jt.forecast.train(HISTORY, lr=0.1, **options)
 
@@ -189,6 +219,7 @@ def test_callbacks_reach_the_model_as_it_is_now_also_in_the_refit():
     [
         ({"monitor": lambda frame: 1.0}, "give evaluate="),
         ({"monitor": "val_mine"}, "give the evaluate="),
+        ({"on_epoch": lambda record, model: None}, "must be called forecaster"),
         ({"evaluate": "mase"}, "must be a function"),
         ({"head": lambda output, y: y}, "head must be one of"),
         ({"head": Laplace(), "model": "deepar"}, "define draw"),

@@ -9,7 +9,7 @@ from series import LINEAR, split, weekly_sales
 
 import jaxtrain as jt
 from jaxtrain.forecast._predict._errors import learn_errors
-from jaxtrain.forecast._predict._totals import GRID, Errors
+from jaxtrain.forecast._predict._totals import GRID, ErrorModel
 
 HISTORY, ACTUALS = split(weekly_sales(), 7)
 SCORES = np.array([NormalDist().inv_cdf(level) for level in GRID])
@@ -22,7 +22,7 @@ def forecaster(tmp_path_factory):
 
 
 def test_the_mean_of_a_skewed_forecast_is_not_its_median():
-    assert Errors().mean(np.exp(SCORES / 2)) == pytest.approx(np.exp(1 / 8), rel=0.01)
+    assert ErrorModel().mean(np.exp(SCORES / 2)) == pytest.approx(np.exp(1 / 8), rel=0.01)
 
 
 @pytest.mark.parametrize(

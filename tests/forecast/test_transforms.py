@@ -5,12 +5,12 @@ import dataclasses
 import numpy as np
 import pandas as pd
 import pytest
-from series import LINEAR, split, weekly_sales
+from series import LINEAR, set_up, split, weekly_sales
 
 import jaxtrain as jt
 from jaxtrain._base import describe_part, restore_part
 from jaxtrain.forecast import Origins
-from jaxtrain.forecast._transforms._transform import apply_to_windows, fit_and_apply
+from jaxtrain.forecast._transforms._transform import fit_and_apply, transform_windows
 
 SALES = weekly_sales()
 HISTORY, ACTUALS = split(SALES, 7)
@@ -51,7 +51,7 @@ class Given(jt.forecast.Transform):
 def windows_after(transform, values, positions):
     panel = jt.forecast.read(values).extended(2)
     origins = Origins(np.zeros(len(positions), int), np.array(positions))
-    return apply_to_windows([transform], panel, origins, None)
+    return transform_windows([transform], panel, origins, None)
 
 
 def test_a_transform_sees_nothing_after_each_windows_origin():
@@ -102,6 +102,61 @@ def test_forecasts_and_validation_metrics_are_in_the_datas_units():
     np.testing.assert_allclose(trained.predict(HISTORY)["forecast"], last_week, rtol=1e-4)
     # Two values whose noise has a deviation of 0.5 differ by 0.56 on average.
     assert trained.run.best_value == pytest.approx(0.56, abs=0.15)
+
+
+class Lagged(jt.forecast.Transform):
+    def __init__(self, steps):
+        self.steps = steps
+
+    def apply(self, panel, origins=None):
+        lagged = [pd.Series(panel.series(i)).shift(self.steps) for i in range(len(panel))]
+        return panel.with_known("lagged", np.concatenate(lagged)), np.positive
+
+
+def test_a_known_covariate_may_use_the_target_only_from_a_horizon_before():
+    assert set_up(HISTORY, transforms=Lagged(7), **LINEAR)[1].spec.known == 2  # With its gaps.
+    with pytest.raises(jt.JaxtrainError, match="training would see the future"):
+        set_up(HISTORY, transforms=Lagged(6), **LINEAR)
+
+
+class Detrend(jt.forecast.Transform):
+    """It takes out the slope of the last two values, which on a random walk is all noise."""
+
+    def apply(self, panel, origins=None):
+        (end,) = panel.lengths if origins is None else origins.positions
+        slope = panel.values[end - 1] - panel.values[end - 2]
+        line = slope * np.arange(len(panel.values) + 7)
+        flat = panel.with_values(panel.values - line[:-7])
+        return flat, lambda values: values + line[end : end + 7, None]
+
+
+def test_intervals_hold_for_a_transform_that_depends_on_the_origin():
+    walk = np.random.default_rng(0).normal(size=1500).cumsum()
+    options = NAIVE | {"transforms": Detrend(), "head": "mae", "validation": 400, "season": 1}
+    frame = jt.forecast.backtest(walk, windows=200, step=2, **options | {"context": 100})
+    assert frame["y"].between(frame["q0.1"], frame["q0.9"]).mean() == pytest.approx(0.8, abs=0.07)
+
+
+def test_a_series_that_is_held_out_whole_is_not_fitted_to_but_has_a_history():
+    panel, lengths = jt.forecast.read({"a": [1.0, 2, 3, 4], "b": [5.0, 6, 7, 8]}), np.array([3, 0])
+    seen = []
+
+    class Watch(Shift):
+        def fit(self, panel):
+            return seen.append(panel.ids) or self
+
+        def apply(self, panel, origins=None):
+            return seen.append(origins.positions.tolist()) or super().apply(panel)
+
+    fit_and_apply([Watch()], panel, lengths)
+    assert seen == [("a",), [3, 2]]
+
+
+def test_values_that_a_transform_loses_are_named(caplog):
+    windows_after(Given(lambda values: np.where(values < 0, np.nan, values)), [1.0, -1, 2], [2, 3])
+    assert caplog.messages == [
+        "the data: Given turns values into NaN, such as -1 in series '0'. They count as missing."
+    ]
 
 
 def test_a_resume_and_an_update_keep_the_transforms_and_refuse_others(tmp_path):

@@ -8,10 +8,10 @@ from flax import nnx
 
 from jaxtrain._base import restore_part
 from jaxtrain._model import Model
-from jaxtrain._run import Learnt, Run, has_blown_up
+from jaxtrain._run import Learnt, Run, has_blown_up, loss_of
 from jaxtrain._train import EnsembleModel
 from jaxtrain.forecast._predict._forecaster import Combination, Forecaster
-from jaxtrain.forecast._predict._network import NetworkPredictor
+from jaxtrain.forecast._predict._network import Member, NetworkPredictor
 from jaxtrain.forecast._predict._predictors import (
     BeforeRefit,
     Mixture,
@@ -22,7 +22,12 @@ from jaxtrain.forecast._predict._predictors import (
 )
 from jaxtrain.forecast._transforms._support import Support
 
-_FAR_WORSE = 100  # A member whose score is so many times the best one's has diverged too.
+_FAR_WORSE = 100  # A member whose loss is so many times the best one's has diverged too.
+
+
+def has_trained(config: dict[str, Any]) -> bool:
+    """Whether a run's configuration is not that of a pretrained network that is used as it is."""
+    return "epochs" in config
 
 
 def forecaster_of(
@@ -33,7 +38,7 @@ def forecaster_of(
     if sound:
         network = network.with_members([network.members[index] for index in sound])
     predictor, before_refit = predictor_of(network), None
-    if "epochs" not in run.config:  # Nothing was trained, so it knows only what it did before.
+    if not has_trained(run.config):  # It knows only what it did before.
         own = map(restore_part, run.config["task"]["options"].get("transforms", ()))
         predictor = ZeroShot(predictor, network, learnt, _with_own(network, *own))
         learnt = type(model.module.net).pin(**network.config.model_options).learnt or Learnt()
@@ -54,8 +59,8 @@ def forecaster_of(
 
 def forecaster_in_training(network: NetworkPredictor, learnt: Learnt, model: Model) -> Forecaster:
     """Return what a callback is given, for the model or for one member of an ensemble."""
-    if not isinstance(model, EnsembleModel):
-        network = network.with_members([x for x in network.members if x.model is model])
+    if len(network.members) > 1 and not isinstance(model, EnsembleModel):
+        network = network.with_members([Member(model)])
     no_run: Any = None
     return Forecaster(
         predictor=predictor_of(network),
@@ -105,12 +110,12 @@ def _as_refitted(network: NetworkPredictor, refit: Run) -> NetworkPredictor:
 
 def _sound_members(run: Run, refit: Run | None) -> list[int]:
     """Leave out an ensemble's members that diverged, or that never had a finite score."""
-    scores = {i: x.best_value for i, x in enumerate(run.members) if x.best_value is not None}
-    lowest = min(map(abs, scores.values()), default=0)
+    losses = {index: loss_of(x.best) for index, x in enumerate(run.members) if x.best}
+    lowest = min(map(abs, losses.values()), default=0)
     return [
         index
-        for index, score in scores.items()
-        if score <= _FAR_WORSE * (1 + lowest)
+        for index, loss in losses.items()
+        if loss <= _FAR_WORSE * (1 + lowest)
         and run.members[index].status != "failed"
         and (refit is None or _ended_well(refit.members[index]))
     ]

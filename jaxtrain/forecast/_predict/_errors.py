@@ -8,7 +8,7 @@ import numpy as np
 from jaxtrain._base import without_warnings
 from jaxtrain.forecast._model._config import ForecasterConfig
 from jaxtrain.forecast._predict._predictors import Predictor
-from jaxtrain.forecast._predict._totals import GRID, Errors, kinds_of, shock_responses
+from jaxtrain.forecast._predict._totals import GRID, ErrorModel, kinds_of, shock_responses
 from jaxtrain.forecast._series._cutoffs import count_horizons
 from jaxtrain.forecast._series._panel import Origins, Panel
 from jaxtrain.forecast._windows._choosing import affordable_windows, validation_origins
@@ -29,13 +29,13 @@ def origins_to_measure_at(
 
 def measure_errors(
     predictor: Predictor, raw: Panel, clean: Panel, origins: Origins
-) -> dict[str, Errors]:
+) -> dict[str, ErrorModel]:
     """Forecast from `raw`, and learn from what followed in `clean`."""
     with without_warnings():
         return errors_by_kind(predictor.quantiles(raw, origins, GRID), clean, origins)
 
 
-def errors_by_kind(grid: np.ndarray, panel: Panel, origins: Origins) -> dict[str, Errors]:
+def errors_by_kind(grid: np.ndarray, panel: Panel, origins: Origins) -> dict[str, ErrorModel]:
     """Learn from forecasts with quantiles at `GRID`, for each kind of series that they have."""
     kinds, actuals = kinds_of(panel, origins), panel.ahead(origins, grid.shape[1])
     usable = np.isfinite(grid).all((1, 2))
@@ -47,12 +47,12 @@ def errors_by_kind(grid: np.ndarray, panel: Panel, origins: Origins) -> dict[str
     return found
 
 
-def learn_errors(forecasts: np.ndarray, y: np.ndarray, horizons: float, kind: str) -> Errors:
+def learn_errors(forecasts: np.ndarray, y: np.ndarray, horizons: float, kind: str) -> ErrorModel:
     """Learn from actuals of shape (windows, horizon). Without overlap, they fill `horizons`."""
-    trust, errors = horizons / (horizons + _HORIZONS_TO_TRUST), Errors()
+    trust, errors = horizons / (horizons + _HORIZONS_TO_TRUST), ErrorModel()
     shares = _shares(_scores_of(forecasts, y))
     if shares is not None:
-        errors = Errors((trust * shares + (1 - trust) * np.array(errors.shares)).tolist())
+        errors = ErrorModel((trust * shares + (1 - trust) * np.array(errors.shares)).tolist())
     expected = errors.mean(forecasts)[~np.isnan(y)].sum()
     if kind == "intermittent" and expected > 0:
         sales = horizons * (y > 0).sum(1).mean()
@@ -64,8 +64,8 @@ def learn_errors(forecasts: np.ndarray, y: np.ndarray, horizons: float, kind: st
 
 
 def after_refit(
-    errors: dict[str, Errors], measure: Callable[[], dict[str, Errors]]
-) -> dict[str, Errors]:
+    errors: dict[str, ErrorModel], measure: Callable[[], dict[str, ErrorModel]]
+) -> dict[str, ErrorModel]:
     """Return `errors` with the factor of the means measured again, since a refit moves them.
 
     The rest stays. The refit has seen the validation steps, and errs too little there.
@@ -110,7 +110,7 @@ def _correlations(products: np.ndarray) -> np.ndarray:
     return products / np.outer(sizes, sizes)
 
 
-def _stretch(errors: Errors, forecasts: np.ndarray, y: np.ndarray, total: int) -> float:
+def _stretch(errors: ErrorModel, forecasts: np.ndarray, y: np.ndarray, total: int) -> float:
     """Return the factor with which the 80% interval of the first sum would have covered 80%."""
     band = errors.totals(forecasts[:, :total], total, (0.1, 0.5, 0.9), seed=0)[:, 0]
     (low, median, high), actual = band.T, y[:, :total].sum(1)

@@ -10,10 +10,10 @@ from jaxtrain._base import LOG, InputError, check_count, without_warnings
 from jaxtrain.forecast._io._frames import check_levels, quantile_columns, step_frame
 from jaxtrain.forecast._predict._paths import PATHS
 from jaxtrain.forecast._predict._predictors import Predictor, generators
-from jaxtrain.forecast._predict._totals import GRID, Errors, kinds_of
+from jaxtrain.forecast._predict._totals import GRID, ErrorModel, kinds_of
 from jaxtrain.forecast._series._targets import Targets, summed
 
-ErrorsOf = Callable[[str], Errors]
+ErrorsOf = Callable[[str], ErrorModel]
 """Gives what validation showed of the errors, for a kind of series."""
 
 
@@ -84,7 +84,7 @@ def forecast_of(
     for kind in np.unique(kinds):
         rows = kinds == kind
         # Only an intermittent series' mean is corrected, and learning may take a backtest.
-        own = errors(kind) if total > 1 or kind == "intermittent" else Errors()
+        own = errors(kind) if total > 1 or kind == "intermittent" else ErrorModel()
         mean[rows] = own.mean(grid[rows])
         if total > 1:
             sums[rows] = own.totals(grid[rows], total, request.levels, request.seed)

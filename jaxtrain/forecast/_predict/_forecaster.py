@@ -35,7 +35,7 @@ from jaxtrain.forecast._predict._forecast import Forecast, Request, forecast_of,
 from jaxtrain.forecast._predict._paths import PATHS, check_draws, check_paths_fit
 from jaxtrain.forecast._predict._predictors import Predictor
 from jaxtrain.forecast._predict._recognising import recognised_lengths
-from jaxtrain.forecast._predict._totals import Errors
+from jaxtrain.forecast._predict._totals import ErrorModel
 from jaxtrain.forecast._series import _cutoffs
 from jaxtrain.forecast._series._learnt import check_unlearnt, learnt_lengths, unlearnt
 from jaxtrain.forecast._series._panel import Origins, Panel
@@ -82,7 +82,7 @@ class Forecaster:
     run: Run
     refit_run: Run | None = None
     before_refit: Predictor | None = None  # It has not learnt from the validation steps.
-    errors: Mapping[str, Errors] = dataclasses.field(default_factory=dict)  # By kind of series.
+    errors: Mapping[str, ErrorModel] = dataclasses.field(default_factory=dict)  # By kind of series.
     learnt: Learnt = dataclasses.field(default_factory=Learnt)
 
     @property
@@ -347,7 +347,7 @@ class Forecaster:
         errors = functools.partial(self._errors_of, targets)
         return forecast_of(self.predictor, targets, request, errors)
 
-    def _errors_of(self, targets: Targets, kind: str) -> Errors:
+    def _errors_of(self, targets: Targets, kind: str) -> ErrorModel:
         """If the run has not validated on such series, the end of these histories has to serve."""
         if kind in self.errors:
             return self.errors[kind]
@@ -358,7 +358,7 @@ class Forecaster:
             lengths = np.maximum(training_lengths(history, self.horizon, None), trained)
             origins = origins_to_measure_at(history, lengths, costliest)
         except InputError:  # They are too short, or were all trained on.
-            return Errors()
+            return ErrorModel()
         with without_warnings():
             clean = cleaned(history, self.season, self.config.holidays)
         errors = measure_errors(self.before_refit or self.predictor, history, clean, origins)
@@ -366,7 +366,7 @@ class Forecaster:
             errors = after_refit(
                 errors, lambda: measure_errors(self.predictor, history, clean, origins)
             )
-        return errors.get(kind, Errors())
+        return errors.get(kind, ErrorModel())
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)

@@ -88,7 +88,7 @@ class NetworkPredictor:
 
     @property
     def has_samples(self) -> bool:
-        return self.config.head.has_samples
+        return self.config.head.has_samples and not self.needs_calibration
 
     @property
     def is_autoregressive(self) -> bool:

@@ -7,8 +7,9 @@ A forecaster holds one `Predictor`, and most predictors wrap others. From the ou
 3. `Pipeline` applies the transforms: holidays, outliers, the support, new items and the user's own.
 4. `NetworkPredictor`, in `_network.py`, cuts the windows and runs the network and its head.
 
-The quantiles then come back out through the same layers. `_forecast.py` makes means and totals of
-them, and `_forecaster.py` a frame.
+`ZeroShot` and `BeforeRefit` go around these where `_assembling.py` finds them needed.
+The quantiles come back out through the same layers. `_forecast.py` makes means and totals of them,
+and `_forecaster.py` a frame.
 """
 
 import dataclasses
@@ -29,7 +30,7 @@ from jaxtrain.forecast._series._cutoffs import history_before
 from jaxtrain.forecast._series._learnt import learnt_lengths
 from jaxtrain.forecast._series._panel import Origins, Panel
 from jaxtrain.forecast._transforms._cleaning import cleaned, cleaning
-from jaxtrain.forecast._transforms._transform import NormalScores, apply_to_windows, fit_and_apply
+from jaxtrain.forecast._transforms._transform import NormalScores, fit_and_apply, transform_windows
 from jaxtrain.forecast._windows._groups import GROUP, aligned, with_partners, with_slots
 from jaxtrain.zoo import normal_scores
 
@@ -124,7 +125,7 @@ class Pipeline(_Around):
         self, panel: Panel, origins: Origins, ask: Ask, normal: NormalScores
     ) -> np.ndarray:
         panel = panel.reaching(origins, self.horizon)
-        panel, origins, undo = apply_to_windows(self.transforms, panel, origins, normal)
+        panel, origins, undo = transform_windows(self.transforms, panel, origins, normal)
         return undo(ask(self.inner, panel, origins))
 
 

@@ -30,7 +30,7 @@ def shock_responses(horizon: int) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True)
-class Errors:
+class ErrorModel:
     """What validation showed of the errors for one kind of series. It is JSON data.
 
     Attributes:

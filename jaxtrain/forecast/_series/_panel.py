@@ -115,8 +115,15 @@ class Panel:
         column = Covariate(np.asarray(values, float))
         return dataclasses.replace(self, known=self.known | {name: column})
 
-    def blanked(self, where: np.ndarray) -> "Panel":
-        """Return it without the target and the past covariates at the points of a mask."""
+    def with_past(self, name: str, values: Any) -> "Panel":
+        """Like `with_known`, for a covariate that is known only afterwards, as the target is."""
+        column = Covariate(np.asarray(values, float))
+        return dataclasses.replace(self, past=self.past | {name: column})
+
+    def hidden_from(self, positions: np.ndarray) -> "Panel":
+        """Return it without the target and the past covariates, from each series' position on."""
+        points = self.points()
+        where = points.positions >= positions[points.series]
         past = {name: column.blanked(where) for name, column in self.past.items()}
         return dataclasses.replace(self, values=np.where(where, np.nan, self.values), past=past)
 

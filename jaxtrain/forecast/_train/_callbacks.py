@@ -1,16 +1,15 @@
 """The user's metrics and callbacks, as `jt.fit` takes them."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxtrain._base import InputTypeError
+from jaxtrain._base import InputError, InputTypeError
 from jaxtrain._model import Model
 from jaxtrain.forecast._evaluate._metrics import METRICS
 from jaxtrain.forecast._predict._forecaster import Forecaster
-from jaxtrain.forecast._train._options import ForecastOptions
+from jaxtrain.forecast._train._options import ForecastOptions, takes_forecaster
 from jaxtrain.forecast._train._validation import Validation
 
 HOST_METRICS = (*METRICS, "coverage_error")
@@ -19,7 +18,7 @@ HOST_METRICS = (*METRICS, "coverage_error")
 def evaluator(
     validation: Validation,
     options: ForecastOptions,
-    forecaster_of: Callable[[Model], Forecaster],
+    live: Callable[[Model], Forecaster],
     *,
     with_loss: bool = False,
 ) -> Callable[[Model], dict[str, Any]] | None:
@@ -28,7 +27,7 @@ def evaluator(
     Args:
         validation: Makes the forecasts.
         options: Has the monitor, and the user's `evaluate`.
-        forecaster_of: Gives the forecaster of the model, or of one member of an ensemble.
+        live: Gives the forecaster of the model, or of one member of an ensemble.
         with_loss: The validation loss is also computed here.
     """
     with_metrics = with_loss or options.monitor.removeprefix("val_") in HOST_METRICS
@@ -43,32 +42,34 @@ def evaluator(
             scores |= validation.metrics(quantiles)
         if options.evaluate is None:
             return scores
-        own = _given_forecaster(options.evaluate, forecaster_of(model))(validation.frame(quantiles))
+        own = _given_forecaster(options.evaluate, live(model))(validation.frame(quantiles))
         if not isinstance(own, Mapping):
             raise InputTypeError(f"evaluate must return a dict of metrics; got {own!r:.60}.")
-        return scores | {str(name).removeprefix("val_"): value for name, value in own.items()}
+        own = {str(name).removeprefix("val_"): value for name, value in own.items()}
+        if "loss" in own:
+            raise InputError("The history has a val_loss already. Give your metric another name.")
+        return scores | own
 
     return evaluate
 
 
 def callbacks(
-    options: ForecastOptions, forecaster: Forecaster, refits: Mapping[str, Any] | None = None
+    options: ForecastOptions, forecaster: Forecaster, validated: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
     """Return `fit`'s keywords for `on_step` and `on_epoch`.
 
-    `refits` is the last record of the run that is being refitted. A refit has no validation, so an
-    `on_epoch` that only watches the records is left out of it, and the others get NaN for those.
+    In a refit, `validated` is the last record before it. A refit has no validation, so an
+    `on_epoch` that only watches the records is left out of it, and any other gets NaN for those.
     """
     on_step, on_epoch = options.on_step, options.on_epoch
-    undefined = {name: np.nan for name in refits or () if name.startswith("val_")}
-    if refits and on_epoch and not _takes_forecaster(on_epoch):
+    undefined = {name: np.nan for name in validated or () if name.startswith("val_")}
+    if validated and on_epoch and not takes_forecaster(on_epoch):
         on_epoch = None
 
     def calling(callback: Callable | None, more: Mapping[str, Any]) -> Callable | None:
         if callback is None:
             return None
-        if _takes_forecaster(callback) or callback is on_step:
-            more = {**more, "refit": refits is not None}
+        more = {**more, "refit": validated is not None}
         call = _given_forecaster(callback, forecaster)
         return lambda record: call(record | more)
 
@@ -80,13 +81,6 @@ def callbacks(
 
 
 def _given_forecaster(callback: Callable, forecaster: Forecaster) -> Callable[[Any], Any]:
-    if _takes_forecaster(callback):
+    if takes_forecaster(callback):
         return lambda argument: callback(argument, forecaster=forecaster)
     return callback
-
-
-def _takes_forecaster(callback: Callable) -> bool:
-    try:
-        return "forecaster" in list(inspect.signature(callback).parameters)[1:]
-    except ValueError:  # Some built-in functions have no signature.
-        return False

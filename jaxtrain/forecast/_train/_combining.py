@@ -14,7 +14,7 @@ from jaxtrain.forecast._predict._assembling import combination_of
 from jaxtrain.forecast._predict._errors import after_refit, errors_by_kind, origins_to_measure_at
 from jaxtrain.forecast._predict._forecaster import Combination, Forecaster
 from jaxtrain.forecast._predict._predictors import Predictor, mixed
-from jaxtrain.forecast._predict._totals import GRID, Errors
+from jaxtrain.forecast._predict._totals import GRID, ErrorModel
 from jaxtrain.forecast._series._cutoffs import count_horizons
 from jaxtrain.forecast._series._learnt import learnt_from
 from jaxtrain.forecast._series._panel import Origins, Panel
@@ -111,18 +111,18 @@ def _weights_and_errors(
     raw: Panel,
     clean: Panel,
     origins: Origins,
-) -> tuple[list[float], dict[str, Errors]]:
+) -> tuple[list[float], dict[str, ErrorModel]]:
     """The members are judged as they were before their refits, which have seen these steps."""
 
     def forecast(predictor: Predictor) -> np.ndarray:
         with without_warnings():
             return predictor.quantiles(raw, origins, _LEVELS)
 
-    def errors_of(forecasts: np.ndarray) -> dict[str, Errors]:
+    def errors_of(forecasts: np.ndarray) -> dict[str, ErrorModel]:
         together = mixed(forecasts, _LEVELS, np.array(weights))
         return errors_by_kind(together[..., np.searchsorted(_LEVELS, GRID)], clean, origins)
 
-    def errors_now() -> dict[str, Errors]:
+    def errors_now() -> dict[str, ErrorModel]:
         pairs = zip(members, validated, strict=True)
         return errors_of(np.array([forecast(x.predictor) if x.refit_run else y for x, y in pairs]))
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtrain._base import LOG, InputError, some
+from jaxtrain._base import LOG, InputError, some, without_warnings
 from jaxtrain.forecast._io._options import COVARIATE_ROLES
 from jaxtrain.forecast._model._config import ForecasterConfig, as_head
 from jaxtrain.forecast._series._panel import Panel
@@ -16,7 +16,7 @@ from jaxtrain.forecast._transforms._cleaning import cleaned
 from jaxtrain.forecast._transforms._holidays import COLUMN, HolidayEffects, has_daily_steps
 from jaxtrain.forecast._transforms._new_items import NewItems
 from jaxtrain.forecast._transforms._support import Support
-from jaxtrain.forecast._transforms._transform import fit_and_apply
+from jaxtrain.forecast._transforms._transform import fit_and_apply, held_out_origins
 from jaxtrain.forecast._windows._groups import with_slots
 from jaxtrain.zoo import find_network, identify_network, trait
 
@@ -27,6 +27,7 @@ class TrainingData(NamedTuple):
     panel: Panel  # After all the transforms, as the network sees it.
     lengths: np.ndarray  # How much of each series comes before its validation steps.
     transforms: tuple[Any, ...]  # Those from `clean` to `panel`, as they were fitted.
+    own: int  # How many of them, the last, are the user's.
 
     def in_slots(self, config: ForecasterConfig) -> "TrainingData":
         """Give each series its place in a multivariate network's window."""
@@ -51,7 +52,9 @@ def prepare(raw: Panel, job: Job, support: Support, *, validates: bool = True) -
     clean = cleaned(raw, options.season or raw.clock.season, options.holidays)
     if not validates:
         panel, fitted = fit_and_apply(_transforms(clean, options, support), clean)
-        return TrainingData(raw, clean, panel, np.zeros(len(raw), int), fitted)
+        return TrainingData(
+            raw, clean, panel, np.zeros(len(raw), int), fitted, len(options.transforms)
+        )
     lengths = lengths_to_train_on(clean, raw, options, job.learnt, job.lengths)
     if job.resumed:
         config = ForecasterConfig.from_json(job.resumed["task"])
@@ -60,8 +63,11 @@ def prepare(raw: Panel, job: Job, support: Support, *, validates: bool = True) -
     else:
         transforms = job.start.transforms if job.start else _transforms(clean, options, support)
         panel, fitted = fit_and_apply(transforms, clean, lengths)
-    _check_usable(clean, panel, options)
-    return TrainingData(raw, clean, panel, lengths, fitted)
+    data = TrainingData(raw, clean, panel, lengths, fitted, len(options.transforms))
+    if data.own:
+        _check_usable(clean, panel, options)
+        _check_covariates_dont_leak(data, options.horizon)
+    return data
 
 
 def _transforms(panel: Panel, options: ForecastOptions, support: Support) -> tuple[Any, ...]:
@@ -82,8 +88,6 @@ def _transforms(panel: Panel, options: ForecastOptions, support: Support) -> tup
 
 def _check_usable(clean: Panel, panel: Panel, options: ForecastOptions) -> None:
     """Check that the head and the network can use what the user's transforms have made."""
-    if not options.transforms:
-        return
     reads = trait(find_network(options.model), "covariates")
     for role in set(COVARIATE_ROLES) - set(reads):
         added = getattr(panel, role).keys() - getattr(clean, role).keys() - {COLUMN}
@@ -99,3 +103,28 @@ def _check_usable(clean: Panel, panel: Panel, options: ForecastOptions) -> None:
             f"{panel.name}: the transforms leave values that are not counts, and the head is for "
             "counts. Choose another head, or leave the transforms out."
         )
+
+
+def _check_covariates_dont_leak(data: TrainingData, horizon: int) -> None:
+    """Training transforms whole series, so a covariate could give its windows their own targets."""
+    made = [
+        (role, name)
+        for role in ("known", "past")
+        for name, column in getattr(data.panel, role).items()
+        if column is not getattr(data.clean, role).get(name)
+    ]
+    if not made:
+        return
+    cuts = held_out_origins(data.clean, data.lengths).positions
+    with without_warnings():
+        hidden, _ = fit_and_apply(data.transforms, data.clean.hidden_from(cuts), cuts, fit=False)
+    series, positions = data.panel.points()
+    for role, name in made:
+        is_read = positions < cuts[series] + (horizon if role == "known" else 0)
+        seen, unseen = (getattr(x, role)[name].values[is_read] for x in (data.panel, hidden))
+        if not np.allclose(seen, unseen, equal_nan=True):
+            raise InputError(
+                f"A transform makes the {role} covariate {name!r} from values that a forecast "
+                f"won't have, so training would see the future. A known one may use the target of "
+                f"{horizon} steps before, or earlier. One made by with_past may use its own step's."
+            )

@@ -21,7 +21,7 @@ from jaxtrain.forecast._predict._assembling import forecaster_in_training, forec
 from jaxtrain.forecast._predict._errors import after_refit, measure_errors, origins_to_measure_at
 from jaxtrain.forecast._predict._forecaster import Forecaster, describe_forecaster
 from jaxtrain.forecast._predict._network import NetworkPredictor
-from jaxtrain.forecast._predict._totals import Errors
+from jaxtrain.forecast._predict._totals import ErrorModel
 from jaxtrain.forecast._series._learnt import learnt_from
 from jaxtrain.forecast._series._panel import Origins, Panel
 from jaxtrain.forecast._train import _resuming, _saved, _updating
@@ -273,7 +273,7 @@ def _calibrated(
     return predictor.calibrated(calibrations)
 
 
-def _errors_of(forecaster: Forecaster, data: TrainingData) -> dict[str, Errors]:
+def _errors_of(forecaster: Forecaster, data: TrainingData) -> dict[str, ErrorModel]:
     """Return the validation errors by kind of series, or none if they can't be measured yet."""
     try:
         origins = origins_to_measure_at(data.raw, data.lengths, forecaster.config)
@@ -315,7 +315,7 @@ def _refit(
             workdir=folder and folder.refit,
             config={"source": _saved.fingerprint(model), "notes": notes},
             kind=REFIT,
-            **callbacks(options, live, refits=run.history[-1]),
+            **callbacks(options, live, validated=run.history[-1]),
             **keywords,
         )
         if not _has_diverged(refit, model, validation):

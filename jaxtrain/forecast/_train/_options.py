@@ -1,6 +1,7 @@
 """The options of `forecast.train`."""
 
 import dataclasses
+import inspect
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -156,8 +157,8 @@ class ForecastOptions(TrainOptions, DataOptions):
     def _check_functions(self) -> None:
         for name in FUNCTIONS:
             value = getattr(self, name)
-            if not (value is None or callable(value)):
-                raise InputTypeError(f"{name} must be a function; got {value!r:.60}.")
+            if value is not None:
+                _check_function(name, value)
         check_count("on_step_every", self.on_step_every)
         if not isinstance(self.monitor, str):
             raise InputTypeError(
@@ -214,6 +215,27 @@ class ForecastOptions(TrainOptions, DataOptions):
         return DataOptions(
             **{f.name: getattr(self, f.name) for f in dataclasses.fields(DataOptions)}
         )
+
+
+def _check_function(name: str, function: Any) -> None:
+    if not callable(function):
+        raise InputTypeError(f"{name} must be a function; got {function!r:.60}.")
+    more = {"forecaster": None} if takes_forecaster(function) else {}
+    try:
+        inspect.signature(function).bind(None, **more)
+    except ValueError:  # Some built-in functions have no signature.
+        return
+    except TypeError as error:
+        raise InputTypeError(
+            f"{name} must take one argument, and any second one must be called forecaster."
+        ) from error
+
+
+def takes_forecaster(callback: Callable) -> bool:
+    try:
+        return "forecaster" in list(inspect.signature(callback).parameters)[1:]
+    except ValueError:  # Some built-in functions have no signature.
+        return False
 
 
 def as_head_option(given: Any) -> Any:

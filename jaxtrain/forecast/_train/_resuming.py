@@ -8,6 +8,7 @@ from jaxtrain._parallel import on_leader
 from jaxtrain._run import RunFolder, cant_resume
 from jaxtrain._train import recorded_options
 from jaxtrain.forecast._io._options import COVARIATE_ROLES
+from jaxtrain.forecast._predict._assembling import has_trained
 from jaxtrain.forecast._train._options import ForecastOptions
 from jaxtrain.forecast._train._saved import KIND
 from jaxtrain.forecast._train._updating import settings_of
@@ -92,7 +93,7 @@ def check_settings(options: ForecastOptions, config: Config, folder: RunFolder |
 def _recorded(folder: RunFolder, config: Config) -> dict[str, Any]:
     options = recorded_options(folder, KIND)
     options.pop("to_give_again", None)
-    if "epochs" in config:  # Unless they were given, these came from its data and its devices.
+    if has_trained(config):  # Unless they were given, these came from its data and its devices.
         train, optimizer = config["train"], config["optimizer"]
         options |= {"batch_size": train["batch_size"], "steps_per_epoch": train["steps"]}
         options |= {name: optimizer[name] for name in ("lr", "warmup") if name in optimizer}

@@ -30,11 +30,11 @@ from jaxtrain._run import (
 from jaxtrain.data import checksum
 from jaxtrain.forecast._model._building import build_model
 from jaxtrain.forecast._model._config import ForecasterConfig
-from jaxtrain.forecast._predict._assembling import combination_of, forecaster_of
+from jaxtrain.forecast._predict._assembling import combination_of, forecaster_of, has_trained
 from jaxtrain.forecast._predict._calibration import Calibration
 from jaxtrain.forecast._predict._forecaster import Forecaster
 from jaxtrain.forecast._predict._network import NetworkPredictor
-from jaxtrain.forecast._predict._totals import Errors
+from jaxtrain.forecast._predict._totals import ErrorModel
 from jaxtrain.zoo import find_network
 
 KIND = "forecast"
@@ -123,7 +123,7 @@ def _network_in(folder: RunFolder, run: Run, devices: DeviceChoice) -> Forecaste
     model = build_model(
         config, find_network(**config.network), members=run.config.get("members", 1)
     )
-    if "epochs" in run.config:  # Or else nothing was trained.
+    if has_trained(run.config):
         run.restore(model)
     predictor = NetworkPredictor.of(config, model, devices)
     source = functools.cache(lambda: fingerprint(model))  # It is slow for a large model.
@@ -224,14 +224,16 @@ def _read_calibrations(folder: RunFolder, source: Any) -> list[Calibration]:
         ) from error
 
 
-def describe_errors(errors: Mapping[str, Errors]) -> dict[str, Any]:
+def describe_errors(errors: Mapping[str, ErrorModel]) -> dict[str, Any]:
     return {kind: vars(own) for kind, own in errors.items()}
 
 
-def store_errors(folder: RunFolder | None, errors: Mapping[str, Errors]) -> None:
+def store_errors(folder: RunFolder | None, errors: Mapping[str, ErrorModel]) -> None:
     if folder is not None:
         on_leader(lambda: folder.add_info(errors=describe_errors(errors)))
 
 
-def _read_errors(folder: RunFolder) -> dict[str, Errors]:
-    return {kind: Errors(**fields) for kind, fields in folder.read_info().get("errors", {}).items()}
+def _read_errors(folder: RunFolder) -> dict[str, ErrorModel]:
+    return {
+        kind: ErrorModel(**fields) for kind, fields in folder.read_info().get("errors", {}).items()
+    }

@@ -12,6 +12,7 @@ from jaxtrain._run import RunFolder
 from jaxtrain.forecast._features._covariates import Encoding, embedding_size, learn_encodings
 from jaxtrain.forecast._io._options import COVARIATE_ROLES, names_in
 from jaxtrain.forecast._model._config import ForecasterConfig
+from jaxtrain.forecast._predict._assembling import has_trained
 from jaxtrain.forecast._predict._forecaster import Forecaster
 from jaxtrain.forecast._series._frequency import Frequency
 from jaxtrain.forecast._train import _saved
@@ -50,8 +51,13 @@ def with_model_of(workdir: PathLike, given: dict[str, Any]) -> dict[str, Any]:
     shared |= {name: each[0][name] for name in ("horizon", "holidays", "transforms")}
     shared["together"] = next((own["together"] for own in each if own["together"] != 1), 1)
     # These have defaults of their own, so later on nothing tells whether they were given.
-    trained = next((config for config in configs if "epochs" in config), None)
+    trained = next((config for config in configs if has_trained(config)), None)
     usual = {} if trained is None else _optimising(trained)
+    if trained and "name" not in trained["optimizer"] and "optimizer" not in given:
+        raise InputError(
+            f"{workdir} was trained with an Optax optimiser, which a run can't store. Give "
+            'optimizer= that one, or another such as "adamw".'
+        )
     if "monitor" in given:
         usual.pop("monitor_mode", None)
     return usual | given | shared | {"model": models}
@@ -78,16 +84,15 @@ def settings_of(config: dict[str, Any]) -> dict[str, Any]:
         settings[role] = task["notes"][role] if built["encodings"][role] else []
     if built["lora_rank"]:
         settings |= {"fine_tune": "lora", "lora_rank": built["lora_rank"]}
-    elif built["any_length"] and "epochs" in config:
+    elif built["any_length"] and has_trained(config):
         settings["fine_tune"] = "full"
     return settings | {"ensemble": config.get("members", 1)}
 
 
 def _optimising(config: dict[str, Any]) -> dict[str, Any]:
-    """An Optax optimiser has no name, and is not stored. The update then has the default one."""
     stopper = config["stopper"]
     return {
-        "optimizer": config["optimizer"].get("name", ForecastOptions.optimizer),
+        "optimizer": config["optimizer"].get("name"),
         "clip_norm": config["clip_norm"] or 0,
         "monitor": stopper["monitor"],
         "monitor_mode": None if stopper["mode"] == "auto" else stopper["mode"],
@@ -96,7 +101,7 @@ def _optimising(config: dict[str, Any]) -> dict[str, Any]:
 
 def _training(config: dict[str, Any]) -> dict[str, Any]:
     """Return the options that the run was trained with, but for a shorter time."""
-    if "epochs" not in config:
+    if not has_trained(config):
         return {}
     optimizer, train = config["optimizer"], config["train"]
     fresh = config["task"]["notes"].get("fresh_epochs", config["epochs"])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -13,17 +14,18 @@ from jaxtrain.forecast._predict._calibration import Calibration, calibrate, naiv
 from jaxtrain.forecast._predict._forecast import Forecast, Request
 from jaxtrain.forecast._predict._network import Member, NetworkPredictor
 from jaxtrain.forecast._series._cutoffs import count_horizons
-from jaxtrain.forecast._series._panel import Origins
+from jaxtrain.forecast._series._panel import Origins, Panel
 from jaxtrain.forecast._series._statistics import loss_units, mase_units
 from jaxtrain.forecast._series._targets import Targets
 from jaxtrain.forecast._train._data import TrainingData
-from jaxtrain.forecast._transforms._transform import Undo, apply_to_windows
+from jaxtrain.forecast._transforms._transform import Undo, fit_and_apply, transform_windows
 from jaxtrain.forecast._windows._choosing import FEWEST_WINDOWS
 from jaxtrain.forecast._windows._groups import partners_of
 from jaxtrain.forecast._windows._prediction import PredictionWindows
 from jaxtrain.zoo import LEVELS, normal_scores, pinball
 
 _ABSURD = 10
+_NEWTON_STEPS, _SMALL_CHANGE, _LARGEST_CHANGE = 10, 1e-3, 20  # Those are in window units.
 _MOST_STEPS = 1 << 19  # Whose quantiles are held at once, however long the horizon.
 
 
@@ -48,7 +50,7 @@ class Validation:
         """Return the forecasts of a model, or a member, as it is now, at `SCORED_LEVELS`."""
         is_point = self._config.head.calibration == "residuals"
         member = Member(model, calibration=self.calibration(model) if is_point else None)
-        windows, undo = self._as_in_prediction
+        windows, undo = self._for_metrics
         values = self._network.quantiles_of(member, windows, SCORED_LEVELS)
         return undo(windows.in_data_units(values))
 
@@ -72,7 +74,7 @@ class Validation:
 
     def is_absurd(self, model: Model) -> bool:
         """Whether most of a model's forecasts are far beyond both the history and what followed."""
-        windows, y = self._as_in_training
+        windows, y = self._for_calibration
         with np.errstate(all="ignore"):
             medians = self._network.quantiles_of(Member(model), windows, [0.5])[..., 0]
             largest = np.abs(np.nan_to_num(y)).max(1, keepdims=True)
@@ -80,7 +82,7 @@ class Validation:
             return windows.share_beyond(excess, _ABSURD)[0] > 0.5
 
     def calibration(self, model: Model, *, may_fall_back: bool = False) -> Calibration:
-        (windows, y), head = self._as_in_training, self._config.head
+        (windows, y), head = self._for_calibration, self._config.head
         horizons = count_horizons(self._origins, self._config.horizon)
         parameters = self._network.parameters_of(Member(model), windows)
         calibration = calibrate(head, parameters, y, horizons)
@@ -90,19 +92,29 @@ class Validation:
         return dataclasses.replace(calibration, naive_share=naive_share(own, naive, y, horizons))
 
     @functools.cached_property
-    def _as_in_training(self) -> tuple[PredictionWindows, np.ndarray]:
-        """The windows of the panel that was trained on, and their actuals in window units."""
-        windows = PredictionWindows(self._data.panel, self._origins, self._config)
-        actuals = self._data.panel.ahead(self._origins, self._config.horizon)
-        return windows, windows.in_window_units(actuals)
+    def _for_calibration(self) -> tuple[PredictionWindows, np.ndarray]:
+        """The windows that the network is shown, and what it should say of them in their units."""
+        data, origins, horizon = self._data, self._origins, self._config.horizon
+        windows = PredictionWindows(data.panel, origins, self._config)
+        y = windows.in_window_units(data.panel.ahead(origins, horizon))
+        if not data.own:
+            return windows, y
+        # A user's transform may give each origin another history than training's one pass did.
+        built_in, own = data.transforms[: -data.own], data.transforms[-data.own :]
+        panel, _ = fit_and_apply(built_in, data.clean, data.lengths, fit=False)
+        windows, undo = self._transformed(own, panel)
+        actuals = panel.ahead(origins, horizon)
+        return windows, _solved(lambda x: undo(windows.in_data_units(x)), actuals, y)
 
     @functools.cached_property
-    def _as_in_prediction(self) -> tuple[PredictionWindows, Undo]:
-        clean = self._data.clean.reaching(self._origins, self._config.horizon)
-        scores = normal_scores(SCORED_LEVELS)
+    def _for_metrics(self) -> tuple[PredictionWindows, Undo]:
+        return self._transformed(self._data.transforms, self._data.clean)
+
+    def _transformed(self, transforms: Sequence, panel: Panel) -> tuple[PredictionWindows, Undo]:
+        panel = panel.reaching(self._origins, self._config.horizon)
         with without_warnings():
-            panel, origins, undo = apply_to_windows(
-                self._data.transforms, clean, self._origins, lambda _: scores
+            panel, origins, undo = transform_windows(
+                transforms, panel, self._origins, lambda _: normal_scores(SCORED_LEVELS)
             )
             return PredictionWindows(panel, origins, self._config), undo
 
@@ -117,3 +129,15 @@ class Validation:
     @functools.cached_property
     def _last_values(self) -> np.ndarray:
         return self._data.clean.last_values(self._origins)
+
+
+def _solved(function: Undo, results: np.ndarray, guesses: np.ndarray) -> np.ndarray:
+    """Return the values that a rising function maps to `results`, by Newton's method."""
+    for _ in range(_NEWTON_STEPS):
+        found = function(guesses[..., None] + np.array([0, _SMALL_CHANGE]))
+        slopes = (found[..., 1] - found[..., 0]) / _SMALL_CHANGE
+        changes = (results - found[..., 0]) / np.where(slopes > 0, slopes, np.inf)
+        guesses = guesses + changes.clip(-_LARGEST_CHANGE, _LARGEST_CHANGE)
+        if not (np.abs(changes) > _SMALL_CHANGE).any():
+            break
+    return guesses

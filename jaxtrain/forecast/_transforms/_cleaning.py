@@ -3,7 +3,7 @@
 from jaxtrain.forecast._series._panel import Panel
 from jaxtrain.forecast._transforms._holidays import HolidayCovariate
 from jaxtrain.forecast._transforms._outliers import Outliers
-from jaxtrain.forecast._transforms._transform import Transform, fit_and_apply
+from jaxtrain.forecast._transforms._transform import Transform
 
 
 def cleaning(season: int, holidays: str | None) -> tuple[Transform, ...]:
@@ -15,4 +15,6 @@ def cleaning(season: int, holidays: str | None) -> tuple[Transform, ...]:
 
 def cleaned(panel: Panel, season: int, holidays: str | None) -> Panel:
     """Return the series that transforms are fitted to, and that validation scores against."""
-    return fit_and_apply(cleaning(season, holidays), panel)[0]
+    for transform in cleaning(season, holidays):
+        panel, _ = transform.apply(panel)
+    return panel

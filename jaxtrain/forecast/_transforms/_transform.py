@@ -6,9 +6,15 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from jaxtrain._base import InputError, InputTypeError, check_memory
+from jaxtrain._base import InputTypeError, check_memory, warning_once
 from jaxtrain.forecast._series._cutoffs import rounds_of
 from jaxtrain.forecast._series._panel import Covariate, Origins, Panel, concatenate
+from jaxtrain.forecast._transforms._checks import (
+    check_keeps_steps_apart,
+    checked_apply,
+    checked_fit,
+    checked_undo,
+)
 
 Undo = Callable[[np.ndarray], np.ndarray]
 """Maps forecasts of shape (windows, horizon, quantiles or paths) back. It may do so in place."""
@@ -81,17 +87,15 @@ class Transform:
         rounds = pd.Series(origins.series).groupby(rounds_of(panel, origins)).indices
         for _, rows in sorted(rounds.items(), reverse=True):  # The longest histories come first.
             own = Origins(np.arange(len(rows)), origins.positions[rows])
-            history = panel.take(origins.series[rows])
-            points = history.points()
-            history = history.blanked(points.positions >= own.positions[points.series])
+            history = panel.take(origins.series[rows]).hidden_from(own.positions)
             transformed, undo = checked_apply(self, history, own)
             series[rows] = copies.add(transformed, origins.take(rows))
             undos.append((rows, undo))
 
         def undo_each(forecasts: np.ndarray) -> np.ndarray:
-            _check_keeps_steps_apart(self, undos[0][1], forecasts[undos[0][0]])
+            check_keeps_steps_apart(self, undos[0][1], forecasts[undos[0][0]])
             for rows, undo in undos:
-                forecasts[rows] = _checked_undo(self, undo, forecasts[rows])
+                forecasts[rows] = checked_undo(self, undo, forecasts[rows])
             return forecasts
 
         return Transformed(concatenate(copies.panels), origins._replace(series=series), undo_each)
@@ -113,13 +117,13 @@ def fit_and_apply(
 
     Without `lengths`, nothing is held out. Without `fit`, the transforms stay as they are.
     """
-    origins = None if lengths is None else Origins(np.arange(len(panel)), lengths)
+    origins = None if lengths is None else held_out_origins(panel, lengths)
     fitted, training = [], None
     for transform in transforms:
         if fit and hasattr(transform, "fit"):
             if training is None:
-                training = panel if lengths is None else panel.head(lengths)
-            transform = _checked_fit(transform, training)
+                training = _with_values(panel if lengths is None else panel.head(lengths))
+            transform = checked_fit(transform, training)
         transformed, _ = checked_apply(transform, panel, origins)
         if transformed is not panel:
             panel, training = transformed, None
@@ -127,14 +131,26 @@ def fit_and_apply(
     return panel, tuple(fitted)
 
 
-def apply_to_windows(
+def held_out_origins(panel: Panel, lengths: np.ndarray) -> Origins:
+    """A series that is held out whole still needs a history, to take statistics of."""
+    positions = np.where(lengths > 0, lengths, panel.observed_lengths() // 2)
+    return Origins(np.arange(len(panel)), positions)
+
+
+def _with_values(panel: Panel) -> Panel:
+    has_values = panel.observed_lengths() > 0
+    return panel if has_values.all() else panel.take(np.flatnonzero(has_values))
+
+
+def transform_windows(
     transforms: Sequence[Any], panel: Panel, origins: Origins, normal: NormalScores
 ) -> Transformed:
     """Apply transforms in turn. The result's `undo` goes back through all of them."""
     undos = []
     for transform in transforms:
         method = getattr(type(transform), "apply_to_windows", Transform.apply_to_windows)
-        panel, origins, undo = method(transform, panel, origins, normal)
+        with warning_once():
+            panel, origins, undo = method(transform, panel, origins, normal)
         undos.append(undo)
 
     def undo_all(forecasts: np.ndarray) -> np.ndarray:
@@ -193,71 +209,3 @@ def _same_history(first: Panel, index: int, second: Panel, other: int, position:
 
     pairs = zip(columns(first, index), columns(second, other), strict=True)
     return all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
-
-
-def _checked_fit(transform: Any, panel: Panel) -> Any:
-    fitted = transform.fit(panel)
-    if not hasattr(fitted, "apply"):
-        raise InputTypeError(
-            f"{type(transform).__name__}.fit must return the fitted transform, such as "
-            f"dataclasses.replace(self, ...); got {fitted!r:.60}."
-        )
-    return fitted
-
-
-def checked_apply(transform: Any, panel: Panel, origins: Origins | None) -> tuple[Panel, Undo]:
-    name = type(transform).__name__
-    panel.values.flags.writeable = False  # The actuals that forecasts are scored on are these.
-    result = transform.apply(panel, origins)
-    if not (isinstance(result, tuple) and isinstance(result[0], Panel) and callable(result[-1])):
-        raise InputTypeError(f"{name}.apply must return (panel, undo); got {result!r:.60}.")
-    transformed, undo = result
-    if transformed is panel:
-        return panel, undo
-    has_same_points = np.shape(transformed.values) == panel.values.shape
-    if not has_same_points or not np.array_equal(transformed.offsets, panel.offsets):
-        raise InputError(
-            f"{name}.apply must keep the series and their lengths. To drop a point, make it NaN."
-        )
-    infinite = np.flatnonzero(np.isinf(transformed.values))
-    if len(infinite):
-        point = panel.points().take(infinite[:1])
-        raise InputError(
-            f"{panel.name}: {name} turns {panel.values[infinite[0]]:g} in series "
-            f"{panel.ids[point.series[0]]!r} at {panel.clock.format(panel.clock.times(*point))[0]} "
-            "into infinity. Have it give a finite value, or NaN for a missing one."
-        )
-    return transformed, undo
-
-
-def _checked_undo(transform: Any, undo: Undo, forecasts: np.ndarray) -> np.ndarray:
-    name, result = type(transform).__name__, np.asarray(undo(forecasts.copy()), float)
-    if result.shape != forecasts.shape:
-        raise InputError(
-            f"{name}'s undo must keep the shape {forecasts.shape}; got {result.shape}."
-        )
-    if (np.isfinite(forecasts) & ~np.isfinite(result)).any():
-        raise InputError(
-            f"{name}'s undo turns a forecast into NaN or infinity. A forecast may lie beyond all "
-            "the data, so clip it to the values that have a way back."
-        )
-    if (
-        np.diff(forecasts) * np.diff(result) < -1e-9 * np.abs(np.diff(forecasts) * result[..., 1:])
-    ).any():
-        raise InputError(
-            f"{name}'s undo makes a larger forecast the smaller one, so the quantiles would be "
-            "wrong. Use a transform that keeps the order of values."
-        )
-    return result
-
-
-def _check_keeps_steps_apart(transform: Any, undo: Undo, forecasts: np.ndarray) -> None:
-    moved = forecasts.copy()
-    moved[:, 0] += 0.01 * (1 + np.abs(moved[:, 0]))
-    before, after = (_checked_undo(transform, undo, x)[:, 1:] for x in (forecasts, moved))
-    if not np.array_equal(before, after, equal_nan=True):
-        raise InputError(
-            f"{type(transform).__name__}'s undo carries one step into later ones, as a cumulative "
-            "sum does. Quantiles don't add up, so they would be wrong. Subtract something that is "
-            "known at the origin instead, such as a trend or the value of a season before."
-        )
