@@ -143,8 +143,7 @@ class Grouped(_Around):
         self._warn_of_other_series(panel)
         if np.array_equal(origins.series, np.arange(len(panel))):
             # What follows is there to be scored. A series that ends later must not see it.
-            points = panel.points()
-            panel = panel.blanked(points.positions >= origins.positions[points.series])
+            panel = panel.hidden_from(origins.positions)
         # As in training, a series that starts late has its group's calendar from the start.
         panel, added = aligned(panel, panel.groups[GROUP].values)
         origins = origins._replace(positions=origins.positions + added[origins.series])
