@@ -20,6 +20,7 @@ _BUILT_IN = {
     "blend": "jaxtrain.zoo._blend:Blend",
     "chronos-2": "jaxtrain.zoo._chronos:Chronos2",
     "conformer": "jaxtrain.zoo._conformer:Conformer",
+    "cycles": "jaxtrain.zoo._cycles:Cycles",
     "deepar": "jaxtrain.zoo._deepar:DeepAR",
     "dlinear": "jaxtrain.zoo._dlinear:DLinear",
     "feedforward": "jaxtrain.zoo._feedforward:FeedForward",

@@ -10,7 +10,7 @@ from jaxtrain.forecast._io._options import DataOptions
 from jaxtrain.forecast._train._options import ForecastOptions, as_head_option
 from jaxtrain.zoo import HEADS, Head
 
-DEFAULT_MODEL = "patchtst"
+DEFAULT_MODEL = "cycles"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

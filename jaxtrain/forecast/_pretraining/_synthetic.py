@@ -16,8 +16,9 @@ from jaxtrain._base import InputError, check_count, check_seed
 
 _FIXED_LENGTH = 4096  # Of each series of a source that has a count.
 _BLOCK = 32  # Such series are made so many at a time, from one seed.
+_REUSE = 4
 _SHORTEST = 80
-_PROFILE_POINTS = 192
+_PROFILE_POINTS = 576
 # A cycle of the calendar in steps, the cycle that holds it, and how common the pair is.
 _CALENDAR = np.array(
     [
@@ -65,7 +66,8 @@ class Synthetic:
         check_count("rows", rows)
         check_count("length", length)
         if self.count is None:
-            return _generate(np.random.default_rng([self.seed, rng.integers(2**63)]), rows, length)
+            seeded = np.random.default_rng([self.seed, rng.integers(2**63)])
+            return _generate(seeded, rows, length, _REUSE)
         stretches: list[np.ndarray] = []
         while len(stretches) < rows:
             block = self._block(rng.integers(self.count) // _BLOCK)
@@ -149,24 +151,29 @@ class _Dice:
         shares = np.arange(stride, dtype=np.float32) / stride
         lines = knots[:, :-1, None] + np.diff(knots)[..., None] * shares
         start = self.rng.integers(stride)
-        return lines.reshape(self.rows, -1)[:, start : start + self.length]
+        return lines.reshape(self.rows, stride * lines.shape[1])[:, start : start + self.length]
 
 
-def _generate(rng: np.random.Generator, rows: int, length: int) -> np.ndarray:
-    dice = _Dice(rng, rows, length)
-    period, outer = _periods(dice)
-    season = _season(dice, period, outer)
-    has_season = dice.chance(0.7)
-    volatility = dice.size(0.1, 0.8, 0.5) * dice.wander(12)
-    volatility += dice.size(0.15, 0.7, 0.4) * has_season * np.clip(season, -2, 2)
-    volatility = np.exp(volatility)
+def _generate(rng: np.random.Generator, rows: int, length: int, reuse: int = 1) -> np.ndarray:
+    """Return new series. To save time, each part may serve about `reuse` of them."""
+    dice, parts = _Dice(rng, rows, length), _Dice(rng, -(-rows // reuse), length)
 
-    total = dice.size(0.7, 30) * has_season * season + _trend(dice)
-    noise = dice.size(0.3, 2, 0.8) * dice.noise()
-    noise += dice.size(0.5, 12, 0.75) * _gaussian_process(dice, period, has_season)
-    total += volatility * (noise + _spikes(dice))
+    def deal() -> np.ndarray:
+        return rng.permutation(rows) % parts.rows
 
-    lives = np.where(dice.chance(0.35), dice.size(_SHORTEST, 5 * _SHORTEST), length)
+    period, outer = _periods(parts)
+    has_season = parts.chance(0.7)
+    same_period = deal()
+    season = (has_season * _season(parts, period, outer))[same_period]
+    process = _gaussian_process(parts, period, has_season)[same_period]
+    volatility = dice.size(0.1, 0.8, 0.5) * parts.wander(12)[deal()]
+    volatility += dice.size(0.15, 0.7, 0.4) * np.clip(season, -2, 2)
+
+    noise = dice.size(0.3, 2, 0.8) * parts.noise()[deal()] + _spikes(parts)[deal()]
+    noise += dice.sign() * dice.size(0.5, 12, 0.75) * process
+    total = dice.size(0.7, 50) * season + _trend(parts)[deal()] + np.exp(volatility) * noise
+
+    lives = np.where(dice.chance(0.2), dice.size(_SHORTEST, 5 * _SHORTEST), length)
     is_alive = np.arange(length, 0, -1) <= lives
     values = _measure(dice, total, is_alive)
     gaps = _decay(dice.events(dice.size(0.001, 0.05, 0.08)), np.exp(-dice.size(0.03, 3))) > 0.5
@@ -189,9 +196,9 @@ def _periods(dice: _Dice) -> tuple[np.ndarray, np.ndarray]:
     """Return each series' period, and a longer one or the same again."""
     shares = _CALENDAR[:, 2] / _CALENDAR[:, 2].sum()
     period, outer, _ = dice.rng.choice(_CALENDAR, dice.rows, p=shares).T[..., None]
-    arbitrary = dice.size(2.5, 400)
+    arbitrary = dice.size(2.5, 500)
     arbitrary = np.where(dice.chance(0.7), np.round(arbitrary), arbitrary)
-    is_arbitrary = dice.chance(0.2)
+    is_arbitrary = dice.chance(0.25)
     period = np.where(is_arbitrary, arbitrary, period)
     outer = np.where(is_arbitrary, arbitrary * np.round(dice.size(1, 12)), outer)
     return period.astype(np.float32), outer.astype(np.float32)
@@ -223,7 +230,7 @@ def _profile(dice: _Dice, cycles: np.ndarray) -> np.ndarray:
     spectrum = weights * dice.noise(2 * len(harmonics)).view(np.complex64)
     shape = _standardised(scipy.fft.irfft(np.pad(spectrum, ((0, 0), (1, 0))), _PROFILE_POINTS))
     shape = np.where(
-        dice.chance(0.3), np.tanh(dice.size(1, 5) * (shape + dice.uniform(-1, 1))), shape
+        dice.chance(0.3), np.tanh(dice.size(1, 12) * (shape + dice.uniform(-1.3, 1.3))), shape
     )
     shape = _standardised(shape + dice.size(0.1, 1, 0.25) * np.exp(shape))
     places = ((cycles - np.floor(cycles)) * _PROFILE_POINTS).astype(np.intp)
@@ -232,11 +239,11 @@ def _profile(dice: _Dice, cycles: np.ndarray) -> np.ndarray:
 
 def _trend(dice: _Dice) -> np.ndarray:
     """Return a random walk with steps, and a slope that is constant, wanders or breaks."""
-    slope = dice.sign(0.7) * dice.uniform(0, 1.5) + dice.size(0.1, 1.5, 0.6) * dice.wander(16)
-    breaks = dice.events(dice.size(0.002, 0.03, 0.3))
+    slope = dice.sign(0.7) * dice.uniform(0, 1.5) + dice.size(0.1, 1.5, 0.5) * dice.wander(16)
+    turns = dice.size(0.1, 1, 0.4) * dice.noise() + dice.events(dice.size(0.002, 0.03, 0.3))
+    slope += dice.sign() * _decay(turns, 1 - dice.size(0.01, 0.6))
     shocks = dice.noise()
-    slope += _decay(breaks * np.roll(shocks, 1, axis=0), 1 - dice.size(0.003, 0.05))
-    changes = dice.size(0.005, 3, 0.5) * slope + dice.size(0.03, 2, 0.55) * shocks
+    changes = dice.size(0.005, 3, 0.5) * slope + dice.size(0.05, 3, 0.6) * shocks
     steps = dice.size(1, 20) * dice.events(dice.size(0.001, 0.02, 0.25)) * np.sign(shocks)
     return np.cumsum(changes + steps, axis=1)
 
@@ -253,16 +260,18 @@ def _gaussian_process(dice: _Dice, period: np.ndarray, has_season: np.ndarray) -
     distance = 2 * np.sin((angles - centre) / 2) * dice.size(0.7, 60)
     smoothness = np.where(dice.chance(0.5), np.float32(0.5), dice.size(0.25, 2))
     amplitude = np.exp(-smoothness * np.log(1 + distance**2))
-    echo = dice.uniform(0.2, 0.95) * (has_season & dice.chance(0.4))
+    echo = (1 - dice.size(0.04, 0.8)) * (has_season & dice.chance(0.5))
     amplitude /= np.sqrt(1 + echo**2 - 2 * echo * np.cos(angles * period))
     spectrum = amplitude * dice.noise(size + 2).view(np.complex64)
     return _standardised(scipy.fft.irfft(spectrum))[:, : dice.length]
 
 
 def _spikes(dice: _Dice) -> np.ndarray:
-    """Return outliers, and surges that rise quickly and ebb slowly."""
+    """Return outliers, unusual spells, and surges that rise quickly and ebb slowly."""
     outliers = dice.sign(0.65) * dice.size(2, 15) * dice.events(dice.size(0.003, 0.06, 0.3))
     surges = _decay(dice.events(dice.size(0.005, 0.15, 0.2)), 1 - dice.size(0.03, 0.6))
+    is_unusual = _decay(dice.events(dice.size(0.002, 0.03, 0.25)), 1 - dice.size(0.03, 0.4)) > 0.4
+    outliers += dice.sign(0.4) * dice.size(2, 15) * is_unusual
     return outliers + dice.sign(0.85) * dice.size(2, 40) * _decay(surges, dice.uniform(0, 0.6))
 
 
@@ -280,11 +289,15 @@ def _measure(dice: _Dice, total: np.ndarray, is_alive: np.ndarray) -> np.ndarray
     values = np.where(kind > 0.9, floored, values).astype(float)
 
     is_positive = (kind < 0.45) | (kind > 0.9)
+    # Waves come and go, as products and epidemics do. Their running totals saturate.
+    has_waves = is_positive & dice.chance(0.25)
+    waves = _Dice(dice.rng, has_waves.sum(), dice.length)
+    values[has_waves[:, 0]] *= np.exp(waves.size(0.3, 3) * waves.wander(40))
     counted = np.flatnonzero(is_positive & dice.chance(0.35))
-    rates = values[counted] * dice.size(0.05, 200)[counted]
+    rates = np.minimum(values[counted] * dice.size(0.05, 200)[counted], 1e12)
     bursts = 1 + dice.size(0.2, 3, 0.4)[counted]
     values[counted] = np.round(dice.rng.poisson(rates / bursts) * bursts)
-    summed = np.flatnonzero(is_positive & dice.chance(0.08))
+    summed = np.flatnonzero(is_positive & dice.chance(0.04) | has_waves & dice.chance(0.3))
     values[summed] = np.cumsum(values[summed] * is_alive[summed], axis=1)
     return values
 
