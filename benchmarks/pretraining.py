@@ -20,8 +20,8 @@ RECIPE = {
     "optimizer": "muon",
     "lr": 2e-3,
     "weight_decay": 0.05,
-    "batch_size": 384,
-    "accumulate": 6,  # Small parts stay in a CPU's cache.
+    "batch_size": 512,
+    "accumulate": 16,  # Small parts stay in a CPU's cache.
 }
 
 
@@ -45,7 +45,7 @@ def relative_scores(results: pd.DataFrame) -> pd.DataFrame:
 
 def main() -> None:
     parser = harness.parser(__doc__, ["train", "score"], peer=False)
-    parser.add_argument("--steps", type=int, default=15_000, help="batches to train on")
+    parser.add_argument("--steps", type=int, default=8000, help="batches to train on")
     parser.add_argument("--out", type=Path, default="runs/pretraining", help="the folder to fill")
     parser.add_argument(
         "--validation", action="store_true", help="score the windows before the test"

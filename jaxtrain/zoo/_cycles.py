@@ -266,7 +266,7 @@ def _average_cycles(
 
 
 def _ridge(gram: jax.Array, prior: jax.Array) -> jax.Array:
-    """Return the averages' weights. `prior` has their centres, their penalties, and each lag's say."""
+    """Return the averages' weights. `prior` has their centres and penalties, and each lag's say."""
     centre, penalty, say = jnp.split(prior, [_BASES, 2 * _BASES], axis=1)
     gram = _exact("rl,rlab->rab", jax.nn.softmax(2 * say), gram)
     squares, products = gram[:, :-1, :-1], gram[:, :-1, -1]
