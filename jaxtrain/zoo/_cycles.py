@@ -1,7 +1,7 @@
 """A small network to pretrain, which finds each window's periods for itself."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -23,6 +23,8 @@ _PERIODS, _BASES = len(_SEARCHES), len(_SEARCHES) * _AVERAGES
 _FIT_LAGS = (1, 5, 27)
 _SPREAD_LAGS = (1, 2, 3, 4, 8, 16, 32, 64)
 _MEMORIES = (2, 5, 12, 32, 128)  # Of the levels, the slopes and the season's amplitudes.
+_GATES = (len(_MEMORIES) + 2, len(_MEMORIES), len(_MEMORIES) + 1, 4)
+_OUTLINE = 32  # The MLP sees the whole history as so many means.
 _SUMMARY = 223  # The width of `_summary`.
 _ANCHORS = 10  # Leads at which the network decides. It interpolates between them.
 _STEP_WIDTH = 32
@@ -42,7 +44,7 @@ class RelativeQuantiles(Quantiles):
         return super().loss(output, y) / width + jnp.log(width / output.std) / 10
 
 
-class _Seasons(NamedTuple):
+class _Cycles(NamedTuple):
     """What a window's earlier cycles say. Each field has the rows as its first axis."""
 
     past: jax.Array  # (_BASES, _RECENT): each step's averages of the cycles before it.
@@ -50,6 +52,30 @@ class _Seasons(NamedTuple):
     spread: jax.Array  # (_PERIODS, horizon): the log of how much the cycles differ at that step.
     gram: jax.Array  # (lags, _BASES + 1, _BASES + 1): of the changes in `past` and in the history.
     evidence: jax.Array  # Features of how well each average has done.
+
+
+class _Parts(NamedTuple):
+    """A window's season, and statistics of the rest. Each field has shape (rows, something)."""
+
+    season: jax.Array  # Over the horizon.
+    rest: jax.Array  # The recent history less its season.
+    levels: jax.Array  # The last value of the rest, and one level for each of `_MEMORIES`.
+    usual_level: jax.Array  # The one that takes the forecast back to the whole history's mean.
+    slopes: jax.Array
+    amplitudes: jax.Array
+    spreads: jax.Array
+    unit: jax.Array  # The size of the rest's changes over a few steps.
+    last: jax.Array  # The history's last value.
+    floor: jax.Array  # Its lowest recent one.
+
+
+class _Draft(NamedTuple):
+    """A first forecast, and changes that wait for the last layer. Each is (rows, horizon)."""
+
+    loc: jax.Array
+    log_scale: jax.Array
+    shift: jax.Array  # In units of the scale.
+    sinking: jax.Array  # A logit of how far `loc` goes towards the floor.
 
 
 class Cycles(ForecastNet):
@@ -76,87 +102,76 @@ class Cycles(ForecastNet):
         self, spec: ForecastSpec, *, width: int = 256, depth: int = 4, rngs: nnx.Rngs
     ) -> None:
         self.spec = spec
-        lags, memories = len(_FIT_LAGS), len(_MEMORIES)
+        lags = len(_FIT_LAGS)
         self.judge = dense(lags * (2 * _BASES + 1) + 3 * _PERIODS + 1, width, rngs)
         self.prior = dense(width, 2 * _BASES + lags, rngs, gain=0)
         self.embed = dense(_SUMMARY + width, width, rngs)
         self.blocks = nnx.List([_Block(width, rngs) for _ in range(depth)])
-        self.gate_sizes = (memories + 2, memories, memories + 1, 4)
-        self.gates = dense(width, _ANCHORS * sum(self.gate_sizes), rngs, gain=0)
+        self.gates = dense(width, _ANCHORS * sum(_GATES), rngs, gain=0)
         self.decode = dense(width, _ANCHORS * _STEP_WIDTH, rngs)
         self.step = dense(2 * _PERIODS + 4, _STEP_WIDTH, rngs)
         self.output = dense(_STEP_WIDTH, spec.outputs + 2, rngs, gain=0)
 
     def __call__(self, window: Window) -> Scaled:
-        horizon, rows = self.spec.horizon, len(window.target)
-        padding = ((0, 0), (max(_RECENT - self.spec.history, -self.spec.history % 32), 0))
-        history = jnp.pad(window.target, padding).astype(jnp.float32)
-        observed = jnp.pad(window.observed, padding).astype(jnp.float32)
-        x, seen, zero = history[:, -_RECENT:], observed[:, -_RECENT:], window.zero[:, None]
+        lacking = max(_RECENT - self.spec.history, -self.spec.history % _OUTLINE)
+        history = jnp.pad(window.target, ((0, 0), (lacking, 0))).astype(jnp.float32)
+        observed = jnp.pad(window.observed, ((0, 0), (lacking, 0))).astype(jnp.float32)
+        seen, zero = observed[:, -_RECENT:], window.zero[:, None]
 
-        seasons = jax.vmap(functools.partial(_seasons, horizon=horizon))(history, observed)
-        judged = jax.nn.relu(self.judge(seasons.evidence))
-        weights = _ridge(seasons.gram, self.prior(judged).astype(jnp.float32))
-        explained = _exact("rb,rbt->rt", weights, seasons.past)
-        season = _exact("rb,rbh->rh", weights, seasons.future)
-        season_mean = season.mean(1, keepdims=True)
+        cycles = jax.vmap(functools.partial(_cycles, horizon=self.spec.horizon))(history, observed)
+        judged = jax.nn.relu(self.judge(cycles.evidence))
+        weights = _ridge(cycles.gram, self.prior(judged).astype(jnp.float32))
+        parts = _decompose(history[:, -_RECENT:], seen, cycles, weights)
 
-        rest = (x - explained) * seen
-        levels, slopes = _levels(rest, seen), _slopes(rest, seen)
-        amplitudes = jax.lax.stop_gradient(_amplitudes(rest, explained, seen))
-        spreads = jax.lax.stop_gradient(_spreads(rest, seen))
-        unit = spreads[:, :4].mean(1, keepdims=True)
-        last = _levels(x, seen)[:, :1]
-        floor = jnp.where(seen > 0, x, last).min(1, keepdims=True)
-        sizes = [levels[:, 1:] - levels[:, :1], 4 * slopes, levels[:, :1]]
-        sizes += [last - zero, last - floor, floor - zero]
-        features = [
-            *_shapes((rest - levels[:, :1]) * seen / unit, seen),
-            _squash((x - last) * seen / unit)[:, -16:],
-            _squash(jnp.hstack(sizes) / unit),
-            *_overview(history, seen, x <= floor),
-            jnp.log(spreads / unit),
-            jnp.hstack([_log(unit), _squash(zero), last]),
-            4 * amplitudes,
-            weights.reshape(rows, _PERIODS, _AVERAGES).sum(-1),
-        ]
-        hidden = self.embed(jnp.hstack([jax.lax.stop_gradient(jnp.hstack(features)), judged]))
+        summary = jax.lax.stop_gradient(_summary(parts, history, seen, zero, weights))
+        hidden = self.embed(jnp.hstack([summary, judged]))
         for block in self.blocks:
             hidden = block(hidden)
         hidden = _normalised(hidden)
+        return self._correct(self._draft(hidden, parts), hidden, parts, cycles, zero)
 
-        leads, shares = np.arange(1, horizon + 1, dtype=np.float32), _anchor_shares(horizon)
-        gates = self.gates(hidden).astype(jnp.float32).reshape(rows, _ANCHORS, -1)
-        of_level, of_slope, of_gain, others = jnp.split(
-            gates, np.cumsum(self.gate_sizes[:-1]), axis=-1
-        )
-        # The last level is that of the whole window, whose mean is 0.
-        levels = jnp.hstack([levels, _levels(rest - x, seen)[:, -1:]])
+    def _draft(self, hidden: jax.Array, parts: _Parts) -> _Draft:
+        """Choose a level, a slope, the season's amplitude and a scale for each lead."""
+        gates = self.gates(hidden).astype(jnp.float32).reshape(len(hidden), _ANCHORS, -1)
+        edges = np.cumsum(_GATES[:-1])
+        of_level, of_slope, of_gain, others = jnp.split(gates, edges, axis=-1)
+        levels = jnp.hstack([parts.levels, parts.usual_level])
+        gains = jnp.hstack([parts.amplitudes, jnp.ones_like(parts.unit)])
         chosen = [
             _exact("rak,rk->ra", jax.nn.softmax(of_level), levels),
-            _exact("rak,rk->ra", of_slope / 4, slopes),
-            _exact("rak,rk->ra", of_gain / 2, jnp.hstack([amplitudes, jnp.ones_like(unit)])),
+            _exact("rak,rk->ra", of_slope / 4, parts.slopes),
+            _exact("rak,rk->ra", of_gain / 2, gains),
         ]
-        by_lead = jnp.concatenate([jnp.stack(chosen, axis=-1), others], axis=-1)
-        by_lead = _exact("rak,ah->rkh", by_lead, shares)
+        at_anchors = jnp.concatenate([jnp.stack(chosen, axis=-1), others], axis=-1)
+        by_lead = _exact("rak,ah->rkh", at_anchors, _anchor_shares(self.spec.horizon))
         level, slope, gain, shift, wider, growth, sinking = jnp.unstack(by_lead, axis=1)
-        rivals = seasons.future[:, _AVERAGES - 1 :: _AVERAGES] - season[:, None]
-        rivals -= rivals.mean(-1, keepdims=True)
-        loc = level + slope * leads + season + gain * (season - season_mean)
-        persistence = jnp.log(spreads[:, 5:6] / unit)
-        log_scale = jnp.log(unit) + wider + (growth + np.log(leads) / 4) * persistence
 
-        scale = jax.lax.stop_gradient(jnp.exp(log_scale.clip(-8, 6)))
-        places = jnp.stack([loc - floor, loc - zero, loc - last, season], axis=1)
+        leads = np.arange(1, self.spec.horizon + 1, dtype=np.float32)
+        swing = parts.season - parts.season.mean(1, keepdims=True)
+        loc = level + slope * leads + parts.season + gain * swing
+        # The bands widen with the lead as much as long changes exceed short ones.
+        persistence = jnp.log(parts.spreads[:, _SPREAD_LAGS.index(16), None] / parts.unit)
+        log_scale = jnp.log(parts.unit) + wider + (growth + np.log(leads) / 4) * persistence
+        return _Draft(loc, log_scale, shift, sinking)
+
+    def _correct(
+        self, draft: _Draft, hidden: jax.Array, parts: _Parts, cycles: _Cycles, zero: jax.Array
+    ) -> Scaled:
+        """Move and shape each step's forecast, given where it lies and what other cycles say."""
+        loc, scale = draft.loc, jax.lax.stop_gradient(_scale(draft.log_scale))
+        rivals = cycles.future[:, _AVERAGES - 1 :: _AVERAGES] - parts.season[:, None]
+        rivals -= rivals.mean(-1, keepdims=True)
+        places = jnp.stack([loc - parts.floor, loc - zero, loc - parts.last, parts.season], axis=1)
         places = jax.lax.stop_gradient(jnp.concatenate([places, rivals], axis=1))
-        places = _squash(places / scale[:, None])
-        per_step = jnp.concatenate([places, seasons.spread], axis=1).mT
-        decoded = jnp.einsum("raw,ah->rhw", self.decode(hidden).reshape(rows, _ANCHORS, -1), shares)
+        per_step = jnp.concatenate([_squash(places / scale[:, None]), cycles.spread], axis=1).mT
+        decoded = self.decode(hidden).reshape(len(hidden), _ANCHORS, -1)
+        decoded = jnp.einsum("raw,ah->rhw", decoded, _anchor_shares(self.spec.horizon))
         outputs = self.output(jax.nn.relu(decoded + self.step(per_step)))
-        loc += scale * (shift + outputs[..., 0])
+
+        loc += scale * (draft.shift + outputs[..., 0])
         # Series that are mostly at their floor, as sparse counts are, need it exactly.
-        loc += jax.nn.sigmoid(2 * (outputs[..., -2] + sinking) - 4) * (floor - loc)
-        scale = jnp.exp((log_scale + outputs[..., -1]).clip(-8, 6))
+        loc += jax.nn.sigmoid(2 * (outputs[..., -2] + draft.sinking) - 4) * (parts.floor - loc)
+        scale = _scale(draft.log_scale + outputs[..., -1])
         return Scaled(outputs[..., :-2].at[..., 0].set(0), loc, scale)
 
 
@@ -171,7 +186,7 @@ class _Block(nnx.Module):
         return hidden + self.down(jax.nn.silu(gate) * value)
 
 
-def _seasons(x: jax.Array, seen: jax.Array, horizon: int) -> _Seasons:
+def _cycles(x: jax.Array, seen: jax.Array, horizon: int) -> _Cycles:
     """Return what the earlier cycles of one history say. Nothing here is learnt."""
     periods, correlations = _find_periods(x, seen)
     of_a_period = functools.partial(_average_cycles, x, seen, horizon)
@@ -195,7 +210,7 @@ def _seasons(x: jax.Array, seen: jax.Array, horizon: int) -> _Seasons:
         jnp.tanh(seen.sum() / periods / 4),
         _log(seen.sum()) - 2,
     ]
-    return _Seasons(past, future, spread, gram, jnp.concatenate(evidence, axis=None))
+    return _Cycles(past, future, spread, gram, jnp.concatenate(evidence, axis=None))
 
 
 def _find_periods(x: jax.Array, seen: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -230,7 +245,7 @@ def _find_periods(x: jax.Array, seen: jax.Array) -> tuple[jax.Array, jax.Array]:
 def _average_cycles(
     x: jax.Array, seen: jax.Array, horizon: int, period: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Return the fields `past`, `future` and `spread` of `_Seasons`, for one period."""
+    """Return the fields `past`, `future` and `spread` of `_Cycles`, for one period."""
     length, steps = len(x), _RECENT + horizon
     running = jnp.pad(jnp.stack([x, seen]).cumsum(1), ((0, 0), (length, 0)))
     cycle_ago = jax.lax.dynamic_slice_in_dim(running, length - period, length, axis=1)
@@ -276,6 +291,25 @@ def _ridge(gram: jax.Array, prior: jax.Array) -> jax.Array:
     return jnp.linalg.solve(squares, (products + penalty * centre / 4)[..., None])[..., 0]
 
 
+def _decompose(x: jax.Array, seen: jax.Array, cycles: _Cycles, weights: jax.Array) -> _Parts:
+    explained = _exact("rb,rbt->rt", weights, cycles.past)
+    rest = (x - explained) * seen
+    spreads = jax.lax.stop_gradient(_spreads(rest, seen))
+    last = _levels(x, seen)[:, :1]
+    return _Parts(
+        season=_exact("rb,rbh->rh", weights, cycles.future),
+        rest=rest,
+        levels=_levels(rest, seen),
+        usual_level=-_levels(explained, seen)[:, -1:],
+        slopes=_slopes(rest, seen),
+        amplitudes=jax.lax.stop_gradient(_amplitudes(rest, explained, seen)),
+        spreads=spreads,
+        unit=spreads[:, :4].mean(1, keepdims=True),
+        last=last,
+        floor=jnp.where(seen > 0, x, last).min(1, keepdims=True),
+    )
+
+
 def _levels(x: jax.Array, seen: jax.Array) -> jax.Array:
     """Return the last value, and a smoothed level for each of `_MEMORIES`."""
     ages = np.arange(_RECENT, 0, -1.0)[:, None]
@@ -307,23 +341,40 @@ def _spreads(x: jax.Array, seen: jax.Array) -> jax.Array:
     return (totals + 0.02 * usual) / (counts + 0.02) + _TINY
 
 
-def _shapes(x: jax.Array, seen: jax.Array) -> list[jax.Array]:
-    """Return values and the sizes of their changes, in less detail the older they are."""
-    (changes,), _ = _changes(x, seen, [1])
-    values = [x[:, -32:], _pool(x[:, -96:], 24), _pool(x, 16)]
-    sizes = [_pool(abs(changes), 16), _pool(abs(changes[:, -32:]), 8)]
-    return [_squash(jnp.hstack([*values, *sizes])), _pool(_squash(changes), 4)]
+def _summary(
+    parts: _Parts, history: jax.Array, seen: jax.Array, zero: jax.Array, weights: jax.Array
+) -> jax.Array:
+    """Return what the MLP reads. It has the history in less detail the older it is."""
+    x, level, unit = history[:, -_RECENT:], parts.levels[:, :1], parts.unit
+    rest = (parts.rest - level) * seen / unit
+    (changes,), _ = _changes(rest, seen, [1])
+    values = [rest[:, -32:], _pool(rest[:, -96:], 24), _pool(rest, 16)]
+    volatility = [_pool(abs(changes), 16), _pool(abs(changes[:, -32:]), 8)]
+    distances = [parts.levels[:, 1:] - level, 4 * parts.slopes, level]
+    distances += [parts.last - zero, parts.last - parts.floor, parts.floor - zero]
+    at_floor = seen * (x <= parts.floor)
+    features = [
+        _squash(jnp.hstack([*values, *volatility])),
+        _pool(_squash(changes), 4),
+        _squash((x - parts.last) * seen / unit)[:, -16:],
+        _squash(jnp.hstack(distances) / unit),
+        _pool(history, _OUTLINE),
+        _squash(_pool(x**3, 1)),
+        _pool(seen, 16),
+        seen[:, -8:],
+        _pool(at_floor, 8),
+        _pool(at_floor[:, -28:], 7),
+        jnp.log(parts.spreads / unit),
+        _log(unit),
+        _squash(zero),
+        parts.last,
+        4 * parts.amplitudes,
+        weights.reshape(-1, _PERIODS, _AVERAGES).sum(-1),
+    ]
+    return jnp.hstack(features)
 
 
-def _overview(history: jax.Array, seen: jax.Array, is_lowest: jax.Array) -> list[jax.Array]:
-    """Return the whole history's outline, its skew, its gaps, and its times at the floor."""
-    skew = _squash(_pool(history[:, -_RECENT:] ** 3, 1))
-    lowest = seen * is_lowest
-    gaps = [_pool(seen, 16), seen[:, -8:]]
-    return [_pool(history, 32), skew, *gaps, _pool(lowest, 8), _pool(lowest[:, -28:], 7)]
-
-
-def _changes(x: jax.Array, seen: jax.Array, lags: Any) -> tuple[jax.Array, jax.Array]:
+def _changes(x: jax.Array, seen: jax.Array, lags: Sequence[int]) -> tuple[jax.Array, jax.Array]:
     """Return the changes over each lag, and where they are known. The lags are the first axis."""
 
     def delayed(values: jax.Array) -> jax.Array:
@@ -361,6 +412,10 @@ def _pool(x: jax.Array, parts: int) -> jax.Array:
 def _squash(x: jax.Array) -> jax.Array:
     """Return about `x` near 0, and never more than 4 in size."""
     return x * jax.lax.rsqrt(1 + jnp.abs(x) + x**2 / 16)
+
+
+def _scale(log_scale: jax.Array) -> jax.Array:
+    return jnp.exp(log_scale.clip(-8, 6))
 
 
 def _log(x: jax.Array) -> jax.Array:
