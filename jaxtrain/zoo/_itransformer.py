@@ -81,8 +81,9 @@ class _Layer(nnx.Module):
 
     def __call__(self, x: jax.Array, bias: jax.Array) -> jax.Array:
         split = self.project(x).reshape(*x.shape[:2], 3, self.heads, -1)
-        queries, keys, values = jnp.unstack(split, axis=2)
-        attended = jax.nn.dot_product_attention(queries, keys, values, bias)
+        queries, keys, values = split.transpose(2, 0, 3, 1, 4)  # (rows, heads, tokens, size)
+        attention = jax.nn.softmax((queries * keys.shape[-1] ** -0.5) @ keys.mT + bias)
+        attended = (attention @ values).swapaxes(1, 2)
         x = self.first_norm(x + self.dropout(self.merge(attended.reshape(x.shape))))
         hidden = self.dropout(jax.nn.gelu(self.widen(x)))
         return self.second_norm(x + self.dropout(self.narrow(hidden)))
