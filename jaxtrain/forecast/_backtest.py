@@ -16,6 +16,7 @@ from jaxtrain.forecast._series._learnt import unlearnt
 from jaxtrain.forecast._series._panel import Origins, Panel
 from jaxtrain.forecast._train._train import (
     check_options,
+    is_multivariate,
     learnt_before,
     read_for_training,
     train_on,
@@ -48,7 +49,7 @@ def backtest(
         step: Steps between cutoffs. By default, the horizon.
         retrain: Train afresh at each cutoff, rather than once at the first.
         cutoffs: `"shared"` cuts all series at the same times, and `"own"` counts back from the end
-            of each. The default is shared for dated series.
+            of each. The default is shared for dated series, and for a multivariate network.
         quantiles: The levels to return.
         mean: Add a `mean` column.
         total: Give one row for the sum of each so many steps.
@@ -94,6 +95,8 @@ def scorable_backtest(
     horizon = chosen.horizon
     request = Request.of(quantiles, mean, total, horizon)
     panel = read_for_training(data, chosen, root and root / "window-1")
+    if cutoffs is None and is_multivariate(chosen):  # Its series share a clock, even without dates.
+        cutoffs = "shared"
     lengths = _cutoffs.rolling_lengths(panel, horizon, windows, step, cutoffs)
     every = _cutoffs.origins_of(panel, lengths)
     _cutoffs.warn_of_absent(panel, every.series)

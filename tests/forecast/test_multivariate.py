@@ -121,6 +121,12 @@ def test_a_backtest_cuts_a_whole_group_at_each_cutoff(by_store, cutoffs):
     assert_copies(found, STORES, SOURCES)
 
 
+def test_series_with_numbered_steps_share_their_cutoffs_too():
+    data = SALES[["unique_id", "y"]].assign(step=SALES["ds"].dt.day_of_year)
+    found = jt.forecast.backtest(data, windows=2, time="step", **MIXER | {"epochs": 1})
+    assert set(found["cutoff"]) == {56, 63}  # Though `b` ends at 61.
+
+
 def test_without_together_all_series_are_one_group(one_group):
     north = STORES[STORES["store"] == "north"]
     sources = {name: SOURCES[name] for name in north["unique_id"]}

@@ -231,6 +231,8 @@ class Forecaster:
         """
         request = Request.of(quantiles, mean, total, self.horizon)
         panel = self.read(data, **columns)
+        if cutoffs is None and any(each.config.slots for each in self._networks()):
+            cutoffs = "shared"
         lengths = _cutoffs.rolling_lengths(panel, self.horizon, windows, step, cutoffs)
         origins = _cutoffs.origins_of(panel, lengths)
         _cutoffs.warn_of_absent(panel, origins.series)

@@ -182,7 +182,7 @@ def _read(data: Any, options: ForecastOptions, remembered: dict[str, Any]) -> Pa
         counts=options.head is not None and as_head(options.head).counts,
         groups=[*columns_in(options.strata), *options.grouping_columns],
     )
-    if _is_multivariate(options):
+    if is_multivariate(options):
         check_has_clock(panel)
     return panel
 
@@ -198,7 +198,7 @@ def _how_it_was_read(options: ForecastOptions, workdir: PathLike | None) -> dict
     return {}
 
 
-def _is_multivariate(options: ForecastOptions) -> bool:
+def is_multivariate(options: ForecastOptions) -> bool:
     return any(trait(find_network(model), "multivariate") for model in networks_in(options.model))
 
 
@@ -210,7 +210,7 @@ def train_on(panel: Panel, options: ForecastOptions, workdir: PathLike | None) -
     lengths: np.ndarray | None = None
     if options.valid is not None:
         panel, lengths = with_validation_data(panel, _read(options.valid, options, panel.schema))
-    if _is_multivariate(options):
+    if is_multivariate(options):
         panel, lengths = cut_by_group(panel, options, learnt, lengths)
     jobs = [job._replace(lengths=lengths) for job in jobs]
     if len(jobs) == 1:
