@@ -213,6 +213,7 @@ class Pinned(NamedTuple):
         shortest: Shorter histories cost it as much as this one, so they need not be told apart.
         scaling: How its windows must be scaled, if it does not scale them itself.
         non_negative: Keep it from going below 0 for data that never does.
+        code: Classes that its files name. A benchmark runs it again if one of them is edited.
 
     Examples:
         >>> jt.zoo.Pinned({"file": "weights.safetensors"}, (0.1, 0.5, 0.9), 512, 64).context
@@ -227,6 +228,7 @@ class Pinned(NamedTuple):
     shortest: int | None = None
     scaling: str | None = None
     non_negative: bool = False
+    code: tuple[type, ...] = ()
 
 
 class PretrainedNet(ForecastNet):

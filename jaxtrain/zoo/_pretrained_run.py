@@ -78,6 +78,7 @@ class PretrainedRun(PretrainedNet):
             shortest=_shortest_history(card.network, card.spec),
             scaling="standard",
             non_negative=True,
+            code=(card.network, type(card.head)),
         )
 
     def __call__(self, window: Window, *, together: bool = False) -> jax.Array | WithLoss:

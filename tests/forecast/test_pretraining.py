@@ -12,6 +12,7 @@ from series import Linear, split, weekly_sales
 
 import jaxtrain as jt
 from jaxtrain._base import InputError, MissingFileError
+from jaxtrain.experiments._builtin._sources import sources_of_model
 from jaxtrain.forecast._series import _learnt
 
 QUIET = {"devices": 1, "progress": False}
@@ -138,6 +139,10 @@ def test_the_benchmark_scores_new_series_and_refuses_those(base, tmp_path):
     model = {"model": base, "devices": 1}
     table = jt.experiments.benchmark(tmp_path / "tasks", model, progress=False)
     assert table.set_index("task")["mase"].notna().to_dict() == {"new": True, "seen": False}
+
+
+def test_a_benchmark_is_made_from_the_code_of_the_network_that_was_pretrained(base):
+    assert Linear in sources_of_model(str(base), {}).values()
 
 
 def test_a_record_that_had_to_be_thinned_says_so(monkeypatch):

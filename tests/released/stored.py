@@ -192,6 +192,19 @@ def write_parts():
     )
 
 
+def write_pretrained():
+    weekly_sales("ab", days=60).round({"y": 1}).to_csv("weeks.csv", index=False)
+    options = {"horizon": 3, "context": 14, "steps": 20, "batch_size": 8, "progress": False}
+    jt.forecast.pretrain("weeks.csv", model="dlinear", lr=0.05, workdir="pretrained", **options)
+
+
+def read_pretrained():
+    forecaster = jt.forecast.train("weeks.csv", horizon=5, model="./pretrained", progress=False)
+    panel = forecaster.read("weeks.csv")
+    learnt = forecaster.learnt_lengths(panel, jt.forecast.Origins(np.arange(2), panel.lengths))
+    return {"forecast": forecaster.predict("weeks.csv")["q0.9"], "learnt": learnt}
+
+
 def train_frozen(epochs):
     """Its frozen parameters are large enough to be stored apart."""
     model = regression.linear()
@@ -286,6 +299,7 @@ NEWER = {
     "forecast/combination": write_combination,
     "forecast/update": write_update,
     "forecast/parts": write_parts,
+    "pretrained": write_pretrained,
     "frozen": write_frozen,
     "bands": write_bands,
 }
@@ -298,6 +312,7 @@ READERS = {
     "forecast/combination": lambda: plans_of("combination", "sales.csv"),
     "forecast/update": lambda: plans_of("update", "hours.csv"),
     "forecast/parts": lambda: plans_of("parts", "regions.csv"),
+    "pretrained": read_pretrained,
     "frozen": lambda: train_frozen(2).history,
     "bands": lambda: jt.ocr.load("bands").predict("page"),
 } | {f"forecast/{name}": lambda name=name: read_forecaster(name) for name in FORECASTERS}

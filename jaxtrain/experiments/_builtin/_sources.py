@@ -32,6 +32,7 @@ def sources_of_model(model: Any, options: Mapping[str, Any]) -> dict[str, Any]:
             except (JaxtrainError, OSError):
                 continue  # Perhaps only the workers' machines have the weights.
             sources[f"weights {number}"] = pinned.options
+            sources |= {f"network {number}.{i}": each for i, each in enumerate(pinned.code)}
     return sources
 
 
