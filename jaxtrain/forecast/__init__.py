@@ -28,6 +28,7 @@ from jaxtrain.forecast._train._options import FUNCTIONS, ForecastOptions, descri
 from jaxtrain.forecast._train._saved import has_pretrained, load
 from jaxtrain.forecast._train._train import (
     check_options,
+    is_multivariate,
     learnt_before,
     read_for_training,
     train,

@@ -12,6 +12,7 @@ from series import MIXER, QUICK, Copier, Mixer, split, weekly_sales, with_promot
 
 import jaxtrain as jt
 from jaxtrain._cli._main import run
+from jaxtrain.experiments._builtin._forecasting import Series
 from jaxtrain.zoo import find_network
 
 DAYS = pd.date_range("2024-01-01", periods=70)
@@ -401,3 +402,10 @@ def test_with_its_defaults_a_network_uses_a_series_that_leads_another(name):
 
     # The follower's own history says nothing of it, so a univariate network's error is 3 ** 2.
     assert error_of(name) < 0.25 * min(error_of("dlinear"), 3**2)
+
+
+def test_a_tasks_undated_series_share_their_cutoff_for_a_multivariate_network():
+    values = np.arange(40.0).reshape(20, 2)
+    values[-2:, 1] = np.nan
+    cutoffs = Series(values).cutoffs(jt.forecast.read(values), 4, shared=True)
+    assert cutoffs.tolist() == [[16, 16]]

@@ -25,6 +25,7 @@ from jaxtrain.forecast import (
     Panel,
     Request,
     check_options,
+    is_multivariate,
     origins_of,
     read_for_training,
     read_panel,
@@ -59,10 +60,12 @@ class Series:
     def calendar(self) -> pd.Index:
         return _calendar(read_panel(self.data, self._options))
 
-    def training(self, panel: Panel, horizon: int) -> tuple[Panel, dict[str, int]]:
+    def training(
+        self, panel: Panel, horizon: int, shared: bool = False
+    ) -> tuple[Panel, dict[str, int]]:
         """Return the part to train and validate on, and the options that this implies."""
         if self.segments is None:
-            return panel.head(self.cutoffs(panel, horizon)[0]), {}
+            return panel.head(self.cutoffs(panel, horizon, shared)[0]), {}
         times = _calendar(panel)
         parts = locate(self.segments, times)
         first, stop = parts["train"].start, parts.get("valid", parts["train"]).stop
@@ -70,10 +73,13 @@ class Series:
         options = {"validation": len(parts["valid"])} if "valid" in parts else {}
         return panel.head(kept, skipped), options
 
-    def cutoffs(self, panel: Panel, horizon: int) -> np.ndarray:
-        """Return how much of each series each forecast may see, shape (forecasts, series)."""
+    def cutoffs(self, panel: Panel, horizon: int, shared: bool = False) -> np.ndarray:
+        """Return how much of each series each forecast may see, shape (forecasts, series).
+
+        With `shared`, even series without dates are cut at the same steps.
+        """
         if self.segments is None:
-            return rolling_lengths(panel, horizon, self.windows, None, None)
+            return rolling_lengths(panel, horizon, self.windows, None, "shared" if shared else None)
         times = _calendar(panel)
         return _points_before(panel, times, locate(self.segments, times)["test"][::horizon])
 
@@ -138,7 +144,7 @@ class ForecastModel(RunModel):
         check_dataset(dataset, Series, "series")
         given = restore_parts(self.options) | dataset.columns | more
         panel = read_for_training(dataset.data, chosen := check_options(given, workdir), workdir)
-        panel, implied = dataset.training(panel, chosen.horizon)
+        panel, implied = dataset.training(panel, chosen.horizon, is_multivariate(chosen))
         options = check_options(implied | given | {"weights": weights_from(reweighter)}, workdir)
         self.forecaster = train_on(panel, options, workdir)
         self._run, self._allow_learnt = self.forecaster.run, options.allow_learnt
@@ -149,7 +155,9 @@ class ForecastModel(RunModel):
         if start is not None and isinstance(dataset, Series):
             panel = start.read(dataset.data, **dataset.columns)
             with refusing():
-                origins = origins_of(panel, dataset.cutoffs(panel, start.horizon))
+                origins = origins_of(
+                    panel, dataset.cutoffs(panel, start.horizon, start.multivariate)
+                )
                 start.check_unlearnt(panel, origins)
 
     def predict(self, dataset: Any) -> pd.DataFrame:
@@ -158,7 +166,8 @@ class ForecastModel(RunModel):
         if not isinstance(dataset, Series):
             return self.forecaster.predict(dataset)
         panel = self.forecaster.read(dataset.data, **dataset.columns)
-        origins = origins_of(panel, dataset.cutoffs(panel, self.forecaster.horizon))
+        lengths = dataset.cutoffs(panel, self.forecaster.horizon, self.forecaster.multivariate)
+        origins = origins_of(panel, lengths)
         warn_of_absent(panel, origins.series)
         if not self._allow_learnt:
             self.forecaster.check_unlearnt(panel, origins)

@@ -101,6 +101,11 @@ class Forecaster:
         return self.config.season
 
     @property
+    def multivariate(self) -> bool:
+        """Whether it has a network that forecasts groups of series on one clock."""
+        return any(each.config.slots for each in self._networks())
+
+    @property
     def transforms(self) -> tuple[Any, ...]:
         return self.config.transforms
 
@@ -231,7 +236,7 @@ class Forecaster:
         """
         request = Request.of(quantiles, mean, total, self.horizon)
         panel = self.read(data, **columns)
-        if cutoffs is None and any(each.config.slots for each in self._networks()):
+        if cutoffs is None and self.multivariate:
             cutoffs = "shared"
         lengths = _cutoffs.rolling_lengths(panel, self.horizon, windows, step, cutoffs)
         origins = _cutoffs.origins_of(panel, lengths)
@@ -270,7 +275,7 @@ class Forecaster:
             panel, every, _ = self._targets(data, columns, future=future, actuals=actuals)
             chosen = _plots.choose_series(panel, series)
             origins, rows = every.take(chosen), np.arange(len(chosen))
-            if any(each.config.together != 1 or each.config.slots for each in self._networks()):
+            if self.multivariate or any(each.config.together != 1 for each in self._networks()):
                 origins, rows = every, chosen
             values = self.predictor.quantiles(panel, origins, _plots.LEVELS, paths, seed)[rows]
         history = max(4 * self.horizon, 2 * self.season, 24)
@@ -286,7 +291,7 @@ class Forecaster:
             counts=self.config.head.counts,
             groups=[x.together for x in configs if isinstance(x.together, str)],
         )
-        if any(config.slots for config in configs):
+        if self.multivariate:
             check_has_clock(panel)
         return panel
 
