@@ -27,7 +27,7 @@ RECIPE = {
 
 def gift_eval_tasks(suite: Path) -> list[Path]:
     boards = {
-        file.parent: json.loads(file.read_text())["board"] for file in suite.glob("*/task.json")
+        file.parent: json.loads(file.read_text()).get("board") for file in suite.glob("*/task.json")
     }
     return sorted(folder for folder, board in boards.items() if board == "gift-eval")
 

@@ -16,8 +16,8 @@ from jaxtrain._base import InputError, check_count, check_seed
 
 _FIXED_LENGTH = 4096  # Of each series of a source that has a count.
 _BLOCK = 32  # Such series are made so many at a time, from one seed.
-_REUSE = 4
-_SHORTEST = 80
+_REUSE = 4  # Of endless series, so many in a draw share each part, in other sizes and mixes.
+_SHORTEST = 80  # Steps of a series that starts late.
 _PROFILE_POINTS = 576
 # A cycle of the calendar in steps, the cycle that holds it, and how common the pair is.
 _CALENDAR = np.array(
@@ -215,9 +215,8 @@ def _season(dice: _Dice, period: np.ndarray, outer: np.ndarray) -> np.ndarray:
     # The last cycles of the longer one differ, as a weekend's days do.
     longer = (steps + 0.25) / outer
     is_nested = outer > period
-    is_rest = (longer - np.floor(longer)) * outer >= outer - period * dice.uniform(1.7, 3).astype(
-        int
-    )
+    days_off = dice.uniform(1.7, 3).astype(int)
+    is_rest = (longer - np.floor(longer)) * outer >= outer - period * days_off
     rest = dice.uniform(-0.9, 0.1) * (usual + dice.uniform(0, 2)) + dice.uniform(0, 0.6) * other
     season += (is_nested & (outer % period == 0) & dice.chance(0.65)) * is_rest * rest
     return season + is_nested * dice.size(0.1, 1.5, 0.5) * _profile(dice, longer)
@@ -229,9 +228,9 @@ def _profile(dice: _Dice, cycles: np.ndarray) -> np.ndarray:
     weights = harmonics ** -dice.uniform(0.3, 2.5) * np.exp(-harmonics / dice.size(2, 60))
     spectrum = weights * dice.noise(2 * len(harmonics)).view(np.complex64)
     shape = _standardised(scipy.fft.irfft(np.pad(spectrum, ((0, 0), (1, 0))), _PROFILE_POINTS))
-    shape = np.where(
-        dice.chance(0.3), np.tanh(dice.size(1, 12) * (shape + dice.uniform(-1.3, 1.3))), shape
-    )
+    is_flat = dice.chance(0.3)
+    flattened = np.tanh(dice.size(1, 12) * (shape + dice.uniform(-1.3, 1.3)))
+    shape = np.where(is_flat, flattened, shape)
     shape = _standardised(shape + dice.size(0.1, 1, 0.25) * np.exp(shape))
     places = ((cycles - np.floor(cycles)) * _PROFILE_POINTS).astype(np.intp)
     return shape.take(places + _PROFILE_POINTS * np.arange(dice.rows)[:, None], mode="clip")
