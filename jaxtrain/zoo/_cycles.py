@@ -1,7 +1,7 @@
 """A small network to pretrain, which finds each window's periods for itself."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -227,7 +227,8 @@ def _find_periods(x: jax.Array, seen: jax.Array) -> tuple[jax.Array, jax.Array]:
     periods = np.arange(1, length // 2 + 1)
     by_lag = jnp.vstack([products / (products[:, :1] + _TINY), overlap])
     by_lag = jnp.pad(by_lag, ((0, 0), (0, _CYCLES * length)))
-    sums = sum(0.8**age * by_lag[:, :: age + 1][:, 1 : len(periods) + 1] for age in range(_CYCLES))
+    multiples = [by_lag[:, :: age + 1][:, 1 : len(periods) + 1] for age in range(_CYCLES)]
+    sums = _total(0.8**age * each for age, each in enumerate(multiples))
     overlaps = sums[-1] + _TINY
     correlations = sums[:-1] / overlaps
 
@@ -264,7 +265,7 @@ def _average_cycles(
     earlier = jnp.where(known, earlier, 0)
 
     def mean(values: jax.Array, weights: jax.Array) -> jax.Array:
-        return sum(values * weights) / (sum(weights) + 1e-20)
+        return _total(values * weights) / (_total(weights) + 1e-20)
 
     misses = jnp.abs(earlier - mean(earlier, known))
     spread = mean(misses, known)
@@ -403,6 +404,11 @@ def _exact(subscripts: str, *arrays: Any) -> jax.Array:
 
 def _filter(x: jax.Array, weights: np.ndarray) -> jax.Array:
     return _exact("rt,tk->rk", x, weights.astype(np.float32))
+
+
+def _total(terms: Iterable[jax.Array]) -> jax.Array:
+    """On a CPU, a few additions are faster than a sum over an axis."""
+    return functools.reduce(jnp.add, terms)
 
 
 def _pool(x: jax.Array, parts: int) -> jax.Array:

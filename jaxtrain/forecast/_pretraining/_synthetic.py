@@ -66,11 +66,11 @@ class Synthetic:
         check_count("rows", rows)
         check_count("length", length)
         if self.count is None:
-            seeded = np.random.default_rng([self.seed, rng.integers(2**63)])
+            seeded = np.random.default_rng([self.seed, int(rng.integers(2**63))])
             return _generate(seeded, rows, length, _REUSE)
         stretches: list[np.ndarray] = []
         while len(stretches) < rows:
-            block = self._block(rng.integers(self.count) // _BLOCK)
+            block = self._block(int(rng.integers(self.count)) // _BLOCK)
             for series in block[rng.permutation(len(block))]:
                 first = np.isfinite(series).argmax()
                 end = rng.integers(min(first + length, _FIXED_LENGTH), _FIXED_LENGTH + 1)
