@@ -261,8 +261,8 @@ def _average_cycles(
     ages = np.arange(_CYCLES)
     starts = jnp.maximum(length + horizon - period * (ages + 1), 0)
     earlier = jax.vmap(lambda start: jax.lax.dynamic_slice(swings, [start], [steps]))(starts)
-    known = ~jnp.isnan(earlier)
-    earlier = jnp.where(known, earlier, 0)
+    known = jnp.isfinite(earlier).astype(jnp.float32)
+    earlier = jnp.where(known > 0, earlier, 0)
 
     def mean(values: jax.Array, weights: jax.Array) -> jax.Array:
         return _total(values * weights) / (_total(weights) + 1e-20)
