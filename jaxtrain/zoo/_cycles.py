@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from jaxtrain.layers import dense
-from jaxtrain.zoo import ForecastNet, ForecastSpec, Output, Quantiles, Scaled, Window
+from jaxtrain.zoo import ForecastNet, ForecastSpec, RelativeQuantiles, Scaled, Window
 
 _RECENT = 384  # Steps at the end of the history from which weights, levels and slopes come.
 _CYCLES = 8  # How many earlier cycles are averaged.
@@ -29,19 +29,6 @@ _SUMMARY = 223  # The width of `_summary`.
 _ANCHORS = 10  # Leads at which the network decides. It interpolates between them.
 _STEP_WIDTH = 32
 _TINY = 1e-3
-
-
-class RelativeQuantiles(Quantiles):
-    """Quantiles whose pinball loss is relative to their own width, as a log-likelihood is.
-
-    Otherwise the noisiest series would drown out those that have the most to teach.
-    """
-
-    def loss(self, output: Output, y: jax.Array) -> jax.Array:
-        quantiles = jax.lax.stop_gradient(self.parameters(output))
-        width = quantiles[..., -2] - quantiles[..., 1] + 0.02 * output.std
-        # A calibrated forecast's pinball loss is about a tenth of its 80% interval.
-        return super().loss(output, y) / width + jnp.log(width / output.std) / 10
 
 
 class _Cycles(NamedTuple):

@@ -66,6 +66,25 @@ class Quantiles(Head):
         return between_levels(np.sort(parameters, axis=-1), levels)  # Rounding must not cross them.
 
 
+class RelativeQuantiles(Quantiles):
+    """Quantiles whose pinball loss is relative to their own width, as a log-likelihood is.
+
+    In pretraining, the noisiest series would otherwise drown out those that have the most to teach.
+
+    Examples:
+        >>> output = jt.zoo.Output(jnp.zeros(11), *jnp.array([5.0, 1, 0, 1, 1]))
+        >>> loss = jt.zoo.RelativeQuantiles().loss
+        >>> bool(loss(output, jnp.array(5.0)) < loss(output, jnp.array(7.0)))
+        True
+    """
+
+    def loss(self, output: Output, y: jax.Array) -> jax.Array:
+        quantiles = jax.lax.stop_gradient(self.parameters(output))
+        width = quantiles[..., -2] - quantiles[..., 1] + 0.02 * output.std
+        # A calibrated forecast's pinball loss is about a tenth of its 80% interval.
+        return super().loss(output, y) / width + jnp.log(width / output.std) / 10
+
+
 @dataclasses.dataclass(frozen=True)
 class FixedQuantiles(Head):
     """Those of a pretrained network. Other levels lie on lines between them, and never beyond."""

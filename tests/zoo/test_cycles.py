@@ -1,12 +1,15 @@
 """The network for pretraining, which is told no season."""
 
+import pkgutil
+
 import jax
 import numpy as np
 import pytest
 from flax import nnx
 
 import jaxtrain as jt
-from jaxtrain.zoo._cycles import Cycles, RelativeQuantiles
+from jaxtrain._base import describe_part
+from jaxtrain.zoo._cycles import Cycles
 
 CONTEXT, HORIZON = 500, 30
 
@@ -45,7 +48,7 @@ def test_empty_flat_and_old_histories_get_a_finite_forecast(forecast):
 
 
 def test_its_head_learns_as_much_from_a_quiet_series_as_from_a_noisy_one():
-    head = RelativeQuantiles()
+    head = jt.zoo.RelativeQuantiles()
 
     def gradient(scale):
         def loss(outputs):
@@ -57,3 +60,8 @@ def test_its_head_learns_as_much_from_a_quiet_series_as_from_a_noisy_one():
     quiet, noisy = (gradient(scale) for scale in scales)
     assert quiet < 0  # The median rises towards the value.
     assert noisy == pytest.approx(quiet, rel=0.02)
+
+
+def test_the_name_by_which_a_run_stores_its_head_can_be_imported():
+    stored = describe_part(Cycles.default_head)["class"]
+    assert pkgutil.resolve_name(stored) is type(Cycles.default_head)
