@@ -13,6 +13,8 @@ from series import MIXER, QUICK, Copier, Mixer, split, weekly_sales, with_promot
 import jaxtrain as jt
 from jaxtrain._cli._main import run
 from jaxtrain.experiments._builtin._forecasting import Series
+from jaxtrain.forecast import read_panel
+from jaxtrain.forecast._windows._groups import learn_slots
 from jaxtrain.zoo import find_network
 
 DAYS = pd.date_range("2024-01-01", periods=70)
@@ -163,6 +165,24 @@ def test_a_lacking_or_an_unknown_series_is_warned_of(one_group, by_store, caplog
     assert "takes them, in their order, for north_b" in caplog.text.replace("'", "")
     by_store.predict(north[north["unique_id"] == "north_b"])
     assert "has only one of each" in caplog.text
+    by_store.predict(north.replace("north_b", "north_B"))
+    assert "not trained on north_B" in caplog.text.replace("'", "")
+
+
+def test_an_item_has_its_own_slot_though_each_store_has_only_a_few():
+    data = stores({"north": "ab", "south": "cd", "west": "ea"})
+    slots = learn_slots(read_panel(data, groups=["store"]), "store")
+    assert slots == {"*_a": 0, "*_b": 1, "*_c": 2, "*_d": 3, "*_e": 4}
+
+
+def test_a_cutoffs_forecast_does_not_depend_on_the_number_of_windows(by_store):
+    one, two = (
+        by_store.backtest(STORES, windows=count, cutoffs="own", allow_learnt=True)
+        for count in (1, 2)
+    )
+    same = two.merge(one, on=["unique_id", "ds", "cutoff"])
+    assert len(same) == len(one)
+    np.testing.assert_allclose(same["forecast_x"], same["forecast_y"], rtol=1e-5)
 
 
 def test_a_test_scores_what_predict_gives_though_the_series_end_apart(by_store):

@@ -198,7 +198,7 @@ class Forecaster:
         panel, origins, steps = targets
         if not allow_learnt:
             self.check_unlearnt(panel, origins)
-        found, levels = self._forecast(targets, request), request.levels
+        found, levels = self._forecast(self._without_actuals(targets), request), request.levels
         return score_windows(
             panel, origins, found.quantiles, levels, self.season, found.mean, request.total, steps
         )
@@ -272,14 +272,15 @@ class Forecaster:
         check_draws(paths, seed)
         check_not_inputs([file], files_of(data, actuals, future))
         with without_warnings():
-            panel, every, _ = self._targets(data, columns, future=future, actuals=actuals)
+            targets = self._targets(data, columns, future=future, actuals=actuals)
+            panel, every, _ = self._without_actuals(targets)
             chosen = _plots.choose_series(panel, series)
             origins, rows = every.take(chosen), np.arange(len(chosen))
             if self.multivariate or any(each.config.together != 1 for each in self._networks()):
                 origins, rows = every, chosen
             values = self.predictor.quantiles(panel, origins, _plots.LEVELS, paths, seed)[rows]
         history = max(4 * self.horizon, 2 * self.season, 24)
-        return saved(_plots.draw(panel, every.take(chosen), values, history), file)
+        return saved(_plots.draw(targets.panel, every.take(chosen), values, history), file)
 
     def read(self, data: Any, **columns: Any) -> Panel:
         """Return the series in `data`, read with the columns that training used."""
@@ -339,7 +340,7 @@ class Forecaster:
         elif future is not None:
             with contextlib.suppress(InputError):  # It may still have times that skip a step.
                 known = read_following(future, history, options, want="known")
-        targets = with_future(history, self.horizon, target, known)
+        targets = with_future(history, self.horizon, target, known, together=self.multivariate)
         if future is not None and not history.known and not targets.skips:
             LOG.warning("This model has no known covariates, so the future values are not used.")
         empty = np.flatnonzero(history.observed_lengths() == 0)
@@ -347,6 +348,12 @@ class Forecaster:
             listing = some(history.ids[index] for index in empty)
             LOG.warning("%d series have no values, so no forecast: %s.", len(empty), listing)
         return targets
+
+    def _without_actuals(self, targets: Targets) -> Targets:
+        """Or a series that ends later would see the actuals of the others in its group."""
+        if not self.multivariate:
+            return targets
+        return targets._replace(panel=targets.panel.hidden_from(targets.origins.positions))
 
     def _forecast(self, targets: Targets, request: Request) -> Forecast:
         for each in self._networks():

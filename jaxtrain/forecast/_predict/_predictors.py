@@ -31,7 +31,13 @@ from jaxtrain.forecast._series._learnt import learnt_lengths
 from jaxtrain.forecast._series._panel import Origins, Panel
 from jaxtrain.forecast._transforms._cleaning import cleaned, cleaning
 from jaxtrain.forecast._transforms._transform import NormalScores, fit_and_apply, transform_windows
-from jaxtrain.forecast._windows._groups import GROUP, aligned, with_partners, with_slots
+from jaxtrain.forecast._windows._groups import (
+    GROUP,
+    aligned,
+    with_partners,
+    with_slots,
+    without_a_slot,
+)
 from jaxtrain.zoo import normal_scores
 
 INTERVAL = (0.1, 0.9)
@@ -141,9 +147,6 @@ class Grouped(_Around):
         config = self.config
         panel = with_slots(panel, config.together, config.slots or {})
         self._warn_of_other_series(panel)
-        if np.array_equal(origins.series, np.arange(len(panel))):
-            # What follows is there to be scored. A series that ends later must not see it.
-            panel = panel.hidden_from(origins.positions)
         # As in training, a series that starts late has its group's calendar from the start.
         panel, added = aligned(panel, panel.groups[GROUP].values)
         origins = origins._replace(positions=origins.positions + added[origins.series])
@@ -151,27 +154,31 @@ class Grouped(_Around):
         return ask(self.inner, panel, every)[asked]
 
     def _warn_of_other_series(self, panel: Panel) -> None:
-        """Groups that a column names may differ, but a lone series is most likely a mistake."""
-        config, slots, size = self.config, self.config.slots or {}, self.config.spec.series
-        if config.together != 1:
-            if size > 1 and np.bincount(panel.groups[GROUP].values).max() == 1:
-                LOG.warning(
-                    f"This network forecasts all series of a {config.together} together, and "
-                    f"{panel.name} has only one of each. Give the others too."
-                )
-            return
-        ids = set(panel.ids)
-        lacking = some(name for name in slots if name not in ids)
-        strangers = [name for name in panel.ids if name not in slots]
+        """Groups that a column names may differ in size, but a lone series is likely a mistake."""
+        together, slots, size = (
+            self.config.together,
+            self.config.slots or {},
+            self.config.spec.series,
+        )
+        largest = np.bincount(panel.groups[GROUP].values).max()
+        strangers, ids = without_a_slot(panel, together, slots), set(panel.ids)
+        lacking = "their group's free slots"
+        if together == 1:
+            lacking = some(name for name in slots if name not in ids)
         if strangers and size > 1:
             LOG.warning(
                 f"This network was not trained on {some(strangers)}, and takes them, in their "
                 f"order, for {lacking}. Use the ids that training had, or train it again."
             )
-        elif len(panel) < size:
+        elif together == 1 and largest < size:
             LOG.warning(
                 f"This network forecasts {size} series together, and {panel.name} lacks "
                 f"{lacking}. Give them too."
+            )
+        elif largest == 1 < size:
+            LOG.warning(
+                f"This network forecasts all series of a {together} together, and {panel.name} "
+                "has only one of each. Give the others too."
             )
 
 

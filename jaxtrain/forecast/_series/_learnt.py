@@ -65,7 +65,7 @@ class CorpusRecord:
 
     def _add(self, panel: Panel) -> None:
         found = _stretches_of(panel)
-        kept, steps = _chosen(panel.observed_lengths(), found)
+        kept, steps = _chosen(panel.observed_lengths(), found, _MOST_IN_A_CORPUS)
         series, digests = found.series[kept], found.digests[kept]
         is_varied = _count_distinct(panel, series, found.positions[kept]) >= _VARIED
         digests[is_varied] ^= _hashed_ids(panel)[series[is_varied]]
@@ -155,7 +155,7 @@ def past_trained_steps(lengths: np.ndarray, learnt: Learnt, panel: Panel) -> np.
     if (lengths >= panel.observed_lengths()).all():
         raise InputError(
             f"{panel.name}: the model to start from was trained on all of these steps, so none "
-            f"can validate. Give later data, train afresh without --load, or "
+            f"can validate. Give later data, start from a model that has not seen these, or "
             f"pass {_ALLOW}."
         )
     return lengths
@@ -168,7 +168,7 @@ def check_unlearnt(panel: Panel, origins: Origins, lengths: np.ndarray) -> None:
         raise InputError(
             f"{panel.name}: this model has learnt from the steps to be scored, so the scores would "
             f"flatter it: {_listing(panel, origins.series[is_learnt], lengths)}. Score later "
-            f"steps, train on less (jaxtrain forecast backtest does so), or pass {_ALLOW}."
+            f"steps, use a model that was trained on less, or pass {_ALLOW}."
         )
 
 
@@ -214,17 +214,17 @@ def _record(panel: Panel, lengths: np.ndarray, stretches: _Stretches | None) -> 
         times = {panel.ids[index]: tick for index, tick in zip(series, ticks, strict=True)}
     if stretches is None:
         return Learnt(series=times)
-    kept, steps_left = _chosen(lengths, stretches)
+    kept, steps_left = _chosen(lengths, stretches, _ABOUT_MOST_STRETCHES)
     digests = (f"{digest:x}" for digest in stretches.digests[kept].tolist())
     return Learnt(series=times, stretches=dict(zip(digests, steps_left.tolist(), strict=True)))
 
 
-def _chosen(lengths: np.ndarray, stretches: _Stretches) -> tuple[np.ndarray, np.ndarray]:
+def _chosen(lengths: np.ndarray, stretches: _Stretches, most: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the stretches to record, and how many steps were learnt from the end of each on."""
     steps_left = lengths[stretches.series] - stretches.positions
     usable = np.flatnonzero((steps_left > 0) & (stretches.changes >= _SHORTEST_STRETCH))
     is_last = np.diff(stretches.series[usable], append=-1) != 0
-    spacing = max(_STRETCH, len(usable) // _ABOUT_MOST_STRETCHES)
+    spacing = max(_STRETCH, len(usable) // most)
     kept = usable[is_last | ((stretches.changes[usable] - _STRETCH) % spacing == 0)]
     return kept, steps_left[kept]
 

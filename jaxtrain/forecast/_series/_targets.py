@@ -41,7 +41,12 @@ class Targets(NamedTuple):
 
 
 def with_future(
-    history: Panel, horizon: int, target: Panel | None = None, known: Panel | None = None
+    history: Panel,
+    horizon: int,
+    target: Panel | None = None,
+    known: Panel | None = None,
+    *,
+    together: bool = False,
 ) -> Targets:
     """Return a forecast from the end of each series.
 
@@ -50,6 +55,7 @@ def with_future(
         horizon: Steps to forecast.
         target: The actuals that follow the history, perhaps with known covariates.
         known: The known covariates that follow it. Its values are NaN where it has no row.
+        together: The series see each other, so even one that is not scored needs its covariates.
     """
     targets = Targets.of(history, Origins(np.arange(len(history)), history.lengths), horizon)
     if known is not None:
@@ -68,7 +74,7 @@ def with_future(
             )
     targets = targets._replace(panel=panel, origins=origins)
     # A step that is not scored, or a series that can't be forecast, needs nothing.
-    needed = ~np.isnan(targets.actuals()) if target else targets.steps >= 0
+    needed = ~np.isnan(targets.actuals()) if target and not together else targets.steps >= 0
     needed = needed & (history.observed_lengths() > 0)[:, None]
     _check_known(targets, needed, (known or target or history).name)
     return targets

@@ -109,13 +109,17 @@ def _new_config(data: TrainingData, options: ForecastOptions, pinned: Pinned) ->
             f"This network sees at most {pinned.context:,} steps; got a context of "
             f"{options.context:,}. Give a smaller --context."
         )
+    if pinned.scaling not in (None, options.scaling):
+        raise InputError(
+            f"This network was pretrained with {pinned.scaling} scaling. Leave out --scaling."
+        )
     group_labels(data.panel, options.together)  # It raises if there is no such column.
     has_lora = options.epochs is not None and options.fine_tune == "lora"
     return ForecasterConfig(
         network=identify_network(options.model),
         model_options=pinned.options,
         head=FixedQuantiles(tuple(pinned.levels)),
-        scaling=pinned.scaling or options.scaling,
+        scaling=options.scaling,
         horizon=options.horizon,
         context=options.context or pinned.context,
         season=options.season or data.panel.clock.season,

@@ -35,6 +35,7 @@ from jaxtrain.forecast._train._validation import Validation
 from jaxtrain.forecast._transforms._support import Support
 from jaxtrain.forecast._transforms._transform import fit_and_apply
 from jaxtrain.forecast._windows._choosing import VALIDATION_WINDOWS, validation_origins
+from jaxtrain.forecast._windows._groups import describe_slots
 from jaxtrain.forecast._windows._sampling import WindowSampler
 from jaxtrain.zoo import Head, find_network, identify_network, trait
 
@@ -215,6 +216,8 @@ def _announce(config: ForecasterConfig, options: ForecastOptions, train: int, va
         f"Training {name} on {train:,} windows{size}, and validating on {valid:,}.",
         options.progress,
     )
+    if config.slots:
+        note(describe_slots(config.slots), options.progress)
     if config.found_season:
         line = f"It uses a season of {config.found_season}, at which the values repeat."
         note(line, options.progress)

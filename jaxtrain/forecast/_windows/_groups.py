@@ -16,7 +16,8 @@ from jaxtrain.forecast._series._panel import Covariate, Origins, Panel, offsets_
 
 # Columns of `panel.groups`, so that they follow a series through any transform that copies it.
 GROUP, SLOT = "(group)", "(slot)"
-_MOST_SLOTS_A_SERIES = 2  # Of the largest group. With more, the groups share too few items.
+# Items get a slot each if there are no more than the first, or the second times the largest group.
+_AFFORDABLE_SLOTS, _MOST_SLOTS_A_SERIES = 64, 2
 _BYTES_A_POINT = 64
 
 
@@ -28,8 +29,8 @@ def group_labels(panel: Panel, together: int | str) -> tuple[np.ndarray, list[st
     column = columns.get(together.casefold())
     if column is None:
         raise InputError(
-            f"{panel.name} has no column {together!r} to group the series by. Give --together a "
-            "column that has one value for each series."
+            f"{panel.name} has no column {together!r} to group the series by. It needs the one "
+            "that --together names, with one value for each series."
         )
     missing = np.isnan(column.values) if column.categories is None else column.values < 0
     if missing.any():
@@ -58,7 +59,8 @@ def learn_slots(panel: Panel, together: int | str) -> dict[str, int]:
     counts = collections.Counter(role for own in each for role in own)
     roles = dict.fromkeys(max(own, key=counts.__getitem__) for own in each)
     are_shared = len(names) == 1 or len(roles) < len(panel)
-    if are_shared and len(roles) <= _MOST_SLOTS_A_SERIES * np.bincount(labels).max():
+    most = max(_AFFORDABLE_SLOTS, _MOST_SLOTS_A_SERIES * np.bincount(labels).max())
+    if are_shared and len(roles) <= most:
         return {role: slot for slot, role in enumerate(roles)}
     places = pd.Series(labels).groupby(labels).cumcount()
     return dict(zip(panel.ids, places.tolist(), strict=True))
@@ -100,6 +102,18 @@ def with_slots(panel: Panel, together: int | str, slots: dict[str, int]) -> Pane
         free[labels[index]].remove(found[index])
     columns = {GROUP: Covariate(labels), SLOT: Covariate(found)}
     return dataclasses.replace(panel, groups=panel.groups | columns)
+
+
+def without_a_slot(panel: Panel, together: int | str, slots: dict[str, int]) -> list[str]:
+    """Return the ids of the series that training had neither themselves nor as an item."""
+    each = zip(panel.ids, _roles(panel, *group_labels(panel, together)), strict=True)
+    return [name for name, roles in each if slots.keys().isdisjoint([name, *roles])]
+
+
+def describe_slots(slots: dict[str, int]) -> str:
+    if len(set(slots.values())) < len(slots):
+        return "The ids show no items that the groups share, so a group fills the slots in order."
+    return f"Each of these has a slot of its own: {some(slots)}."
 
 
 def _check_one_clock(panel: Panel, labels: np.ndarray) -> None:
