@@ -92,7 +92,7 @@ class Windows(Stream):
     Attributes:
         spec: The sizes to build a network for, with one output a step.
         valid: The validation batches, which are the same at each pass. None without `validation`.
-        data: For each data set, a dict with its `name`, its `weight` and what it holds.
+        data: For each data set, a dict with its `name`, `source` number, `weight` and size.
 
     Examples:
         >>> sales = np.arange(100.0) % 7
@@ -206,7 +206,7 @@ def make_windows(
     described: dict[str, Any] = vars(sizes) | {"data_set": {}}
     for (index, corpus), weight in zip(corpora.items(), odds.tolist(), strict=True):
         facts = corpus.facts | {"weight": weight}
-        data.append({"name": corpus.train.name} | facts)
+        data.append({"name": corpus.train.name, "source": index} | facts)
         described["data_set"][str(index + 1)] = facts  # Without its name, so that it may move.
     if covariates:
         spec = dataclasses.replace(spec, **covariates.widths)
