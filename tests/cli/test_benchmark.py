@@ -40,3 +40,12 @@ jt.experiments.benchmark("task", {models}, workdir="out", lease=2)
     assert found["seconds"][0] == json.loads(finished.read_text())["seconds"]
     unbroken = jt.experiments.benchmark(tmp_path / "task", models)
     assert found["mase"].tolist() == pytest.approx(unbroken["mase"].tolist(), rel=1e-6)
+
+
+def test_a_split_makes_a_long_horizon_task_of_each_horizon(jaxtrain):
+    weekly_sales().to_csv("sales.csv", index=False)
+    made = jaxtrain("forecast make-task sales.csv --split 0.6,0.2,0.2 --horizon 3,7 --out sales")
+    assert made.status == 0
+    found = jaxtrain("benchmark sales --model seasonal-naive --horizon 7 --json").json
+    assert [row["task"] for row in found["results"]] == ["sales/7"]
+    assert found["summary"][0]["mse"] == found["results"][0]["mse"] > 0
