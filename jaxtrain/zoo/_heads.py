@@ -67,9 +67,10 @@ class Quantiles(Head):
 
 
 class RelativeQuantiles(Quantiles):
-    """Quantiles whose pinball loss is relative to their own width, as a log-likelihood is.
+    """Quantiles whose gradient is relative to their own width, as a log-likelihood's is.
 
     In pretraining, the noisiest series would otherwise drown out those that have the most to teach.
+    The loss's value is the plain pinball loss, so that `val_loss` can compare epochs.
 
     Examples:
         >>> output = jt.zoo.Output(jnp.zeros(11), *jnp.array([5.0, 1, 0, 1, 1]))
@@ -81,8 +82,9 @@ class RelativeQuantiles(Quantiles):
     def loss(self, output: Output, y: jax.Array) -> jax.Array:
         quantiles = jax.lax.stop_gradient(self.parameters(output))
         width = quantiles[..., -2] - quantiles[..., 1] + 0.02 * output.std
-        # A calibrated forecast's pinball loss is about a tenth of its 80% interval.
-        return super().loss(output, y) / width + jnp.log(width / output.std) / 10
+        loss = super().loss(output, y)
+        fixed = jax.lax.stop_gradient(loss)
+        return fixed + (loss - fixed) / width
 
 
 @dataclasses.dataclass(frozen=True)

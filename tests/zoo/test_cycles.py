@@ -62,6 +62,13 @@ def test_its_head_learns_as_much_from_a_quiet_series_as_from_a_noisy_one():
     assert noisy == pytest.approx(quiet, rel=0.02)
 
 
+def test_its_head_reports_the_plain_pinball_loss():
+    output = jt.zoo.Output(np.zeros(11, np.float32), *np.float32([0, 0.01, 0, 1, 1]))
+    heads = jt.zoo.RelativeQuantiles(), jt.zoo.Quantiles()
+    relative, plain = (jax.jit(head.loss)(output, np.float32(3)).item() for head in heads)
+    assert relative == pytest.approx(plain)
+
+
 def test_the_name_by_which_a_run_stores_its_head_can_be_imported():
     stored = describe_part(Cycles.default_head)["class"]
     assert pkgutil.resolve_name(stored) is type(Cycles.default_head)
