@@ -32,6 +32,13 @@ def gift_eval_tasks(suite: Path) -> list[Path]:
     return sorted(folder for folder, board in boards.items() if board == "gift-eval")
 
 
+def draws_a_second(batches: int = 20, rows: int = 512, length: int = 1024 + 64) -> float:
+    rng, start = np.random.default_rng(0), time.process_time()
+    for _ in range(batches):
+        jt.forecast.synthetic().draw(rng, rows, length)
+    return batches * rows / (time.process_time() - start)
+
+
 def relative_scores(results: pd.DataFrame) -> pd.DataFrame:
     """Return each task's scores over seasonal naive's, and their geometric mean."""
     scores = results.set_index("task")[["coverage"]]
@@ -44,7 +51,7 @@ def relative_scores(results: pd.DataFrame) -> pd.DataFrame:
 
 
 def main() -> None:
-    parser = harness.parser(__doc__, ["train", "score"], peer=False)
+    parser = harness.parser(__doc__, ["draw", "train", "score"], peer=False)
     parser.add_argument("--steps", type=int, default=8000, help="batches to train on")
     parser.add_argument("--out", type=Path, default="runs/pretraining", help="the folder to fill")
     parser.add_argument(
@@ -54,6 +61,8 @@ def main() -> None:
     tasks = gift_eval_tasks(harness.data(flags, "series/suite"))
     model = flags.out.resolve() / "model"
 
+    if "draw" in flags.only:
+        print(f"A CPU-second draws {draws_a_second():,.0f} synthetic windows.")
     if "train" in flags.only:
         start = time.process_time()
         source = jt.forecast.synthetic()
