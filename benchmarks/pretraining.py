@@ -33,9 +33,10 @@ def gift_eval_tasks(suite: Path) -> list[Path]:
 
 
 def draws_a_second(batches: int = 20, rows: int = 512, length: int = 1024 + 64) -> float:
-    rng, start = np.random.default_rng(0), time.process_time()
+    source, rng = jt.forecast.synthetic(), np.random.default_rng(0)
+    start = time.process_time()
     for _ in range(batches):
-        jt.forecast.synthetic().draw(rng, rows, length)
+        source.draw(rng, rows, length)
     return batches * rows / (time.process_time() - start)
 
 
