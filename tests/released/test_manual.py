@@ -11,7 +11,9 @@ import json
 import re
 import shlex
 import subprocess
+import sys
 import tarfile
+import types
 from pathlib import Path
 
 import click
@@ -86,7 +88,8 @@ def test_a_released_program_runs(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("jaxtrain.zoo._registry._REGISTERED", {})
     monkeypatch.setattr("sys.argv", [path])
-    names = {"__name__": "__main__"}
+    monkeypatch.setitem(sys.modules, "__main__", types.ModuleType("__main__"))
+    names = vars(sys.modules["__main__"])
     exec(compile(upgraded("\n".join(program_in(path, released()[path]))), path, "exec"), names)
     assert "jt" in names
 

@@ -61,23 +61,21 @@ def callbacks(
     In a refit, `validated` is the last record before it. A refit has no validation, so an
     `on_epoch` that only watches the records is left out of it, and any other gets NaN for those.
     """
-    on_step, on_epoch = options.on_step, options.on_epoch
-    undefined = {name: np.nan for name in validated or () if name.startswith("val_")}
-    if validated and on_epoch and not takes_forecaster(on_epoch):
-        on_epoch = None
+    phase = {"refit": validated is not None}
 
-    def calling(callback: Callable | None, more: Mapping[str, Any]) -> Callable | None:
-        if callback is None:
-            return None
-        more = {**more, "refit": validated is not None}
+    def calling(callback: Callable, more: Mapping[str, Any]) -> Callable:
         call = _given_forecaster(callback, forecaster)
         return lambda record: call(record | more)
 
-    return {
-        "on_step": calling(on_step, {}),
-        "on_step_every": options.on_step_every,
-        "on_epoch": calling(on_epoch, undefined),
-    }
+    on_step, on_epoch = options.on_step, options.on_epoch
+    if on_step is not None:
+        on_step = calling(on_step, phase)
+    if on_epoch is not None and takes_forecaster(on_epoch):
+        undefined = {name: np.nan for name in validated or () if name.startswith("val_")}
+        on_epoch = calling(on_epoch, phase | undefined)
+    elif validated is not None:
+        on_epoch = None
+    return {"on_step": on_step, "on_step_every": options.on_step_every, "on_epoch": on_epoch}
 
 
 def _given_forecaster(callback: Callable, forecaster: Forecaster) -> Callable[[Any], Any]:
