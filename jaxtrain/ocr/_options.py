@@ -185,6 +185,8 @@ class OcrOptions(ScoreOptions, TrainOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("monitor", self.monitor, ("val_cer", "val_wer", "loss"))
+        if callable(self.augment):
+            raise InputError("augment is True or False. It can't be a function of your own.")
         check_number("partition", self.partition, 0, 1, strict=True)
         check_limit("ensemble", self.ensemble, _MOST_MEMBERS)
         check_count("freeze_backbone", self.freeze_backbone, 0)
