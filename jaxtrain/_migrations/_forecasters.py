@@ -55,6 +55,11 @@ def forecaster_to_format_6(info: dict[str, Any]) -> dict[str, Any]:
     return info | {"config": config | {"task": task}}
 
 
+def forecaster_to_format_7(info: dict[str, Any]) -> dict[str, Any]:
+    """Return the content of a run.json of format 6, as format 7 has it."""
+    return info
+
+
 def _transforms(recipe: dict[str, Any], notes: dict[str, Any]) -> list[dict[str, Any]]:
     """Take what the transforms have learnt out of the two, and return it as their fields."""
     support = {name: recipe.pop(name) for name in ("non_negative", "exact_zeros")}

@@ -2,11 +2,15 @@
 
 from typing import Any
 
-from jaxtrain._migrations._forecasters import forecaster_to_format_5, forecaster_to_format_6
+from jaxtrain._migrations._forecasters import (
+    forecaster_to_format_5,
+    forecaster_to_format_6,
+    forecaster_to_format_7,
+)
 from jaxtrain._migrations._lora import with_wide_factors_described
 from jaxtrain._migrations._recognizers import migrate_recognizer
 
-FORMAT = 6
+FORMAT = 7
 
 
 def migrate_run(info: dict[str, Any]) -> dict[str, Any]:
@@ -20,4 +24,6 @@ def migrate_run(info: dict[str, Any]) -> dict[str, Any]:
             info = migrate_recognizer(info)
     if info["format"] < 6 and is_forecaster:
         info = forecaster_to_format_6(info)
+    if info["format"] < 7 and is_forecaster:
+        info = forecaster_to_format_7(info)
     return info
