@@ -1,4 +1,4 @@
-"""Can a planner use the forecasts? Measures means, totals, wild values, holidays and updates."""
+"""Can a planner use the forecasts? Measures means, totals, outliers, holidays and updates."""
 
 import argparse
 import json

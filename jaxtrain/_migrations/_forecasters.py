@@ -27,7 +27,7 @@ def forecaster_to_format_5(info: dict[str, Any]) -> dict[str, Any]:
         task |= {"members": members, "options": {}}
     else:
         is_format_1 = _FORMAT_KEY not in config["task"]
-        # Such a run was trained with its wild values, and must go on so. Forecasts mask them.
+        # Such a run was trained with its outliers, and must go on so. Forecasts mask them.
         outliers = task["notes"].get("outliers", "keep")
         task["recipe"] = _recipe(task["recipe"], is_format_1)
         task["notes"] = {"outliers": "mask", "spreads": None} | task["notes"]

@@ -142,7 +142,7 @@ def test_an_absurd_forecast_is_not_printed(jaxtrain, sales):
     assert (outcome.status, outcome.out) == (1, "") and "diverged" in outcome.err
 
 
-def test_a_wild_value_in_the_data_is_no_divergence():
+def test_an_outlier_in_the_data_is_no_divergence():
     frame = weekly_sales()
     frame.loc[frame.index[-3], "y"] = 1e9
     assert jt.forecast.train(frame, **LINEAR | {"refit": True}).refit_run.status == "finished"

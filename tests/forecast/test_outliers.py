@@ -41,7 +41,7 @@ def masked(values, **known):
         dict.fromkeys(range(780, 790), 9999),
     ],
 )
-def test_wild_values_are_found_wherever_they_are(changes):
+def test_outliers_are_found_wherever_they_are(changes):
     assert masked(with_values(NOISE, changes)) == list(changes)
 
 
@@ -60,7 +60,7 @@ def test_wild_values_are_found_wherever_they_are(changes):
         pytest.param(1.02 ** np.arange(800), id="growth"),
     ],
 )
-def test_what_really_happens_is_not_wild(values):
+def test_what_really_happens_is_no_outlier(values):
     assert masked(values) == []
 
 
@@ -76,7 +76,7 @@ def test_early_errors_in_a_growing_series_do_not_hide_a_late_one():
     assert masked(growing * np.where(np.arange(100) < 97, 1, 100)) == []
 
 
-def test_a_peak_that_a_known_covariate_explains_is_not_wild():
+def test_a_peak_that_a_known_covariate_explains_is_no_outlier():
     values = with_values(NOISE, {300: 2000})
     assert masked(values, promo=1.0 * (np.arange(800) == 300)) == []
     assert masked(values, promo=1.0 * (np.arange(800) == 200)) == [300]
@@ -89,7 +89,7 @@ def test_a_covariate_that_usually_does_nothing_explains_nothing():
     ]
 
 
-def test_a_code_is_wild_in_a_series_that_is_zero_every_night():
+def test_a_code_is_an_outlier_in_a_series_that_is_zero_every_night():
     sun = np.maximum(500 * np.sin(np.arange(800) * np.pi / 12), 0).round()
     assert masked(with_values(sun, {701: -9999})) == [701]
 
@@ -109,15 +109,15 @@ def test_a_late_typing_error_is_named_and_hardly_moves_the_forecast(forecaster, 
     assert forecaster.predict(dirty, outliers="keep")["forecast"].abs().max() > 1000
 
 
-def test_training_reads_a_wild_value_as_missing(caplog):
+def test_training_reads_an_outlier_as_missing(caplog):
     dirty, gap = (SALES.assign(y=with_values(SALES["y"], {20: x})) for x in (1e6, np.nan))
     one, other = (jt.forecast.train(data, **LINEAR) for data in (dirty, gap))
-    assert caplog.text.count("wild value") == 1
+    assert caplog.text.count("1 outlier is") == 1
     pd.testing.assert_frame_equal(one.predict(SALES), other.predict(SALES))
 
 
 def test_a_backtest_judges_a_value_only_by_what_came_before_the_cutoff(forecaster):
-    """The first high value looks wild, until the next ones show that the level has changed."""
+    """The first high value looks like an outlier, until the next ones show that the level has changed."""
     spike = SALES.assign(y=with_values(SALES["y"], {112: 5000}))
     level = SALES.assign(y=with_values(SALES["y"], dict.fromkeys(range(112, 120), 5000)))
     one, other = (

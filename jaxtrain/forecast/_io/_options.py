@@ -45,7 +45,7 @@ class DataOptions(Options):
     )
     outliers: str | None = option(
         None,
-        "Read wild values as missing, or keep them.  [default: mask]",
+        "Read outliers as missing, or keep them.  [default: mask]",
         choices=("mask", "keep"),
     )
     decimal: str | None = option(None, "The decimal mark.", choices=(".", ","))

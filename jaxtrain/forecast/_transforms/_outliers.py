@@ -214,7 +214,7 @@ def _warn(panel: Panel, outliers: set[tuple[int, int]]) -> None:
         f"{panel.series(index)[at]:.10g} in {panel.ids[index]!r} at {time}"
         for index, at, time in zip(series, positions, times, strict=True)
     )
-    count = "1 wild value is" if len(outliers) == 1 else f"{len(outliers):,} wild values are"
+    count = "1 outlier is" if len(outliers) == 1 else f"{len(outliers):,} outliers are"
     LOG.warning(
         f"{panel.name}: {count} read as missing: {some(named)}. "
         "Correct any error, or give --outliers keep."
