@@ -64,13 +64,41 @@ def has_daily_steps(panel: Panel) -> bool:
     return _steps_in_a_week(panel) > 1
 
 
+def without_holidays(panel: Panel, origins: Origins, code: str) -> Panel:
+    """Return a panel that is forecast as if no holiday came from each series' origin on.
+
+    It must already reach as far as the forecasts do, and `origins` has one origin a series.
+    """
+    column = HolidayCovariate(code).apply(panel)[0].known[COLUMN].values
+    series, positions = panel.points()
+    return panel.with_known(COLUMN, column * (positions < panel.first_origins(origins)[series]))
+
+
+def holiday_names(panel: Panel, code: str) -> np.ndarray:
+    """Return the names of each step's holidays, or "" for none, laid out like `panel.values`."""
+    series, positions = panel.points()
+    first, stop = (_wall_ticks(panel, series, positions + more) // DAY for more in (0, 1))
+    if has_daily_steps(panel):
+        stop = first + 1
+    names = _names(code, np.append(first, stop))
+    spans = np.array(list(names)).searchsorted([first, stop])
+    spans, codes = np.unique(spans, axis=1, return_inverse=True)
+    texts = ["; ".join(list(names.values())[start:end]) for start, end in spans.T]
+    return np.array(texts, object)[codes.ravel()]
+
+
 @dataclasses.dataclass(frozen=True)
 class HolidayCovariate(Transform):
-    """Adds a known covariate: how many holidays a step has, or has right beside it."""
+    """Adds a known covariate: how many holidays a step has, or has right beside it.
+
+    A panel that has the covariate keeps it, and no holiday has an effect where it is 0.
+    """
 
     code: str
 
     def apply(self, panel: Panel, origins: Origins | None = None) -> tuple[Panel, Undo]:
+        if COLUMN in panel.known:
+            return panel, unchanged
         if not panel.clock.dated:
             raise InputError(f"{panel.name} has no dates, and --holidays needs them. Give --time.")
         series, positions = panel.points()
@@ -116,6 +144,8 @@ class HolidayEffects(Transform):
         seen = panel.first_origins(origins)
         days = _Days.of(panel, self.code, relative=self.relative)
         effects, values = self._effects(days, seen), panel.values.copy()
+        if COLUMN in panel.known:
+            effects *= panel.known[COLUMN].values[days.places] > 0
         factors, shifts = np.ones(len(values)), np.zeros(len(values))
         if self.relative:
             effects = np.maximum(effects, -1)
