@@ -117,7 +117,7 @@ def test_training_reads_an_outlier_as_missing(caplog):
 
 
 def test_a_backtest_judges_a_value_only_by_what_came_before_the_cutoff(forecaster):
-    """The first high value looks like an outlier, until the next ones show that the level has changed."""
+    """The first high value looks wrong, until the next ones show that the level has changed."""
     spike = SALES.assign(y=with_values(SALES["y"], {112: 5000}))
     level = SALES.assign(y=with_values(SALES["y"], dict.fromkeys(range(112, 120), 5000)))
     one, other = (
