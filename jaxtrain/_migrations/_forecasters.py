@@ -57,7 +57,15 @@ def forecaster_to_format_6(info: dict[str, Any]) -> dict[str, Any]:
 
 def forecaster_to_format_7(info: dict[str, Any]) -> dict[str, Any]:
     """Return the content of a run.json of format 6, as format 7 has it."""
-    return info
+    return _with_calibration_optional(info)
+
+
+def _with_calibration_optional(info: dict[str, Any]) -> dict[str, Any]:
+    """A run with a distribution's head, or a user's, could finish without a calibration."""
+    head = info["config"]["task"].get("recipe", {}).get("head")
+    if head in (None, "quantiles", "mae", "mse", "huber", "mape"):
+        return info
+    return info | {"needs_calibration": False}
 
 
 def _transforms(recipe: dict[str, Any], notes: dict[str, Any]) -> list[dict[str, Any]]:

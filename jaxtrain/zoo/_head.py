@@ -43,9 +43,9 @@ class Head:
 
     Attributes:
         outputs: How many numbers the network gives for each step.
-        calibration: How the validation windows correct its quantiles. With None they don't.
-            "stretch" scales them around the median towards 80% coverage. With "residuals" they
-            come from the errors, for a head whose parameters are a value and a scale.
+        calibration: How the validation windows correct its quantiles. "stretch" scales them around
+            the median towards 80% coverage. With "residuals" they come from the errors, for a head
+            whose parameters are a value and a scale. With None they are used as they are.
         counts: The target must be whole numbers of at least 0, and so are the forecasts.
 
     Examples:
@@ -71,7 +71,7 @@ class Head:
     """
 
     outputs: int = 1
-    calibration: str | None = None
+    calibration: str | None = "stretch"
     counts: bool = False
 
     def parameters(self, output: Output) -> jax.Array:
@@ -94,5 +94,5 @@ class Head:
 
     @property
     def has_samples(self) -> bool:
-        """Whether it defines `draw`. Sample paths then come from that, unless it is calibrated."""
+        """Whether it defines `draw`. An autoregressive network needs that."""
         return type(self).draw is not Head.draw

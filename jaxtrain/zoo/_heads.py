@@ -49,7 +49,6 @@ class Quantiles(Head):
     """
 
     outputs = len(LEVELS)
-    calibration = "stretch"
 
     def parameters(self, output: Output) -> jax.Array:
         gaps = _positive(output.outputs[..., 1:]) * np.diff(normal_scores(LEVELS))
@@ -92,6 +91,7 @@ class FixedQuantiles(Head):
     """Those of a pretrained network. Other levels lie on lines between them, and never beyond."""
 
     levels: tuple[float, ...]
+    calibration = None
 
     @property
     def outputs(self) -> int:  # type: ignore[override]

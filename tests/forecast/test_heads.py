@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxtrain.forecast._predict._calibration import calibrate
+from jaxtrain.forecast._predict._calibration import from_quantiles, from_residuals
 from jaxtrain.zoo import HEADS, LEVELS, Output
 
 DISTRIBUTIONS = {
@@ -58,18 +58,21 @@ def test_point_losses(name, y, loss):
 def test_a_point_model_takes_each_steps_band_from_its_residuals():
     y = np.random.default_rng(0).normal(5, [2, 6], (20_000, 2))
     parameters = np.broadcast_to([5.0, 2.0], (*y.shape, 2))
-    bands = calibrate(HEADS["mae"], parameters, y, len(y)).quantiles(
-        HEADS["mae"], parameters[0], [0.1, 0.5, 0.9]
-    )
+    bands = from_residuals(parameters, y).quantiles(HEADS["mae"], parameters[0], [0.1, 0.5, 0.9])
     np.testing.assert_allclose(bands, 5 + np.outer([2, 6], [-1.2816, 0, 1.2816]), atol=0.2)
 
 
 def test_a_band_that_is_too_narrow_is_stretched():
     y = np.random.default_rng(0).normal(0, 2, (20_000, 1))
-    parameters = np.broadcast_to(stats.norm.ppf(LEVELS), (*y.shape, len(LEVELS)))
-    assert calibrate(HEADS["quantiles"], parameters, y, len(y)).stretch == pytest.approx(
-        2, abs=0.05
-    )
+    quantiles = np.broadcast_to(stats.norm.ppf([0.1, 0.5, 0.9]), (*y.shape, 3))
+    assert from_quantiles(quantiles, y, len(y)).stretch == pytest.approx(2, abs=0.05)
+
+
+@pytest.mark.parametrize("rate", [0.05, 0.3, 1, 4])
+def test_the_true_quantiles_of_counts_are_kept_though_ties_make_them_cover_more(rate):
+    y = np.random.default_rng(0).poisson(rate, (20_000, 1))
+    quantiles = np.broadcast_to(stats.poisson.ppf([0.1, 0.5, 0.9], rate), (*y.shape, 3))
+    assert from_quantiles(quantiles, y, len(y)).stretch == 1
 
 
 def test_the_student_t_loss_and_its_gradient_hold_from_few_to_many_degrees_of_freedom():

@@ -189,9 +189,6 @@ class Wrapper(nnx.Module):
 
     def _sample(self, batch: Batch, seeds: jax.Array, paths: int) -> jax.Array:
         keys = jax.random.wrap_key_data(seeds, impl="threefry2x32")
-        if not self.is_autoregressive:
-            parameters = jnp.repeat(self._parameters(batch)[:, None], paths, axis=1)
-            return jax.vmap(self.head.draw)(parameters, keys)
         window, scaling = self._window(batch)
 
         def draw(outputs: jax.Array, step: jax.Array) -> jax.Array:

@@ -10,6 +10,7 @@ from jaxtrain.zoo import LEVELS, Head, between_levels, normal_scores
 _RESIDUALS_PER_STEP = 200
 # Validation moves a learnt interval half way once it has this many horizons of values.
 _HORIZONS_TO_TRUST = 3
+_LEAST_STRETCH, _MOST_STRETCH = 0.8, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Calibration:
 
     Attributes:
         offsets: For a point head: each step's residual quantiles at `LEVELS`, in the head's scale.
-        stretch: For any other: the factor on each quantile's distance from the median.
+        stretch: For any other: the factor on each quantile's or path's distance from the median.
         naive_share: How much of the forecast comes from seasonal naive.
     """
 
@@ -31,31 +32,41 @@ class Calibration:
             offsets = between_levels(np.array(self.offsets), levels)
             return parameters[..., :1] + parameters[..., 1:] * offsets
         own = head.quantiles(parameters, np.append(levels, 0.5))
-        median = own[..., -1:]
-        return median + self.stretch * (own[..., :-1] - median)
+        return self.stretched(own[..., :-1], own[..., -1:])
+
+    def stretched(self, values: np.ndarray, median: np.ndarray) -> np.ndarray:
+        """Move quantiles, or draws, away from their median. They keep their order."""
+        return median + self.stretch * (values - median)
 
 
-def calibrate(head: Head, parameters: np.ndarray, y: np.ndarray, horizons: float) -> Calibration:
-    """Fit the intervals to `y`, shape (windows, horizon), NaN where missing.
+def from_quantiles(quantiles: np.ndarray, y: np.ndarray, horizons: float) -> Calibration:
+    """Return the stretch that leaves a tenth of `y` beyond an end of the 80% interval, on average.
 
-    `horizons` is the number of windows that the values would fill without overlap.
+    Args:
+        quantiles: At 0.1, 0.5 and 0.9, shape (windows, horizon, 3).
+        y: Shape (windows, horizon), NaN where missing.
+        horizons: The number of windows that the values would fill without overlap.
     """
-    if head.calibration == "residuals":
-        return Calibration(offsets=_offsets((y - parameters[..., 0]) / parameters[..., 1]).tolist())
-    low, median, high = np.moveaxis(head.quantiles(parameters, np.array([0.1, 0.5, 0.9])), -1, 0)
-    with np.errstate(all="ignore"):
-        distances = (y - median) / np.where(y > median, high - median, low - median)
+    median = quantiles[..., 1:2]
+    ends = quantiles[..., ::2] - median
+    # An end that lies at the median, as with small counts, is one that no stretch can move.
+    distances = (y[..., None] - median) / np.where(ends != 0, ends, np.nan)
     distances = distances[~np.isnan(distances)]
     if not len(distances):
         return Calibration(stretch=1.0)
-    stretch = np.clip(np.quantile(distances, 0.8, method="higher"), 0.8, 4)
+    stretch = np.clip(np.quantile(distances, 0.9, method="higher"), _LEAST_STRETCH, _MOST_STRETCH)
     return Calibration(stretch=float(stretch ** (horizons / (horizons + _HORIZONS_TO_TRUST))))
+
+
+def from_residuals(parameters: np.ndarray, y: np.ndarray) -> Calibration:
+    """Return the offsets for a point head's values and scales, shape (windows, horizon, 2)."""
+    return Calibration(offsets=_offsets((y - parameters[..., 0]) / parameters[..., 1]).tolist())
 
 
 def naive_share(own: np.ndarray, naive: np.ndarray, y: np.ndarray, horizons: float) -> float:
     """Return 0, unless giving seasonal naive a half or all is better by two standard errors.
 
-    Quantiles have shape (windows, horizon, `LEVELS`). `y` and `horizons` are as for `calibrate`.
+    Quantiles have shape (windows, horizon, `LEVELS`). The rest is as for `from_quantiles`.
     """
     scored = ~np.isnan(y + naive[..., 0])
     if horizons < _HORIZONS_TO_TRUST or not scored.any():

@@ -95,17 +95,25 @@ def forecast_of(
 
 
 def paths_of(
-    predictor: Predictor, targets: Targets, errors: ErrorsOf, paths: int, seed: int
+    predictor: Predictor, targets: Targets, errors: ErrorsOf, paths: int, seed: int, *, counts: bool
 ) -> np.ndarray:
-    """Draw (windows, horizon, paths), as the head does or else from the quantiles."""
+    """Draw (windows, horizon, paths), as the network does or else from the quantiles."""
     panel, origins, _ = targets
-    if predictor.has_samples and not targets.skips:
-        return predictor.sample(panel, origins, paths, seed)
-    grid = _at_steps(predictor, targets, GRID, Request(GRID, seed=seed))
     kinds = kinds_of(panel, origins)
-    found = {kind: errors(kind) for kind in np.unique(kinds)}
-    each = zip(grid, kinds, generators(panel, origins, seed), strict=True)
-    return np.array([found[kind].paths(own, rng, paths).T for own, kind, rng in each])
+    if predictor.has_samples and not targets.skips:
+        drawn, rows = predictor.sample(panel, origins, paths, seed), kinds == "intermittent"
+        if rows.any():
+            drawn[rows] *= errors("intermittent").factor
+    else:
+        grid = _at_steps(predictor, targets, GRID, Request(GRID, seed=seed))
+        found = {kind: errors(kind) for kind in np.unique(kinds)}
+        each = zip(grid, kinds, generators(panel, origins, seed), strict=True)
+        drawn = np.array([found[kind].paths(own, rng, paths).T for own, kind, rng in each])
+    if counts:
+        for own, rng in zip(drawn, generators(panel, origins, seed), strict=True):
+            # Rounding at random keeps the mean. Its numbers must not be those that made the paths.
+            own[:] = np.floor(own + rng.spawn(1)[0].random(own.shape))
+    return drawn
 
 
 def _at_steps(

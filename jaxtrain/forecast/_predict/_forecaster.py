@@ -152,8 +152,8 @@ class Forecaster:
     ) -> pd.DataFrame:
         """Draw possible futures of each series.
 
-        With the quantile head or a point head, a path's steps go together as the errors did on the
-        validation windows. With a distribution's head, only an autoregressive network's do.
+        They average to the `mean` column. A path's steps go together as the errors did on the
+        validation windows, or as an autoregressive network draws them.
 
         Args:
             data: The histories.
@@ -169,7 +169,9 @@ class Forecaster:
         targets = self._targets(data, columns, future=future)
         check_paths_fit(paths, len(targets.steps), self.horizon)
         errors = functools.partial(self._errors_of, targets)
-        drawn = paths_of(self.predictor, targets, errors, paths, seed)[targets.steps >= 0]
+        counts = self.config.head.counts
+        drawn = paths_of(self.predictor, targets, errors, paths, seed, counts=counts)
+        drawn = drawn[targets.steps >= 0]
         names = [f"path{path}" for path in range(paths)]
         return step_frame(*targets, {}).join(pd.DataFrame(drawn, columns=names))
 

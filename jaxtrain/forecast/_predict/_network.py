@@ -80,7 +80,7 @@ class NetworkPredictor:
     @property
     def needs_calibration(self) -> bool:
         """Whether training gives it calibrations."""
-        return self.config.head.calibration is not None and not self.is_autoregressive
+        return self.config.head.calibration is not None
 
     @property
     def horizon(self) -> int:
@@ -88,7 +88,7 @@ class NetworkPredictor:
 
     @property
     def has_samples(self) -> bool:
-        return self.config.head.has_samples and not self.needs_calibration
+        return self.is_autoregressive
 
     @property
     def is_autoregressive(self) -> bool:
@@ -132,7 +132,9 @@ class NetworkPredictor:
         head, calibration, at = self.config.head, member.calibration, np.array(levels)
 
         def of_paths(drawn: np.ndarray) -> np.ndarray:
-            return np.moveaxis(np.quantile(drawn, levels, axis=1), 0, -1)
+            # Only Hazen's have the mean of the draws. A calibration is fitted to those.
+            method: Any = "hazen" if calibration else "linear"
+            return np.moveaxis(np.quantile(drawn, levels, axis=1, method=method), 0, -1)
 
         if self.is_autoregressive:
             return self._draws(member, windows, paths, seed, of_paths)
@@ -165,14 +167,21 @@ class NetworkPredictor:
         seed: int,
         then: Callable = np.asarray,
     ) -> np.ndarray:
-        """Return shape (rows, paths, horizon). `then` is as for `parameters_of`."""
-        forward, rows = self.programs.sampler(paths)
+        """Return calibrated paths, (rows, paths, horizon). `then` is as for `parameters_of`."""
+        calibration = member.calibration
+        # A stretch is around the median, which a few paths would not give.
+        forward, rows = self.programs.sampler(max(paths, PATHS) if calibration else paths)
         seeds = windows.seeds(seed + member.number)
 
         def cut(indices: np.ndarray, history: int) -> Any:
             return windows.batch(indices, history), seeds[indices]
 
-        return self._in_batches(forward, member, windows, rows, cut, then)
+        def finish(drawn: np.ndarray) -> np.ndarray:
+            if calibration is not None:
+                drawn = calibration.stretched(drawn, np.median(drawn, axis=1, keepdims=True))
+            return then(drawn[:, :paths])
+
+        return self._in_batches(forward, member, windows, rows, cut, finish)
 
     def _in_batches(
         self,

@@ -131,9 +131,8 @@ def _network_in(folder: RunFolder, run: Run, devices: DeviceChoice) -> Forecaste
     calibrations = _read_calibrations(folder, source)
     if calibrations:
         predictor = predictor.calibrated(calibrations)
-    is_finished = run.status == "finished" and (
-        bool(calibrations) or not predictor.needs_calibration
-    )
+    needs_calibration = folder.read_info().get("needs_calibration", predictor.needs_calibration)
+    is_finished = run.status == "finished" and (bool(calibrations) or not needs_calibration)
     refit = None
     try:
         if folder.refit.holds_run() and _refit_source(folder) == source():

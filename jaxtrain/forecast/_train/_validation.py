@@ -10,7 +10,12 @@ import pandas as pd
 from jaxtrain._base import without_warnings
 from jaxtrain._model import Model
 from jaxtrain.forecast._evaluate._metrics import SCORED_LEVELS, measure
-from jaxtrain.forecast._predict._calibration import Calibration, calibrate, naive_share
+from jaxtrain.forecast._predict._calibration import (
+    Calibration,
+    from_quantiles,
+    from_residuals,
+    naive_share,
+)
 from jaxtrain.forecast._predict._forecast import Forecast, Request
 from jaxtrain.forecast._predict._network import Member, NetworkPredictor
 from jaxtrain.forecast._series._cutoffs import count_horizons
@@ -82,13 +87,18 @@ class Validation:
             return windows.share_beyond(excess, _ABSURD)[0] > 0.5
 
     def calibration(self, model: Model, *, may_fall_back: bool = False) -> Calibration:
-        (windows, y), head = self._for_calibration, self._config.head
+        (windows, y), network = self._for_calibration, self._network
         horizons = count_horizons(self._origins, self._config.horizon)
-        parameters = self._network.parameters_of(Member(model), windows)
-        calibration = calibrate(head, parameters, y, horizons)
-        if not may_fall_back:
+        if self._config.head.calibration == "residuals" and not network.is_autoregressive:
+            calibration = from_residuals(network.parameters_of(Member(model), windows), y)
+        else:
+            unstretched = Member(model, calibration=Calibration(stretch=1))
+            own = network.quantiles_of(unstretched, windows, (0.1, 0.5, 0.9))
+            calibration = from_quantiles(own, y, horizons)
+        if not may_fall_back or network.is_autoregressive:
             return calibration
-        own, naive = calibration.quantiles(head, parameters, LEVELS), windows.seasonal_naive(LEVELS)
+        own = network.quantiles_of(Member(model, calibration=calibration), windows, LEVELS)
+        naive = windows.seasonal_naive(LEVELS)
         return dataclasses.replace(calibration, naive_share=naive_share(own, naive, y, horizons))
 
     @functools.cached_property
