@@ -57,6 +57,7 @@ def forecaster_to_format_6(info: dict[str, Any]) -> dict[str, Any]:
 
 def forecaster_to_format_7(info: dict[str, Any]) -> dict[str, Any]:
     """Return the content of a run.json of format 6, as format 7 has it."""
+    info = _with_absent_rows_missing(info)
     return _with_calibration_optional(info)
 
 
@@ -66,6 +67,15 @@ def _with_calibration_optional(info: dict[str, Any]) -> dict[str, Any]:
     if head in (None, "quantiles", "mae", "mse", "huber", "mape"):
         return info
     return info | {"needs_calibration": False}
+
+
+def _with_absent_rows_missing(info: dict[str, Any]) -> dict[str, Any]:
+    """So every earlier format read a time without a row."""
+    config, task = info["config"], info["config"]["task"]
+    if info["kind"] == "refit" or "members" in task:
+        return info
+    notes = task["notes"] | {"absent": "missing"}
+    return info | {"config": config | {"task": task | {"notes": notes}}}
 
 
 def _transforms(recipe: dict[str, Any], notes: dict[str, Any]) -> list[dict[str, Any]]:

@@ -74,6 +74,36 @@ def test_a_rare_sunday_opening_is_left_out_with_a_warning(freq, caplog):
     assert "2024-03-24 is outside the opening hours (D Mon-Sat)" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("freq", "before", "after", "name"),
+    [
+        ("D", lambda t: t.day_of_week < 5, lambda t: t.day_of_week < 6, "D Mon-Sat"),
+        ("D", lambda t: t.day_of_week < 7, lambda t: t.day_of_week > 0, "D Tue-Sun"),
+        (
+            "h",
+            office,
+            lambda t: office(t - pd.Timedelta("1h")),
+            "h Mon-Fri 09:00-12:00 14:00-18:00",
+        ),
+        ("h", office, office, "h Mon-Fri 08:00-11:00 13:00-17:00"),
+    ],
+)
+def test_the_last_weeks_show_the_current_opening_hours(freq, before, after, name):
+    schema = read_panel(open_at(freq, before)).schema
+    frame = open_at(freq, lambda t: np.where(t < "2024-02-26", before(t), after(t)), weeks=10)
+    assert read_panel(frame, remembered=schema, learns_hours=True).clock.freq == name
+
+
+def test_an_update_learns_that_a_shop_now_opens_on_sundays(tmp_path, caplog):
+    frame = open_at("D", lambda t: (t.day_of_week < 6) | (t > "2024-02-26"), weeks=10)
+    frame["y"] = 10.0 * frame["ds"].dt.day_of_week
+    jt.forecast.train(frame[frame["ds"] < "2024-02-26"], horizon=7, workdir=tmp_path, **NAIVE)
+    jt.forecast.train(frame, load=tmp_path, workdir=tmp_path, overwrite=True, **QUICK)
+    forecast = jt.forecast.load(tmp_path).predict(frame)
+    np.testing.assert_allclose(forecast["forecast"], 10 * np.arange(7), atol=1e-3)
+    assert "changed from D Mon-Sat to D" in caplog.text
+
+
 def test_a_future_may_skip_a_day_of_many_steps():
     frame = open_at("30min", lambda t: t.hour >= 0)
     forecaster = jt.forecast.train(frame, horizon=6, **NAIVE)

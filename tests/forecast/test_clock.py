@@ -10,7 +10,7 @@ from jaxtrain.forecast._series._frequency import Frequency
 
 
 def clock_of(times, **options):
-    return read_panel(pd.DataFrame({"ds": times, "y": 1.0}), DataOptions(**options)).clock
+    return read_panel(pd.DataFrame({"ds": times, "y": 20.5}), DataOptions(**options)).clock
 
 
 def following(clock, positions, series=0):

@@ -9,6 +9,7 @@ import pandas as pd
 
 from jaxtrain._base import LOG, InputError, check_choice, some
 from jaxtrain._tables import Table, Times
+from jaxtrain.forecast._io._absent import following_with_zeros, meaning_of_absent, rows_of
 from jaxtrain.forecast._io._grid import (
     count_within,
     in_opening_hours,
@@ -33,7 +34,7 @@ def read_following(
 
     With `want="target"` the source has the actual values, and those known covariates that it
     also has are read. With `want="known"` it must have every known covariate. A series that
-    the source lacks has length 0, and whatever repeats the history is dropped.
+    the source lacks has length 0 or only zeros, and whatever repeats the history is dropped.
     """
     check_choice("want", want, ("target", "known"))
     loaded = _load(source, history, options, want)
@@ -54,7 +55,15 @@ def read_following(
         )
     if want == "known":  # Its values then tell which steps have a row.
         records = dataclasses.replace(records, values=np.zeros(len(positions)))
-    panel = to_panel(records.take(later), positions[later], clock, loaded.options)
+    records, positions = records.take(later), positions[later]
+    panel = to_panel(records, positions, clock, loaded.options)
+    if want == "target" and records.times is not None:
+        absent = history.schema.get("absent")
+        if absent is None and meaning_of_absent(records, positions, str(clock.step)):
+            LOG.warning(f"{records.name} has no rows for its zeros, so they are filled in.")
+            absent = "zero"
+        if absent == "zero":
+            panel = following_with_zeros(history, panel, rows_of(panel, records.series, positions))
     return dataclasses.replace(
         panel, has_integer_ids=history.has_integer_ids, static=history.static, schema=history.schema
     )

@@ -11,8 +11,8 @@ from jaxtrain.forecast._io._month_edges import onto_edges, onto_working_days
 from jaxtrain.forecast._io._options import DataOptions
 from jaxtrain.forecast._io._records import Records
 from jaxtrain.forecast._series._clock import Clock
-from jaxtrain.forecast._series._frequency import DAY, Frequency
-from jaxtrain.forecast._series._opening_hours import is_within
+from jaxtrain.forecast._series._frequency import Frequency
+from jaxtrain.forecast._series._opening_hours import have_changed, is_within
 from jaxtrain.forecast._series._panel import Covariate, Panel, offsets_of
 
 # Limits on the steps without a row, so that one mistyped year cannot fill the memory.
@@ -20,7 +20,6 @@ from jaxtrain.forecast._series._panel import Covariate, Panel, offsets_of
 EMPTY_STEPS_A_ROW = 100
 ONE_GAP, ALL_GAPS = (50_000, 1_000_000), (20_000_000, 200_000_000)
 
-_EMPTY_STEPS_TO_WARN_OF = 4  # For each row.
 _CHUNK = 1 << 20
 
 
@@ -58,23 +57,13 @@ def in_opening_hours(records: Records, step: Frequency, *, may_change: bool = Tr
         f"{records.where(first)}: {records.times.show(first)} is outside the opening hours "
         f"({step}), with {(~kept).sum():,} rows in all."
     )
-    if not may_change and _have_new_hours(wall, is_open):
+    if not may_change and have_changed(wall, is_open):
         raise InputError(
-            f"{problem} The hours seem to have changed. Train afresh, with times in the local "
-            f"zone, or give --freq '{step}' to leave such rows out."
+            f"{problem} The hours seem to have changed. Update the run with --load, with times in "
+            f"the local zone, or give --freq '{step}' to leave such rows out."
         )
     LOG.warning(f"{problem} They are left out.")
     return records.take(np.flatnonzero(kept))
-
-
-def _have_new_hours(wall: np.ndarray, is_open: np.ndarray) -> bool:
-    """Whether each of the last three days, or of the last three weeks, has a time outside."""
-    for span in (DAY, 7 * DAY):
-        ago = (wall.max() // DAY - wall // DAY) * DAY // span
-        latest = np.unique(ago)[:3]
-        if len(latest) == 3 and np.isin(latest, ago[~is_open]).all():
-            return True
-    return False
 
 
 def locate(
@@ -185,7 +174,7 @@ def _without_duplicates(
 
 
 def _check_gaps(records: Records, slots: np.ndarray, clock: Clock) -> None:
-    """Refuse a grid that is too empty, and warn of a sparse one."""
+    """Refuse a grid that is too empty."""
     assert records.times is not None
     gaps = np.diff(slots, prepend=-1) - 1
     record, gap, empty = int(gaps.argmax()), int(gaps.max()), int(gaps.sum())
@@ -207,19 +196,12 @@ def _check_gaps(records: Records, slots: np.ndarray, clock: Clock) -> None:
             f"{problem}, and {empty:,} steps in all would be empty, where the limit is {most:,}. "
             "Sum the rows into longer steps, or give the right step with --freq."
         )
-    if empty > max(_EMPTY_STEPS_TO_WARN_OF * len(slots), 50):
-        LOG.warning(
-            f"{records.name}: only {len(slots) / (len(slots) + empty):.0%} of the steps of "
-            f"{clock.step} have a row, and the rest count as missing, not as 0. If the series are "
-            "meant to have longer steps, space their times evenly."
-        )
 
 
 def _one_a_series(records: Records, name: str) -> Covariate:
     covariate = records.covariates[name]
-    values = covariate.values
-    present = np.flatnonzero(~np.isnan(values) if covariate.categories is None else values >= 0)
-    series, values = records.series[present], values[present]
+    present = np.flatnonzero(~covariate.is_missing)
+    series, values = records.series[present], covariate.values[present]
     changes = (series[:-1] == series[1:]) & (values[:-1] != values[1:])
     if changes.any():
         _refuse_change(records, name, *present[changes.argmax() :][:2])

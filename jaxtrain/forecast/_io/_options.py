@@ -37,6 +37,12 @@ class DataOptions(Options):
     duplicates: str | None = option(
         None, "How to combine rows with the same series and time.", choices=("sum", "mean", "last")
     )
+    absent: str | None = option(
+        None,
+        "What a time without a row means: 0, as in a till's export, or a missing value.  "
+        "[default: what the data shows]",
+        choices=("zero", "missing"),
+    )
     gaps: str | None = option(
         None,
         "Refuse a time that is far from all others, as a mistyped year is, or keep it.  "

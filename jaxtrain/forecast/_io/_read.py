@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from jaxtrain._base import InputError, some
+from jaxtrain._base import LOG, InputError, some
+from jaxtrain.forecast._io._absent import meaning_of_absent, rows_of, with_zeros
 from jaxtrain.forecast._io._grid import count_within, in_opening_hours, locate, to_panel
 from jaxtrain.forecast._io._load import load, open_with, table_of
 from jaxtrain.forecast._io._options import COVARIATE_ROLES, DataOptions
 from jaxtrain.forecast._io._records import Records
-from jaxtrain.forecast._io._spacing import make_clock, ticks_for
+from jaxtrain.forecast._io._spacing import make_clock, ticks_for, with_current_hours
 from jaxtrain.forecast._io._strays import refuse_stray_times
 from jaxtrain.forecast._series._panel import Panel
 
@@ -48,6 +49,8 @@ def read_panel(
     remembered: Mapping[str, Any] | None = None,
     counts: bool = False,
     groups: Sequence[str] = (),
+    until: int | None = None,
+    learns_hours: bool = False,
 ) -> Panel:
     """Read a file, a folder, a pandas frame or series, an array, or a list or dict of arrays.
 
@@ -56,6 +59,8 @@ def read_panel(
             where `options` say nothing.
         counts: Refuse a target that is negative or fractional.
         groups: Columns to read like static covariates, if they are there, but not to remember.
+        until: If the source is part of a table, the tick up to which any zeros are filled in.
+        learns_hours: Follow the source's last weeks if its opening hours have changed.
     """
     remembered = remembered or {}
     opened = open_with(source, options, remembered)
@@ -72,7 +77,11 @@ def read_panel(
     records = loaded.records
     if counts:
         _check_counts(records)
-    clock = make_clock(records, loaded.options.freq, remembered)
+    absent = options.absent or remembered.get("absent")
+    if learns_hours and not loaded.options.freq:
+        freq = with_current_hours(records, remembered.get("freq"), may_close=absent != "zero")
+        remembered = {**remembered, "freq": freq}
+    clock = make_clock(records, loaded.options.freq, remembered, is_sparse=absent == "zero")
     kept = in_opening_hours(records, clock.step, may_change=bool(loaded.options.freq))
     if kept is not records:
         records, clock = kept, make_clock(kept, clock.freq, {})
@@ -86,6 +95,14 @@ def read_panel(
         refuse_stray_times(records, clock.step, early_too=not remembered)
     panel = to_panel(records, positions, clock, loaded.options)
     more: dict[str, Any] = {"freq": clock.freq, "step": None if clock.dated else clock.step.count}
+    if absent is None:
+        absent = meaning_of_absent(records, positions, str(clock.step))
+        if absent and remembered:  # Training says so as it describes the data.
+            LOG.warning(f"{records.name} has no rows for its zeros, so they are filled in.")
+    if absent == "zero":
+        panel = with_zeros(panel, rows_of(panel, records.series, positions), until)
+    if absent:
+        more["absent"] = absent
     more["outliers"] = options.outliers or remembered.get("outliers", "mask")
     if gaps:
         more["gaps"] = gaps
@@ -117,6 +134,10 @@ def describe(panel: Panel) -> str:
     for role in ("id", "time", "target", *COVARIATE_ROLES, "categorical", "ignored"):
         choices += [f"{role} {some(columns[role])}"] if columns[role] else []
     choices += [f"dates {schema['date_format']}"] if schema["date_format"] else []
+    if schema.get("absent") == "zero":
+        choices.append("a time without a row is 0 (--absent zero)")
+    elif missing and schema["time"]:
+        choices.append("a time without a row is missing (--absent missing)")
     return f"{panel.name}: {', '.join(facts)}.\nRead as {'; '.join(choices)}."
 
 

@@ -18,6 +18,7 @@ from jaxtrain.forecast._series._frequency import (
     BUSINESS_DAILY,
     DAY,
     HOUR,
+    MINUTE,
     MONTH,
     MONTHLY,
     Frequency,
@@ -27,6 +28,7 @@ from jaxtrain.forecast._series._frequency import (
 )
 
 _USUAL_STEPS = {("tick", HOUR), ("day", 7), ("month", 3), ("month", 12)}
+_AS_OPENING_HOURS = {"B": "D Mon-Fri", "bh": "h Mon-Fri 09:00-16:00"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,8 +66,13 @@ def ticks_for(step: Frequency, times: Times) -> np.ndarray:
     return times.wall if step.follows_wall_clock else times.instants
 
 
-def make_clock(records: Records, freq: str | None, remembered: Mapping[str, Any]) -> Clock:
-    """`records` are in order of series and time, and every series has one."""
+def make_clock(
+    records: Records, freq: str | None, remembered: Mapping[str, Any], *, is_sparse: bool = False
+) -> Clock:
+    """`records` are in order of series and time, and every series has one.
+
+    With `is_sparse`, the series share a clock, and each may have few of its times.
+    """
     times = records.times
     given = Frequency.parse(freq) if freq else None
     earlier = Frequency.parse(remembered["freq"]) if remembered.get("freq") else None
@@ -73,20 +80,29 @@ def make_clock(records: Records, freq: str | None, remembered: Mapping[str, Any]
         stated = given if given and given.unit != "number" else earlier
         if times is None:
             return Clock(Frequency("number"), np.ones(len(records.ids), np.int64), stated=stated)
-        step = (
-            given if given and given.unit == "number" else _infer(_Gaps.of(records.series, times))
-        )
+        step = given if given and given.unit == "number" else _infer(_gaps_of(records, is_sparse))
+        if is_sparse and not given and remembered.get("step"):
+            step = None
         step = step or Frequency("number", remembered.get("step") or 1)
         return Clock(step, _origins(step, records.series, times), stated=stated)
     if given and given.unit == "number":
         raise InputError(f"{records.name} has dates, so --freq needs a unit, as in {given}D.")
     if given and earlier and earlier.has_opening_hours and given.span == earlier.span:
         given = earlier  # The run's season is counted in those hours.
-    step = given or _dated_step(records.name, _Gaps.of(records.series, times), earlier)
+    step = given or _dated_step(records.name, _gaps_of(records, is_sparse), earlier)
     origins = _origins(step, records.series, times)
     if step.unit == "month" and (edge := shared_edge(times.wall)) is not None:
         origins = axis_at(step.from_axis(origins), edge)
     return Clock(step, origins, times.zone)
+
+
+def _gaps_of(records: Records, is_sparse: bool) -> _Gaps:
+    """Return those within each series, or else those between the times of the whole table."""
+    assert records.times is not None
+    if not is_sparse:
+        return _Gaps.of(records.series, records.times)
+    used = np.flatnonzero(np.bincount(records.times.codes))
+    return _Gaps(records.times, used[:-1], used[1:], np.ones(len(used) - 1, int))
 
 
 def times_from_starts(
@@ -117,7 +133,7 @@ def _dated_step(name: str, gaps: _Gaps, earlier: Frequency | None) -> Frequency:
     # A few rows with gaps between them can look like a longer step.
     if step is None or (
         gaps.share((steps >= 1) & (steps % 1 == 0)) > 0.75
-        and (1 in steps or gaps.counts.sum() < 3)
+        and (1 in steps or gaps.counts.sum() < 3 or gaps.share(gaps.in_steps(step) == 1) <= 0.5)
         and (earlier != BUSINESS_DAILY or is_weekday(gaps.times.wall).all())
     ):
         return earlier
@@ -191,13 +207,33 @@ def _with_opening_hours(step: Frequency, times: Times) -> Frequency | None:
     return Frequency("rule", rule=f"{step} {_opening_hours.text_of(found, step.span)}")
 
 
+def with_current_hours(records: Records, freq: str | None, *, may_close: bool) -> str | None:
+    """Return a run's frequency, with the opening hours that these records have lately kept."""
+    if freq is None or records.times is None or not records.times.dated:
+        return freq
+    name, _, hours = _AS_OPENING_HOURS.get(freq, freq).partition(" ")
+    step, hours = Frequency.parse(name), hours or "Mon-Sun"
+    is_in_days = step.unit == "day" and step.count == 1
+    is_in_minutes = step.unit == "tick" and not (DAY % step.span or step.span % MINUTE)
+    if not (is_in_days or is_in_minutes):
+        return freq
+    times = _opening_hours.current_times(hours, records.times.wall, step.span, may_close=may_close)
+    if not len(times) or np.array_equal(times, _opening_hours.times_of(hours, step.span)):
+        return freq
+    if len(times) == 7 * DAY // step.span:
+        return name
+    return f"{name} {_opening_hours.text_of(times, step.span)}"
+
+
 def _commonest(gaps: _Gaps, unit: Unit, rule: str = "") -> Frequency:
     sizes = gaps.in_steps(Frequency(unit, rule=rule))
     whole = (sizes >= 1) & (sizes % 1 == 0)
     counts = pd.Series(gaps.counts[whole]).groupby(sizes[whole].astype(np.int64)).sum()
     step = int(counts.idxmax())
     # A stray time must be reported, not fitted by a finer grid. Sparse series have many "strays".
-    if (unit, step) not in _USUAL_STEPS and gaps.share(sizes % step != 0) > 0.25:
+    strays = sizes % step != 0
+    is_usual = (unit, step) in _USUAL_STEPS and (unit == "tick" or gaps.counts[strays].sum() <= 4)
+    if not is_usual and gaps.share(strays) > 0.25:
         divisor = int(np.gcd.reduce(counts.index))
         step = divisor if unit != "tick" or divisor * 4 >= counts.index[0] else step
     return Frequency(unit, step, rule)

@@ -30,6 +30,7 @@ from jaxtrain._tables import (
     evident_decimal,
     fold,
     names_an_id,
+    read_numbers,
 )
 from jaxtrain._text import File
 from jaxtrain.forecast._io import _folders, _gluonts
@@ -37,6 +38,9 @@ from jaxtrain.forecast._io._layout import Layout, work_out
 from jaxtrain.forecast._io._options import DataOptions
 from jaxtrain.forecast._io._read import read_panel
 from jaxtrain.forecast._io._sequences import ID, START, TARGET, Entry
+from jaxtrain.forecast._io._spacing import ticks_for
+from jaxtrain.forecast._io._time_columns import read_time_columns
+from jaxtrain.forecast._series._frequency import Frequency
 from jaxtrain.forecast._series._panel import Panel
 
 _CELLS_IN_A_PIECE = 1 << 20
@@ -65,9 +69,20 @@ def read_in_pieces(source: Any, options: DataOptions) -> Iterator[Panel]:
         _refuse_hidden_ids(sample, layout, options)
         tables = _by_columns(files, layout)
     frequencies, decimal = set(), evident_decimal(sample)  # One column may show it for the others.
+    until, has_gaps = None, False
     for table in tables:
         own = dataclasses.replace(table, evident_decimal=decimal)
-        panel = read_panel(own, _settled(options, layout, table))
+        panel = read_panel(own, _settled(options, layout, table), until=until)
+        if until is None and panel.schema.get("absent") == "zero" and layout.id and layout.time:
+            if has_gaps:
+                raise InputError(
+                    f"{files.name}: only some of its series seem to have no rows for their zeros. "
+                    "Give --absent zero or --absent missing."
+                )
+            options = dataclasses.replace(options, absent="zero")
+            until = _last_tick(files, layout, notation, panel.clock.step)
+            panel = read_panel(own, _settled(options, layout, table), until=until)
+        has_gaps |= bool(np.isnan(panel.values).any())
         frequencies.add(str(panel.clock.step))
         if len(frequencies) > 1:
             raise InputError(
@@ -186,6 +201,17 @@ def _settled(options: DataOptions, layout: Layout, table: Table) -> DataOptions:
     target = tuple(name for name in layout.target if name in table.columns)
     time = "+".join(layout.time) or None
     return dataclasses.replace(options, layout=layout.kind, id=layout.id, time=time, target=target)
+
+
+def _last_tick(files: _Files, layout: Layout, notation: Notation, step: Frequency) -> int:
+    """Return the last time that has a value, which a piece of slow sellers may not show."""
+    ticks = []
+    for piece in files.pieces([*layout.time, *layout.target]):
+        table = dataclasses.replace(files.table([piece]), given=notation)
+        times = read_time_columns(table, layout.time)
+        has_value = ~np.isnan(read_numbers(table, layout.target[0]))
+        ticks += np.sort(ticks_for(step, times)[times.codes[has_value]])[-1:].tolist()
+    return max(ticks)
 
 
 def _from_records(files: _Files, options: DataOptions) -> Iterator[Panel]:

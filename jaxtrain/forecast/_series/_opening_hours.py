@@ -17,6 +17,7 @@ _PART = rf"{_NAME}(?:-{_NAME})?(?: {_HOURS}-{_HOURS})*"
 PATTERN = re.compile(rf"(\w+) ({_PART}(?:, {_PART})*)")
 _FEWEST_DAYS, _FEWEST_WEEKS = 3, 3
 _BY_CHANCE = 0.001
+_RECENT_WEEKS = 4
 
 
 def times_of(hours: str, step: int) -> np.ndarray:
@@ -76,6 +77,32 @@ def find_times(wall: np.ndarray, step: int) -> np.ndarray | None:
         open_days = np.unique(ticks // _DAY, return_inverse=True)[1]
         daily = _kept_to(open_days * _DAY + ticks % _DAY, _DAY, step, _FEWEST_DAYS)
         times = None if daily is None else (days[:, None] + daily).ravel()
+    return times
+
+
+def have_changed(wall: np.ndarray, is_open: np.ndarray) -> bool:
+    """Whether each of the last three days, or of the last three weeks, has a time outside."""
+    for span in (_DAY, 7 * _DAY):
+        ago = (wall.max() // _DAY - wall // _DAY) * _DAY // span
+        latest = np.unique(ago)[:3]
+        if len(latest) == 3 and np.isin(latest, ago[~is_open]).all():
+            return True
+    return False
+
+
+def current_times(hours: str, wall: np.ndarray, step: int, *, may_close: bool) -> np.ndarray:
+    """Return the times of `hours`, as the last weeks of these distinct ticks have changed them."""
+    times = times_of(hours, step)
+    own = ((wall // _DAY * _DAY if step == _DAY else wall) + 3 * _DAY) % (7 * _DAY)
+    if ((own - times[0]) % step).any():  # The data has another step.
+        return times
+    is_recent = wall > wall.max() - _RECENT_WEEKS * 7 * _DAY
+    if have_changed(wall, np.isin(own, times)):
+        times = np.union1d(times, own[is_recent])
+    kept = find_times(wall[is_recent], step)
+    if may_close and kept is not None:
+        # A time that the data never had was made a step on purpose, with --freq.
+        times = np.setdiff1d(times, np.setdiff1d(own, kept))
     return times
 
 

@@ -19,6 +19,10 @@ class Covariate:
     values: np.ndarray
     categories: tuple[str, ...] | None = None
 
+    @property
+    def is_missing(self) -> np.ndarray:
+        return np.isnan(self.values) if self.categories is None else self.values < 0
+
     def take(self, rows: np.ndarray) -> "Covariate":
         return Covariate(self.values[rows], self.categories)
 

@@ -7,6 +7,7 @@ import pandas as pd
 
 from jaxtrain._base import InputError, check_memory, some
 from jaxtrain._run import Learnt
+from jaxtrain.forecast._io._absent import with_zeros
 from jaxtrain.forecast._io._options import COVARIATE_ROLES
 from jaxtrain.forecast._series._learnt import past_trained_steps
 from jaxtrain.forecast._series._panel import Covariate, Panel, concatenate, offsets_of, spans
@@ -93,7 +94,10 @@ def with_validation_data(panel: Panel, valid: Panel) -> tuple[Panel, np.ndarray]
     points[spans(offsets[: len(panel)], own)] = spans(panel.offsets[:-1], own)
     later = spans(len(panel.values) + valid.offsets[:-1] + skipped, counts)
     points[spans(offsets[places] + starts + skipped, counts)] = later
-    return concatenate([panel, valid]).rearranged(series, points, lengths), cuts
+    joined = concatenate([panel, valid]).rearranged(series, points, lengths)
+    if panel.schema.get("absent") == "zero" and len(old):  # Not every item sold on its first day.
+        joined = with_zeros(joined, points >= 0)
+    return joined, cuts
 
 
 def _with_columns_of(panel: Panel, valid: Panel) -> Panel:

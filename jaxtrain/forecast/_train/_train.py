@@ -169,18 +169,22 @@ def _options_of_members(options: ForecastOptions) -> list[ForecastOptions]:
 def read_for_training(
     data: Any, options: ForecastOptions, workdir: PathLike | None = None
 ) -> Panel:
-    panel = _read(data, options, _how_it_was_read(options, workdir))
+    remembered = _how_it_was_read(options, workdir)
+    panel = _read(data, options, remembered, learns_hours=options.load is not None)
     note(describe(panel), options.progress)
     return panel
 
 
-def _read(data: Any, options: ForecastOptions, remembered: dict[str, Any]) -> Panel:
+def _read(
+    data: Any, options: ForecastOptions, remembered: dict[str, Any], *, learns_hours: bool = False
+) -> Panel:
     panel = read_panel(
         data,
         options.data_options(),
         remembered=remembered,
         counts=options.head is not None and as_head(options.head).counts,
         groups=[*columns_in(options.strata), *options.grouping_columns],
+        learns_hours=learns_hours,
     )
     if is_multivariate(options):
         check_has_clock(panel)
@@ -205,7 +209,8 @@ def is_multivariate(options: ForecastOptions) -> bool:
 def train_on(panel: Panel, options: ForecastOptions, workdir: PathLike | None) -> Forecaster:
     """Train with options that `check_options` has returned."""
     folder = None if workdir is None else RunFolder(workdir)
-    jobs = _jobs(options, folder)
+    with warning_once():
+        jobs = [_updating.for_opening_hours(job, panel) for job in _jobs(options, folder)]
     learnt = functools.reduce(operator.or_, [job.learnt for job in jobs])
     lengths: np.ndarray | None = None
     if options.valid is not None:

@@ -15,8 +15,10 @@ from jaxtrain.forecast._model._config import ForecasterConfig
 from jaxtrain.forecast._predict._assembling import has_trained
 from jaxtrain.forecast._predict._forecaster import Forecaster
 from jaxtrain.forecast._series._frequency import Frequency
+from jaxtrain.forecast._series._panel import Panel
 from jaxtrain.forecast._train import _saved
 from jaxtrain.forecast._train._data import TrainingData
+from jaxtrain.forecast._train._job import Job
 from jaxtrain.forecast._train._options import ForecastOptions, describe_parts
 from jaxtrain.forecast._transforms._holidays import checked_code
 from jaxtrain.forecast._windows._groups import SLOT, with_slots
@@ -126,6 +128,26 @@ def _check(workdir: PathLike, name: str, value: Any, theirs: list[Any]) -> None:
             f"{name} is {value!r}, but {workdir} was trained with {theirs[0]!r}. Leave it out, or "
             "train afresh without --load."
         )
+
+
+def for_opening_hours(job: Job, panel: Panel) -> Job:
+    """Start the network afresh if new opening hours give its season another length."""
+    if job.start is None or not panel.clock.dated:
+        return job
+    before, now = job.start.config.schema.get("freq"), panel.clock.freq
+    if before is None or Frequency.parse(before) == panel.clock.step:
+        return job
+    change = f"The opening hours have changed from {before} to {now}"
+    if Frequency.parse(before).season == panel.clock.season:
+        LOG.warning(f"{change}.")
+        return job
+    LOG.warning(f"{change}. A season has other steps now, so training starts afresh.")
+    config, options = job.start.run.config, job.options
+    usual = _training(config)
+    if usual and (options.epochs, options.patience) == (usual["epochs"], usual["patience"]):
+        epochs = config["task"]["notes"].get("fresh_epochs", config["epochs"])
+        options = dataclasses.replace(options, epochs=epochs, patience=None)
+    return job._replace(start=None, options=dataclasses.replace(options, season=None, context=None))
 
 
 def updated_config(start: Forecaster, data: TrainingData) -> ForecasterConfig:
