@@ -58,6 +58,7 @@ def forecaster_to_format_6(info: dict[str, Any]) -> dict[str, Any]:
 def forecaster_to_format_7(info: dict[str, Any]) -> dict[str, Any]:
     """Return the content of a run.json of format 6, as format 7 has it."""
     info = _with_absent_rows_missing(info)
+    info = _with_data_order(info)
     return _with_calibration_optional(info)
 
 
@@ -76,6 +77,15 @@ def _with_absent_rows_missing(info: dict[str, Any]) -> dict[str, Any]:
         return info
     notes = task["notes"] | {"absent": "missing"}
     return info | {"config": config | {"task": task | {"notes": notes}}}
+
+
+def _with_data_order(info: dict[str, Any]) -> dict[str, Any]:
+    """Such a run drew its windows from the series in the data's order, and must go on so."""
+    task = info["config"].get("task", {})
+    if info["kind"] == "refit" or "notes" not in task:
+        return info
+    task = task | {"notes": task["notes"] | {"order": "data"}}
+    return info | {"config": info["config"] | {"task": task}}
 
 
 def _transforms(recipe: dict[str, Any], notes: dict[str, Any]) -> list[dict[str, Any]]:

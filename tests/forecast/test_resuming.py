@@ -1,5 +1,6 @@
 """A forecaster's run goes on from what it has recorded."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 from series import LINEAR, split, weekly_sales
 
 import jaxtrain as jt
+from jaxtrain.forecast._train._job import Job
 
 SALES = weekly_sales()
 HISTORY, _ = split(SALES, 7)
@@ -110,3 +112,16 @@ def test_a_released_run_opens_in_silence_and_resumes(
     jt.forecast.train(data, workdir=f"forecast/{name}", resume=True, refit=refit, **QUIET)
     after = jt.forecast.load(f"forecast/{name}")
     np.testing.assert_equal(*(jax.device_get(x.model.get_parameters()) for x in (after, before)))
+
+
+def test_a_run_of_format_6_goes_on_with_its_series_in_the_order_of_the_data(tmp_path, monkeypatch):
+    sales = weekly_sales("cab", days=60)
+    with monkeypatch.context() as earlier:
+        earlier.setattr(Job, "keeps_order", True)
+        unbroken = jt.forecast.train(sales, **LINEAR | {"epochs": 3, "schedule": "constant"})
+        jt.forecast.train(sales, workdir=tmp_path, **LINEAR | {"epochs": 1, "schedule": "constant"})
+    info = json.loads((tmp_path / "run.json").read_text())
+    (tmp_path / "run.json").write_text(json.dumps(info | {"format": 6}))
+    for epochs in (2, 3):  # The first resume writes it in the newest format.
+        resumed = jt.forecast.train(sales, workdir=tmp_path, resume=True, epochs=epochs)
+    pd.testing.assert_frame_equal(resumed.predict(sales), unbroken.predict(sales))

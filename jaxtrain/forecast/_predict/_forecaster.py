@@ -38,7 +38,7 @@ from jaxtrain.forecast._predict._recognising import recognised_lengths
 from jaxtrain.forecast._predict._totals import ErrorModel
 from jaxtrain.forecast._series import _cutoffs
 from jaxtrain.forecast._series._learnt import check_unlearnt, learnt_lengths, unlearnt
-from jaxtrain.forecast._series._panel import Origins, Panel
+from jaxtrain.forecast._series._panel import Origins, Panel, sorted_by_id
 from jaxtrain.forecast._series._targets import Targets, with_future
 from jaxtrain.forecast._transforms._cleaning import cleaned
 from jaxtrain.forecast._windows._choosing import training_lengths
@@ -367,7 +367,7 @@ class Forecaster:
         """If the run has not validated on such series, the end of these histories has to serve."""
         if kind in self.errors:
             return self.errors[kind]
-        history = _cutoffs.history_before(targets.panel, targets.origins)
+        history, _ = sorted_by_id(_cutoffs.history_before(targets.panel, targets.origins))
         costliest = max((each.config for each in self._networks()), key=lambda x: x.context)
         try:
             trained = learnt_lengths(self.learnt.trained, history)

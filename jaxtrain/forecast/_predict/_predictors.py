@@ -28,7 +28,7 @@ from jaxtrain.forecast._predict._network import NetworkPredictor
 from jaxtrain.forecast._predict._paths import PATHS
 from jaxtrain.forecast._series._cutoffs import history_before
 from jaxtrain.forecast._series._learnt import learnt_lengths
-from jaxtrain.forecast._series._panel import Origins, Panel
+from jaxtrain.forecast._series._panel import Origins, Panel, sorted_by_id
 from jaxtrain.forecast._transforms._cleaning import cleaned, cleaning
 from jaxtrain.forecast._transforms._transform import NormalScores, fit_and_apply, transform_windows
 from jaxtrain.forecast._windows._groups import (
@@ -205,7 +205,7 @@ class ZeroShot(_Around):
         config = self.network.config
         with without_warnings():
             history = cleaned(history_before(panel, origins), config.season, config.holidays)
-        history, fitted = fit_and_apply(self.transforms, history)
+        history, fitted = fit_and_apply(self.transforms, sorted_by_id(history)[0])
         config = dataclasses.replace(config, transforms=fitted, encodings=learn_encodings(history))
         return ask(predictor_of(dataclasses.replace(self.network, config=config)), panel, origins)
 

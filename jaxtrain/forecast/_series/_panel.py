@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from jaxtrain.forecast._series._clock import Clock
 
 _POINTS_IN_A_BLOCK = 1 << 18
+_DIGITS = 20  # Numbers in ids are padded to this many, to be sorted as text.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -239,6 +242,22 @@ class Panel:
             static={name: column.take(series) for name, column in self.static.items()},
             groups={name: column.take(series) for name, column in self.groups.items()},
         )
+
+
+def sorted_by_id(panel: Panel) -> tuple[Panel, np.ndarray]:
+    """Return the series in the order of their ids, with `s9` before `s10`, and their old places.
+
+    Whatever draws or thins out series does so from this order, so that a file's has no say.
+    """
+    ids = pa.array([name.encode(errors="replace") for name in panel.ids], pa.large_binary())
+    padded = pc.replace_substring_regex(ids, r"(\d+)", "0" * _DIGITS + r"\1")
+    padded = pc.replace_substring_regex(padded, rf"0*(\d{{{_DIGITS},}})", r"\1")
+    table = pa.table({"padded": padded, "id": ids})
+    order = pc.sort_indices(table, [("padded", "ascending"), ("id", "ascending")])
+    order = order.to_numpy().astype(int)
+    if (np.diff(order) > 0).all():
+        return panel, order
+    return panel.take(order), order
 
 
 def concatenate(panels: Sequence[Panel]) -> Panel:

@@ -94,7 +94,11 @@ def scales_of(panel: Panel, lengths: np.ndarray, season: int) -> Scales:
 
 def loss_units(panel: Panel, origins: Origins, season: int) -> np.ndarray:
     """Return, for each window, a unit like that in which training measures its series' loss."""
-    return scales_of(panel, panel.observed_lengths(), season).unit[origins.series]
+    units = scales_of(panel, panel.observed_lengths(), season).unit[origins.series]
+    has_size = np.bincount(panel.points().series, np.abs(panel.values) > 0)[origins.series] > 0
+    if has_size.any():  # Zeros alone have an arbitrary unit.
+        units[~has_size] = units[has_size].mean()
+    return units
 
 
 def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:

@@ -20,3 +20,8 @@ class Job(NamedTuple):
     def is_update(self) -> bool:
         has_noted_a_start = bool(self.resumed) and "fresh_epochs" in self.resumed["task"]["notes"]
         return self.options.load is not None or has_noted_a_start
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether it resumes a run that took the series in the data's order, and not by id."""
+        return bool(self.resumed) and self.resumed["task"]["notes"].get("order") == "data"

@@ -19,7 +19,7 @@ from jaxtrain.forecast._io._read import describe, read_panel
 from jaxtrain.forecast._model._config import as_head
 from jaxtrain.forecast._predict._forecaster import Forecaster
 from jaxtrain.forecast._series._learnt import learnt_lengths
-from jaxtrain.forecast._series._panel import Origins, Panel
+from jaxtrain.forecast._series._panel import Origins, Panel, sorted_by_id
 from jaxtrain.forecast._train import _fine_tuning, _from_scratch, _resuming, _saved, _updating
 from jaxtrain.forecast._train._callbacks import HOST_METRICS
 from jaxtrain.forecast._train._combining import combine, roles_unread_by
@@ -215,6 +215,9 @@ def train_on(panel: Panel, options: ForecastOptions, workdir: PathLike | None) -
     lengths: np.ndarray | None = None
     if options.valid is not None:
         panel, lengths = with_validation_data(panel, _read(options.valid, options, panel.schema))
+    if not any(job.keeps_order for job in jobs):
+        panel, order = sorted_by_id(panel)
+        lengths = None if lengths is None else lengths[order]
     if is_multivariate(options):
         panel, lengths = cut_by_group(panel, options, learnt, lengths)
     jobs = [job._replace(lengths=lengths) for job in jobs]

@@ -27,7 +27,9 @@ class PredictionWindows:
         self._reference = panel.last_values(origins)
         self._largest = panel.before(origins, lambda x: np.fmax.accumulate(abs(x), axis=1))
         self._movement = np.nan_to_num(panel.before(origins, movement))
-        self._unit = np.where(self._movement > 0, self._movement, 1)
+        # As in training, the only size that a constant has is its own.
+        level = np.where(self._largest > 0, self._largest, 1)
+        self._unit = np.where(self._movement > 0, self._movement, level)
 
     def __len__(self) -> int:
         return len(self._places)

@@ -124,7 +124,8 @@ class WindowSampler:
         """
         firsts, stops = np.searchsorted(self.places, [self.data.starts, self.data.ends])
         sizes = self.data.unit.astype(float)
-        odds = (stops > firsts) * (1 + np.sqrt(sizes / sizes.mean()))
+        has_size = (stops > firsts) | (self.data.zero != 0)  # Zeros alone have an arbitrary unit.
+        odds = (stops > firsts) * (1 + np.sqrt(sizes / sizes[has_size].mean()))
         return firsts, stops, odds / odds.sum()
 
     def _window_odds(self) -> np.ndarray:
