@@ -1,5 +1,6 @@
 """The runs of forecasters."""
 
+import copy
 from typing import Any
 
 _FORMAT_KEY = "jaxtrain_format"  # In `config.task`, from format 2 on.
@@ -59,6 +60,7 @@ def forecaster_to_format_7(info: dict[str, Any]) -> dict[str, Any]:
     """Return the content of a run.json of format 6, as format 7 has it."""
     info = _with_absent_rows_missing(info)
     info = _with_data_order(info)
+    info = _with_undated_holidays(info)
     return _with_calibration_optional(info)
 
 
@@ -86,6 +88,17 @@ def _with_data_order(info: dict[str, Any]) -> dict[str, Any]:
         return info
     task = task | {"notes": task["notes"] | {"order": "data"}}
     return info | {"config": info["config"] | {"task": task}}
+
+
+def _with_undated_holidays(info: dict[str, Any]) -> dict[str, Any]:
+    """Format 6 knew a holiday by its text alone, and an observed day as another holiday."""
+    info = copy.deepcopy(info)
+    for part in info["config"]["task"].get("notes", {}).get("transforms") or ():
+        if part["class"] == "jaxtrain.forecast:HolidayEffects":
+            shared = part["fields"]["shared"]
+            part["fields"]["dates"] = {key.rpartition("|")[0]: [] for key in shared[2]}
+            shared.append({})
+    return info
 
 
 def _transforms(recipe: dict[str, Any], notes: dict[str, Any]) -> list[dict[str, Any]]:

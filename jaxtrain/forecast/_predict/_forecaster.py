@@ -40,6 +40,7 @@ from jaxtrain.forecast._series import _cutoffs
 from jaxtrain.forecast._series._learnt import check_unlearnt, learnt_lengths, unlearnt
 from jaxtrain.forecast._series._panel import Origins, Panel, sorted_by_id
 from jaxtrain.forecast._series._targets import Targets, with_future
+from jaxtrain.forecast._series._weeks import FIRST_WEEK, with_first_week
 from jaxtrain.forecast._transforms._cleaning import cleaned
 from jaxtrain.forecast._windows._choosing import training_lengths
 from jaxtrain.forecast._windows._groups import check_has_clock
@@ -296,13 +297,14 @@ class Forecaster:
         )
         if self.multivariate:
             check_has_clock(panel)
-        return panel
+        return with_first_week(panel, self.config.schema.get(FIRST_WEEK))
 
     def predict_at(
         self, panel: Panel, origins: Origins, request: Request | None = None
     ) -> pd.DataFrame:
         """Return the frame of `backtest` for any origins of a panel, also for learnt steps."""
         request = request or Request(DECILES)
+        panel = with_first_week(panel, self.config.schema.get(FIRST_WEEK))
         targets = Targets.of(panel.extended(self.horizon), origins, self.horizon)
         return self._forecast(targets, request).frame(targets, request, actuals=True)
 

@@ -13,7 +13,7 @@ from jaxtrain.forecast._train._holding_out import lengths_to_train_on
 from jaxtrain.forecast._train._job import Job
 from jaxtrain.forecast._train._options import ForecastOptions
 from jaxtrain.forecast._transforms._cleaning import cleaned
-from jaxtrain.forecast._transforms._holidays import COLUMN, HolidayEffects, has_daily_steps
+from jaxtrain.forecast._transforms._holidays import COLUMN, HolidayEffects, shows_holiday_effects
 from jaxtrain.forecast._transforms._new_items import NewItems
 from jaxtrain.forecast._transforms._support import Support
 from jaxtrain.forecast._transforms._transform import fit_and_apply, held_out_origins
@@ -75,7 +75,7 @@ def _transforms(panel: Panel, options: ForecastOptions, support: Support) -> tup
     transforms = (support, NewItems(options.horizon), *options.transforms)
     if options.holidays is None:
         return transforms
-    if has_daily_steps(panel):
+    if shows_holiday_effects(panel):
         return HolidayEffects(options.holidays), *transforms
     if "known" not in trait(find_network(options.model), "covariates"):
         raise InputError(
@@ -94,10 +94,10 @@ def _check_usable(clean: Panel, panel: Panel, options: ForecastOptions) -> None:
         if added:
             name = identify_network(options.model)["model"]
             LOG.warning(f"{name} reads no {role} covariates, so it ignores {some(sorted(added))}.")
-    # Taking the holidays out leaves fractions on a few days, which the head rounds.
-    are_counts = np.mean((panel.values < 0) | (panel.values % 1 > 0)) <= 0.25 * bool(
-        options.holidays
-    )
+    values = panel.values
+    if options.holidays:  # Taking them out leaves fractions, which the head rounds.
+        values = values[clean.known[COLUMN].values == 0]
+    are_counts = not np.any((values < 0) | (values % 1 > 0))
     if options.head and as_head(options.head).counts and not are_counts:
         raise InputError(
             f"{panel.name}: the transforms leave values that are not counts, and the head is for "

@@ -22,7 +22,7 @@ from jaxtrain._train import TrainOptions, check_ensemble, check_learning_rates, 
 from jaxtrain.data import DEFAULT_POLICY
 from jaxtrain.forecast._io._options import COVARIATE_ROLES, DataOptions
 from jaxtrain.forecast._model._config import describe_head
-from jaxtrain.forecast._transforms._holidays import checked_code
+from jaxtrain.forecast._series._holiday_calendar import checked_code
 from jaxtrain.forecast._transforms._transform import check_transform
 from jaxtrain.optim import GRADIENTS, Estimator, NamedOptimizer
 from jaxtrain.zoo import HEADS, Head

@@ -15,12 +15,12 @@ from jaxtrain.forecast._model._config import ForecasterConfig
 from jaxtrain.forecast._predict._assembling import has_trained
 from jaxtrain.forecast._predict._forecaster import Forecaster
 from jaxtrain.forecast._series._frequency import Frequency
+from jaxtrain.forecast._series._holiday_calendar import checked_code
 from jaxtrain.forecast._series._panel import Panel
 from jaxtrain.forecast._train import _saved
 from jaxtrain.forecast._train._data import TrainingData
 from jaxtrain.forecast._train._job import Job
 from jaxtrain.forecast._train._options import ForecastOptions, describe_parts
-from jaxtrain.forecast._transforms._holidays import checked_code
 from jaxtrain.forecast._windows._groups import SLOT, with_slots
 from jaxtrain.zoo import identify_network, model_for, networks_in
 

@@ -1,20 +1,27 @@
-"""Public holidays: as known covariates, and as an effect that is measured around any network.
+"""Public holidays: as a known covariate, and as an effect that is measured around any network.
 
 A holiday comes once a year, which is too seldom for a network to learn much of it. So its effect is
-measured against the same time of the weeks around it, taken out of the history, and put back into
-the forecast, as seasonal adjustment does.
+measured against like steps without a holiday, taken out of the history, and put back into the
+forecast, as seasonal adjustment does.
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
-from jaxtrain._base import InputError, suggest
-from jaxtrain.forecast._series._frequency import DAY, MINUTE
-from jaxtrain.forecast._series._panel import Origins, Panel
+from jaxtrain._base import InputError
+from jaxtrain.forecast._series._frequency import DAY, MINUTE, MONTHLY
+from jaxtrain.forecast._series._holiday_calendar import (
+    HolidayDates,
+    check_covered,
+    holiday_dates,
+    holidays_around,
+)
+from jaxtrain.forecast._series._panel import Origins, Panel, spans
+from jaxtrain.forecast._series._weeks import WEEKLY, days_of_steps, wall_ticks
 from jaxtrain.forecast._transforms._transform import (
     NormalScores,
     Transform,
@@ -24,9 +31,10 @@ from jaxtrain.forecast._transforms._transform import (
 )
 
 COLUMN = "(holiday)"
-_DAYS_AROUND = (2, -2, 1, -1, 0)  # Where two holidays claim a day, the later of these has it.
-_WEEKS = (1, 2, 3)
+_DAYS_AROUND = (0, -1, 1, -2, 2)  # Where two holidays claim a day, the earlier of these has it.
+_BEFORE, _AROUND = (-1, -2, -3), (-1, 1, -2, 2, -3, 3)  # In weeks, or for months in years.
 _RETURNS = 0.05  # With so few negative values, a holiday's effect is still a share of the usual.
+_LAST_RESORT = 1e-3  # The weight of a day that should count only if a holiday has no other.
 # Each effect is of what those before it have left.
 _EFFECTS = (
     ("day", "weekend"),
@@ -34,34 +42,16 @@ _EFFECTS = (
     ("name", "day"),
     ("name", "day", "weekend"),
     ("name", "day", "minute"),
+    ("name", "day", "observed"),
 )
 
 Effects = list[dict[str, float]]
 """JSON data: for each of `_EFFECTS`, the effect that all series share, by its key."""
 
 
-def checked_code(code: str) -> str:
-    """Return a country (`US`), a subdivision (`US-CA`) or a market (`NYSE`), spelt properly."""
-    import holidays
-
-    place, _, part = str(code).strip().replace("_", "-").partition("-")
-    known = holidays.list_supported_countries() | holidays.list_supported_financial()
-    if (place := place.upper()) not in known:
-        raise InputError(
-            f"There are no holidays for {code!r}.{suggest(place, known)} Give an ISO country code "
-            "such as US or DE, a subdivision such as US-CA, or a market such as NYSE."
-        )
-    parts = {name.upper(): name for name in known[place]}
-    if part and part.upper() not in parts:
-        raise InputError(
-            f"{place} has no subdivision {part!r}. It has {', '.join(parts) or 'none'}."
-        )
-    return f"{place}-{parts[part.upper()]}" if part else place
-
-
-def has_daily_steps(panel: Panel) -> bool:
-    """Whether the steps are days or parts of them, so that a holiday's own effect shows."""
-    return _steps_in_a_week(panel) > 1
+def shows_holiday_effects(panel: Panel) -> bool:
+    """Whether a step has like ones without its holiday, against which an effect is measured."""
+    return _steps_between_like_ones(panel) > 0
 
 
 def without_holidays(panel: Panel, origins: Origins, code: str) -> Panel:
@@ -76,15 +66,14 @@ def without_holidays(panel: Panel, origins: Origins, code: str) -> Panel:
 
 def holiday_names(panel: Panel, code: str) -> np.ndarray:
     """Return the names of each step's holidays, or "" for none, laid out like `panel.values`."""
-    series, positions = panel.points()
-    first, stop = (_wall_ticks(panel, series, positions + more) // DAY for more in (0, 1))
-    if has_daily_steps(panel):
-        stop = first + 1
-    names = _names(code, np.append(first, stop))
-    spans = np.array(list(names)).searchsorted([first, stop])
-    spans, codes = np.unique(spans, axis=1, return_inverse=True)
-    texts = ["; ".join(list(names.values())[start:end]) for start, end in spans.T]
-    return np.array(texts, object)[codes.ravel()]
+    edges = _edges(panel)
+    calendar = holidays_around(code, edges)
+    rows = calendar["date"].to_numpy().searchsorted(edges)
+    names = calendar["name"].tolist()
+    pairs = rows[0] * (len(names) + 1) + rows[1]
+    _, firsts, codes = np.unique(pairs, return_index=True, return_inverse=True)
+    texts = ["; ".join(dict.fromkeys(names[start:end])) for start, end in rows.T[firsts]]
+    return np.array(texts, object)[codes]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,17 +90,12 @@ class HolidayCovariate(Transform):
             return panel, unchanged
         if not panel.clock.dated:
             raise InputError(f"{panel.name} has no dates, and --holidays needs them. Give --time.")
-        series, positions = panel.points()
-        starts = _wall_ticks(panel, series, positions) // DAY
-        if has_daily_steps(panel):
-            column = 0.25 ** np.abs(_labels(self.code, starts)["day"].to_numpy(float))
-        else:
-            edges = np.array([starts, _wall_ticks(panel, series, positions + 1) // DAY])
-            if panel.clock.step.unit == "month":  # A date in a month stands for that month.
-                edges = edges.astype("M8[D]").astype("M8[M]").astype("M8[D]").astype(int)
-            days = np.array(sorted(_names(self.code, edges.ravel())))
-            column = np.diff(days.searchsorted(edges), axis=0)[0]
-        return panel.with_known(COLUMN, np.nan_to_num(column)), unchanged
+        edges = _edges(panel)
+        check_covered(self.code, edges[0], panel.name)
+        calendar = holidays_around(self.code, edges).drop_duplicates("date")
+        near = _holidays_near(panel, edges, calendar)
+        column = np.bincount(near["place"], 0.25 ** near["day"].abs(), len(panel.values))
+        return panel.with_known(COLUMN, column), unchanged
 
     def apply_to_windows(self, panel: Panel, origins: Origins, normal: NormalScores) -> Transformed:
         return Transformed(self.apply(panel)[0], origins, unchanged)
@@ -125,38 +109,44 @@ class HolidayEffects(Transform):
         code: Names the holidays.
         shared: The effects that all series show. Each series adds what its own history shows.
         relative: Whether an effect is a share of the usual value, or an amount.
+        dates: Of each holiday that `shared` may name. They identify it, whatever it is called now.
     """
 
     code: str
     shared: Effects = dataclasses.field(default_factory=list)
     relative: bool = True
+    dates: HolidayDates = dataclasses.field(default_factory=dict)
 
     def fit(self, panel: Panel) -> Self:
         relative = bool((panel.values < 0).sum() <= _RETURNS * (panel.values > 0).sum())
-        days = _Days.of(panel, self.code, relative=relative)
-        terms = days.terms(panel.lengths)
-        shared = [_estimate(terms, _keys(days.labels, fields)) for fields in _EFFECTS]
-        return dataclasses.replace(self, shared=shared, relative=relative)
+        dates = holiday_dates(self.code, _edges(panel))
+        fitted = dataclasses.replace(self, relative=relative, dates=dates)
+        days = _Days.of(panel, fitted)
+        terms, shared = days.terms(panel.lengths), []
+        for fields in _EFFECTS:
+            effects = days.estimate(terms, fields)
+            shared.append(dict(zip(days.keys(fields), effects.tolist(), strict=True)))
+        return dataclasses.replace(fitted, shared=shared)
 
     def apply(self, panel: Panel, origins: Origins | None = None) -> tuple[Panel, Undo]:
         if origins is None:
             origins = Origins(np.arange(len(panel)), panel.lengths)
         seen = panel.first_origins(origins)
-        days = _Days.of(panel, self.code, relative=self.relative)
+        days = _Days.of(panel, self)
         effects, values = self._effects(days, seen), panel.values.copy()
         if COLUMN in panel.known:
-            effects *= panel.known[COLUMN].values[days.places] > 0
+            effects *= panel.known[COLUMN].values > 0
         factors, shifts = np.ones(len(values)), np.zeros(len(values))
         if self.relative:
-            effects = np.maximum(effects, -1)
-            factors[days.places] += effects
-            # Only earlier weeks are used, so that no later value reaches a forecast.
-            usual = days.usual(panel.lengths, [-week for week in _WEEKS])[days.places]
-            own = values[days.places]
-            usual = np.where(np.isnan(usual), own / np.maximum(1 + effects, 0.1), usual)
-            values[days.places] = np.maximum(own - effects * usual, np.where(own < 0, -np.inf, 0))
+            factors += np.maximum(effects, -1)
+            places = np.flatnonzero(effects)
+            own, factor = values[places], factors[places]
+            # Only earlier steps are used, so that no later value reaches a forecast.
+            usual = days.usual(panel.lengths, _BEFORE)[places]
+            usual = np.where(np.isnan(usual), own / np.maximum(factor, 0.1), usual)
+            values[places] = np.maximum(own - (factor - 1) * usual, np.where(own < 0, -np.inf, 0))
         else:
-            shifts[days.places] = effects * days.sizes(seen)[days.labels["series"]]
+            shifts = effects * np.repeat(days.sizes(seen), panel.lengths)
             values -= shifts
         starts = panel.offsets[origins.series] + origins.positions
 
@@ -172,47 +162,79 @@ class HolidayEffects(Transform):
         return Transformed(adjusted, origins, undo)
 
     def _effects(self, days: "_Days", seen: np.ndarray) -> np.ndarray:
-        """Return the effect at each of `days`, as the first `seen[i]` points show it."""
+        """Return the effect at each point, as the first `seen[i]` points of its series show it."""
         terms, effects = days.terms(seen), np.zeros(len(days.labels))
         for fields, table in zip(_EFFECTS, self.shared, strict=True):
-            effects += _keys(days.labels, fields).map(table).fillna(0).to_numpy(float)
-        terms["excess"] -= effects * terms["scale"]
+            effects += days.keys(fields).map(table).fillna(0).to_numpy(float)
+        days.take_out(terms, effects)
         for fields in _EFFECTS:
-            keys = _keys(days.labels, ("series", *fields))
-            effects += keys.map(_estimate(terms, keys)).to_numpy(float)
-        return effects
+            effects += days.estimate(terms, ("series", *fields))
+        return days.combined(effects)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Days:
-    """The points of a panel that lie on or around a holiday."""
+    """The holidays of a panel's points. `labels` has a row for each holiday of each point."""
 
     panel: Panel
-    places: np.ndarray
     labels: pd.DataFrame
     relative: bool
 
     @classmethod
-    def of(cls, panel: Panel, code: str, *, relative: bool) -> "_Days":
-        series, positions = panel.points()
-        days, ticks = np.divmod(_wall_ticks(panel, series, positions), DAY)
-        labels = _labels(code, days)
-        labels = labels.assign(series=series, minute=ticks // MINUTE, weekend=(days + 3) % 7 > 4)
-        places = np.flatnonzero(labels["name"].notna())
-        return cls(panel, places, labels.iloc[places].reset_index(drop=True), relative)
+    def of(cls, panel: Panel, effects: HolidayEffects) -> "_Days":
+        edges = _edges(panel)
+        calendar = holidays_around(effects.code, edges, effects.dates)
+        if panel.clock.step == MONTHLY:  # A holiday that keeps to its month is part of the season.
+            moving = [name for name, days in effects.dates.items() if _count_months(days) > 1]
+            calendar = calendar[calendar["name"].isin(moving) & ~calendar["observed"]]
+        labels = _holidays_near(panel, edges, calendar)
+        # A week may have both a holiday and its observed day, which makes one day off.
+        labels["weekend"] = labels.groupby(["place", "name"])["weekend"].transform("all")
+        is_repeat = labels["observed"] & labels.duplicated(["place", "name"], keep=False)
+        labels = labels[~is_repeat].reset_index(drop=True)
+        points = panel.points().take(labels["place"].to_numpy())
+        minutes = wall_ticks(panel, *points) % DAY // MINUTE * _has_daily_steps(panel)
+        return cls(panel, labels.assign(series=points.series, minute=minutes), effects.relative)
 
-    def usual(self, seen: np.ndarray, weeks: list[int]) -> np.ndarray:
-        """Return each point's mean over the ordinary points that are so many weeks from it."""
-        (series, positions), week = self.panel.points(), _steps_in_a_week(self.panel)
-        ordinary = np.where(positions < seen[series], self.panel.values, np.nan)
+    @property
+    def places(self) -> np.ndarray:
+        return self.labels["place"].to_numpy()
+
+    def groups(self, fields: tuple[str, ...]) -> np.ndarray:
+        """Number the rows, so that those that agree in these fields have one number."""
+        return self.labels.groupby(list(fields)).ngroup().to_numpy()
+
+    def keys(self, fields: tuple[str, ...]) -> pd.Series:
+        """Return each row's fields as one text."""
+        groups = self.groups(fields)
+        firsts = self.labels.iloc[np.unique(groups, return_index=True)[1]]
+        texts = ["|".join(map(str, row)) for row in firsts[list(fields)].to_numpy(object)]
+        return pd.Series(np.array(texts, object)[groups], dtype=object)
+
+    def combined(self, effects: np.ndarray) -> np.ndarray:
+        """Return each point's effect: the strongest on a day, and the sum in a longer step."""
+        if not _has_daily_steps(self.panel):
+            return np.bincount(self.places, effects, len(self.panel.values)).astype(float)
+        lowest, highest = np.zeros((2, len(self.panel.values)))
+        np.minimum.at(lowest, self.places, effects)
+        np.maximum.at(highest, self.places, effects)
+        return np.where(highest > -lowest, highest, lowest)
+
+    def usual(self, seen: np.ndarray, distances: Sequence[int]) -> np.ndarray:
+        """Return each point's mean over the ordinary points that are so many like steps from it."""
+        series, positions = self.panel.points()
+        values = np.where(positions < seen[series], self.panel.values, np.nan)
+        level = np.full(len(values), float(self.relative))
+        if self.panel.clock.step == MONTHLY:  # Years differ in their levels.
+            level = pd.Series(values).rolling(12).mean().where(positions >= 11).to_numpy()
+        ordinary = values / np.where(level > 0, level, np.nan) if self.relative else values - level
         ordinary[self.places] = np.nan
-
-        def others() -> Iterator[np.ndarray]:
-            for lag in week * np.array(weeks):
-                inside = (positions + lag >= 0) & (positions + lag < seen[series])
-                yield np.where(inside, np.roll(ordinary, -lag), np.nan)
-
-        return pd.DataFrame(dict(enumerate(others()))).mean(axis=1).to_numpy()
+        others = {}
+        for lag in _steps_between_like_ones(self.panel) * np.array(distances):
+            inside = (positions + lag >= 0) & (positions + lag < seen[series])
+            others[lag] = np.where(inside, np.roll(ordinary, -lag), np.nan)
+        mean = pd.DataFrame(others).mean(axis=1).to_numpy()
+        return mean * level if self.relative else mean + level
 
     def sizes(self, seen: np.ndarray) -> np.ndarray:
         """Return each series' own unit, so that large ones don't outvote the rest."""
@@ -222,11 +244,11 @@ class _Days:
         return np.nan_to_num(sizes.reindex(range(len(self.panel))).to_numpy())
 
     def terms(self, seen: np.ndarray) -> pd.DataFrame:
-        """For each of these points: its excess, the variance of that by chance, and its scale."""
+        """For each row: its point's excess, the variance of that by chance, and its scale."""
         series, positions = self.panel.points()
         sizes = self.sizes(seen)
         sizes = np.where(sizes > 0, sizes, np.nan)[series]
-        usual = self.usual(seen, [sign * week for week in _WEEKS for sign in (-1, 1)])
+        usual = self.usual(seen, _AROUND)
         excess = np.where(positions < seen[series], (self.panel.values - usual) / sizes, np.nan)
         squares = excess**2
         squares[self.places] = np.nan
@@ -236,51 +258,73 @@ class _Days:
         terms = terms.iloc[self.places].reset_index(drop=True)
         return terms.where(terms.notna().all(axis=1), 0, axis=0)
 
+    def estimate(self, terms: pd.DataFrame, fields: tuple[str, ...]) -> np.ndarray:
+        """Return each row's effect, from the rows with the same fields, and take it out of `terms`.
 
-def _estimate(terms: pd.DataFrame, keys: pd.Series) -> dict[str, float]:
-    """Return the effect for each key, and take it out of `terms`.
+        One that stands clear of chance counts in full, as when a shop is shut, and a faint one
+        hardly. An observed day has the effect of the holiday's own, and adds what it shows itself.
+        """
+        observed = self.labels["observed"].to_numpy()
+        sharers = np.bincount(self.places)[self.places]
+        weights = np.where(observed, _LAST_RESORT, 1)
+        if "observed" in fields:
+            weights = observed * 1.0
+        if _has_daily_steps(self.panel):  # A shared day can't tell which holiday had the effect.
+            weights, sharers = weights * np.where(sharers > 1, _LAST_RESORT, 1), 1
+        groups = self.groups(fields)
+        excess = np.bincount(groups, weights * terms["excess"])
+        variance = np.bincount(groups, weights**2 * terms["variance"])
+        scale = np.bincount(groups, weights * terms["scale"] * sharers)
+        evidence = (excess**2 / (variance + 1e-12)) ** 2
+        effects = np.divide(excess, scale, out=np.zeros(len(scale)), where=scale > 0)
+        effects *= evidence / (evidence + 2**4)  # It counts half at two standard errors.
+        self.take_out(terms, effects[groups])
+        return effects.round(5)[groups]
 
-    One that stands clear of chance counts in full, as when a shop is shut, and a faint one hardly.
+    def take_out(self, terms: pd.DataFrame, effects: np.ndarray) -> None:
+        if not _has_daily_steps(self.panel):
+            effects = self.combined(effects)[self.places]
+        terms["excess"] -= effects * terms["scale"]
+
+
+def _holidays_near(panel: Panel, edges: np.ndarray, calendar: pd.DataFrame) -> pd.DataFrame:
+    """Return a row for each holiday in each step. A day without one has those nearest to it.
+
+    `place` is the step's index in the panel's values, and `day` counts from the holiday.
     """
-    sums = terms.groupby(keys).sum()
-    evidence = (sums["excess"] ** 2 / (sums["variance"] + 1e-12)) ** 2
-    effects = (sums["excess"] / sums["scale"].where(sums["scale"] > 0)).fillna(0)
-    effects *= evidence / (evidence + 2**4)  # It counts half at two standard errors.
-    terms["excess"] -= keys.map(effects).astype(float) * terms["scale"]
-    return effects.round(5).to_dict()
+    dates, places, found = calendar["date"].to_numpy(), np.arange(edges.shape[1]), []
+    for day in _DAYS_AROUND if _has_daily_steps(panel) else (0,):
+        first, stop = dates.searchsorted(edges[:, places] - day)
+        rows = calendar[["name", "date", "observed"]].iloc[spans(first, stop - first)]
+        weekend = (rows["date"] + day + 3) % 7 > 4
+        found.append(
+            rows.assign(place=places.repeat(stop - first), day=float(day), weekend=weekend)
+        )
+        places = places[first == stop]
+    return pd.concat(found, ignore_index=True)
 
 
-def _keys(labels: pd.DataFrame, fields: tuple[str, ...]) -> pd.Series:
-    first, *rest = (labels[field].astype(str) for field in fields)
-    return first.str.cat(rest, sep="|")
+def _edges(panel: Panel) -> np.ndarray:
+    """Return the first day of each step and the day after its last, shape (2, points)."""
+    if _has_daily_steps(panel):
+        return wall_ticks(panel, *panel.points()) // DAY + np.array([[0], [1]])
+    return days_of_steps(panel)
 
 
-def _labels(code: str, days: np.ndarray) -> pd.DataFrame:
-    """Return, for days since 1970, the `name` of any holiday nearby, and the `day` from it."""
-    names = _names(code, days)
-    near = {day + gap: (name, gap) for gap in _DAYS_AROUND for day, name in names.items()}
-    table = pd.DataFrame(list(near.values()), list(near), ["name", "day"]).astype({"day": float})
-    return table.reindex(days).reset_index(drop=True)
+def _count_months(days: Sequence[int]) -> int:
+    return len(np.unique(np.array(days, "M8[D]").astype("M8[M]").astype(int) % 12))
 
 
-def _names(code: str, days: np.ndarray) -> dict[int, str]:
-    import holidays
-
-    place, _, part = code.partition("-")
-    first, last = np.array([days.min() - 7, days.max() + 7], "M8[D]").astype("M8[Y]").astype(int)
-    kind, years = getattr(holidays, place), range(max(1970 + first, 1), min(1971 + last, 9999))
-    # The names are keys of what a run stores, so they must not follow the machine's language.
-    found = kind(subdiv=part or None, years=years, language=kind().default_language)
-    return {int(np.datetime64(date, "D").astype(int)): found[date] for date in sorted(found)}
+def _has_daily_steps(panel: Panel) -> bool:
+    """Whether the steps are days or parts of them."""
+    return panel.clock.step != MONTHLY and _steps_between_like_ones(panel) > 1
 
 
-def _wall_ticks(panel: Panel, series: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    return panel.clock.times(series, positions).tz_localize(None).as_unit("us").asi8
-
-
-def _steps_in_a_week(panel: Panel) -> int:
-    """Return 0 if a week is not a whole number of them."""
+def _steps_between_like_ones(panel: Panel) -> int:
+    """Return those of a week, or for months of a year. It is 0 if there is no whole number."""
     step = panel.clock.step
+    if step in (WEEKLY, MONTHLY):
+        return 1 if step == WEEKLY else 12
     if step.unit in ("number", "month") or step.seconds > 86_400:
         return 0
     week = np.diff(step.to_axis(np.array([0, 7 * DAY])))[0]
