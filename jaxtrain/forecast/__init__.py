@@ -39,6 +39,7 @@ from jaxtrain.forecast._train._train import (
 from jaxtrain.forecast._transforms._box_cox import BoxCox
 from jaxtrain.forecast._transforms._holidays import HolidayEffects
 from jaxtrain.forecast._transforms._new_items import NewItems
+from jaxtrain.forecast._transforms._outliers import Outliers
 from jaxtrain.forecast._transforms._support import Support
 from jaxtrain.forecast._transforms._transform import Transform
 from jaxtrain.forecast._windows._groups import aligned, group_labels
@@ -49,6 +50,7 @@ __all__ = [
     "DataSet",
     "Forecaster",
     "Origins",
+    "Outliers",
     "Panel",
     "Scores",
     "Synthetic",

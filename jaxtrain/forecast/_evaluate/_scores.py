@@ -14,7 +14,7 @@ from jaxtrain.forecast._io._read import read_panel
 from jaxtrain.forecast._series._panel import Origins, Panel
 from jaxtrain.forecast._series._statistics import mase_units, seasonal_naive
 from jaxtrain.forecast._series._targets import Targets, summed
-from jaxtrain.forecast._transforms._outliers import Outliers
+from jaxtrain.forecast._transforms._cleaning import OutliersUnlessKept
 
 _MIDDLE = SCORED_LEVELS.index(0.5)
 
@@ -129,7 +129,7 @@ def score_windows(
     if np.isnan(y).all():
         raise InputError(f"{panel.name} has no actual value for any step that was forecast.")
     with without_warnings():
-        histories = Outliers(season).replaced(panel, origins)
+        histories = OutliersUnlessKept(season).replaced(panel, origins)[:2]
     units = total * mase_units(*histories, season)
     indices, series = np.unique(origins.series, return_inverse=True)
     model = measure(y, quantiles, levels, units, series, median if mean is None else mean)

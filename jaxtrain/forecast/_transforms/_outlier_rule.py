@@ -1,0 +1,196 @@
+"""Which values are outliers, such as typing errors and codes for "missing".
+
+A value is far out if a wide gap parts it from the rest of its series. A flood rises and falls
+through the values between, so it leaves no gap. A far value is an outlier unless it recurs, a known
+covariate announces it, or it is part of a new level.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jaxtrain.forecast._series._frequency import DAY
+from jaxtrain.forecast._series._panel import Covariate, Origins, Panel, blocks
+
+# None of these factors is round, so that no tie of whole numbers is broken by a change of units.
+_FAR = 8.001  # Times the distance from the median of the next value.
+_SMALL_GAP = 2.501  # The same, in a steady series.
+_ABSURD = 100.001  # The same, for a value that is no promotion and no new level.
+_PLAUSIBLE = 5.001  # No value between 0 and this many medians is far out.
+_STEADY = 0.371  # Of the median. Seven values in eight of a steady series lie nearer to it.
+_DOZEN, _FEW_SALES = 12, 100
+_SHORTEST_LEVEL = 4
+# In days, to the same date or weekday. Easter and the lunar feasts move further.
+_WEEK, _MONTH, _QUARTER = (7,), (28, 29, 30, 31, 35), (89, 90, 91, 92)
+_YEAR = (364, 365, 366, 371, 350, 357, 378, 385, 354, 355, 383, 384)
+
+
+class Found(NamedTuple):
+    """The outliers that one window sees."""
+
+    window: int
+    positions: np.ndarray
+    may_be_a_new_level: bool  # Whether the very last value is one of them, and yet could be true.
+
+
+def find_outliers(panel: Panel, origins: Origins, season: int) -> Iterator[Found]:
+    """Yield the windows that have outliers, each judged by its own history alone."""
+    places = np.flatnonzero(~np.isnan(panel.values))
+    starts = panel.offsets[origins.series]
+    firsts = places.searchsorted(starts)
+    lengths = np.minimum(origins.positions, panel.lengths[origins.series])
+    ends = places.searchsorted(starts + lengths)
+    values = panel.values[places]
+    medians, usual = _statistics(values, firsts, ends - firsts)
+    lowest = panel.before(origins, lambda x: np.fmin.accumulate(x, axis=1))
+    highest = panel.before(origins, lambda x: np.fmax.accumulate(x, axis=1))
+    extremes = np.array([lowest, highest])
+    is_beyond = (np.abs(extremes - medians) > _FAR * usual) & ~_is_plausible(extremes, medians)
+    for window in np.flatnonzero(is_beyond.any(0)).tolist():
+        own = slice(firsts[window], ends[window])
+        positions = places[own] - starts[window]
+        history = _History(panel, origins.series[window], positions, values[own], medians[window])
+        outliers, may_be_a_new_level = _judge(history, usual[window], season)
+        if len(outliers):
+            yield Found(window, positions[outliers], may_be_a_new_level)
+
+
+class _History(NamedTuple):
+    """The values of one series before an origin, without the missing ones."""
+
+    panel: Panel
+    series: int
+    positions: np.ndarray
+    values: np.ndarray
+    median: float
+
+
+def _statistics(values: np.ndarray, firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Return each history's median, and the distance from it within which most values lie.
+
+    Up to the last sixteenth of a history is left out. Windows then share these statistics, and
+    however many a series has, they cost time in proportion to its length.
+    """
+    grains = 2 ** np.maximum(np.frexp(counts)[1] - 5, 0)
+    counts = counts - counts % grains
+    keys = firsts * (counts.max(initial=0) + 1) + counts
+    _, distinct, shared = np.unique(keys, return_index=True, return_inverse=True)
+    found = np.full((2, len(distinct)), np.nan)
+    for rows, places in blocks(firsts[distinct], counts[distinct]):
+        own, count = np.sort(values[places]), places.shape[1]
+        medians = own[:, (count - 1) // 2]
+        usual = np.sort(np.abs(own - medians[:, None]))[:, count - 1 - count // 8]
+        # A slow item's zeros say nothing of how large a sale can be.
+        sales = np.count_nonzero(own, axis=1)
+        is_slow = (sales < count / 5) | (sales < min(0.7 * count, _FEW_SALES))
+        sizes = np.sort(np.abs(own[is_slow]))
+        usual[is_slow] = _DOZEN * sizes[np.arange(len(sizes)), -1 - sales[is_slow] // 2]
+        usual[sales == 0] = np.inf
+        found[:, rows] = medians, usual
+    return found[:, shared]
+
+
+def _is_plausible(values: np.ndarray, median: np.ndarray | float) -> np.ndarray:
+    return (values * median >= 0) & (np.abs(values) <= _PLAUSIBLE * np.abs(median))
+
+
+def _judge(history: _History, usual: float, season: int) -> tuple[np.ndarray, bool]:
+    """Return the outliers' indices, and whether the last value is one that could be a new level."""
+    values, median = history.values, history.median
+    distances = np.abs(values - median)
+    gap = _SMALL_GAP if usual < _STEADY * abs(median) else _FAR
+    is_ordinary = (distances <= _FAR * usual) | _is_plausible(values, median)
+    furthest = distances[is_ordinary].max()
+    ladder = np.append(furthest, np.sort(distances[distances > furthest]))
+    below, above = ladder[:-1], ladder[1:]
+    far = np.flatnonzero(distances >= above[above > gap * below].min(initial=np.inf))
+    if not len(far):
+        return far, False
+
+    # Each side of the median, and each absurd gap, sets a kind of far values apart.
+    above_absurd_gaps = above[above > _ABSURD * np.maximum(below, max(abs(median), usual))]
+    tiers = above_absurd_gaps.searchsorted(distances[far], side="right")
+    kinds = 2 * tiers + (values[far] > median)
+    is_true = np.empty(len(far), bool)
+    for kind in np.unique(kinds):
+        own = far[kinds == kind]
+        is_a_negative_code = values[own].min() == values[own].max() < 0 < median
+        absurd = bool(kind > 1 or is_a_negative_code)
+        is_true[kinds == kind] = _is_explained(history, own, season, absurd=absurd)
+
+    # A code is explained here and there by chance, so equal values share one verdict.
+    _, equal, repeats = np.unique(values[far], return_inverse=True, return_counts=True)
+    is_true = (2 * np.bincount(equal, is_true) > repeats)[equal]
+    for kind in np.unique(kinds[is_true]):
+        furthest = distances[far[is_true & (kinds == kind)]].max()
+        is_true |= (kinds == kind) & (distances[far] <= gap * furthest)
+    ends_far = far[-1] == len(values) - 1 and not is_true[-1]
+    return far[~is_true], bool(ends_far and tiers[-1] == 0 and repeats[equal[-1]] < 3)
+
+
+def _is_explained(history: _History, far: np.ndarray, season: int, *, absurd: bool) -> np.ndarray:
+    """Return whether each far value of one kind is a new level, recurs, or was announced."""
+    starts = np.flatnonzero(np.diff(far, prepend=-2) > 1)
+    lengths = np.diff(starts, append=len(far))
+    values = history.values[far]
+    # A meter that is out of order repeats one value.
+    varies = np.minimum.reduceat(values, starts) < np.maximum.reduceat(values, starts)
+    is_level = (lengths >= _SHORTEST_LEVEL) & varies & (not absurd)
+    if far[-1] == len(history.values) - 1:
+        is_level[-1] = lengths[-1] > 1 and (varies[-1] or not absurd)
+    recurs = _recurs(history, far[starts], season, absurd=absurd)
+    is_explained = np.repeat(is_level | recurs, lengths)
+    if not absurd:
+        for column in history.panel.known.values():
+            is_explained |= _is_announced(history, far, column)
+    return is_explained
+
+
+def _recurs(history: _History, starts: np.ndarray, season: int, *, absurd: bool) -> np.ndarray:
+    """Return whether each peak has another one period away, as most of them have."""
+    peaks, length = history.positions[starts], history.positions[-1] + 1
+    recurs = np.zeros(len(peaks), bool)
+    if len(peaks) < 2:
+        return recurs
+    periods = [(peaks, np.array([season]), season)]
+    if len(peaks) > 2:
+        spacing = np.median(np.diff(peaks))
+        periods.append((peaks, np.array([spacing]), 0))
+    clock = history.panel.clock
+    if clock.seconds is not None:
+        times = pd.DatetimeIndex(clock.times(np.full(len(peaks), history.series), peaks))
+        ticks = times.tz_localize(None).as_unit("us").asi8
+        for days in (_WEEK, _MONTH, _QUARTER, _YEAR):
+            periods.append((ticks, DAY * np.array(days), days[0] * 86_400 / clock.seconds))
+    are_equal = np.ptp(history.values[starts]) == 0
+    for when, lags, steps in periods:
+        others = when[:, None] + np.append(-lags, lags)
+        is_linked = (when.take(when.searchsorted(others), mode="clip") == others).any(1)
+        chance = 1 - (1 - len(peaks) / length) ** (2 * len(lags))
+        may_be_luck = chance ** (is_linked.sum() / 2) > 0.01
+        if may_be_luck and are_equal and not np.isin(np.diff(when), lags).all():
+            continue  # A fixed payment keeps to its dates, so this is a code.
+        # Two errors may be a period apart by chance, so a long history must show three.
+        fewest = 2 if length < 4 * steps and not absurd else 3
+        if is_linked.sum() >= fewest and is_linked.mean() > (1 + chance) / 2:
+            recurs |= is_linked
+    return recurs
+
+
+def _is_announced(history: _History, far: np.ndarray, column: Covariate) -> np.ndarray:
+    """Return whether the series mostly moves that way when the covariate is as extreme as then."""
+    covariate = column.values[history.panel.offsets[history.series] + history.positions]
+    deviations = history.values - history.median
+    has_moved = deviations / np.median(deviations[far]) > 1 / _FAR
+
+    def count_peers(among: np.ndarray) -> np.ndarray:
+        among = np.sort(among[~np.isnan(among)])
+        less, at_most = (among.searchsorted(covariate[far], side) for side in ("left", "right"))
+        if column.categories is not None:
+            return np.array([at_most - less])
+        return np.array([at_most, len(among) - less])
+
+    moved, peers = count_peers(covariate[has_moved]), count_peers(covariate)
+    return ((moved > 0) & (2 * moved >= peers)).any(0)
