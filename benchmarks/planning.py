@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -88,6 +89,20 @@ def outliers(flags: argparse.Namespace) -> Rows:
                 "median change": changes.median(),
                 "95th percentile": changes.quantile(0.95),
             }
+    yield from outlier_times(rng)
+
+
+def outlier_times(rng: np.random.Generator) -> Rows:
+    """An hourly meter writes -9999 in one hour of twenty."""
+    for hours in (17_520, 70_080):
+        values = np.where(rng.random(hours) < 0.05, -9999, rng.normal(20, 3, hours))
+        panel = jt.forecast.read(pd.Series(values, pd.date_range("2016", periods=hours, freq="h")))
+        seconds = []
+        for _ in range(5):
+            start = time.process_time()
+            jt.forecast.Outliers().apply(panel)
+            seconds.append(time.process_time() - start)
+        yield {"data": f"{hours:,} hours with codes", "CPU seconds": min(seconds)}
 
 
 def holidays(flags: argparse.Namespace) -> Rows:

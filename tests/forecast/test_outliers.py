@@ -261,4 +261,4 @@ def test_a_user_can_place_the_rule_among_their_own_transforms(tmp_path, caplog):
     assert "2 outliers are read as missing" in caplog.text
     loaded = jt.forecast.load(tmp_path)
     assert list(loaded.transforms[-2:]) == transforms
-    np.testing.assert_allclose(loaded.predict(dirty)["forecast"], SALES["y"][-7:], rtol=0.1)
+    np.testing.assert_allclose(loaded.predict(dirty)["forecast"][:7], SALES["y"][113:120], 0.05)
