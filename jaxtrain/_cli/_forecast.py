@@ -47,7 +47,7 @@ def _levels(_: click.Context, __: click.Parameter, text: str | None) -> tuple[fl
         raise click.BadParameter("give numbers between 0 and 1, such as 0.05,0.5,0.95.") from None
 
 
-_columns = option_flags(DataOptions, without=(*COVARIATE_ROLES, "categorical"))
+_columns = option_flags(DataOptions, without=("known", "past", "categorical"))
 _future = click.option("--future", metavar="FILE", help="Known covariates of the steps ahead.")
 _plot = plot_flag("a few series")
 _series = click.option("--series", multiple=True, metavar="ID", help="A series to draw.")

@@ -78,8 +78,8 @@ def test_unseen_short_constant_and_gappy_series_are_forecast(plain, caplog):
     assert frame.loc[["short", "one", "stale"], "forecast"].between(20, 130).all()
     last_week = new[name == "gappy"]["y"][-7:]
     np.testing.assert_allclose(frame.loc["gappy", "forecast"], last_week, atol=3)
-    assert frame.loc["empty", "forecast"].isna().all()
-    assert "no forecast: empty" in caplog.text
+    assert frame.loc["empty", "forecast"].between(7, 130).all()
+    assert "no history: empty" in caplog.text
 
 
 @pytest.mark.parametrize("value", [0.0, 5.0])

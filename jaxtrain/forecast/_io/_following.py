@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import itertools
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from jaxtrain.forecast._io._options import DataOptions
 from jaxtrain.forecast._io._records import Records
 from jaxtrain.forecast._io._spacing import ticks_for
 from jaxtrain.forecast._series._clock import Clock
-from jaxtrain.forecast._series._panel import Panel, blocks, offsets_of
+from jaxtrain.forecast._series._panel import Panel, blocks, concatenate, joined, offsets_of
 
 _NO_OPTIONS = DataOptions()
 
@@ -37,7 +38,50 @@ def read_following(
     the source lacks has length 0 or only zeros, and whatever repeats the history is dropped.
     """
     check_choice("want", want, ("target", "known"))
-    loaded = _load(source, history, options, want)
+    return _placed(_load(source, history, options, want), history, want)
+
+
+def read_plan(source: Any, history: Panel, options: DataOptions) -> tuple[Panel, Panel]:
+    """Like `want="known"`, but first return the history with an empty series for each new item.
+
+    A series without a history takes the static covariates that it lacks from the plan.
+    """
+    loaded = _load(source, history, options, "known")
+    if loaded.schema["layout"] == "long":
+        history = _with_new_series(history, loaded.records)
+    plan = _placed(loaded, history, "known")
+    static = dict(history.static)
+    for name in loaded.options.static:
+        own = history.static[name]
+        rows = np.arange(len(history)) + len(history) * own.is_missing
+        static[name] = joined([own, plan.static[name]]).take(rows)
+    return dataclasses.replace(history, static=static), plan
+
+
+def _with_new_series(history: Panel, records: Records) -> Panel:
+    """Add those with a row after the end of the history. They start where that ends."""
+    is_new = ~pd.Index(records.ids).isin(history.ids)
+    if is_new.all() and history.known:  # More likely the ids are wrong.
+        return history
+    ends = history.clock.ticks(np.arange(len(history)), history.lengths)
+    if records.times is not None and is_new.any():
+        is_later = _ticks(records.name, records.times, history.clock) >= ends.max()
+        is_new &= np.bincount(records.series, is_later[records.times.codes], len(is_new)) > 0
+    if not is_new.any():
+        return history
+    latest, lengths = np.full(is_new.sum(), ends.argmax()), np.zeros(is_new.sum(), int)
+    new = history.rearranged(latest, lengths[:0], lengths)
+    new = dataclasses.replace(
+        new,
+        ids=tuple(itertools.compress(records.ids, is_new)),
+        has_integer_ids=records.has_integer_ids,
+        clock=new.clock.advanced(history.lengths[latest]),
+        static={name: column.blanked(lengths == 0) for name, column in new.static.items()},
+    )
+    return concatenate([history, new])
+
+
+def _placed(loaded: Loaded, history: Panel, want: str) -> Panel:
     records = _as_history(loaded, history, shared=want == "known")
     records = in_opening_hours(records, history.clock.step)
     clock = history.clock.advanced(history.lengths)
@@ -56,6 +100,9 @@ def read_following(
     if want == "known":  # Its values then tell which steps have a row.
         records = dataclasses.replace(records, values=np.zeros(len(positions)))
     records, positions = records.take(later), positions[later]
+    is_old = (history.observed_lengths() > 0)[records.series]
+    static = {name: records.covariates[name].blanked(is_old) for name in loaded.options.static}
+    records = dataclasses.replace(records, covariates=records.covariates | static)
     panel = to_panel(records, positions, clock, loaded.options)
     if want == "target" and records.times is not None:
         absent = history.schema.get("absent")
@@ -65,7 +112,10 @@ def read_following(
         if absent == "zero":
             panel = following_with_zeros(history, panel, rows_of(panel, records.series, positions))
     return dataclasses.replace(
-        panel, has_integer_ids=history.has_integer_ids, static=history.static, schema=history.schema
+        panel,
+        has_integer_ids=history.has_integer_ids,
+        static=history.static | panel.static,
+        schema=history.schema,
     )
 
 
@@ -78,6 +128,7 @@ def _load(source: Any, history: Panel, options: DataOptions, want: str) -> Loade
         remembered["freq"] = None
     if want == "known":
         remembered["target"] = []
+        remembered["static"] = [name for name in history.static if table.find(name)]
     options = _fitting(options, table, history)
     return load(opened, options, remembered, targets=want == "target")
 
@@ -140,7 +191,7 @@ def _repeated(records: Records, history: Panel) -> np.ndarray:
         pairs = [
             (covariate.values, history.known[name].values)
             for name, covariate in records.covariates.items()
-            if covariate.categories is None
+            if covariate.categories is None and name in history.known
         ]
 
     matches = (np.diff(offsets) >= history.lengths) & bool(pairs)

@@ -73,8 +73,6 @@ def forecast_of(
     steps, actuals, total = targets.steps, targets.actuals(), request.total
     if not request.mean and total == 1:
         return Forecast(steps, actuals, _at_steps(predictor, targets, request.levels, request))
-    if (steps[:, total - 1] < 0).all():
-        raise InputError(f"The future has too few rows for a total of {total}. Give it more.")
     levels = sorted({*request.levels, *GRID})
     values = _at_steps(predictor, targets, levels, request)
     quantiles, grid = (values[..., np.searchsorted(levels, x)] for x in (request.levels, GRID))

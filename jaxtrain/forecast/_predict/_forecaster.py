@@ -1,6 +1,5 @@
 """A trained forecaster: frames in, and frames out. `_predictors.py` has what lies between."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,7 +14,6 @@ from jaxtrain._base import (
     PathLike,
     check_not_inputs,
     saved,
-    some,
     without_warnings,
 )
 from jaxtrain._model import Model
@@ -23,13 +21,14 @@ from jaxtrain._run import Learnt, Run
 from jaxtrain._train import members_of
 from jaxtrain.forecast._evaluate._metrics import DECILES, SCORED_LEVELS
 from jaxtrain.forecast._evaluate._scores import Scores, score_windows
-from jaxtrain.forecast._io._following import read_following
 from jaxtrain.forecast._io._frames import step_frame
 from jaxtrain.forecast._io._options import DataOptions
+from jaxtrain.forecast._io._planning import read_targets
 from jaxtrain.forecast._io._read import read_panel
 from jaxtrain.forecast._io._sources import files_of
 from jaxtrain.forecast._model._config import ForecasterConfig, head_name
 from jaxtrain.forecast._predict import _plots
+from jaxtrain.forecast._predict._cold_start import forecast_with_new_items, paths_with_new_items
 from jaxtrain.forecast._predict._errors import after_refit, measure_errors, origins_to_measure_at
 from jaxtrain.forecast._predict._forecast import Forecast, Request, forecast_of, paths_of
 from jaxtrain.forecast._predict._paths import PATHS, check_draws, check_paths_fit
@@ -39,7 +38,7 @@ from jaxtrain.forecast._predict._totals import ErrorModel
 from jaxtrain.forecast._series import _cutoffs
 from jaxtrain.forecast._series._learnt import check_unlearnt, learnt_lengths, unlearnt
 from jaxtrain.forecast._series._panel import Origins, Panel, sorted_by_id
-from jaxtrain.forecast._series._targets import Targets, with_future
+from jaxtrain.forecast._series._targets import Targets
 from jaxtrain.forecast._series._weeks import FIRST_WEEK, with_first_week
 from jaxtrain.forecast._transforms._cleaning import cleaned
 from jaxtrain.forecast._windows._choosing import training_lengths
@@ -169,9 +168,13 @@ class Forecaster:
         check_draws(paths, seed)
         targets = self._targets(data, columns, future=future)
         check_paths_fit(paths, len(targets.steps), self.horizon)
-        errors = functools.partial(self._errors_of, targets)
         counts = self.config.head.counts
-        drawn = paths_of(self.predictor, targets, errors, paths, seed, counts=counts)
+
+        def draw(own: Targets) -> np.ndarray:
+            errors = functools.partial(self._errors_of, own)
+            return paths_of(self.predictor, own, errors, paths, seed, counts=counts)
+
+        drawn = paths_with_new_items(draw, targets, seed, together=self.multivariate)
         drawn = drawn[targets.steps >= 0]
         names = [f"path{path}" for path in range(paths)]
         return step_frame(*targets, {}).join(pd.DataFrame(drawn, columns=names))
@@ -199,6 +202,7 @@ class Forecaster:
         request = Request.of(SCORED_LEVELS, True, total, self.horizon)
         targets = self._targets(data, columns, future=future, actuals=actuals)
         panel, origins, steps = targets
+        targets.warn_of_unscored(request.total)
         if not allow_learnt:
             self.check_unlearnt(panel, origins)
         found, levels = self._forecast(self._without_actuals(targets), request), request.levels
@@ -281,16 +285,24 @@ class Forecaster:
             origins, rows = every.take(chosen), np.arange(len(chosen))
             if self.multivariate or any(each.config.together != 1 for each in self._networks()):
                 origins, rows = every, chosen
-            values = self.predictor.quantiles(panel, origins, _plots.LEVELS, paths, seed)[rows]
+            if targets.are_new().any():
+                request = Request(_plots.LEVELS, paths=paths, seed=seed)
+                values = self._forecast(Targets.of(panel, every, self.horizon), request).quantiles
+                values = values[chosen]
+            else:
+                values = self.predictor.quantiles(panel, origins, _plots.LEVELS, paths, seed)[rows]
         history = max(4 * self.horizon, 2 * self.season, 24)
         return saved(_plots.draw(targets.panel, every.take(chosen), values, history), file)
 
     def read(self, data: Any, **columns: Any) -> Panel:
         """Return the series in `data`, read with the columns that training used."""
         configs = [each.config for each in self._networks()]
+        options = DataOptions.from_keywords(columns)
+        # Further static columns may say which items a new one is like.
+        static = options.static and (*self.config.schema["static"], *options.static)
         panel = read_panel(
             data,
-            DataOptions.from_keywords(columns),
+            dataclasses.replace(options, static=static),
             remembered=self.config.schema,
             counts=self.config.head.counts,
             groups=[x.together for x in configs if isinstance(x.together, str)],
@@ -306,7 +318,9 @@ class Forecaster:
         request = request or Request(DECILES)
         panel = with_first_week(panel, self.config.schema.get(FIRST_WEEK))
         targets = Targets.of(panel.extended(self.horizon), origins, self.horizon)
-        return self._forecast(targets, request).frame(targets, request, actuals=True)
+        for each in self._networks():
+            _warn_of_levels_beyond(each.config, request.levels)
+        return self._of_histories(targets, request).frame(targets, request, actuals=True)
 
     def check_unlearnt(self, panel: Panel, origins: Origins) -> None:
         """Raise if the model has learnt from the steps that follow any of these origins."""
@@ -336,22 +350,8 @@ class Forecaster:
     ) -> Targets:
         """Read the histories, and join them with what is given of the steps that follow."""
         history, options = self.read(data, **columns), DataOptions.from_keywords(columns)
-        target = known = None
-        if actuals is not None:
-            target = read_following(actuals, history, options, want="target")
-        if future is not None and history.known:
-            known = read_following(future, history, options, want="known")
-        elif future is not None:
-            with contextlib.suppress(InputError):  # It may still have times that skip a step.
-                known = read_following(future, history, options, want="known")
-        targets = with_future(history, self.horizon, target, known, together=self.multivariate)
-        if future is not None and not history.known and not targets.skips:
-            LOG.warning("This model has no known covariates, so the future values are not used.")
-        empty = np.flatnonzero(history.observed_lengths() == 0)
-        if len(empty):
-            listing = some(history.ids[index] for index in empty)
-            LOG.warning("%d series have no values, so no forecast: %s.", len(empty), listing)
-        return targets
+        together = self.multivariate
+        return read_targets(history, options, self.horizon, future, actuals, together=together)
 
     def _without_actuals(self, targets: Targets) -> Targets:
         """Or a series that ends later would see the actuals of the others in its group."""
@@ -362,6 +362,12 @@ class Forecaster:
     def _forecast(self, targets: Targets, request: Request) -> Forecast:
         for each in self._networks():
             _warn_of_levels_beyond(each.config, request.levels)
+        targets.check_totals(request.total)
+        return forecast_with_new_items(
+            self._of_histories, targets, request, together=self.multivariate
+        )
+
+    def _of_histories(self, targets: Targets, request: Request) -> Forecast:
         errors = functools.partial(self._errors_of, targets)
         return forecast_of(self.predictor, targets, request, errors)
 

@@ -266,7 +266,7 @@ def concatenate(panels: Sequence[Panel]) -> Panel:
     columns: dict[str, Any] = {}
     for role in ("known", "past", "static", "groups"):
         each = [getattr(panel, role) for panel in panels]
-        columns[role] = {name: _joined([own[name] for own in each]) for name in each[0]}
+        columns[role] = {name: joined([own[name] for own in each]) for name in each[0]}
     starts = np.concatenate([panel.clock.origins for panel in panels])
     return dataclasses.replace(
         first,
@@ -279,7 +279,8 @@ def concatenate(panels: Sequence[Panel]) -> Panel:
     )
 
 
-def _joined(columns: Sequence[Covariate]) -> Covariate:
+def joined(columns: Sequence[Covariate]) -> Covariate:
+    """Return them end to end, with the categories of all."""
     if columns[0].categories is None:
         return Covariate(np.concatenate([column.values for column in columns]))
     codes: dict[str, int] = {}

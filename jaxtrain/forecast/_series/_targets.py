@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxtrain._base import InputError
-from jaxtrain.forecast._series._panel import Origins, Panel
+from jaxtrain._base import LOG, InputError, some
+from jaxtrain.forecast._series._panel import Origins, Panel, offsets_of
 
 # A future frame may span twice the horizon, and so many more steps or days.
 _SPARE_STEPS, _SPARE_DAYS = 14, 10
@@ -34,6 +34,48 @@ class Targets(NamedTuple):
     @property
     def skips(self) -> bool:
         return bool((self.steps != np.arange(self.steps.shape[1])).any())
+
+    def are_new(self) -> np.ndarray:
+        """Return which windows have no value before them."""
+        return np.isnan(self.panel.last_values(self.origins))
+
+    def have_plans(self) -> np.ndarray:
+        """Return which windows have any value of a known covariate from their origin on."""
+        series, positions = self.origins
+        found = np.zeros(len(series), bool)
+        for column in self.panel.known.values():
+            seen, offsets = offsets_of(~column.is_missing), self.panel.offsets
+            found |= seen[offsets[series + 1]] > seen[offsets[series] + positions]
+        return found
+
+    def take(self, windows: np.ndarray) -> "Targets":
+        """Return these windows, each with its own series and with no others."""
+        series, positions = self.origins.take(windows)
+        origins = Origins(np.arange(len(series)), positions)
+        return Targets(self.panel.take(series), origins, self.steps[windows])
+
+    def check_totals(self, total: int) -> None:
+        """Raise if a future's rows make no sum of `total` steps for a series, or too few."""
+        rows = (self.steps >= 0).sum(1)
+        most = max(rows.max() // total, 1)
+        short = np.flatnonzero(rows < most * total)
+        if total > 1 and len(short):
+            listing = some(
+                f"{self.panel.ids[self.origins.series[i]]!r} has {rows[i]}" for i in short
+            )
+            raise InputError(
+                f"The future has too few rows for totals of {total}. Each series needs "
+                f"{most * total}, but {listing}. Add the steps that are missing."
+            )
+        if total > 1 and most < self.steps.shape[1] // total:
+            LOG.warning(f"The future has rows for only {most} of the totals of {total} steps.")
+
+    def warn_of_unscored(self, total: int) -> None:
+        """Name the series that have no actual value, or no whole sum of `total` of them."""
+        lacking = self.origins.series[np.isnan(summed(self.actuals(), total)).all(1)]
+        if 0 < len(lacking) < len(self.steps):
+            listing = some(self.panel.ids[index] for index in lacking)
+            LOG.warning(f"{len(lacking)} series lack actuals, and are not scored: {listing}.")
 
     def actuals(self) -> np.ndarray:
         values = self.panel.ahead(self.origins, int(self.steps.max()) + 1)
@@ -73,9 +115,9 @@ def with_future(
                 "(future=frame), or as further rows with an empty target."
             )
     targets = targets._replace(panel=panel, origins=origins)
-    # A step that is not scored, or a series that can't be forecast, needs nothing.
+    # A step that is not scored needs nothing. A new item without a plan has those of its peers.
     needed = ~np.isnan(targets.actuals()) if target and not together else targets.steps >= 0
-    needed = needed & (history.observed_lengths() > 0)[:, None]
+    needed = needed & ((history.observed_lengths() > 0) | targets.have_plans())[:, None]
     _check_known(targets, needed, (known or target or history).name)
     return targets
 
@@ -99,8 +141,7 @@ def _check_known(targets: Targets, needed: np.ndarray, name: str) -> None:
     panel, origins, steps = targets
     places = (panel.offsets[:-1] + origins.positions)[:, None] + steps
     for label, column in panel.known.items():
-        values = column.values[places]
-        missing = needed & (np.isnan(values) if column.categories is None else values < 0)
+        missing = needed & column.take(places).is_missing
         if missing.any():
             series, row = np.argwhere(missing)[:1].T
             position = origins.positions[series] + steps[series, row]
