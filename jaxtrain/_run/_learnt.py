@@ -25,6 +25,7 @@ class Learnt:
         before_validation: The part that the best epoch was trained on, if that is not all.
         pretrained: Like `stretches`, for the many data sets of pretraining. Those may use one id
             for several series, so no id or date counts, even where a series has them.
+        orders: For each series of pretraining, how its values rise and fall.
     """
 
     series: Mapping[str, int] = dataclasses.field(default_factory=dict)
@@ -33,6 +34,7 @@ class Learnt:
     stretches: Mapping[str, int] = dataclasses.field(default_factory=dict)
     before_validation: "Learnt | None" = None
     pretrained: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    orders: frozenset[str] = frozenset()
 
     @property
     def trained(self) -> "Learnt":
@@ -48,6 +50,7 @@ class Learnt:
             stretches=_latest(self.stretches, other.stretches),
             before_validation=self.trained | other.trained if has_parts else None,
             pretrained=_latest(self.pretrained, other.pretrained),
+            orders=self.orders | other.orders,
         )
 
     @classmethod
@@ -70,7 +73,8 @@ class Learnt:
 
     def as_data(self) -> dict[str, Any]:
         part = self.before_validation and self.before_validation.as_data()
-        return vars(self) | {"lines": sorted(self.lines), "before_validation": part}
+        sets = {"lines": sorted(self.lines), "orders": sorted(self.orders)}
+        return vars(self) | sets | {"before_validation": part}
 
     @classmethod
     def from_data(cls, fields: dict[str, Any]) -> "Learnt":
@@ -82,6 +86,7 @@ class Learnt:
             stretches=fields["stretches"],
             before_validation=None if part is None else cls.from_data(part),
             pretrained=fields.get("pretrained", {}),
+            orders=frozenset(fields.get("orders", ())),
         )
 
 

@@ -115,7 +115,10 @@ def test_it_lists_its_data(base):
     assert (shops["frequencies"], shops["weight"], fine["name"]) == (["D"], 0.99, "data set 2")
 
 
-@pytest.mark.parametrize("seen", [SEEN[:60], SEEN[70:110].assign(unique_id="renamed")])
+@pytest.mark.parametrize(
+    "seen",
+    [SEEN[:60], SEEN[70:110].assign(unique_id="renamed"), SEEN[:60].assign(y=SEEN["y"] * 1000)],
+)
 def test_steps_that_it_was_pretrained_on_are_not_scored(base, as_it_is, seen):
     with pytest.raises(InputError, match="has learnt from the steps"):
         as_it_is.test(*split(seen, 7))

@@ -5,7 +5,6 @@ count from wherever it was cut. So such a series is known by digests of stretche
 """
 
 import dataclasses
-import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ import pandas as pd
 
 from jaxtrain._base import LOG, InputError, some
 from jaxtrain._run import Learnt
+from jaxtrain.forecast._series._orders import OrderRecord, id_checksums, lengths_copied
 from jaxtrain.forecast._series._panel import Origins, Panel
 
 # A stretch counts changes of value, since a run of zeros tells no two series apart.
@@ -41,22 +41,27 @@ def learnt_from(panel: Panel, trained: np.ndarray) -> Learnt:
 def learnt_lengths(learnt: Learnt, panel: Panel) -> np.ndarray:
     """Return how many points of each series come before the end of what was learnt of it."""
     finders = _lengths_found, _lengths_pretrained
-    return np.max([find(learnt, x) for x in _under_each_name(panel) for find in finders], axis=0)
+    named = _under_each_name(panel)
+    copied = np.minimum(lengths_copied(learnt.orders, named[-1]), panel.observed_lengths())
+    return np.max([copied, *(find(learnt, x) for x in named for find in finders)], axis=0)
 
 
 class CorpusRecord:
     """Gathers the record of a pretraining run, a panel at a time, in bounded memory.
 
     A stretch of varied values is known by them alone, under any id. One of a few small counts may
-    well occur in another series too, so it is known together with its id.
+    well occur in another series too, so it is known together with its id. The order of the
+    values is kept too, for copies whose values differ.
     """
 
     def __init__(self) -> None:
         # Steps learnt, by digest: from each series' first and last stretch, and from the others.
         self._ends = self._inner = pd.Series([], pd.Index([], np.uint64), np.int64)
         self._is_complete = True
+        self._orders = OrderRecord()
 
     def add(self, panel: Panel) -> None:
+        self._orders.add(_under_each_name(panel)[-1])
         for named in _under_each_name(panel):
             self._add(named)
             fine = np.flatnonzero(_are_too_fine(named))
@@ -78,7 +83,7 @@ class CorpusRecord:
     def learnt(self) -> Learnt:
         both = pd.concat([self._ends, self._inner]).groupby(level=0).max()
         steps = {f"{x:x}": y for x, y in zip(both.index.tolist(), both.tolist(), strict=True)}
-        return Learnt(pretrained=steps, is_complete=self._is_complete)
+        return Learnt(pretrained=steps, orders=self._orders.orders(), is_complete=self._is_complete)
 
 
 def _joined(first: pd.Series, second: pd.Series) -> tuple[pd.Series, bool]:
@@ -230,8 +235,7 @@ def _chosen(lengths: np.ndarray, stretches: _Stretches, most: int) -> tuple[np.n
 
 
 def _hashed_ids(panel: Panel) -> np.ndarray:
-    names = [zlib.crc32(name.encode(errors="replace")) for name in panel.ids]
-    return _scrambled(np.array(names, np.uint64))
+    return _scrambled(id_checksums(panel).astype(np.uint64))
 
 
 def _stretches_of(panel: Panel) -> _Stretches:
