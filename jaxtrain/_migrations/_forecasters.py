@@ -121,7 +121,11 @@ def _part(name: str, **fields: Any) -> dict[str, Any]:
 def migrate_calibration(fields: dict[str, Any]) -> dict[str, Any]:
     """Return the content of any calibration.json, with a list of members."""
     own = {name: value for name, value in fields.items() if name != "source"}
-    members = [{"naive_share": 0} | member for member in own.get("members", [own])]
+    members = [{"naive_share": 0, "recent_horizons": 0} | x for x in own.get("members", [own])]
+    for member in members:
+        stretch = member.pop("stretch", None)  # Up to format 6, one served all five intervals.
+        if stretch is not None:
+            member["stretches"] = [stretch] * 5
     return {"source": fields["source"], "members": members}
 
 

@@ -62,17 +62,27 @@ def test_a_point_model_takes_each_steps_band_from_its_residuals():
     np.testing.assert_allclose(bands, 5 + np.outer([2, 6], [-1.2816, 0, 1.2816]), atol=0.2)
 
 
-def test_a_band_that_is_too_narrow_is_stretched():
-    y = np.random.default_rng(0).normal(0, 2, (20_000, 1))
-    quantiles = np.broadcast_to(stats.norm.ppf([0.1, 0.5, 0.9]), (*y.shape, 3))
-    assert from_quantiles(quantiles, y, len(y)).stretch == pytest.approx(2, abs=0.05)
+@pytest.mark.parametrize("truth", [stats.norm(0, 2), stats.t(3)])
+def test_each_interval_is_stretched_to_the_width_of_the_errors(truth):
+    y = truth.rvs((40_000, 1), random_state=0)
+    quantiles = np.broadcast_to(stats.norm.ppf(LEVELS), (*y.shape, len(LEVELS)))
+    calibration = from_quantiles(quantiles, y, len(y))
+    found = calibration.quantiles(HEADS["quantiles"], quantiles[0, 0], LEVELS)
+    np.testing.assert_allclose(found, truth.ppf(LEVELS), rtol=0.04)
+
+
+def test_stretched_quantiles_never_cross():
+    y = np.random.default_rng(0).choice([-1.0, 1.0], (1000, 1))
+    quantiles = np.broadcast_to(stats.norm.ppf(LEVELS), (*y.shape, len(LEVELS)))
+    levels, calibration = np.linspace(0.001, 0.999, 57), from_quantiles(quantiles, y, len(y))
+    assert (np.diff(calibration.quantiles(HEADS["quantiles"], quantiles[0, 0], levels)) > 0).all()
 
 
 @pytest.mark.parametrize("rate", [0.05, 0.3, 1, 4])
 def test_the_true_quantiles_of_counts_are_kept_though_ties_make_them_cover_more(rate):
     y = np.random.default_rng(0).poisson(rate, (20_000, 1))
-    quantiles = np.broadcast_to(stats.poisson.ppf([0.1, 0.5, 0.9], rate), (*y.shape, 3))
-    assert from_quantiles(quantiles, y, len(y)).stretch == 1
+    quantiles = np.broadcast_to(stats.poisson.ppf(LEVELS, rate), (*y.shape, len(LEVELS)))
+    assert from_quantiles(quantiles, y, len(y)).stretches == [1] * 5
 
 
 def test_the_student_t_loss_and_its_gradient_hold_from_few_to_many_degrees_of_freedom():

@@ -1,13 +1,19 @@
 """Every head's intervals are calibrated, and its paths agree with its forecast."""
 
+import dataclasses
+
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
 from flax import nnx
+from scipy import stats
 from series import LINEAR
 
 import jaxtrain as jt
+from jaxtrain.forecast import Support
+from jaxtrain.forecast._predict._adapting import Adaptive
+from jaxtrain.forecast._series._learnt import learnt_from
 
 WALKS = np.random.default_rng(0).normal(size=(60, 200)).cumsum(0)
 OPTIONS = LINEAR | {"horizon": 4, "epochs": 1, "steps_per_epoch": 1, "head": "normal"}
@@ -79,3 +85,66 @@ def test_the_paths_of_rare_sales_average_to_the_mean_column(model, head):
     paths, mean = paths_of(forecaster, sales, 100), forecaster.predict(sales, mean=True)["mean"]
     assert paths.mean() == pytest.approx(mean.mean(), rel=0.04)
     assert (paths % 1 == 0).all() == (head == "negative-binomial")
+
+
+@dataclasses.dataclass
+class StandardNormal:
+    """A predictor that forecasts the same of every step."""
+
+    horizon: int = 5
+    has_samples = True
+
+    def quantiles(self, panel, origins, levels, paths=0, seed=0):
+        return np.tile(stats.norm.ppf(levels), (len(origins.series), self.horizon, 1))
+
+    def sample(self, panel, origins, paths, seed=0):
+        return np.random.default_rng(seed).normal(size=(len(origins.series), self.horizon, paths))
+
+
+def adaptive(values, learnt_steps):
+    panel = jt.forecast.read(values)
+    history = panel.head(np.full(len(panel), learnt_steps))
+    learnt = learnt_from(history, history.lengths)
+    return Adaptive(StandardNormal(), learnt, 12, Support(non_negative=False)), panel
+
+
+def at(position, series=200):
+    return jt.forecast.Origins(np.arange(series), np.full(series, position))
+
+
+@pytest.mark.parametrize("deviation", [0.8, 1, 2])
+def test_intervals_and_paths_adapt_to_the_errors_since_training(deviation):
+    predictor, panel = adaptive(np.random.default_rng(0).normal(0, deviation, (123, 200)), 40)
+    fresh, stale = (predictor.quantiles(panel, at(x), [0.1, 0.9]) for x in (40, 123))
+    np.testing.assert_allclose(fresh[..., 1], stats.norm.ppf(0.9))
+    coverage = np.diff(stats.norm.cdf(stale / deviation)).mean()
+    assert coverage == pytest.approx(0.8, abs=0.07)  # Without adapting: 89%, 80% and 48%.
+    paths = predictor.sample(panel, at(123), 20)
+    assert (paths < stale[..., 1:]).mean() == pytest.approx(0.9, abs=0.015)
+
+
+def test_a_window_adapts_to_its_own_series_before_its_origin_alone():
+    values = np.random.default_rng(0).normal(0, 2, (140, 2))
+    predictor, panel = adaptive(values, 40)
+    windows = jt.forecast.Origins(np.array([0, 0, 1, 1, 1]), np.array([43, 133, 30, 67, 118]))
+    together = predictor.quantiles(panel, windows, [0.9])
+    for row, (series, position) in enumerate(zip(*windows, strict=True)):
+        history = panel.head(np.full(2, position)).take(np.array([series]))
+        assert (predictor.quantiles(history, at(position, 1), [0.9]) == together[row]).all()
+    assert len(np.unique(together)) == 5
+
+
+def test_values_at_the_ends_of_a_right_interval_of_counts_leave_it_as_it_is():
+    ends = stats.norm.ppf([0.1, 0.9])
+    values = np.random.default_rng(0).choice(ends, (100, 200))
+    predictor, panel = adaptive(values, 60)
+    np.testing.assert_allclose(predictor.quantiles(panel, at(100), [0.1, 0.9])[:, 0] / ends, 1)
+
+
+def test_a_forecaster_widens_its_intervals_after_a_run_of_misses(forecaster):
+    """The shifted walks are series that it has not learnt, so it does not adapt to them."""
+    walks = np.vstack([WALKS, WALKS[-1] + 2.0 ** np.arange(1, 13)[:, None]])
+    known = forecaster.predict(walks)
+    unknown = forecaster.predict(walks + 0.123)
+    assert ((known["q0.9"] - known["q0.1"]) / (unknown["q0.9"] - unknown["q0.1"])).mean() > 1.1
+    np.testing.assert_allclose(known["forecast"], unknown["forecast"] - 0.123, rtol=1e-4)

@@ -99,7 +99,7 @@ def test_an_ensemble_keeps_its_best_member_when_higher_is_better():
     options |= {"evaluate": evaluate, "monitor": "good", "monitor_mode": "max", "head": "mae"}
     trained = jt.forecast.train(HISTORY, **options)
     assert [run.best_value for run in trained.run.members] == [1000, 0]
-    assert len(trained.predictor.inner.members) == 2
+    assert len(trained.predictor.inner.inner.members) == 2
 
 
 def test_a_loss_of_ones_own_moves_the_forecast_to_its_minimum():

@@ -1,6 +1,7 @@
 """Putting a forecaster together from a network's predictor and the runs that trained it."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from jaxtrain._base import restore_part
 from jaxtrain._model import Model
 from jaxtrain._run import Learnt, Run, has_blown_up, loss_of
 from jaxtrain._train import EnsembleModel
+from jaxtrain.forecast._predict._adapting import Adaptive, without_adapting
 from jaxtrain.forecast._predict._forecaster import Combination, Forecaster
 from jaxtrain.forecast._predict._network import Member, NetworkPredictor
 from jaxtrain.forecast._predict._predictors import (
@@ -46,6 +48,11 @@ def forecaster_of(
         before_refit = BeforeRefit(predictor, model, run)
         network = _as_refitted(network, refit)
         predictor = predictor_of(network)
+    calibration = network.members[0].calibration
+    if calibration is not None and calibration.recent_horizons:
+        support = _floor(network.config.transforms)
+        support = dataclasses.replace(support, counts=network.config.head.counts)
+        predictor = Adaptive(predictor, learnt, calibration.recent_horizons, support)
     return Forecaster(
         predictor=predictor,
         config=network.config,
@@ -74,17 +81,20 @@ def forecaster_in_training(network: NetworkPredictor, learnt: Learnt, model: Mod
 def combination_of(members: list[Forecaster], weights: list[float], **fields: Any) -> Combination:
     """`fields` are the combination's `run`, `errors` and `learnt`."""
     # A pretrained member may go below zero, where a trained one has learnt that the data does not.
-    supports = [x for each in members for x in each.transforms if isinstance(x, Support)]
-    floor = Support(non_negative=any(support.non_negative for support in supports))
+    floor = _floor([x for each in members for x in each.transforms])
 
     def mixture(predictors: list[Predictor]) -> Predictor:
-        return Pipeline(Mixture(predictors, weights), [floor])
+        return Pipeline(Mixture(list(map(without_adapting, predictors)), weights), [floor])
 
+    predictor = mixture([each.predictor for each in members])
+    adaptive = [each.predictor for each in members if isinstance(each.predictor, Adaptive)]
+    if len(adaptive) == len(members):  # A pretrained one would be too slow to run so often.
+        predictor = dataclasses.replace(adaptive[0], inner=predictor, support=floor)
     before_refit = None
     if any(each.before_refit for each in members):
         before_refit = mixture([each.before_refit or each.predictor for each in members])
     return Combination(
-        predictor=mixture([each.predictor for each in members]),
+        predictor=predictor,
         config=members[0].config,  # For what they share, such as how the data is read.
         model=Model("forecaster", nnx.List([each.model.module for each in members])),
         before_refit=before_refit,
@@ -92,6 +102,11 @@ def combination_of(members: list[Forecaster], weights: list[float], **fields: An
         weights=weights,
         **fields,
     )
+
+
+def _floor(transforms: Sequence[Any]) -> Support:
+    supports = [x for x in transforms if isinstance(x, Support)]
+    return Support(non_negative=any(support.non_negative for support in supports))
 
 
 def _with_own(network: NetworkPredictor, *own: Any) -> tuple[Any, ...]:

@@ -11,6 +11,9 @@ _RESIDUALS_PER_STEP = 200
 # Validation moves a learnt interval half way once it has this many horizons of values.
 _HORIZONS_TO_TRUST = 3
 _LEAST_STRETCH, _MOST_STRETCH = 0.8, 4
+_RECENT_HORIZONS = 12
+_MIDDLE = LEVELS.index(0.5)
+_UPPER_LEVELS = LEVELS[_MIDDLE + 1 :]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,43 +22,75 @@ class Calibration:
 
     Attributes:
         offsets: For a point head: each step's residual quantiles at `LEVELS`, in the head's scale.
-        stretch: For any other: the factor on each quantile's or path's distance from the median.
+        stretches: For any other: the factors on a quantile's distance from the median, at the
+            ends of the 20%, 40%, 60%, 80% and 95% intervals. They never fall outwards.
         naive_share: How much of the forecast comes from seasonal naive.
+        recent_horizons: How many horizons of later errors the intervals adapt to, if any.
     """
 
     offsets: list[list[float]] | None = None
-    stretch: float | None = None
+    stretches: list[float] | None = None
     naive_share: float = 0
+    recent_horizons: int = _RECENT_HORIZONS
 
     def quantiles(self, head: Head, parameters: np.ndarray, levels: Any) -> np.ndarray:
         if self.offsets is not None:
             offsets = between_levels(np.array(self.offsets), levels)
             return parameters[..., :1] + parameters[..., 1:] * offsets
         own = head.quantiles(parameters, np.append(levels, 0.5))
-        return self.stretched(own[..., :-1], own[..., -1:])
+        return self._stretched(own[..., :-1], own[..., -1:], levels)
 
-    def stretched(self, values: np.ndarray, median: np.ndarray) -> np.ndarray:
-        """Move quantiles, or draws, away from their median. They keep their order."""
-        return median + self.stretch * (values - median)
+    def paths(self, drawn: np.ndarray) -> np.ndarray:
+        """Stretch draws of shape (rows, paths, horizon). At each step they keep their order."""
+        order, count = np.argsort(drawn, axis=1), drawn.shape[1]
+        ranked = np.take_along_axis(drawn, order, axis=1).swapaxes(1, 2)
+        median, levels = np.median(ranked, -1, keepdims=True), (np.arange(count) + 0.5) / count
+        moved = np.empty(drawn.shape)
+        np.put_along_axis(moved, order, self._stretched(ranked, median, levels).swapaxes(1, 2), 1)
+        return moved
+
+    def _stretched(self, quantiles: np.ndarray, median: np.ndarray, levels: Any) -> np.ndarray:
+        assert self.stretches is not None
+        factors = np.interp(0.5 + np.abs(np.array(levels) - 0.5), _UPPER_LEVELS, self.stretches)
+        return median + factors * (quantiles - median)
+
+
+UNSTRETCHED = Calibration(stretches=[1.0] * len(_UPPER_LEVELS))
 
 
 def from_quantiles(quantiles: np.ndarray, y: np.ndarray, horizons: float) -> Calibration:
-    """Return the stretch that leaves a tenth of `y` beyond an end of the 80% interval, on average.
+    """Return the stretches with which each interval would have covered its share of `y`.
 
     Args:
-        quantiles: At 0.1, 0.5 and 0.9, shape (windows, horizon, 3).
+        quantiles: Shape (windows, horizon, `LEVELS`).
         y: Shape (windows, horizon), NaN where missing.
         horizons: The number of windows that the values would fill without overlap.
     """
-    median = quantiles[..., 1:2]
-    ends = quantiles[..., ::2] - median
-    # An end that lies at the median, as with small counts, is one that no stretch can move.
-    distances = (y[..., None] - median) / np.where(ends != 0, ends, np.nan)
-    distances = distances[~np.isnan(distances)]
-    if not len(distances):
-        return Calibration(stretch=1.0)
-    stretch = np.clip(np.quantile(distances, 0.9, method="higher"), _LEAST_STRETCH, _MOST_STRETCH)
-    return Calibration(stretch=float(stretch ** (horizons / (horizons + _HORIZONS_TO_TRUST))))
+    found = []
+    for place, level in enumerate(_UPPER_LEVELS, start=1):
+        ends = quantiles[..., [_MIDDLE - place, _MIDDLE + place]]
+        distances = distances_of(y, quantiles[..., _MIDDLE], ends)
+        distances = distances[~np.isnan(distances)]
+        found.append(np.quantile(distances, level, method="higher") if len(distances) else 1)
+    stretches = trusted(np.array(found), horizons)
+    # So that quantiles can't cross. The 80% interval's stays as it is.
+    inner = np.minimum.accumulate(stretches[-2::-1])[::-1]
+    return Calibration(stretches=[*inner.tolist(), float(stretches[-2:].max())])
+
+
+def distances_of(y: np.ndarray, median: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Return where `y` lies between the median, at 0, and each of an interval's two ends, at 1.
+
+    It is NaN for an end that lies at the median, as with small counts, since no stretch moves that.
+    """
+    widths = ends - median[..., None]
+    return (y - median)[..., None] / np.where(widths != 0, widths, np.nan)
+
+
+def trusted(stretches: np.ndarray, horizons: float | np.ndarray) -> np.ndarray:
+    """Draw stretches towards 1, as far as they were measured on few horizons."""
+    trust = horizons / (horizons + _HORIZONS_TO_TRUST)
+    return np.clip(stretches, _LEAST_STRETCH, _MOST_STRETCH) ** trust
 
 
 def from_residuals(parameters: np.ndarray, y: np.ndarray) -> Calibration:

@@ -8,6 +8,7 @@ import pandas as pd
 
 from jaxtrain._base import LOG, InputError, check_count, without_warnings
 from jaxtrain.forecast._io._frames import check_levels, quantile_columns, step_frame
+from jaxtrain.forecast._predict._adapting import without_adapting
 from jaxtrain.forecast._predict._paths import PATHS
 from jaxtrain.forecast._predict._predictors import Predictor, generators
 from jaxtrain.forecast._predict._totals import GRID, ErrorModel, kinds_of
@@ -128,13 +129,14 @@ def _at_steps(
     horizon, middle = steps.shape[1], list(levels).index(0.5)
     first = parts[0] - parts[0][..., middle, None]
     grown = np.maximum(first[:, -1:] ** 2 - first[:, :1] ** 2, 0)
+    plain = without_adapting(predictor)  # Or the medians would count as values that it had hit.
     for passes in range(1, int(steps.max()) // horizon + 1):
         origins = origins._replace(positions=origins.positions + horizon)
         ends, values = panel.offsets[origins.series] + origins.positions, panel.values.copy()
         values[ends[:, None] - np.arange(horizon, 0, -1)] = parts[-1][..., middle]
         panel = panel.with_values(values)
         with without_warnings():
-            own = predictor.quantiles(panel, origins, levels, request.paths, request.seed)
+            own = plain.quantiles(panel, origins, levels, request.paths, request.seed)
         median, side = own[..., middle, None], np.sign(np.array(levels) - 0.5)
         wider = np.sort(median + side * np.sqrt((own - median) ** 2 + passes * grown))
         parts.append(np.where(own >= 0, np.maximum(wider, 0), wider))

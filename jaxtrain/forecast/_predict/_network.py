@@ -178,7 +178,7 @@ class NetworkPredictor:
 
         def finish(drawn: np.ndarray) -> np.ndarray:
             if calibration is not None:
-                drawn = calibration.stretched(drawn, np.median(drawn, axis=1, keepdims=True))
+                drawn = calibration.paths(drawn)
             return then(drawn[:, :paths])
 
         return self._in_batches(forward, member, windows, rows, cut, finish)

@@ -7,7 +7,7 @@ A forecaster holds one `Predictor`, and most predictors wrap others. From the ou
 3. `Pipeline` applies the transforms: holidays, outliers, the support, new items and the user's own.
 4. `NetworkPredictor`, in `_network.py`, cuts the windows and runs the network and its head.
 
-`ZeroShot` and `BeforeRefit` go around these where `_assembling.py` finds them needed.
+`Adaptive`, `ZeroShot` and `BeforeRefit` go around these where `_assembling.py` finds them needed.
 The quantiles come back out through the same layers. `_forecast.py` makes means and totals of them,
 and `_forecaster.py` a frame.
 """

@@ -11,6 +11,7 @@ from jaxtrain._base import without_warnings
 from jaxtrain._model import Model
 from jaxtrain.forecast._evaluate._metrics import SCORED_LEVELS, measure
 from jaxtrain.forecast._predict._calibration import (
+    UNSTRETCHED,
     Calibration,
     from_quantiles,
     from_residuals,
@@ -92,8 +93,7 @@ class Validation:
         if self._config.head.calibration == "residuals" and not network.is_autoregressive:
             calibration = from_residuals(network.parameters_of(Member(model), windows), y)
         else:
-            unstretched = Member(model, calibration=Calibration(stretch=1))
-            own = network.quantiles_of(unstretched, windows, (0.1, 0.5, 0.9))
+            own = network.quantiles_of(Member(model, calibration=UNSTRETCHED), windows, LEVELS)
             calibration = from_quantiles(own, y, horizons)
         if not may_fall_back or network.is_autoregressive:
             return calibration
