@@ -60,6 +60,7 @@ def forecaster_to_format_7(info: dict[str, Any]) -> dict[str, Any]:
     """Return the content of a run.json of format 6, as format 7 has it."""
     info = _with_absent_rows_missing(info)
     info = _with_data_order(info)
+    info = _without_effects(info)
     info = _with_undated_holidays(info)
     return _with_calibration_optional(info)
 
@@ -79,6 +80,15 @@ def _with_absent_rows_missing(info: dict[str, Any]) -> dict[str, Any]:
         return info
     notes = task["notes"] | {"absent": "missing"}
     return info | {"config": config | {"task": task | {"notes": notes}}}
+
+
+def _without_effects(info: dict[str, Any]) -> dict[str, Any]:
+    """Such a run left known covariates to its network."""
+    task = info["config"]["task"]
+    if info["kind"] == "refit":
+        return info
+    task = task | {"options": task["options"] | {"effects": False}}
+    return info | {"config": info["config"] | {"task": task}}
 
 
 def _with_data_order(info: dict[str, Any]) -> dict[str, Any]:

@@ -37,6 +37,9 @@ from jaxtrain.forecast._train._train import (
 
 # Runs name the built-in transforms as attributes of this package.
 from jaxtrain.forecast._transforms._box_cox import BoxCox
+from jaxtrain.forecast._transforms._effects._effects import CovariateEffects
+from jaxtrain.forecast._transforms._effects._regression import Regression
+from jaxtrain.forecast._transforms._effects._terms import Term
 from jaxtrain.forecast._transforms._holidays import HolidayEffects
 from jaxtrain.forecast._transforms._new_items import NewItems
 from jaxtrain.forecast._transforms._outliers import Outliers
@@ -47,6 +50,7 @@ from jaxtrain.forecast._windows._groups import aligned, group_labels
 __all__ = [
     "BoxCox",
     "Combination",
+    "CovariateEffects",
     "DataSet",
     "Forecaster",
     "Origins",

@@ -125,7 +125,7 @@ def test_each_member_gets_the_options_and_covariates_that_it_can_use(tiny_chrono
     [
         ({"model": "dlinear+blnd"}, "no network 'blnd'"),
         ({"model_options": {"depth": 2}}, "No network of the combination has the option 'depth'"),
-        ({"known": "promo"}, "No network of the combination can use --known"),
+        ({"past": "promo"}, "No network of the combination can use --past"),
     ],
 )
 def test_what_no_member_can_follow_is_refused(options, message):

@@ -131,7 +131,7 @@ def test_a_count_head_gives_counts():
     [
         ({"horizon": 500}, r"no series is long enough.*'a', has 113 points"),
         ({"horizon": 0}, "horizon must be a whole number"),
-        ({"model": "dlinear", "known": "promo"}, r"dlinear network can't use known.*promo"),
+        ({"model": "dlinear", "known": "promo", "effects": False}, r"can't use known.*promo"),
         ({"model": "deepar", "past": "visits"}, "can't use past"),
         ({"model": "deepar", "head": "mae"}, "normal, student-t, negative-binomial"),
         ({"model": "deeper"}, "Did you mean 'deepar'"),

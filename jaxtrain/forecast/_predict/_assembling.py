@@ -22,6 +22,7 @@ from jaxtrain.forecast._predict._predictors import (
     ZeroShot,
     predictor_of,
 )
+from jaxtrain.forecast._transforms._effects._effects import CovariateEffects
 from jaxtrain.forecast._transforms._support import Support
 
 _FAR_WORSE = 100  # A member whose loss is so many times the best one's has diverged too.
@@ -42,7 +43,7 @@ def forecaster_of(
     predictor, before_refit = predictor_of(network), None
     if not has_trained(run.config):  # It knows only what it did before.
         own = map(restore_part, run.config["task"]["options"].get("transforms", ()))
-        predictor = ZeroShot(predictor, network, learnt, _with_own(network, *own))
+        predictor = ZeroShot(predictor, network, learnt, _before_fitting(network, *own))
         learnt = type(model.module.net).pin(**network.config.model_options).learnt or Learnt()
     if refit is not None:
         before_refit = BeforeRefit(predictor, model, run)
@@ -109,9 +110,12 @@ def _floor(transforms: Sequence[Any]) -> Support:
     return Support(non_negative=any(support.non_negative for support in supports))
 
 
-def _with_own(network: NetworkPredictor, *own: Any) -> tuple[Any, ...]:
+def _before_fitting(network: NetworkPredictor, *own: Any) -> tuple[Any, ...]:
     """Return the network's transforms, with `own` in place of the user's, which are the last."""
-    transforms = network.config.transforms
+    transforms = [
+        dataclasses.replace(each, regression=None) if isinstance(each, CovariateEffects) else each
+        for each in network.config.transforms
+    ]
     return *transforms[: len(transforms) - len(own)], *own
 
 

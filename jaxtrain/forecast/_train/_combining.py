@@ -9,7 +9,6 @@ from jaxtrain._base import LOG, DivergedError, note, plain, without_warnings
 from jaxtrain._parallel import from_all_hosts
 from jaxtrain._run import Learnt, RunFolder, recording_run
 from jaxtrain.forecast._evaluate._metrics import DECILES
-from jaxtrain.forecast._io._options import COVARIATE_ROLES
 from jaxtrain.forecast._predict._assembling import combination_of
 from jaxtrain.forecast._predict._errors import after_refit, errors_by_kind, origins_to_measure_at
 from jaxtrain.forecast._predict._forecaster import Combination, Forecaster
@@ -20,11 +19,12 @@ from jaxtrain.forecast._series._learnt import learnt_from
 from jaxtrain.forecast._series._panel import Origins, Panel
 from jaxtrain.forecast._series._statistics import loss_units
 from jaxtrain.forecast._train import _saved
+from jaxtrain.forecast._train._configuring import unusable_roles
 from jaxtrain.forecast._train._holding_out import lengths_to_train_on
 from jaxtrain.forecast._train._job import Job
 from jaxtrain.forecast._train._options import ForecastOptions
 from jaxtrain.forecast._transforms._cleaning import cleaned
-from jaxtrain.zoo import PretrainedNet, find_network, identify_network, pinball, trait
+from jaxtrain.zoo import PretrainedNet, find_network, identify_network, pinball
 
 _LEVELS = sorted({*DECILES, *GRID})
 # These are in the logarithm of the loss, where 0.05 is about 5%.
@@ -76,10 +76,6 @@ def combine(
     return combination
 
 
-def roles_unread_by(network: type) -> list[str]:
-    return [role for role in COVARIATE_ROLES if role not in trait(network, "covariates")]
-
-
 def _is_pretrained(job: Job) -> bool:
     return issubclass(find_network(job.options.model), PretrainedNet)
 
@@ -92,7 +88,7 @@ def _train_members(
     for index in sorted(range(len(jobs)), key=lambda index: not _is_pretrained(jobs[index])):
         options = dataclasses.replace(jobs[index].options, resume=folder is not None)
         network = find_network(options.model)
-        unread: dict = {role: {} for role in roles_unread_by(network)}
+        unread: dict = {role: {} for role in unusable_roles(network, options)}
         # A column that makes groups may also be another member's static covariate.
         own = dataclasses.replace(panel, groups=panel.static | panel.groups, **unread)
         try:

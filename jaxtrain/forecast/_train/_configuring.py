@@ -34,13 +34,19 @@ def check_network(options: ForecastOptions) -> None:
     if issubclass(network, RecognizerNet):
         raise InputError(f"{name} reads text lines. Train it with jaxtrain ocr train.")
     check_network_options(network, options.model_options)
-    for role in COVARIATE_ROLES:
-        if getattr(options, role) and role not in trait(network, "covariates"):
+    for role in unusable_roles(network, options):
+        if getattr(options, role):
             raise InputError(
                 f"The {name} network can't use {role} covariates "
                 f"({', '.join(getattr(options, role))}). Leave out --{role}, or use a network "
                 "that can: the default, nhits or tide."
             )
+
+
+def unusable_roles(network: type, options: ForecastOptions) -> list[str]:
+    """Return the roles that are of no use. Known covariates have effects around any network."""
+    usable = {*trait(network, "covariates"), *["known"] * options.effects}
+    return [role for role in COVARIATE_ROLES if role not in usable]
 
 
 def choose_head(options: ForecastOptions) -> Any:

@@ -13,6 +13,7 @@ from jaxtrain.forecast._train._holding_out import lengths_to_train_on
 from jaxtrain.forecast._train._job import Job
 from jaxtrain.forecast._train._options import ForecastOptions
 from jaxtrain.forecast._transforms._cleaning import cleaned
+from jaxtrain.forecast._transforms._effects._effects import CovariateEffects
 from jaxtrain.forecast._transforms._holidays import COLUMN, HolidayEffects, shows_holiday_effects
 from jaxtrain.forecast._transforms._new_items import NewItems
 from jaxtrain.forecast._transforms._support import Support
@@ -65,40 +66,45 @@ def prepare(raw: Panel, job: Job, support: Support, *, validates: bool = True) -
         panel, fitted = fit_and_apply(transforms, clean, lengths)
     data = TrainingData(raw, clean, panel, lengths, fitted, len(options.transforms))
     if data.own:
-        _check_usable(clean, panel, options)
+        _check_usable(data, options)
         _check_covariates_dont_leak(data, options.horizon)
     return data
 
 
 def _transforms(panel: Panel, options: ForecastOptions, support: Support) -> tuple[Any, ...]:
     """Return those of a new run, in order. The user's own are nearest to the network."""
-    transforms = (support, NewItems(options.horizon), *options.transforms)
-    if options.holidays is None:
-        return transforms
-    if shows_holiday_effects(panel):
-        return HolidayEffects(options.holidays), *transforms
-    if "known" not in trait(find_network(options.model), "covariates"):
+    transforms: list[Any] = [support]
+    reads_known = "known" in trait(find_network(options.model), "covariates")
+    if options.effects and panel.known.keys() - {COLUMN}:
+        season = options.season or panel.clock.season
+        # Like the best epoch, the kind of effect is chosen with the validation steps in view.
+        effects = CovariateEffects(options.horizon, season, may_add=not reads_known)
+        transforms.append(effects.fit(panel))
+    if options.holidays and shows_holiday_effects(panel):
+        transforms.append(HolidayEffects(options.holidays))
+    elif options.holidays and not reads_known:
         raise InputError(
             f"With steps of {panel.clock.freq}, holidays are only a known covariate, which the "
             f"{identify_network(options.model)['model']} network can't use. Leave out --holidays, "
             "or use a network that can, such as the default."
         )
-    return transforms
+    return *transforms, NewItems(options.horizon), *options.transforms
 
 
-def _check_usable(clean: Panel, panel: Panel, options: ForecastOptions) -> None:
+def _check_usable(data: TrainingData, options: ForecastOptions) -> None:
     """Check that the head and the network can use what the user's transforms have made."""
-    reads = trait(find_network(options.model), "covariates")
+    reads, panel = trait(find_network(options.model), "covariates"), data.panel
     for role in set(COVARIATE_ROLES) - set(reads):
-        added = getattr(panel, role).keys() - getattr(clean, role).keys() - {COLUMN}
+        added = getattr(panel, role).keys() - getattr(data.clean, role).keys()
         if added:
             name = identify_network(options.model)["model"]
             LOG.warning(f"{name} reads no {role} covariates, so it ignores {some(sorted(added))}.")
-    values = panel.values
-    if options.holidays:  # Taking them out leaves fractions, which the head rounds.
-        values = values[clean.known[COLUMN].values == 0]
-    are_counts = not np.any((values < 0) | (values % 1 > 0))
-    if options.head and as_head(options.head).counts and not are_counts:
+    if not as_head(options.head).counts:
+        return
+    # Taking effects out leaves some fractions, which the head rounds.
+    before, _ = fit_and_apply(data.transforms[: -data.own], data.clean, data.lengths, fit=False)
+    values = panel.values[before.values % 1 == 0]
+    if np.any((values < 0) | (values % 1 > 0)):
         raise InputError(
             f"{panel.name}: the transforms leave values that are not counts, and the head is for "
             "counts. Choose another head, or leave the transforms out."
@@ -122,7 +128,8 @@ def _check_covariates_dont_leak(data: TrainingData, horizon: int) -> None:
     for role, name in made:
         is_read = positions < cuts[series] + (horizon if role == "known" else 0)
         seen, unseen = (getattr(x, role)[name].values[is_read] for x in (data.panel, hidden))
-        if not np.allclose(seen, unseen, equal_nan=True):
+        tolerance = 1e-6 * np.nanstd(seen)  # Not relative to the level, which may be high.
+        if not np.allclose(seen, unseen, rtol=1e-12, atol=tolerance, equal_nan=True):
             raise InputError(
                 f"A transform makes the {role} covariate {name!r} from values that a forecast "
                 f"won't have, so training would see the future. A known one may use the target of "

@@ -62,6 +62,9 @@ class ForecastOptions(TrainOptions, DataOptions):
         "Learn the holidays of a country, subdivision or market: US, DE-BY, NYSE.",
         metavar="CODE",
     )
+    effects: bool = option(
+        True, "Measure the known covariates' effects around the network, and not only within it."
+    )
     head: Any = option(
         None, "What the network predicts, or your own package.module:Class.", choices=tuple(HEADS)
     )

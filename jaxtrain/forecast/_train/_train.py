@@ -23,8 +23,8 @@ from jaxtrain.forecast._series._panel import Origins, Panel, sorted_by_id
 from jaxtrain.forecast._series._weeks import FIRST_WEEK, find_first_week, with_first_week
 from jaxtrain.forecast._train import _fine_tuning, _from_scratch, _resuming, _saved, _updating
 from jaxtrain.forecast._train._callbacks import HOST_METRICS
-from jaxtrain.forecast._train._combining import combine, roles_unread_by
-from jaxtrain.forecast._train._configuring import check_network
+from jaxtrain.forecast._train._combining import combine
+from jaxtrain.forecast._train._configuring import check_network, unusable_roles
 from jaxtrain.forecast._train._holding_out import cut_by_group, with_validation_data
 from jaxtrain.forecast._train._job import Job
 from jaxtrain.forecast._train._options import ForecastOptions
@@ -152,7 +152,7 @@ def _options_of_members(options: ForecastOptions) -> list[ForecastOptions]:
     members = []
     for model in networks_in(options.model):
         network = find_network(model)
-        own: dict[str, Any] = dict.fromkeys(roles_unread_by(network), ())
+        own: dict[str, Any] = dict.fromkeys(unusable_roles(network, options), ())
         own |= _method(model).unused_options(network)
         own |= {"model": model, "model_options": options_of(network, options.model_options)}
         members.append(dataclasses.replace(options, resume=False, overwrite=False, **own))

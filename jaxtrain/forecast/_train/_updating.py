@@ -50,7 +50,7 @@ def with_model_of(workdir: PathLike, given: dict[str, Any]) -> dict[str, Any]:
         elif theirs:
             _check(workdir, name, checked_code(value) if name == "holidays" else value, theirs)
     shared = {role: max((own[role] for own in each), key=len) for role in COVARIATE_ROLES}
-    shared |= {name: each[0][name] for name in ("horizon", "holidays", "transforms")}
+    shared |= {name: each[0][name] for name in ("horizon", "holidays", "transforms", "effects")}
     shared["together"] = next((own["together"] for own in each if own["together"] != 1), 1)
     # These have defaults of their own, so later on nothing tells whether they were given.
     trained = next((config for config in configs if has_trained(config)), None)
@@ -81,9 +81,10 @@ def settings_of(config: dict[str, Any]) -> dict[str, Any]:
     task, built = config["task"], config["task"]["recipe"]
     same = "horizon context season scaling holidays together model_options"
     settings = {name: built[name] for name in same.split()}
-    settings |= {name: task["options"][name] for name in ("head", "transforms")}
+    settings |= {name: task["options"][name] for name in ("head", "transforms", "effects")}
     for role in COVARIATE_ROLES:
-        settings[role] = task["notes"][role] if built["encodings"][role] else []
+        is_used = built["encodings"][role] or (role == "known" and settings["effects"])
+        settings[role] = task["notes"][role] if is_used else []
     if built["lora_rank"]:
         settings |= {"fine_tune": "lora", "lora_rank": built["lora_rank"]}
     elif built["any_length"] and has_trained(config):

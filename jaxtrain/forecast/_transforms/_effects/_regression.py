@@ -1,0 +1,267 @@
+"""A regression for each series, whose slopes are drawn towards those of the others.
+
+The level and the season move, so target and terms alike are first made into surprises: each value
+less what its own past suggests. Slopes have a normal prior, which is fitted to all the series
+(empirical Bayes). Proportional effects are those of a generalised linear model with a log link, so
+that zeros are no trouble.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxtrain.forecast._transforms._effects._terms import Block, Term
+
+_ITERATIONS, _PRIOR_ITERATIONS = 6, 6
+_SEASONAL_RATE = 0.1
+_SURPRISING = 2  # Deviations, beyond which a point counts less (Huber's weights).
+_POINTS_OF_THE_PRIOR, _SERIES_OF_THE_PRIOR = 4, 2
+_USUAL_VARIETY = 0.3  # Before the data says more, slopes differ by this share of their mean.
+_FURTHEST = np.log(10)  # That a factor may go beyond any that training saw.
+_SMALLEST_DIVISOR = 0.5
+_TINY = 1e-10
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Regression:
+    """What all series share. Its prior is JSON data.
+
+    Attributes:
+        rate: The weight of the newest point in the level.
+        season: Steps in the cycle that is allowed for, or 1.
+        mean: Of the series' slopes. Additive ones are in deviations of the series.
+        covariance: Of the series' slopes.
+        noise: The usual variance of what the regression leaves.
+        largest: The largest effect at any point that it was fitted to.
+    """
+
+    terms: tuple[Term, ...]
+    proportional: bool
+    rate: float = 0.15
+    season: int = 1
+    mean: list[float] = dataclasses.field(default_factory=list)
+    covariance: list[list[float]] = dataclasses.field(default_factory=list)
+    noise: float = 1.0
+    largest: float = 0.0
+
+
+class Split(NamedTuple):
+    """A block's values are `baseline * factors + shifts`."""
+
+    baseline: np.ndarray
+    factors: np.ndarray
+    shifts: np.ndarray
+
+
+class Evidence(NamedTuple):
+    """The normal equations of each series, in units of its noise."""
+
+    xx: np.ndarray  # (series, terms, terms)
+    xy: np.ndarray  # (series, terms)
+    noise: np.ndarray  # (series,)
+
+
+class Fit(NamedTuple):
+    regression: Regression
+    cost: float  # Half of Akaike's criterion, of simple forecasts. Lower is better.
+    strengths: np.ndarray  # How much each term explains, in units of the noise.
+
+
+def fit(regression: Regression, blocks: Sequence[Block], lead: int = 1, skip: int = 0) -> Fit:
+    """Fit the prior. The cost is of forecasts `lead` steps ahead, after `skip`."""
+    count = len(regression.terms)
+    mean, covariance = np.zeros(count), np.eye(count)
+    slopes = np.zeros((sum(len(block.series) for block in blocks), count))
+    edges = np.cumsum([len(block.series) for block in blocks])[:-1]
+    regression = dataclasses.replace(regression, noise=0.0)
+    for iteration in range(_ITERATIONS):
+        pairs = zip(blocks, np.split(slopes, edges), strict=True)
+        each = [_evidence(regression, *pair, robust=iteration > 1) for pair in pairs]
+        evidence = Evidence(*map(np.concatenate, zip(*each, strict=True)))
+        slopes, doubts = _posterior(evidence, mean, covariance)
+        for _ in range(_PRIOR_ITERATIONS):
+            mean, covariance = _prior(evidence, mean, covariance, slopes, doubts)
+            slopes, doubts = _posterior(evidence, mean, covariance)
+        regression = dataclasses.replace(regression, noise=float(np.median(evidence.noise)))
+    pairs = list(zip(blocks, np.split(slopes, edges), strict=True))
+    largest = max(_effects(*pair)[pair[0].usable].max(initial=0) for pair in pairs)
+    regression = dataclasses.replace(
+        regression, mean=mean.tolist(), covariance=covariance.tolist(), largest=float(largest)
+    )
+    costs = np.concatenate([_cost(regression, *pair, lead, skip) for pair in pairs])
+    costs += np.einsum("sij,sji->s", evidence.xx, doubts)  # Each series' own parameters.
+    sizes = np.sqrt(np.concatenate([_mean(np.abs(x.y), x.usable)[:, 0] for x in blocks]))
+    return Fit(
+        regression,
+        count + float(costs @ sizes / (sizes.mean() or 1)),  # Large series matter more.
+        np.einsum("sii,si->i", evidence.xx, slopes**2),
+    )
+
+
+def slopes_of(regression: Regression, block: Block) -> np.ndarray:
+    """Return each series' own, shape (series, terms). One without a history has the mean."""
+    mean, covariance = np.array(regression.mean), np.array(regression.covariance)
+    slopes = np.tile(mean, (len(block.series), 1))
+    for iteration in range(_ITERATIONS):
+        evidence = _evidence(regression, block, slopes, robust=iteration > 1)
+        slopes, _ = _posterior(evidence, mean, covariance)
+    return slopes
+
+
+def split(regression: Regression, block: Block, slopes: np.ndarray) -> Split:
+    effects = _effects(block, slopes)
+    if not regression.proportional:
+        shifts = effects * _deviations(block)
+        return Split(block.y - shifts, np.ones(effects.shape), shifts)
+    factors = np.exp(effects.clip(-20, regression.largest + _FURTHEST))
+    # A step that sold much less than usual says little about the usual, so the past fills in.
+    divisors = np.maximum(factors, _SMALLEST_DIVISOR)
+    filled = block.y + (divisors - factors) * _recent_levels(regression, block, factors)
+    return Split(filled / divisors, factors, np.zeros(effects.shape))
+
+
+def _effects(block: Block, slopes: np.ndarray) -> np.ndarray:
+    return (block.x @ slopes[..., None])[..., 0]
+
+
+def _deviations(block: Block) -> np.ndarray:
+    """Return the unit of each series' additive effects, shape (series, 1)."""
+    return np.sqrt(_mean((block.y - _mean(block.y, block.usable)) ** 2, block.usable))
+
+
+def _recent_levels(regression: Regression, block: Block, factors: np.ndarray) -> np.ndarray:
+    """Return what the steps before each point would have sold without their effects."""
+    y, has_value = np.maximum(block.y, 0), ~np.isnan(block.y)
+    sold, lifts = (
+        _faded(np.where(has_value, x, 0), regression.rate) + _mean(x, block.usable) / 10
+        for x in (y, factors)
+    )
+    return sold / np.maximum(lifts, _TINY)
+
+
+def _posterior(
+    evidence: Evidence, mean: np.ndarray, covariance: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the mean and the covariance of each series' slopes."""
+    precision = np.linalg.inv(covariance)
+    doubts = np.linalg.inv(evidence.xx + precision)
+    return (doubts @ (evidence.xy + precision @ mean)[..., None])[..., 0], doubts
+
+
+def _prior(
+    evidence: Evidence,
+    mean: np.ndarray,
+    covariance: np.ndarray,
+    slopes: np.ndarray,
+    doubts: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Take one step towards the likeliest prior. A mean that may be chance is drawn to 0."""
+    identity = np.eye(len(mean))
+    shares = np.linalg.inv(evidence.xx @ covariance + identity)
+    xx, xy = (shares @ evidence.xx).sum(0), (shares @ evidence.xy[..., None]).sum(0)[:, 0]
+    free = np.linalg.inv(xx + identity)
+    sizes = (free @ xy) ** 2 + _TINY
+    new = np.linalg.solve(xx + np.diag(1 / sizes), xy)
+    apart = slopes - slopes.mean(0)
+    usual = np.diag(_USUAL_VARIETY**2 * (new**2 + np.diag(free)) + _TINY)
+    total = apart.T @ apart + doubts.sum(0) + _SERIES_OF_THE_PRIOR * usual
+    return new, total / (len(slopes) + _SERIES_OF_THE_PRIOR)
+
+
+def _evidence(
+    regression: Regression, block: Block, slopes: np.ndarray, *, robust: bool
+) -> Evidence:
+    z, precisions = _linearised(regression, block, slopes)
+    z, x, weights = _surprises(regression, z, block.x, precisions)
+    errors = z - (x @ slopes[..., None])[..., 0]
+
+    def noise(weights: np.ndarray) -> np.ndarray:
+        total = (weights * errors**2).sum(1) + _POINTS_OF_THE_PRIOR * regression.noise
+        return total / ((weights > 0).sum(1) + _POINTS_OF_THE_PRIOR) + _TINY
+
+    if robust:
+        limits = _SURPRISING * np.sqrt(noise(weights))[:, None]
+        weights = weights * limits / np.maximum(np.abs(errors) * weights, limits)
+    variances = noise(weights)
+    weighted = (x * (weights / variances[:, None])[..., None]).mT
+    return Evidence(weighted @ x, (weighted @ z[..., None])[..., 0], variances)
+
+
+def _linearised(
+    regression: Regression, block: Block, slopes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the target on the scale of the effects, and each point's precision.
+
+    That is the logarithm of a series without zeros. For one with zeros, it is taken around the
+    expected value, and a point at which little is expected says little.
+    """
+    if not regression.proportional:
+        return np.where(block.usable, block.y, 0) / (_deviations(block) + _TINY), block.usable * 1.0
+    y, small = np.where(block.usable, np.maximum(block.y, 0), 1), _small_amounts(block)
+    factors = np.exp(_effects(block, slopes).clip(-20, 20))
+    expected = factors * _recent_levels(regression, block, factors)
+    usable = block.usable & (expected > 0)
+    y, expected = np.where(usable, y, 1), np.where(usable, expected, 1)
+    precisions = expected / (expected + small)
+    z = np.log(expected) + np.log((y + small) / (expected + small)) / precisions
+    return z, usable * precisions
+
+
+def _small_amounts(block: Block) -> np.ndarray:
+    """Return, for a series with zeros, the amount below which chance outweighs proportion."""
+    gaps = np.diff(np.sort(np.where(block.usable, block.y, np.nan)), append=np.nan)
+    unit = np.nan_to_num(np.fmin.reduce(np.where(gaps > 0, gaps, np.nan), axis=1, keepdims=True))
+    small = np.maximum(4 * unit, _mean(block.y, block.usable) / 10)
+    return small * (block.usable & (block.y <= 0)).any(1, keepdims=True)
+
+
+def _surprises(
+    regression: Regression, z: np.ndarray, x: np.ndarray, precisions: np.ndarray, lead: int = 1
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Take the level, and then the season, out of the target and the terms. Returns weights too."""
+    values, weights = np.concatenate([z[..., None], x], axis=-1), precisions[..., None]
+    smoothers = [(regression.rate, 1, lead)]
+    if regression.season > 1:
+        smoothers.append((_SEASONAL_RATE, regression.season, 1))
+    for smoother in smoothers:
+        before = _faded(weights, *smoother)
+        values = values - _faded(weights * values, *smoother) / np.maximum(before, _TINY)
+        weights = weights * before / np.maximum(before + weights, _TINY)
+    return values[..., 0], values[..., 1:], weights[..., 0]
+
+
+def _faded(values: np.ndarray, rate: float, lag: int = 1, lead: int = 1) -> np.ndarray:
+    """Return, along axis 1, the sum of the values `lead` lags before and earlier, which fade."""
+    from scipy.signal import lfilter
+
+    rows, steps, *rest = values.shape
+    padded = np.pad(values, [(0, 0), (0, -steps % lag), *[(0, 0)] * len(rest)])
+    sums = lfilter([0] * lead + [1], [1, rate - 1], padded.reshape(rows, -1, lag, *rest), axis=1)
+    return sums.reshape(padded.shape)[:, :steps]
+
+
+def _cost(
+    regression: Regression, block: Block, slopes: np.ndarray, lead: int, skip: int
+) -> np.ndarray:
+    """Smooth each series' baseline, as a network would, and score the forecasts that this gives.
+
+    Errors are those of square roots, which favour neither kind of effect.
+    """
+    baseline, factors, shifts = split(regression, block, slopes)
+    baseline = np.where(block.usable, baseline, 0)
+    surprises, _, _ = _surprises(regression, baseline, block.x[..., :0], block.usable * 1.0, lead)
+    forecasts = (baseline - surprises) * factors + shifts
+    has_negatives = (block.usable & (block.y < 0)).any(1, keepdims=True)
+    forecasts = np.where(has_negatives, forecasts, np.maximum(forecasts, 0))
+    shifted = np.array([block.y, forecasts]) + _small_amounts(block) / 4
+    roots = np.sign(shifted) * np.sqrt(np.abs(shifted))
+    scored = block.usable & (np.cumsum(block.usable, axis=1) > lead + skip)
+    errors = _mean((roots[0] - roots[1]) ** 2, scored) / (_mean(roots[0] ** 2, scored) + 1e-300)
+    return scored.sum(1) * np.log(errors[:, 0] + 1e-5) / 2
+
+
+def _mean(values: np.ndarray, where: np.ndarray) -> np.ndarray:
+    counts = where.sum(1, keepdims=True)
+    return np.where(where, values, 0).sum(1, keepdims=True) / np.maximum(counts, 1)
