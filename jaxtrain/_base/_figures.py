@@ -2,6 +2,7 @@
 
 import functools
 import io
+from collections.abc import Iterable
 from typing import Any
 
 from jaxtrain._base._errors import InputError
@@ -20,14 +21,22 @@ def new_figure(width: float, height: float) -> Any:
     return figure
 
 
-def add_legend(figure: Any) -> None:
-    """Give the figure one legend for all its axes, with each label once."""
+def add_legend(figure: Any, more: Iterable[tuple[str, Any]] = ()) -> None:
+    """Give the figure one legend for all its axes, with each label once.
+
+    `more` has further labels with their artists. They may be a user's text, and stay as they are.
+    """
     labelled = {
         label: handle
         for axes in figure.axes
         for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
     }
-    figure.legend(labelled.values(), labelled, loc="outside lower center", ncols=6, frameon=False)
+    labels, handles = zip(*labelled.items(), *more, strict=True)
+    # Matplotlib drops a label that starts with an underscore, and reads $...$ as a formula.
+    blanks = [" "] * len(labels)
+    legend = figure.legend(handles, blanks, loc="outside lower center", ncols=6, frameon=False)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=label, parse_math=False)
 
 
 def format_of(file: PathLike) -> str:

@@ -56,6 +56,11 @@ _mean = click.option(
     "--mean", is_flag=True, help="Add a mean column. Unlike quantiles, it adds up."
 )
 _total = click.option("--total", type=int, metavar="N", help="Forecast the sum of each N steps.")
+_paths = click.option(
+    "--paths", default=PATHS, show_default=True, help="Paths behind DeepAR's quantiles."
+)
+_seed = click.option("--seed", default=0, help="Seeds the sample paths.")
+_out = file_flag("--out", format_of, f"Write them here instead, as {_TABLES}.")
 _quantiles = click.option(
     "--quantiles", callback=_levels, metavar="Q,...", help="Levels to print.  [default: deciles]"
 )
@@ -139,9 +144,9 @@ def pretrain(
 @_mean
 @_total
 @click.option("--samples", type=int, metavar="N", help="Print N sample paths instead.")
-@click.option("--paths", default=PATHS, show_default=True, help="Paths behind DeepAR's quantiles.")
-@click.option("--seed", default=0, help="Seeds the sample paths.")
-@file_flag("--out", format_of, f"Write them here instead, as {_TABLES}.")
+@_paths
+@_seed
+@_out
 @_plot
 @_series
 @_columns
@@ -176,6 +181,33 @@ def predict(
     write_table(frame, out) if out else print_pieces(as_csv(frame))
     if plot:
         forecaster.plot(data, series=series or None, file=plot, paths=paths, seed=seed, **inputs)
+
+
+@forecast.command()
+@click.argument("run")
+@click.argument("data")
+@_future
+@click.option("--mean", is_flag=True, help="Explain the mean, since a slow item's median is 0.")
+@_total
+@_paths
+@_seed
+@_out
+@_plot
+@_series
+@_columns
+def explain(
+    run: str, data: str, out: str | None, plot: str | None, series: tuple[str, ...], **inputs: Any
+) -> None:
+    """Split forecasts into a baseline and parts, and print them as CSV.
+
+    There is a part for each known covariate, and one for the holidays.
+    """
+    check_outputs([out, plot], files_of(data, inputs["future"]), run)
+    forecaster = _load(run)
+    frame = forecaster.explain(data, **inputs)
+    write_table(frame, out) if out else print_pieces(as_csv(frame))
+    if plot:
+        forecaster.plot_explanation(data, series=series or None, file=plot, **inputs)
 
 
 @forecast.command()

@@ -117,11 +117,22 @@ def test_a_total_across_a_skipped_day_is_scored():
     history, ahead = split(weekly_sales(), 8)
     ahead = ahead[ahead["ds"] != "2024-04-25"]
     forecaster, future = jt.forecast.train(history, **LINEAR), ahead[["unique_id", "ds"]]
-    totals = forecaster.predict(history, future=future, total=7)["forecast"].to_numpy()
-    scores = forecaster.test(history, ahead, future=future, total=7)
-    assert scores["mae"] == pytest.approx(
-        abs(ahead.groupby("unique_id")["y"].sum() - totals).mean()
-    )
+    totals = forecaster.predict(history, future=future, total=7)
+    error = abs(ahead.groupby("unique_id")["y"].sum() - totals["forecast"].to_numpy()).mean()
+    tested = forecaster.test(history, ahead, future=future, total=7)
+    scored = jt.forecast.score(totals, pd.concat([history, ahead]), total=7)
+    assert [tested["mae"], scored["mae"]] == pytest.approx([error, error])
+    assert scored["seasonal_naive"] == pytest.approx(tested["seasonal_naive"])
+
+
+def test_a_total_is_scored_only_if_the_data_shows_which_steps_it_sums():
+    data = pd.DataFrame({"unique_id": "a", "ds": range(12), "y": 2.0 ** np.arange(12)})
+    totals = pd.DataFrame({"unique_id": "a", "cutoff": 3, "ds": [10, 5, 8], "forecast": 0.0})
+    # The second total skips step 7, and the third lacks its actual for step 9.
+    scores = jt.forecast.score(totals, data.drop([7, 9]), total=2)
+    assert (scores["points"], scores["mae"]) == (2, (16 + 32 + 64 + 256) / 2)
+    with pytest.raises(jt.JaxtrainError, match="that of 'a' for 8 does not"):
+        jt.forecast.score(totals, data, total=2)
 
 
 @pytest.mark.parametrize("known", ["promo", None])

@@ -32,6 +32,7 @@ COMMANDS = [
     Command(f"forecast train sales.csv --out new --overwrite {FORECASTER}", folder="new"),
     Command(f"forecast pretrain sales.csv --out new --overwrite {PRETRAINED}", folder="new"),
     Command("forecast predict forecaster sales.csv --out f.csv --plot f.png", ("f.csv", "f.png")),
+    Command("forecast explain forecaster sales.csv --out f.csv --plot f.png", ("f.csv", "f.png")),
     Command("forecast test forecaster sales.csv next.csv --per-series s.csv", ("s.csv",)),
     Command(
         f"forecast backtest sales.csv --windows 1 --out new --overwrite {FORECASTER}", folder="new"

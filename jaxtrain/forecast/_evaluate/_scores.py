@@ -77,7 +77,8 @@ def score(
             on. MSIS needs `q0.025` and `q0.975`.
         data: The whole series, with the history and the actuals.
         season: For MASE and the baseline. By default, from the frequency.
-        total: Each row is the sum of so many steps, and is dated by the last.
+        total: Each row is the sum of so many steps, and is dated by the last. If more steps have
+            passed since the `cutoff` or the row before, those without a value were skipped.
         **columns: How to read `data`, as for `train`.
 
     Returns:
@@ -101,8 +102,8 @@ def score(
 
 
 def score_frame(forecasts: pd.DataFrame, panel: Panel, season: int, total: int) -> Scores:
-    origins, quantiles, levels, mean = read_forecasts(forecasts, panel, total)
-    return score_windows(panel, origins, quantiles, levels, season, mean, total)
+    origins, quantiles, levels, mean, steps = read_forecasts(forecasts, panel, total)
+    return score_windows(panel, origins, quantiles, levels, season, mean, total, steps)
 
 
 def score_windows(

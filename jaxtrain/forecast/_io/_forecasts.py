@@ -8,7 +8,7 @@ import pandas as pd
 from jaxtrain._base import InputError, InputTypeError, some
 from jaxtrain._tables import unescaped
 from jaxtrain.forecast._io._frames import levels_in
-from jaxtrain.forecast._series._panel import Origins, Panel
+from jaxtrain.forecast._series._panel import Origins, Panel, offsets_of
 
 
 class ReadForecasts(NamedTuple):
@@ -16,6 +16,7 @@ class ReadForecasts(NamedTuple):
     quantiles: np.ndarray  # (windows, rows, levels), NaN where the frame has no row.
     levels: list[float]
     mean: np.ndarray  # (windows, rows). It is the median if the frame has no mean.
+    steps: np.ndarray  # (windows, rows * total): those that each row sums, or -1.
 
 
 def check_forecasts(forecasts: pd.DataFrame) -> None:
@@ -50,20 +51,50 @@ def read_forecasts(forecasts: pd.DataFrame, panel: Panel, total: int) -> ReadFor
             f"Series {str(row['unique_id'])!r} has two forecasts for {row['ds']}. Score each "
             "model on its own, and tell the windows of a backtest apart by a `cutoff` column."
         )
-    if ((places - starts + 1) % total).any():
-        raise InputError(
-            f"With total={total}, each row must end a sum of {total} steps from its cutoff."
-        )
     rows, windows = pd.MultiIndex.from_arrays([series, starts]).factorize()
     levels = levels_in(forecasts)
-    # Steps after the data can't be scored, and a mistyped year would take all the memory.
-    inside = places < panel.lengths[series]
-    steps = (places - starts)[inside] // total
     names = [*levels.values(), "mean" if "mean" in forecasts else "forecast"]
-    values = np.full((len(windows), steps.max(initial=0) + 1, len(names)), np.nan)
-    values[rows[inside], steps] = _numbers(forecasts[names])[inside]
+    numbers = _numbers(forecasts[names])
+    # Steps after the data can't be scored.
+    inside = np.flatnonzero(places < panel.lengths[series])
+    inside = inside[np.lexsort((places[inside], rows[inside]))]
+    rows, series, starts, ends = (x[inside] for x in (rows, series, starts, places))
+    ranks = np.arange(len(rows)) - rows.searchsorted(rows)
+    firsts = np.where(ranks > 0, np.roll(ends, 1) + 1, starts)
+    values = np.full((len(windows), ranks.max(initial=0) + 1, len(names)), np.nan)
+    steps = np.full((*values.shape[:2], total), -1)
+    values[rows, ranks] = numbers[inside]
+    steps[rows, ranks] = _summed_positions(panel, series, firsts, ends, total) - starts[:, None]
     origins = Origins(*(windows.get_level_values(level).to_numpy() for level in (0, 1)))
-    return ReadForecasts(origins, values[..., :-1], list(levels), values[..., -1])
+    steps = steps.reshape(len(windows), -1)
+    return ReadForecasts(origins, values[..., :-1], list(levels), values[..., -1], steps)
+
+
+def _summed_positions(
+    panel: Panel, series: np.ndarray, firsts: np.ndarray, ends: np.ndarray, total: int
+) -> np.ndarray:
+    """Return the `total` positions that each row sums, of those from `firsts` to `ends`.
+
+    Where there are more, the forecast has skipped those for which the data has no value.
+    """
+    has_value, offsets = ~np.isnan(panel.values), panel.offsets[series]
+    seen, lengths = offsets_of(has_value), ends - firsts + 1
+    counts = seen[offsets + ends + 1] - seen[offsets + firsts]
+    wrong = (lengths < total) | ((counts > total) & (lengths % total > 0))
+    if wrong.any():
+        row = wrong.argmax(keepdims=True)
+        time = panel.clock.format(panel.clock.times(series[row], ends[row]))[0]
+        raise InputError(
+            f"With total={total}, each row must end a sum of {total} steps from its cutoff, and "
+            f"that of {panel.ids[series[row[0]]]!r} for {time} does not. If the forecast skips "
+            f"steps, leave them out of {panel.name}, or use Forecaster.test with its future."
+        )
+    # Where an actual is missing, so is one of these, and the row is not scored.
+    positions = ends[:, None] + np.arange(1 - total, 1)
+    skips = (counts == total) & (lengths > total) & has_value[offsets + ends]
+    among_seen = seen[offsets + firsts][skips, None] + np.arange(total)
+    positions[skips] = np.flatnonzero(has_value)[among_seen] - offsets[skips, None]
+    return positions
 
 
 def _positions(panel: Panel, series: np.ndarray, column: pd.Series) -> np.ndarray:

@@ -49,6 +49,10 @@ class Request:
     def levels(self) -> list[float]:
         return sorted({*self.shown, 0.5})
 
+    def needs_cutoff(self, targets: Targets) -> bool:
+        """Whether a total's last step does not say where it starts, since steps are skipped."""
+        return self.total > 1 and targets.skips
+
 
 @dataclasses.dataclass(frozen=True)
 class Forecast:
@@ -65,7 +69,8 @@ class Forecast:
         columns |= quantile_columns(self.quantiles, request.levels, request.shown)
         if self.mean is not None:
             columns["mean"] = self.mean
-        return step_frame(targets.panel, targets.origins, self.steps, columns, cutoff=actuals)
+        cutoff = actuals or request.needs_cutoff(targets)
+        return step_frame(targets.panel, targets.origins, self.steps, columns, cutoff=cutoff)
 
 
 def forecast_of(

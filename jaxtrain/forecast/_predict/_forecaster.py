@@ -30,6 +30,7 @@ from jaxtrain.forecast._model._config import ForecasterConfig, head_name
 from jaxtrain.forecast._predict import _plots
 from jaxtrain.forecast._predict._cold_start import forecast_with_new_items, paths_with_new_items
 from jaxtrain.forecast._predict._errors import after_refit, measure_errors, origins_to_measure_at
+from jaxtrain.forecast._predict._explaining import Explanation, explanation_of
 from jaxtrain.forecast._predict._forecast import Forecast, Request, forecast_of, paths_of
 from jaxtrain.forecast._predict._paths import PATHS, check_draws, check_paths_fit
 from jaxtrain.forecast._predict._predictors import Predictor
@@ -132,7 +133,8 @@ class Forecaster:
                 the end of `data` that have no target. If it skips a time, so does the forecast.
             quantiles: Any levels between 0 and 1.
             mean: Add a `mean` column. Unlike quantiles, means add up.
-            total: Give one row for the sum of each so many steps, dated by the last of them.
+            total: Give one row for the sum of each so many steps, dated by the last of them. If
+                `future` skips times, a `cutoff` column has the last time before the forecast.
             paths: The sample paths from which an autoregressive network's quantiles come.
             seed: Seeds those paths.
             **columns: How to read `data`, where that differs from training.
@@ -141,11 +143,57 @@ class Forecaster:
             A row for each series and step, with `unique_id`, `ds`, `forecast` (the median), and a
             column such as `q0.1` for each level.
         """
-        request = Request.of(quantiles, mean, total, self.horizon)
-        check_draws(paths, seed)
-        request = dataclasses.replace(request, paths=paths, seed=seed)
+        request = self._request(quantiles, mean, total, paths, seed)
         targets = self._targets(data, columns, future=future)
         return self._forecast(targets, request).frame(targets, request)
+
+    def explain(
+        self,
+        data: Any,
+        *,
+        future: Any = None,
+        mean: bool = False,
+        total: int | None = None,
+        paths: int = PATHS,
+        seed: int = 0,
+        **columns: Any,
+    ) -> pd.DataFrame:
+        """Split each forecast into a baseline, and the parts due to the plan and the holidays.
+
+        The baseline is the forecast without holidays ahead, and with each known covariate at the
+        series' usual value: no promotion, and the regular recent price.
+
+        Args:
+            data: The histories.
+            future: As for `predict`.
+            mean: Explain the `mean` column in place of `forecast`. A slow item's median is often 0
+                whatever the plan, and then so are its parts.
+            total: Explain the sum of each so many steps.
+            paths: As for `predict`.
+            seed: Seeds those paths.
+            **columns: How to read `data`, where that differs from training.
+
+        Returns:
+            The rows of `predict`, with `forecast` and the columns that add up to it: `baseline`,
+            one for each known covariate, and `holidays` if the model has them. A covariate that is
+            named like another column gets `_part` added to its name.
+
+        Examples:
+            >>> days = pd.date_range("2022-01-01", "2024-12-22")
+            >>> is_christmas = (days.month == 12) & (days.day == 25)
+            >>> sales = pd.DataFrame({"ds": days, "y": np.where(is_christmas, 0, 100)})
+            >>> options = dict(holidays="US", model="seasonal-naive", epochs=1, progress=False)
+            >>> forecaster = jt.forecast.train(sales, horizon=4, **options)
+            >>> parts = forecaster.explain(sales).set_index("ds").loc["2024-12-25"]
+            >>> [round(parts[name]) for name in ("forecast", "baseline", "holidays")]
+            [0, 100, -100]
+            >>> figure = forecaster.plot_explanation(sales, file="why.png")
+        """
+        request = self._request(DECILES, mean, total, paths, seed)
+        targets = self._targets(data, columns, future=future)
+        found = self._explanation(targets, request)
+        cutoff = request.needs_cutoff(targets)
+        return step_frame(targets.panel, targets.origins, found.steps, found.columns, cutoff=cutoff)
 
     def sample(
         self, data: Any, paths: int = PATHS, *, future: Any = None, seed: int = 0, **columns: Any
@@ -264,7 +312,10 @@ class Forecaster:
         seed: int = 0,
         **columns: Any,
     ) -> Any:
-        """Draw history, median, bands and actuals, and return the Matplotlib figure.
+        """Draw history, median, intervals and actuals, and return the Matplotlib figure.
+
+        Holidays are shaded, and marks under the series show where a known covariate departs from
+        its usual value, as in a promotion.
 
         Args:
             data: The histories.
@@ -276,23 +327,50 @@ class Forecaster:
             seed: Seeds those paths.
             **columns: How to read `data`, where that differs from training.
         """
-        check_draws(paths, seed)
+        request = self._request(_plots.LEVELS, False, None, paths, seed)
         check_not_inputs([file], files_of(data, actuals, future))
         with without_warnings():
             targets = self._targets(data, columns, future=future, actuals=actuals)
-            panel, every, _ = self._without_actuals(targets)
-            chosen = _plots.choose_series(panel, series)
-            origins, rows = every.take(chosen), np.arange(len(chosen))
-            if self.multivariate or any(each.config.together != 1 for each in self._networks()):
-                origins, rows = every, chosen
-            if targets.are_new().any():
-                request = Request(_plots.LEVELS, paths=paths, seed=seed)
-                values = self._forecast(Targets.of(panel, every, self.horizon), request).quantiles
-                values = values[chosen]
-            else:
-                values = self.predictor.quantiles(panel, origins, _plots.LEVELS, paths, seed)[rows]
+            needed, rows = self._needed_to_plot(targets, series, request)
+            values = self._forecast(self._without_actuals(needed), request).quantiles
         history = max(4 * self.horizon, 2 * self.season, 24)
-        return saved(_plots.draw(targets.panel, every.take(chosen), values, history), file)
+        figure = _plots.draw_forecasts(needed, rows, values, history, self.config.holidays)
+        return saved(figure, file)
+
+    def plot_explanation(
+        self,
+        data: Any,
+        *,
+        future: Any = None,
+        mean: bool = False,
+        total: int | None = None,
+        series: str | Sequence[str] | None = None,
+        file: PathLike | None = None,
+        paths: int = PATHS,
+        seed: int = 0,
+        **columns: Any,
+    ) -> Any:
+        """Draw the parts of `explain` stacked on the baseline, and return the Matplotlib figure.
+
+        Args:
+            data: The histories.
+            future: As for `predict`.
+            mean: As for `explain`.
+            total: As for `explain`.
+            series: The names of the series to draw. By default, six of them.
+            file: Also save the figure here.
+            paths: As for `predict`.
+            seed: Seeds those paths.
+            **columns: How to read `data`, where that differs from training.
+        """
+        check_not_inputs([file], files_of(data, future))
+        with without_warnings():
+            request = self._request(DECILES, mean, total, paths, seed)
+            targets = self._targets(data, columns, future=future)
+            needed, rows = self._needed_to_plot(targets, series, request)
+            found = self._explanation(needed, request)
+        figure = _plots.draw_explanation(needed, rows, found, request.total, self.config.holidays)
+        return saved(figure, file)
 
     def read(self, data: Any, **columns: Any) -> Panel:
         """Return the series in `data`, read with the columns that training used."""
@@ -345,6 +423,13 @@ class Forecaster:
     def _networks(self) -> Sequence["Forecaster"]:
         return [self]
 
+    def _request(
+        self, quantiles: Iterable[float], mean: bool, total: int | None, paths: int, seed: int
+    ) -> Request:
+        request = Request.of(quantiles, mean, total, self.horizon)
+        check_draws(paths, seed)
+        return dataclasses.replace(request, paths=paths, seed=seed)
+
     def _targets(
         self, data: Any, columns: dict[str, Any], *, future: Any, actuals: Any = None
     ) -> Targets:
@@ -370,6 +455,36 @@ class Forecaster:
     def _of_histories(self, targets: Targets, request: Request) -> Forecast:
         errors = functools.partial(self._errors_of, targets)
         return forecast_of(self.predictor, targets, request, errors)
+
+    def _needed_to_plot(
+        self, targets: Targets, series: str | Sequence[str] | None, request: Request
+    ) -> tuple[Targets, np.ndarray]:
+        """Return the windows that these series' forecasts depend on, and their own among those."""
+        chosen = _plots.choose_series(targets.panel, series)
+        in_groups = self.multivariate or any(x.config.together != 1 for x in self._networks())
+        may_measure_errors = request.mean or request.total > 1
+        if in_groups or may_measure_errors or targets.are_new()[chosen].any():
+            return targets, chosen
+        return targets.take(chosen), np.arange(len(chosen))
+
+    def _explanation(self, targets: Targets, request: Request) -> Explanation:
+        measured: dict[Any, ErrorModel] = {}
+
+        def errors_of(own: Targets, kind: str) -> ErrorModel:
+            """They come from the histories, so one measurement serves every plan."""
+            key = own.panel.ids, kind
+            if key not in measured:
+                measured[key] = self._errors_of(own, kind)
+            return measured[key]
+
+        def of_histories(own: Targets, asked: Request) -> Forecast:
+            return forecast_of(self.predictor, own, asked, functools.partial(errors_of, own))
+
+        def forecast(own: Targets) -> Forecast:
+            return forecast_with_new_items(of_histories, own, request, together=self.multivariate)
+
+        targets.check_totals(request.total)
+        return explanation_of(forecast, targets, request, self.config.holidays)
 
     def _errors_of(self, targets: Targets, kind: str) -> ErrorModel:
         """If the run has not validated on such series, the end of these histories has to serve."""
