@@ -1,8 +1,10 @@
 """`jaxtrain forecast`."""
 
+import dataclasses
 from typing import Any
 
 import click
+import pandas as pd
 
 import jaxtrain.forecast as library
 from jaxtrain._base import check_limit, is_leader
@@ -30,6 +32,7 @@ from jaxtrain.forecast import (
     DataOptions,
     ForecastOptions,
     PretrainOptions,
+    Rolling,
     column_of,
     files_of,
     has_pretrained,
@@ -260,39 +263,91 @@ def test(
 @_mean
 @_total
 @_per_series
-@option_flags(ForecastOptions)
+@click.option(
+    "--model",
+    multiple=True,
+    metavar="NAME",
+    help="As for train, with any options: 'nbeats width=128 epochs=9'. Give several to compare.",
+)
+@option_flags(ForecastOptions, without=("model",))
 @training_flags
 def backtest(
     data: str,
-    quantiles: tuple[float, ...],
-    mean: bool,
+    model: tuple[str, ...],
+    workdir: str | None,
     per_series: str | None,
     threads: int | None,
     as_json: bool,
-    **options: Any,
-) -> None:
+    **flags: Any,
+) -> int:
     """Train and forecast from rolling cutoffs in DATA.
 
     Prints the forecasts as CSV and the scores on standard error, or with --json only the scores.
+    With several models, it prints one table of their scores.
     """
+    from jaxtrain import experiments
+
     check_outputs([per_series], files_of(data), None)
-    resuming = options["resume"] and options["workdir"]
-    first = f"{options['workdir']}/window-1" if resuming else None
-    _set_up_cpu(options, threads, first)
-    frame, score = library.scorable_backtest(
-        data, quantiles={*quantiles, *SCORED_LEVELS}, mean=True, **given_flags(options)
-    )
-    if not is_leader():
-        return
-    scores = score()
+    if len(model) > 1 and given_flags(flags).keys() & {"quantiles", "mean"}:
+        raise click.UsageError(
+            "Several models print only scores. Leave out --quantiles and --mean."
+        )
+    asked = Rolling(**{field.name: flags.pop(field.name) for field in dataclasses.fields(Rolling)})
+    rolling = dataclasses.replace(asked, quantiles={*asked.quantiles, *SCORED_LEVELS}, mean=True)
+    shared, models = given_flags(flags), {}
+    for label, own in map(experiments.parse_forecaster, model or ["default"]):
+        if label in models:
+            raise click.UsageError(f"Two models are called {label!r}. Give one of them name=NAME.")
+        models[label] = shared | own
+        if "model_options" in own:
+            models[label]["model_options"] = flags["model_options"] | own["model_options"]
+
+    if len(models) == 1:
+        (options,) = models.values()
+        resuming = f"{workdir}/window-1" if flags["resume"] and workdir else None
+        _set_up_cpu({"model": None} | flags | options, threads, resuming)
+        result = library.run_backtest(data, rolling, options, workdir)
+        if is_leader():
+            _report_backtest(result, asked, per_series, as_json)
+        return 0
+
+    names = experiments.folder_names(models) if workdir else {}
+    workdirs = {label: f"{workdir}/{name}" for label, name in names.items()}
+    resuming = f"{next(iter(workdirs.values()))}/window-1" if flags["resume"] and workdir else None
+    set_up_cpu(devices=flags["devices"], threads=threads, resuming=resuming)
+    scores = library.compare_backtests(data, rolling, models, workdirs)
+    if is_leader():
+        _report_comparison(scores, per_series, as_json)
+    return int(None in scores.values())
+
+
+def _report_backtest(
+    result: library.Backtest, asked: Rolling, per_series: str | None, as_json: bool
+) -> None:
+    scores = result.score(result.frame)
     if as_json:
         print_json(scores)
     else:
-        unasked = [column_of(level) for level in SCORED_LEVELS if level not in quantiles]
-        print_pieces(as_csv(frame.drop(columns=unasked if mean else [*unasked, "mean"])))
+        unasked = [column_of(level) for level in SCORED_LEVELS if level not in asked.quantiles]
+        print_pieces(
+            as_csv(result.frame.drop(columns=unasked if asked.mean else [*unasked, "mean"]))
+        )
         click.echo(scores, err=True)
     if per_series:  # Last, so that a file that can't be written costs nothing else.
         write_table(scores.per_series, per_series)
+
+
+def _report_comparison(
+    scores: dict[str, library.Scores | None], per_series: str | None, as_json: bool
+) -> None:
+    if as_json:
+        results = [{"model": x, "failed": not own, **(own or {})} for x, own in scores.items()]
+        print_json({"results": results})
+    else:
+        click.echo(library.comparison_table(scores))
+    if per_series:
+        tables = {label: own.per_series for label, own in scores.items() if own}
+        write_table(pd.concat(tables, names=["model"]).reset_index("model"), per_series)
 
 
 @forecast.command("make-task")

@@ -1,7 +1,9 @@
 """Training lists of tasks, on one machine or many, and keeping their results."""
 
+from jaxtrain.experiments._benchmark._entrants import parse_forecaster
 from jaxtrain.experiments._benchmark._gift_eval import TERMS
 from jaxtrain.experiments._benchmark._make_task import make_task
+from jaxtrain.experiments._benchmark._report import folder_names
 from jaxtrain.experiments._benchmark._run import benchmark, run_benchmark, table_folders
 from jaxtrain.experiments._experiment import (
     DEFAULT_EXPERIMENT,

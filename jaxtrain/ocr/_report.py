@@ -7,6 +7,7 @@ from typing import Any
 from rapidfuzz.distance import Levenshtein
 
 from jaxtrain._base import PathLike, check_not_inputs, local_path, write_whole
+from jaxtrain._text import in_columns
 from jaxtrain.ocr._html import page
 from jaxtrain.ocr._input._line import Line
 from jaxtrain.ocr._predictions import Reading
@@ -60,7 +61,7 @@ class Report(dict[str, Any]):
         self._inputs: list[object] = []  # What the page must not replace.
 
     def __repr__(self) -> str:
-        return "\n\n".join([self._summary(), *(_table(rows) for rows in self._tables())])
+        return "\n\n".join([self._summary(), *map(in_columns, self._tables())])
 
     @property
     def per_line(self) -> Any:
@@ -201,8 +202,3 @@ def _by_script(
         name: {"chars": count, "missed": missed[name], "accuracy": 1 - missed[name] / count}
         for name, count in chars.most_common()
     }
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

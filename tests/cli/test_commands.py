@@ -6,6 +6,7 @@ import pytest
 from series import DECILES, split, weekly_sales, with_promotions
 
 import jaxtrain as jt
+from jaxtrain._cli._main import run
 
 QUICK = "--horizon 7 --model series:Linear --context 14 --epochs 2 --no-refit --devices 1"
 NAMED = "--id shop --time day --target sales"
@@ -56,6 +57,39 @@ def test_a_backtest_prints_forecasts_or_scores(jaxtrain, files):
     assert sorted(set(frame["cutoff"])) == ["2024-04-08", "2024-04-15"]
     errors = frame["forecast"] - frame["y"]
     assert jaxtrain(f"{command} --json").json["mae"] == pytest.approx(errors.abs().mean())
+
+
+def test_a_backtest_of_several_models_scores_each_as_it_would_alone(jaxtrain, files):
+    command = f"forecast backtest history.csv --windows 2 {QUICK} {NAMED} --known promo"
+    several = f"{command} --model seasonal-naive --out runs"
+    flags = "--json --per-series scores.csv"
+    linear, naive = jaxtrain(f"{several} {flags}").json["results"]
+    assert (linear["model"], naive["model"]) == ("series:Linear", "seasonal-naive")
+    assert linear["wql"] == pytest.approx(jaxtrain(f"{command} --json").json["wql"])
+    assert naive["mae"] == pytest.approx(naive["seasonal_naive"]["mae"], rel=1e-4)
+    assert pd.read_csv("scores.csv")["model"].value_counts().tolist() == [2, 2]
+    assert len(jt.forecast.load("runs/seasonal-naive/window-1").predict("history.csv")) == 14
+
+    rows = [line.split() for line in jaxtrain(f"{several} --resume").out.splitlines()]
+    assert rows[0][:3] == ["Model", "MASE", "wQL"]
+    for row, own in zip(rows[1:], sorted([linear, naive], key=lambda x: x["wql"]), strict=False):
+        assert row[:2] == [own["model"], f"{own['mase']:.3f}"]
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("series:Linear", "Two models are called"),
+        ("dlinear horizon=3", "must have the same horizon"),
+        ("dlinear widht=3", "The model 'dlinear widht=3'"),
+    ],
+)
+def test_models_that_cant_be_compared_are_refused_before_any_is_trained(
+    files, capsys, model, message
+):
+    line = f"forecast backtest history.csv --windows 2 --out runs {QUICK} {NAMED} --model"
+    assert run([*line.split(), model]) == 2
+    assert message in capsys.readouterr().err and not Path("runs").exists()
 
 
 @pytest.mark.parametrize(

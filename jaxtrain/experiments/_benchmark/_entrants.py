@@ -80,6 +80,13 @@ def enter(model: Any, kinds: set[str]) -> tuple[str, list[Entrant]]:
         return label, [entrant]
 
 
+def parse_forecaster(text: str) -> tuple[str, dict[str, Any]]:
+    """Return the label and the options of training that a text such as `nbeats width=8` gives."""
+    label, model, options = _parts_of(text)
+    options = _with_model_options(options, ForecastOptions)
+    return label, options if model == DEFAULT else options | {"model": model}
+
+
 def _default_forecaster(options: dict[str, Any]) -> Any:
     """A run to start from has its own networks."""
     if options.get("load"):

@@ -13,6 +13,7 @@ import pandas as pd
 
 from jaxtrain._base import new_figure, some
 from jaxtrain._tables import as_csv
+from jaxtrain._text import in_columns
 from jaxtrain.experiments._benchmark import _gift_eval
 from jaxtrain.experiments._benchmark._boards import GIFT_EVAL
 from jaxtrain.experiments._benchmark._summary import (
@@ -136,14 +137,20 @@ class Report:
 
 def gift_eval_files(folder: Path, models: Iterable[str]) -> dict[str, Path]:
     """Return where each model's `all_results.csv` goes."""
-    files, taken = {}, {""}
+    names = folder_names(models)
+    return {model: folder / GIFT_EVAL / name / "all_results.csv" for model, name in names.items()}
+
+
+def folder_names(models: Iterable[str]) -> dict[str, str]:
+    """Return a folder's name for each model's label. No two differ only by case."""
+    names, taken = {}, {""}
     for number, model in enumerate(models, start=1):
         name = re.sub(r"[^\w=.-]+", "_", model).lstrip(".")[:100]
         while name.casefold() in taken:
             name += f"_{number}"
         taken.add(name.casefold())
-        files[model] = folder / GIFT_EVAL / name / "all_results.csv"
-    return files
+        names[model] = name
+    return names
 
 
 def has_test_tables(folder: Path) -> bool:
@@ -221,9 +228,7 @@ def _number(value: float, form: str) -> str:
 
 
 def _as_text(section: _Section) -> str:
-    widths = [max(map(len, column)) for column in zip(*section.rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in section.rows]
-    return "\n".join([section.title, *lines, *section.notes])
+    return "\n".join([section.title, in_columns(section.rows), *section.notes])
 
 
 def _as_markdown(section: _Section) -> str:

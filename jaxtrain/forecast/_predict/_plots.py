@@ -41,7 +41,7 @@ def choose_series(panel: Panel, names: str | Sequence[str] | None) -> np.ndarray
 def draw_forecasts(
     targets: Targets, chosen: np.ndarray, quantiles: np.ndarray, history: int, holidays: str | None
 ) -> Any:
-    """Return a Matplotlib figure with a plot for each chosen window. `quantiles` are at `LEVELS`."""
+    """Return a figure with a plot for each chosen window. `quantiles` are at `LEVELS`."""
     figure, plots = _figure_of(targets, chosen, history)
     for plot, steps, own in zip(plots, targets.steps[chosen], quantiles[chosen], strict=True):
         axes, ahead, own = plot.axes, plot.origin + steps[steps >= 0], own[steps >= 0]
