@@ -19,7 +19,7 @@ from jaxtrain.forecast._predict._forecast import Request
 from jaxtrain.forecast._series import _cutoffs
 from jaxtrain.forecast._series._learnt import unlearnt
 from jaxtrain.forecast._series._panel import Origins, Panel
-from jaxtrain.forecast._train._combining import roles_unread_by
+from jaxtrain.forecast._train._configuring import unusable_roles
 from jaxtrain.forecast._train._options import ForecastOptions
 from jaxtrain.forecast._train._train import (
     check_options,
@@ -178,7 +178,8 @@ def _checked(options: dict[str, Any], workdir: PathLike | None) -> ForecastOptio
 def _without_unread(options: dict[str, Any]) -> dict[str, Any]:
     """Return the options without the covariates that none of their networks reads."""
     networks = map(find_network, networks_in(options.get("model", ForecastOptions.model)))
-    unread = set(COVARIATE_ROLES).intersection(*map(roles_unread_by, networks))
+    settings = ForecastOptions(horizon=1, effects=options.get("effects", True))
+    unread = set(COVARIATE_ROLES).intersection(*(unusable_roles(x, settings) for x in networks))
     return {name: value for name, value in options.items() if name not in unread}
 
 

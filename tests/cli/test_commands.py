@@ -60,7 +60,7 @@ def test_a_backtest_prints_forecasts_or_scores(jaxtrain, files):
 
 
 def test_a_backtest_of_several_models_scores_each_as_it_would_alone(jaxtrain, files):
-    command = f"forecast backtest history.csv --windows 2 {QUICK} {NAMED} --known promo"
+    command = f"forecast backtest history.csv --windows 2 {QUICK} {NAMED} --static region"
     several = f"{command} --model seasonal-naive --out runs"
     flags = "--json --per-series scores.csv"
     linear, naive = jaxtrain(f"{several} {flags}").json["results"]
