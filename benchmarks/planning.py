@@ -98,7 +98,7 @@ def outlier_times(rng: np.random.Generator) -> Rows:
         values = np.where(rng.random(hours) < 0.05, -9999, rng.normal(20, 3, hours))
         panel = jt.forecast.read(pd.Series(values, pd.date_range("2016", periods=hours, freq="h")))
         seconds = []
-        for _ in range(5):
+        for _ in range(3):
             start = time.process_time()
             jt.forecast.Outliers().apply(panel)
             seconds.append(time.process_time() - start)

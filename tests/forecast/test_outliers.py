@@ -80,6 +80,7 @@ def test_outliers_are_found_wherever_they_are(changes):
         pytest.param(NOISE * np.where(DAYS.day_of_week == 5, 30, 1), id="Saturdays"),
         pytest.param(NOISE * np.where(DAYS.day_of_year // 10 == 4, 30, 1), id="a fair"),
         pytest.param(with_values(SLOW, {300: 2, 799: 24}), id="a slow item's larger sales"),
+        pytest.param(np.array([9.0, 8, 900, 7, 9, 8, 9]), id="too short to judge"),
         pytest.param(1.02 ** np.arange(800), id="growth"),
     ],
 )
@@ -138,7 +139,7 @@ def test_an_erratic_series_may_have_a_peak_that_would_be_an_error_in_a_steady_on
 
 
 def test_early_errors_in_a_growing_series_do_not_hide_a_late_one():
-    growing = NOISE[:100] * 1.03 ** np.arange(100)
+    growing = NOISE[:100] * 1.04 ** np.arange(100)
     assert masked(with_values(growing, {x: 100 * growing[x] for x in (9, 55, 97)})) == [9, 55, 97]
     assert masked(growing * np.where(np.arange(100) < 97, 1, 100)) == []
 

@@ -48,7 +48,8 @@ def find_outliers(panel: Panel, origins: Origins, season: int) -> Iterator[Found
     highest = panel.before(origins, lambda x: np.fmax.accumulate(x, axis=1))
     extremes = np.array([lowest, highest])
     is_beyond = (np.abs(extremes - medians) > _FAR * usual) & ~_is_plausible(extremes, medians)
-    for window in np.flatnonzero(is_beyond.any(0)).tolist():
+    may_spike = (lowest > 0) & (highest > _FAR * medians) & (ends - firsts >= 8)
+    for window in np.flatnonzero(is_beyond.any(0) | may_spike).tolist():
         own = slice(firsts[window], ends[window])
         positions = places[own] - starts[window]
         history = _History(panel, origins.series[window], positions, values[own], medians[window])
@@ -93,7 +94,7 @@ def _statistics(values: np.ndarray, firsts: np.ndarray, counts: np.ndarray) -> n
 
 
 def _is_plausible(values: np.ndarray, median: np.ndarray | float) -> np.ndarray:
-    return (values * median >= 0) & (np.abs(values) <= _PLAUSIBLE * np.abs(median))
+    return (values * np.sign(median) >= 0) & (np.abs(values) <= _PLAUSIBLE * np.abs(median))
 
 
 def _judge(history: _History, usual: float, season: int) -> tuple[np.ndarray, bool]:
@@ -102,16 +103,13 @@ def _judge(history: _History, usual: float, season: int) -> tuple[np.ndarray, bo
     distances = np.abs(values - median)
     gap = _SMALL_GAP if usual < _STEADY * abs(median) else _FAR
     is_ordinary = (distances <= _FAR * usual) | _is_plausible(values, median)
-    furthest = distances[is_ordinary].max()
-    ladder = np.append(furthest, np.sort(distances[distances > furthest]))
-    below, above = ladder[:-1], ladder[1:]
-    far = np.flatnonzero(distances >= above[above > gap * below].min(initial=np.inf))
+    is_far = _gaps_below(distances, is_ordinary, gap) > 0
+    far = np.flatnonzero(is_far | _is_a_spike(values, median))
     if not len(far):
         return far, False
 
     # Each side of the median, and each absurd gap, sets a kind of far values apart.
-    above_absurd_gaps = above[above > _ABSURD * np.maximum(below, max(abs(median), usual))]
-    tiers = above_absurd_gaps.searchsorted(distances[far], side="right")
+    tiers = _gaps_below(distances.clip(max(abs(median), usual)), is_ordinary, _ABSURD)[far]
     kinds = 2 * tiers + (values[far] > median)
     is_true = np.empty(len(far), bool)
     for kind in np.unique(kinds):
@@ -128,6 +126,27 @@ def _judge(history: _History, usual: float, season: int) -> tuple[np.ndarray, bo
         is_true |= (kinds == kind) & (distances[far] <= gap * furthest)
     ends_far = far[-1] == len(values) - 1 and not is_true[-1]
     return far[~is_true], bool(ends_far and tiers[-1] == 0 and repeats[equal[-1]] < 3)
+
+
+def _gaps_below(sizes: np.ndarray, is_ordinary: np.ndarray, gap: float) -> np.ndarray:
+    """Return how often the sizes leap by that factor between the ordinary ones and each."""
+    largest = sizes[is_ordinary].max()
+    ladder = np.append(largest, np.sort(sizes[sizes > largest]))
+    return ladder[1:][ladder[1:] > gap * ladder[:-1]].searchsorted(sizes, side="right")
+
+
+def _is_a_spike(values: np.ndarray, median: float) -> np.ndarray:
+    """Return the highest values, if a gap parts their ratios to their neighbours from the rest.
+
+    In a series that grows or has deep troughs, an error at a low level fills the gap below another.
+    """
+    from scipy.ndimage import median_filter
+
+    if values.min() <= 0:
+        return np.zeros(len(values), bool)
+    ratios = values / median_filter(values, 5, mode="mirror")
+    is_smooth = _gaps_below(ratios - 1, ratios <= _PLAUSIBLE, _FAR) == 0
+    return values > values[is_smooth].max(initial=_FAR * median)
 
 
 def _is_explained(history: _History, far: np.ndarray, season: int, *, absurd: bool) -> np.ndarray:
