@@ -66,7 +66,7 @@ def forecaster_to_format_7(info: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_calibration_optional(info: dict[str, Any]) -> dict[str, Any]:
-    """A run with a distribution's head, or a user's, could finish without a calibration."""
+    """Only a run with one of these heads was sure to have a calibration when it finished."""
     head = info["config"]["task"].get("recipe", {}).get("head")
     if head in (None, "quantiles", "mae", "mse", "huber", "mape"):
         return info

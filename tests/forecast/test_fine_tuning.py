@@ -31,6 +31,11 @@ def test_lora_improves_it_and_the_run_stores_only_the_corrections(tuned, as_it_i
     pd.testing.assert_frame_equal(loaded.predict(HISTORY), tuned.predict(HISTORY))
 
 
+def test_a_fine_tuned_network_is_calibrated_on_its_validation_steps(tuned):
+    frame = tuned.backtest(HISTORY, windows=10, step=1, allow_learnt=True)
+    assert frame["y"].between(frame["q0.1"], frame["q0.9"]).mean() == pytest.approx(0.8, abs=0.08)
+
+
 def test_merging_changes_no_forecast(tuned):
     merged = jt.forecast.load(tuned.run.workdir)
     jt.layers.merge_lora(merged.model)

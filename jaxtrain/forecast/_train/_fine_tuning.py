@@ -13,7 +13,10 @@ from jaxtrain._train import fit
 from jaxtrain.forecast._model._building import build_model
 from jaxtrain.forecast._model._config import ForecasterConfig
 from jaxtrain.forecast._model._wrapper import objective
-from jaxtrain.forecast._predict._assembling import forecaster_in_training, forecaster_of
+from jaxtrain.forecast._predict._assembling import (
+    forecaster_in_training,
+    forecaster_of,
+)
 from jaxtrain.forecast._predict._forecaster import Forecaster, describe_forecaster
 from jaxtrain.forecast._predict._network import NetworkPredictor
 from jaxtrain.forecast._series._learnt import learnt_from
@@ -56,7 +59,7 @@ def train(raw: Panel, job: Job, folder: RunFolder | None) -> Forecaster:
     if options.epochs is None:
         run = _use_as_it_is(config, options, folder)
     else:
-        run = _fine_tune(model, predictor, data, job, pinned, learnt, folder)
+        run, predictor = _fine_tune(model, predictor, data, job, pinned, learnt, folder)
     _saved.store_calibration(folder, predictor, model, refits=False)
     return forecaster_of(predictor, model, run, learnt=learnt)
 
@@ -158,8 +161,8 @@ def _fine_tune(
     pinned: Pinned,
     learnt: Learnt,
     folder: RunFolder | None,
-) -> Run:
-    """Train on short windows, and validate by forecasting just as `predict` will."""
+) -> tuple[Run, NetworkPredictor]:
+    """Train on short windows, and validate and calibrate by forecasting just as `predict` will."""
     config, panel = predictor.config, data.panel
     if job.start:
         _updating.copy_parameters(job.start, model)
@@ -181,11 +184,12 @@ def _fine_tune(
     )
     live = functools.partial(forecaster_in_training, predictor, learnt.trained)
     recorded = {"options": job.options.as_recorded(), "validation_windows": len(origins.series)}
+    validation = Validation(predictor, data, origins)
     run = fit(
         model,
         objective,
         batches_of(training, options),
-        evaluate=evaluator(Validation(predictor, data, origins), options, live, with_loss=True),
+        evaluate=evaluator(validation, options, live, with_loss=True),
         evaluate_first=True,
         workdir=folder,
         config=config.to_json() | recorded,
@@ -198,7 +202,11 @@ def _fine_tune(
             "Fine-tuning did not improve %s on the validation steps, so it is used as it was.",
             config.network["model"],
         )
-    return run
+    if run.best_epoch == 0 and not job.is_update:
+        return run, predictor
+    # Adapting to later errors would run a large network many times for each forecast.
+    calibration = dataclasses.replace(validation.calibration(model), recent_horizons=0)
+    return run, predictor.calibrated([calibration])
 
 
 def _training_history(config: ForecasterConfig, job: Job, pinned: Pinned) -> int:

@@ -131,7 +131,9 @@ def _network_in(folder: RunFolder, run: Run, devices: DeviceChoice) -> Forecaste
     calibrations = _read_calibrations(folder, source)
     if calibrations:
         predictor = predictor.calibrated(calibrations)
-    needs_calibration = folder.read_info().get("needs_calibration", predictor.needs_calibration)
+    is_fine_tuned = config.any_length and bool(run.best_epoch)
+    needs_calibration = predictor.needs_calibration or is_fine_tuned
+    needs_calibration = folder.read_info().get("needs_calibration", needs_calibration)
     is_finished = run.status == "finished" and (bool(calibrations) or not needs_calibration)
     refit = None
     try:
