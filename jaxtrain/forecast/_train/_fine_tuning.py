@@ -13,10 +13,7 @@ from jaxtrain._train import fit
 from jaxtrain.forecast._model._building import build_model
 from jaxtrain.forecast._model._config import ForecasterConfig
 from jaxtrain.forecast._model._wrapper import objective
-from jaxtrain.forecast._predict._assembling import (
-    forecaster_in_training,
-    forecaster_of,
-)
+from jaxtrain.forecast._predict._assembling import forecaster_in_training, forecaster_of
 from jaxtrain.forecast._predict._forecaster import Forecaster, describe_forecaster
 from jaxtrain.forecast._predict._network import NetworkPredictor
 from jaxtrain.forecast._series._learnt import learnt_from
