@@ -43,6 +43,7 @@ from jaxtrain.forecast._transforms._effects._terms import Term
 from jaxtrain.forecast._transforms._holidays import HolidayEffects
 from jaxtrain.forecast._transforms._new_items import NewItems
 from jaxtrain.forecast._transforms._outliers import Outliers
+from jaxtrain.forecast._transforms._slow_sellers import SlowSellers
 from jaxtrain.forecast._transforms._support import Support
 from jaxtrain.forecast._transforms._transform import Transform
 from jaxtrain.forecast._windows._groups import aligned, group_labels

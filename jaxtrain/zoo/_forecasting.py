@@ -154,7 +154,8 @@ class ForecastNet(nnx.Module):
             show, where that is not their frequency's.
         train_defaults: Training options that suit it, such as `lr` and `batch_size`.
         falls_back: Seasonal naive gets half of the forecast, or all, if that is clearly better on
-            the validation windows and there are no known covariates.
+            the validation windows and there are no known covariates. With few rare sales to train
+            on, a slow seller's own history gets a share too.
         fewest_steps: In an epoch, unless the user says, however few windows there are.
         exact_zeros: For a series that has zeros and nothing below, a forecast that is nearer to 0
             than to any other value seen is 0.

@@ -6,10 +6,12 @@ import pytest
 from series import QUICK
 
 import jaxtrain as jt
-from jaxtrain.forecast import DataOptions, long_frame, read_panel
+from jaxtrain.forecast import DataOptions, SlowSellers, long_frame, read_panel
 from jaxtrain.forecast._io import _streaming
 from jaxtrain.forecast._io._following import read_following
 from jaxtrain.forecast._io._read import describe
+from jaxtrain.forecast._predict._totals import GRID, ErrorModel
+from jaxtrain.zoo import normal_scores
 
 NAIVE = QUICK | {"model": "seasonal-naive", "epochs": 1, "horizon": 7, "refit": False}
 DAYS = pd.date_range("2024-01-01", periods=140)
@@ -147,9 +149,10 @@ def test_a_run_that_saw_no_gaps_judges_the_first_table_that_has_some(caplog):
 
 def test_validation_data_and_an_update_have_their_zeros(till):
     seen = []
-    options = NAIVE | {"evaluate": lambda frame: seen.append(frame["y"].tolist()) or {}}
+    options = NAIVE | {"evaluate": lambda frame: seen.append(frame) or {}}
     jt.forecast.train(export(HISTORY), valid=export(ACTUALS), load=till.run.workdir, **options)
-    assert seen[0] == ACTUALS["y"].tolist()
+    found, expected = (x.sort_values(["unique_id", "ds"])["y"].tolist() for x in (seen[0], ACTUALS))
+    assert found == expected
 
 
 def test_an_export_that_is_read_in_pieces_has_zeros_up_to_its_last_date(tmp_path, monkeypatch):
@@ -159,3 +162,33 @@ def test_an_export_that_is_read_in_pieces_has_zeros_up_to_its_last_date(tmp_path
     found = pd.concat(map(long_frame, panels)).sort_values(["unique_id", "ds"])
     assert len(panels) > 1
     assert found["y"].tolist() == SHOP.sort_values(["unique_id", "ds"])["y"].tolist()
+
+
+def with_history_of(values):
+    """Return the quantiles that a network's forecasts of -1 become."""
+    panel = jt.forecast.read({"a": values})
+    origins = jt.forecast.Origins(np.array([0]), panel.lengths)
+    transform = SlowSellers(season=7, share=1)
+    *_, undo = transform.apply_to_windows(panel, origins, lambda _: normal_scores(GRID))
+    return undo(np.full((1, 1, len(GRID)), -1.0))
+
+
+@pytest.mark.parametrize("rate", [0.05, 0.2, 0.4])
+def test_a_slow_sellers_mean_is_near_its_rate(rate):
+    means = [
+        ErrorModel().mean(with_history_of(np.random.default_rng(seed).poisson(rate, 300)))
+        for seed in range(20)
+    ]
+    assert np.mean(means) == pytest.approx(rate, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    "values", [[0] * 6 + [3], [0] * 14 + [5] * 10, [1, 2, 0]], ids=["weekly", "daylight", "quick"]
+)
+def test_sales_that_have_a_pattern_or_are_frequent_are_left_to_the_network(values):
+    assert (with_history_of(np.tile(values, 20)) == -1).all()
+
+
+def test_the_history_counts_less_as_a_network_has_more_rare_sales_to_learn_from():
+    panels = (jt.forecast.read(np.tile([0, 0, 1], count)) for count in (50, 2500, 6000))
+    assert [SlowSellers(7).fit(panel).share for panel in panels] == [0.99, 0.5, 0]

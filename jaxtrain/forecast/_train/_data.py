@@ -16,6 +16,7 @@ from jaxtrain.forecast._transforms._cleaning import cleaned
 from jaxtrain.forecast._transforms._effects._effects import CovariateEffects
 from jaxtrain.forecast._transforms._holidays import COLUMN, HolidayEffects, shows_holiday_effects
 from jaxtrain.forecast._transforms._new_items import NewItems
+from jaxtrain.forecast._transforms._slow_sellers import SlowSellers
 from jaxtrain.forecast._transforms._support import Support
 from jaxtrain.forecast._transforms._transform import fit_and_apply, held_out_origins
 from jaxtrain.forecast._windows._groups import with_slots
@@ -88,7 +89,10 @@ def _transforms(panel: Panel, options: ForecastOptions, support: Support) -> tup
             f"{identify_network(options.model)['model']} network can't use. Leave out --holidays, "
             "or use a network that can, such as the default."
         )
-    return *transforms, NewItems(options.horizon), *options.transforms
+    transforms.append(NewItems(options.horizon))
+    if trait(find_network(options.model), "falls_back"):
+        transforms.append(SlowSellers(options.season or panel.clock.season))
+    return *transforms, *options.transforms
 
 
 def _check_usable(data: TrainingData, options: ForecastOptions) -> None:
