@@ -173,7 +173,8 @@ def _recurs(history: _History, starts: np.ndarray, season: int, *, absurd: bool)
     recurs = np.zeros(len(peaks), bool)
     if len(peaks) < 2:
         return recurs
-    periods = [(peaks, np.array([season]), season)]
+    # Each has the peaks' times, the lags between such times, and its length in steps.
+    periods: list[tuple[np.ndarray, np.ndarray, float]] = [(peaks, np.array([season]), season)]
     if len(peaks) > 2:
         spacing = np.median(np.diff(peaks))
         periods.append((peaks, np.array([spacing]), 0))
