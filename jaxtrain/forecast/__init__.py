@@ -5,9 +5,10 @@ Each subpackage imports only from those after it: `_train`, `_predict`, `_evalua
 from top to bottom, and `_predict/_predictors.py` the path of a forecast.
 """
 
-from jaxtrain.forecast._backtest import Backtest, Rolling, backtest, compare_backtests, run_backtest
+from jaxtrain.forecast._backtest import Backtest, Rolling, backtest, run_backtest
+from jaxtrain.forecast._comparing import compare_backtests, comparison_table
 from jaxtrain.forecast._evaluate._metrics import DECILES, METRICS, SCORED_LEVELS
-from jaxtrain.forecast._evaluate._scores import Scores, comparison_table, score
+from jaxtrain.forecast._evaluate._scores import Scores, score
 from jaxtrain.forecast._io._frames import column_of, long_frame
 from jaxtrain.forecast._io._options import COVARIATE_ROLES, DataOptions
 from jaxtrain.forecast._io._read import read, read_panel

@@ -2,24 +2,21 @@
 
 import dataclasses
 import functools
-import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from jaxtrain._base import LOG, DivergedError, InputError, PathLike, note, warning_once
+from jaxtrain._base import InputError, PathLike, note
 from jaxtrain._run import run_path
 from jaxtrain.forecast._evaluate._metrics import DECILES
 from jaxtrain.forecast._evaluate._scores import Scores, score_frame
-from jaxtrain.forecast._io._options import COVARIATE_ROLES, DataOptions
 from jaxtrain.forecast._predict._forecast import Request
 from jaxtrain.forecast._series import _cutoffs
 from jaxtrain.forecast._series._learnt import unlearnt
 from jaxtrain.forecast._series._panel import Origins, Panel
-from jaxtrain.forecast._train._configuring import unusable_roles
 from jaxtrain.forecast._train._options import ForecastOptions
 from jaxtrain.forecast._train._train import (
     check_options,
@@ -28,9 +25,6 @@ from jaxtrain.forecast._train._train import (
     read_for_training,
     train_on,
 )
-from jaxtrain.zoo import find_network, networks_in
-
-_SAME_FOR_ALL = ("horizon", *vars(DataOptions()))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,6 +38,9 @@ class Rolling:
     quantiles: Iterable[float] = DECILES
     mean: bool = False
     total: int | None = None
+
+    def request(self, horizon: int) -> Request:
+        return Request.of(self.quantiles, self.mean, self.total, horizon)
 
 
 class Backtest(NamedTuple):
@@ -111,119 +108,32 @@ def backtest(
 def run_backtest(
     data: Any, rolling: Rolling, options: dict[str, Any], workdir: PathLike | None
 ) -> Backtest:
-    chosen = _checked(options, workdir)
-    request = Request.of(rolling.quantiles, rolling.mean, rolling.total, chosen.horizon)
-    panel = read_for_training(data, chosen, _run_folder(workdir, 1))
-    return _backtest_on(panel, rolling, request, chosen, workdir)
+    """Return the frame of `backtest`, with a function that scores it."""
+    chosen = checked_options(options, workdir)
+    request = rolling.request(chosen.horizon)
+    panel = read_for_training(data, chosen, run_folder(workdir, 1))
+    return backtest_on(panel, rolling, request, chosen, workdir)
 
 
-def compare_backtests(
-    data: Any,
-    rolling: Rolling,
-    models: Mapping[str, dict[str, Any]],
-    workdirs: Mapping[str, PathLike],
-) -> dict[str, Scores | None]:
-    """Score several models on the same windows. Each reads the covariates that it can use.
-
-    Args:
-        data: As for `train`.
-        rolling: The windows.
-        models: Each one's options of `train`, by its label.
-        workdirs: The folders of those whose runs are kept.
-
-    Returns:
-        Each model's scores with the `seconds` that it took, or None if it diverged.
-    """
-    for name in _SAME_FOR_ALL:
-        if len({str(options.get(name)) for options in models.values()}) > 1:
-            flag = name.replace("_", "-")
-            raise InputError(f"The models must have the same {name}. Give it once, as --{flag}.")
-    checked = {}
-    for label, options in models.items():
-        try:
-            checked[label] = _checked(_without_unread(options), workdirs.get(label))
-        except InputError as error:
-            raise InputError(f"The model {label!r}: {error}") from error
-    horizon = max(chosen.horizon for chosen in checked.values())
-    if any(chosen.horizon != horizon for chosen in checked.values()):
-        raise InputError("The runs to start from differ in their horizons. Give --horizon.")
-    request = Request.of(rolling.quantiles, rolling.mean, rolling.total, horizon)
-    if rolling.cutoffs is None and any(map(is_multivariate, checked.values())):
-        rolling = dataclasses.replace(rolling, cutoffs="shared")
-
-    finished, seconds = {}, {}
-    with warning_once():
-        for label, chosen in checked.items():
-            note(f"Backtesting {label}.", chosen.progress)
-            start, workdir = time.perf_counter(), workdirs.get(label)
-            panel = _read_beside_others(data, models[label], chosen, workdir)
-            try:
-                finished[label] = _backtest_on(panel, rolling, request, chosen, workdir)
-            except DivergedError as error:
-                LOG.warning("%s has no scores. %s", label, error)
-            seconds[label] = time.perf_counter() - start
-    scores = _scores_on_shared_windows(finished)
-    for label, own in scores.items():
-        own["seconds"] = seconds[label]
-    return {label: scores.get(label) for label in models}
-
-
-def _checked(options: dict[str, Any], workdir: PathLike | None) -> ForecastOptions:
-    chosen = check_options(options, _run_folder(workdir, 1))
+def checked_options(options: dict[str, Any], workdir: PathLike | None) -> ForecastOptions:
+    chosen = check_options(options, run_folder(workdir, 1))
     if chosen.valid is not None:
         raise InputError("A backtest validates on the steps before each cutoff. Leave out --valid.")
     return chosen
 
 
-def _without_unread(options: dict[str, Any]) -> dict[str, Any]:
-    """Return the options without the covariates that none of their networks reads."""
-    networks = map(find_network, networks_in(options.get("model", ForecastOptions.model)))
-    settings = ForecastOptions(horizon=1, effects=options.get("effects", True))
-    unread = set(COVARIATE_ROLES).intersection(*(unusable_roles(x, settings) for x in networks))
-    return {name: value for name, value in options.items() if name not in unread}
-
-
-def _read_beside_others(
-    data: Any, given: dict[str, Any], chosen: ForecastOptions, workdir: PathLike | None
-) -> Panel:
-    """Covariates that a model can't use are read too, or they might be taken for targets or ids."""
-    unread = {x: given[x] for x in COVARIATE_ROLES if given.get(x) and not getattr(chosen, x)}
-    for role in unread:
-        note(f"It does not use --{role}.", chosen.progress)
-    panel = read_for_training(data, dataclasses.replace(chosen, **unread), _run_folder(workdir, 1))
-    dropped: dict[str, Any] = {role: {} for role in unread}
-    kept = {name for role in set(COVARIATE_ROLES) - set(unread) for name in panel.schema[role]}
-    categorical = [name for name in panel.schema["categorical"] if name in kept]
-    schema = panel.schema | {role: [] for role in unread} | {"categorical": categorical}
-    return dataclasses.replace(panel, schema=schema, groups=panel.static | panel.groups, **dropped)
-
-
-def _scores_on_shared_windows(backtests: Mapping[str, Backtest]) -> dict[str, Scores]:
-    """A model that starts from a run lacks the windows that it has learnt."""
-    if not backtests:
-        raise DivergedError("Every model diverged. Give a lower --lr.")
-    windows = {
-        label: pd.MultiIndex.from_frame(each.frame[["unique_id", "cutoff"]])
-        for label, each in backtests.items()
-    }
-    shared = functools.reduce(pd.Index.intersection, windows.values())
-    if shared.empty:
-        raise InputError("Each window has been learnt by one of the models. Use fewer models.")
-    score = next(iter(backtests.values())).score  # So that all have one season, and MASE one unit.
-    return {x: score(each.frame[windows[x].isin(shared)]) for x, each in backtests.items()}
-
-
-def _run_folder(workdir: PathLike | None, window: int) -> Path | None:
+def run_folder(workdir: PathLike | None, window: int) -> Path | None:
     return None if workdir is None else run_path(workdir) / f"window-{window}"
 
 
-def _backtest_on(
+def backtest_on(
     panel: Panel,
     rolling: Rolling,
     request: Request,
     chosen: ForecastOptions,
     workdir: PathLike | None,
 ) -> Backtest:
+    """Like `run_backtest`, for series that have been read and options that have been checked."""
     horizon, cutoffs, retrain = chosen.horizon, rolling.cutoffs, rolling.retrain
     if cutoffs is None and is_multivariate(chosen):  # Its series share a clock, even without dates.
         cutoffs = "shared"
@@ -241,7 +151,7 @@ def _backtest_on(
         origins = _windows_after(learnt, panel, group)
         if not len(origins.series):
             continue
-        forecaster = train_on(panel.head(group[0]), chosen, _run_folder(workdir, number))
+        forecaster = train_on(panel.head(group[0]), chosen, run_folder(workdir, number))
         frames.append(forecaster.predict_at(panel, origins, request))
         series.append(np.repeat(origins.series, horizon // request.total))
     order = np.argsort(np.concatenate(series), kind="stable")

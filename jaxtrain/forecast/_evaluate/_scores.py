@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 
 from jaxtrain._base import InputError, check_count, without_warnings
-from jaxtrain._text import in_columns
 from jaxtrain.forecast._evaluate._metrics import METRICS, SCORED_LEVELS, measure
 from jaxtrain.forecast._io._forecasts import check_forecasts, read_forecasts
 from jaxtrain.forecast._io._options import DataOptions
@@ -18,14 +17,6 @@ from jaxtrain.forecast._series._targets import Targets, summed
 from jaxtrain.forecast._transforms._cleaning import OutliersUnlessKept
 
 _MIDDLE = SCORED_LEVELS.index(0.5)
-_COMPARED = {  # Each column's heading, and its format.
-    "mase": ("MASE", ".3f"),
-    "wql": ("wQL", ".4f"),
-    "mae": ("MAE", ".5g"),
-    "coverage": ("Coverage", ".0%"),
-    "bias": ("Bias", "+.1%"),
-    "seconds": ("Seconds", ",.0f"),
-}
 
 
 class Scores(dict[str, Any]):
@@ -69,20 +60,6 @@ class Scores(dict[str, Any]):
                 "change from season to season."
             )
         return "\n".join(lines)
-
-
-def comparison_table(scores: Mapping[str, Scores | None]) -> str:
-    """Return a row for each model, best first, and one for the baseline. None has diverged."""
-    found = {label: own for label, own in scores.items() if own is not None}
-    ranked = sorted(found.items(), key=lambda pair: np.nan_to_num(pair[1]["wql"], nan=np.inf))
-    best = ranked[0][1]
-    rows = [["Model", *(heading for heading, _ in _COMPARED.values())]]
-    for label, own in [*ranked, ("(seasonal naive)", best["seasonal_naive"])]:
-        cells = [format(own[x], form) if x in own else "" for x, (_, form) in _COMPARED.items()]
-        rows.append([label, *cells])
-    rows += [[x, "diverged", *[""] * (len(_COMPARED) - 1)] for x in scores if x not in found]
-    size = f"{best['points']} points of {best['series']} series, season {best['season']}."
-    return f"{in_columns(rows)}\n{size}"
 
 
 def score(
