@@ -64,6 +64,18 @@ def test_effects_that_add_come_back_and_those_that_multiply_share_their_product(
     np.testing.assert_allclose(parts.iloc[:5, 3:], [*expected, [130, -50, 0, -15]])
 
 
+@pytest.mark.parametrize("multiplies", [True, False])
+def test_true_effects_come_back_to_within_a_tenth(multiplies):
+    rng, sales = np.random.default_rng(0), weekly_sales(noise=1)
+    base, price = sales["y"], rng.choice([2, 2, 2, 1.8, 1.5], len(sales))
+    effect = base * ((price / 2) ** -2 - 1) if multiplies else 400 * (price - 2)
+    history, plan = split(sales.assign(y=base + effect, price=price), 7)
+    options = LINEAR | {"model": "seasonal-naive", "epochs": 1}
+    parts = jt.forecast.train(history, known="price", **options).explain(history, future=plan)
+    np.testing.assert_allclose(parts["price"], effect[plan.index], rtol=0.1)
+    np.testing.assert_allclose(parts["baseline"], base[plan.index], rtol=0.1)
+
+
 def test_many_covariates_take_few_forecasts_and_one_as_usual_has_no_part(shop):
     flags = {f"x{index}": ([0, 0, 1], [1]) for index in range(9)} | {"idle": ([0, 0, 1], [0])}
     forecaster, history, plan = shop(lambda **x: sum(x.values()) + 6 * x["x2"] * x["x7"], **flags)

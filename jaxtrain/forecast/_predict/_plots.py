@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -20,6 +21,8 @@ _MOST_SERIES, _MOST_HOLIDAYS_NAMED = 6, 8
 _COLOUR, _HOLIDAY_COLOUR = "tab:blue", "goldenrod"
 _COVARIATE_COLOURS = ("tab:green", "tab:purple", "tab:red", "tab:cyan", "tab:brown", "tab:pink")
 _COVARIATE_COLOURS += ("navy", "tab:olive", "darkslategrey", "coral", "lime", "indigo")
+# Holidays have their names in the place's language, and Matplotlib's font has few scripts.
+_DRAWABLE = re.compile("[ -\u052f\u1e00-\u206f]+")
 _OFTEN_USUAL = 1 / 3  # A covariate is marked if it has its usual value on this share of the steps.
 _ROW_OF_MARKS = 0.045  # Of a plot's height.
 
@@ -96,7 +99,7 @@ def draw_explanation(
             axes.set_title(text, loc="right", fontsize="small", color="0.35", parse_math=False)
         if total > 1:
             axes.set_ylabel(f"total of {total} steps")
-    _mark(plots, holidays)
+    _mark(plots, holidays)  # The bars have the same colours, and serve as their legend.
     add_legend(figure, bars.items())
     return figure
 
@@ -199,7 +202,8 @@ def _shade_holidays(plot: _Plot, names: np.ndarray) -> dict[str, Any]:
         style = {"rotation": 90, "ha": "right", "va": "top", "fontsize": "x-small", "color": "0.35"}
         for (start, _), text in zip(spans, texts, strict=True):
             text = textwrap.shorten(text, 32, placeholder="...")
-            axes.text(start, 0.99, text, transform=across, parse_math=False, **style)
+            if _DRAWABLE.fullmatch(text):
+                axes.text(start, 0.99, text, transform=across, parse_math=False, **style)
     return {"public holiday": shades[0]}
 
 
