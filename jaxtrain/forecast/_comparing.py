@@ -118,7 +118,9 @@ def _read_beside_others(
     dropped: dict[str, Any] = {role: {} for role in unread}
     kept = {name for role in set(COVARIATE_ROLES) - set(unread) for name in panel.schema[role]}
     categorical = [name for name in panel.schema["categorical"] if name in kept]
-    schema = panel.schema | {role: [] for role in unread} | {"categorical": categorical}
+    schema: dict[str, Any] = (
+        panel.schema | {role: [] for role in unread} | {"categorical": categorical}
+    )
     return dataclasses.replace(panel, schema=schema, groups=panel.static | panel.groups, **dropped)
 
 

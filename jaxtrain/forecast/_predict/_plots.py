@@ -19,8 +19,8 @@ from jaxtrain.forecast._transforms._holidays import holiday_names
 LEVELS = (0.025, 0.1, 0.25, 0.5, 0.75, 0.9, 0.975)
 _MOST_SERIES, _MOST_HOLIDAYS_NAMED = 6, 8
 _COLOUR, _HOLIDAY_COLOUR = "tab:blue", "goldenrod"
-_COVARIATE_COLOURS = ("tab:green", "tab:purple", "tab:red", "tab:cyan", "tab:brown", "tab:pink")
-_COVARIATE_COLOURS += ("navy", "tab:olive", "darkslategrey", "coral", "lime", "indigo")
+_COVARIATE_COLOURS = ["tab:green", "tab:purple", "tab:red", "tab:cyan", "tab:brown", "tab:pink"]
+_COVARIATE_COLOURS += ["navy", "tab:olive", "darkslategrey", "coral", "lime", "indigo"]
 # Holidays have their names in the place's language, and Matplotlib's font has few scripts.
 _DRAWABLE = re.compile("[ -\u052f\u1e00-\u206f]+")
 _OFTEN_USUAL = 1 / 3  # A covariate is marked if it has its usual value on this share of the steps.
