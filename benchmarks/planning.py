@@ -1,4 +1,4 @@
-"""Can a planner use the forecasts? Measures means, totals, outliers, holidays and updates."""
+"""Can a planner use the forecasts? Measures prices, totals, outliers, holidays and updates."""
 
 import argparse
 import json
@@ -47,6 +47,41 @@ def trending(rng: np.random.Generator) -> np.ndarray:
 
 def train_options(flags: argparse.Namespace, options: dict[str, Any]) -> dict[str, Any]:
     return options | {"model": flags.model, "seed": flags.seed, "progress": False}
+
+
+def prices(flags: argparse.Namespace) -> Rows:
+    """Supermarket sales, as a task of `jaxtrain benchmark`, beside least squares on logarithms."""
+    sales = pd.read_csv(harness.data(flags, "series/orange_juice/sales.csv"))
+    sales = sales[(sales["ds"] >= 144).groupby(sales["unique_id"]).transform("sum") == 17]
+    yield {"data": "orange_juice, least squares", "wql": least_squares(sales)}
+    beer = pd.read_parquet(harness.data(flags, "series/stallion/stallion.parquet"))
+    juice = {"horizon": 4, "windows": 4, "season": 52, "known": ["price", "deal", "feat"]}
+    stallion = {"horizon": 6, "id": ["agency", "sku"], "time": "date", "target": "volume"}
+    stallion["known"] = ["price_regular", "discount_in_percent"]
+    for name, data, options in (("orange_juice", sales, juice), ("stallion", beer, stallion)):
+        with tempfile.TemporaryDirectory() as folder:
+            made = jt.experiments.make_task(data, f"{folder}/{name}", **options)
+            models = [flags.model, f"{flags.model} effects=false"]
+            results = jt.experiments.benchmark(
+                made, models, workdir=f"{folder}/runs", progress=False
+            )
+        for row in results.itertuples():
+            yield {"data": f"{name}, {row.model}", "wql": row.wql, "coverage": row.coverage}
+
+
+def least_squares(sales: pd.DataFrame) -> float:
+    """Return the wQL of a regression for each series and cutoff, with its residuals' deciles."""
+    levels, loss = np.arange(1, 10) / 10, 0.0
+    for _, own in sales.groupby("unique_id"):
+        x = np.column_stack([np.ones(len(own)), np.log(own["price"]), own["deal"], own["feat"]])
+        y, weeks = own["y"].to_numpy(), own["ds"].to_numpy()
+        for cutoff in range(144, 160, 4):
+            seen, ahead = weeks <= cutoff, (cutoff < weeks) & (weeks <= cutoff + 4)
+            fitted = x @ np.linalg.lstsq(x[seen], np.log(y[seen]))[0]
+            deciles = np.quantile((np.log(y) - fitted)[seen], levels)
+            errors = y[ahead, None] - np.exp(fitted[ahead, None] + deciles)
+            loss += 2 * (errors * (levels - (errors < 0))).mean(1).sum()
+    return loss / sales.loc[sales["ds"] > 144, "y"].sum()
 
 
 def totals(flags: argparse.Namespace) -> Rows:
@@ -141,7 +176,7 @@ def updates(flags: argparse.Namespace) -> Rows:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (totals, outliers, holidays, updates)}
+    parts = {part.__name__: part for part in (prices, totals, outliers, holidays, updates)}
     parser = harness.parser(__doc__, list(parts), peer=False)
     parser.add_argument("--model", default="blend")
     parser.add_argument("--seed", type=int, default=0)

@@ -2,8 +2,8 @@
 """Download the benchmark data from its pinned public sources, and verify it.
 
 `data_sources.toml` lists the sets, with their licences and credits. An interrupted download goes on
-where it stopped. `series/suite` is rebuilt from its sources by `suite.py`, which needs pandas,
-pyarrow and, for eight tasks, rdata. The other sets need no package beyond Python's own.
+where it stopped. `series/suite` and `series/orange_juice` are rebuilt from their sources by
+`suite.py`, which needs pandas, pyarrow and for R files rdata. The other sets need only Python.
 """
 
 import argparse
@@ -208,6 +208,9 @@ def get_part(facts: DataSet, name: str, *, root: Path, host: str) -> None:
 def choices(known: Mapping[str, DataSet]) -> dict[str, list[str]]:
     """Map each name that can be asked for to what it brings. A task brings `published.csv`."""
     brings = {name: [name] for name in known}
+    for name, data_set in known.items():
+        if "tables" in data_set:
+            brings[name] = [f"{name}/{table}" for table in data_set["tables"]]
     if SUITE in known:
         tasks = [f"{SUITE}/{task}" for task in known[SUITE]["tasks"]]
         published = f"{SUITE}/published.csv"
@@ -236,7 +239,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             if name in known:
                 get_set(known[name], name, root=root, host=host)
             else:
-                get_part(known[SUITE], name, root=root, host=host)
+                get_part(known[name.rpartition("/")[0]], name, root=root, host=host)
             print(f"{name}: verified")
         except ModuleNotFoundError as error:
             print(f"{name}: Run `pip install {error.name}`, then this again.", file=sys.stderr)

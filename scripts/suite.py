@@ -1,4 +1,4 @@
-"""Turn the public sources of `series/suite` into its tasks and its published results.
+"""Turn the public sources of `series/suite` into its tasks and results, and others into tables.
 
 `get_data.py` downloads the files, and `data_sources.toml` has each task's facts. Every reader
 returns a long table: `unique_id`, `ds`, `y` and any known covariates. Where a file has no dates,
@@ -73,6 +73,25 @@ def read_rda(files: list[Path], source: Facts) -> pd.DataFrame:
     return stack_numbered(np.asarray(values).T)
 
 
+def read_orange_juice(files: list[Path], source: Facts) -> pd.DataFrame:
+    """Read the first `stores` of bayesm's table, with each brand's own price."""
+    import rdata
+
+    sales = rdata.read_rda(files[0])["orangeJuice"]["yx"]
+    sales = sales.astype({"store": int, "brand": int, "week": int, "deal": int})
+    sales = sales[sales["store"].isin(np.unique(sales["store"])[: source["stores"]])]
+    prices = sales[[f"price{brand}" for brand in range(1, 12)]].to_numpy()
+    columns = {
+        "unique_id": "s" + sales["store"].astype(str) + "-b" + sales["brand"].astype(str),
+        "ds": sales["week"],
+        "y": np.exp(sales["logmove"]).round(),
+        "price": prices[np.arange(len(sales)), sales["brand"] - 1].round(5),
+        "deal": sales["deal"],
+        "feat": sales["feat"].round(3),
+    }
+    return pd.DataFrame(columns)
+
+
 def read_dated(file: Path) -> pd.DataFrame:
     table = pd.read_csv(file).rename(columns={"date": "ds"})
     return table.assign(ds=pd.to_datetime(table["ds"]).dt.tz_localize(None))
@@ -101,6 +120,7 @@ READERS = {
     "tsf": read_tsf,
     "matrix": read_matrix,
     "rda": read_rda,
+    "orange_juice": read_orange_juice,
     "bizitobs": read_bizitobs,
     "ett": read_ett,
     "epf": read_epf,
@@ -142,11 +162,10 @@ class Task:
     source: Facts
 
     def terms(self) -> str:
-        return f"{self.source['credit']}. Licence: {self.source['licence']}."
+        return _terms_of(self.source)
 
     def addresses(self) -> list[str]:
-        origin = self.source | self.source.get("download", {})
-        return [f"{origin['repository']}/{origin['commit']}/{path}" for path in origin["paths"]]
+        return _addresses_of(self.source)
 
     def description(self) -> Facts:
         """Return what `task.json` holds."""
@@ -215,11 +234,42 @@ class Published:
         return digest(pd.read_csv(file)) == self.suite["published"]["sha256"]
 
 
-Part = Task | Published
+@dataclass(frozen=True)
+class Table:
+    """A CSV file that is no task, made from one source."""
+
+    source: Facts
+
+    def terms(self) -> str:
+        return _terms_of(self.source)
+
+    def addresses(self) -> list[str]:
+        return _addresses_of(self.source)
+
+    def build(self, downloads: Path, file: Path) -> None:
+        files = [downloads / address for address in self.addresses()]
+        READERS[self.source["reader"]](files, self.source).to_csv(file, index=False)
+
+    def matches(self, file: Path) -> bool:
+        return digest(pd.read_csv(file)) == self.source["sha256"]
+
+
+Part = Task | Published | Table
+
+
+def _terms_of(source: Facts) -> str:
+    return f"{source['credit']}. Licence: {source['licence']}."
+
+
+def _addresses_of(source: Facts) -> list[str]:
+    origin = source | source.get("download", {})
+    return [f"{origin['repository']}/{origin['commit']}/{path}" for path in origin["paths"]]
 
 
 def part(suite: Facts, name: str) -> Part:
-    """Return the task of this name, or `published.csv`."""
+    """Return the task or table of this name, or `published.csv`."""
+    if "tables" in suite:
+        return Table(suite["tables"][name])
     if name not in suite["tasks"]:
         return Published(suite)
     facts = suite["tasks"][name]

@@ -338,5 +338,17 @@ def test_an_r_matrix_keeps_its_gaps_and_an_r_data_frame_gives_one_column(suite, 
     assert frame.equals(long({"T1": [1, 2]}, range(2)))
 
 
+def test_each_brand_of_juice_gets_its_own_price(suite, tmp_path):
+    import rdata
+
+    sales = pd.DataFrame({"store": [2, 2, 5], "brand": [1, 11, 1], "week": 40, "deal": 1.0})
+    sales = sales.assign(logmove=np.log([64, 128, 32]), feat=0.0)
+    sales = sales.assign(**{f"price{brand}": brand / 100 for brand in range(1, 12)})
+    rdata.write_rda(tmp_path / "juice", {"orangeJuice": {"yx": sales}})
+    table = suite.read_orange_juice([tmp_path / "juice"], {"stores": 1})
+    rows = table[["unique_id", "y", "price"]].to_numpy().tolist()
+    assert rows == [["s2-b1", 64, 0.01], ["s2-b11", 128, 0.11]]
+
+
 def test_the_pinned_checksums_and_split_rules_describe_the_benchmark_data(real_data, suite):
     assert SCRIPT["main"]([str(real_data), "--check"]) == 0

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtrain._base import LOG, InputError, some, without_warnings
+from jaxtrain._base import LOG, InputError, note, some, without_warnings
 from jaxtrain.forecast._io._options import COVARIATE_ROLES
 from jaxtrain.forecast._model._config import ForecasterConfig, as_head
 from jaxtrain.forecast._series._panel import Panel
@@ -78,9 +78,13 @@ def _transforms(panel: Panel, options: ForecastOptions, support: Support) -> tup
     reads_known = "known" in trait(find_network(options.model), "covariates")
     if options.effects and panel.known.keys() - {COLUMN}:
         season = options.season or panel.clock.season
+        may_add = bool(options.holidays) or not reads_known  # A holiday is measured in the rest.
         # Like the best epoch, the kind of effect is chosen with the validation steps in view.
-        effects = CovariateEffects(options.horizon, season, may_add=not reads_known)
-        transforms.append(effects.fit(panel))
+        effects = CovariateEffects(options.horizon, season, may_add).fit(panel)
+        if effects.regression and effects.regression.proportional:
+            names = some(sorted({term.name for term in effects.regression.terms}))
+            note(f"The effects of {names} are in proportion to the target.", options.progress)
+        transforms.append(effects)
     if options.holidays and shows_holiday_effects(panel):
         transforms.append(HolidayEffects(options.holidays))
     elif options.holidays and not reads_known:

@@ -1,23 +1,23 @@
 """Finding out whether known covariates multiply the target or add to it, and in what shape."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from jaxtrain.forecast._series._panel import Panel
-from jaxtrain.forecast._transforms._effects._regression import Fit, Regression, fit
+from jaxtrain.forecast._transforms._effects._regression import Regression, fit, squared_errors
 from jaxtrain.forecast._transforms._effects._terms import (
-    Term,
     blocks_of,
     products,
     standardised,
     terms_of,
+    without,
 )
 from jaxtrain.forecast._transforms._holidays import COLUMN as HOLIDAY
 
 _RETURNS = 0.05  # With so few negative values, the target may still be demand.
-_RATES = (0.03, 0.5)  # Besides the usual one.
+_HELD_OUT = 0.3  # Of each series, on which the terms must do no harm.
+_SMALLEST_ERROR = 1e-5
 _CLEARLY = 3  # A cost must be so much lower, not to be chance.
 _TIE = 0.03  # Additive effects must leave errors that are smaller by this share.
 _MOST_IN_PRODUCTS, _WEAKEST_IN_A_PRODUCT = 4, 10
@@ -35,16 +35,18 @@ def choose(panel: Panel, horizon: int, season: int, *, may_add: bool) -> Regress
         return None
     panel = _sample(panel, _SERIES_TO_CHOOSE_ON, _POINTS_TO_CHOOSE_ON)
     search = _Search(panel, horizon, season)
-    margin = max(_CLEARLY, _TIE * (~np.isnan(panel.values)).sum())
     best = search.best(proportional=False)
     if may_multiply:
         multiplied = search.best(proportional=True)
-        if multiplied.cost < best.cost + margin:
+        tie = max(_CLEARLY, _TIE * (~np.isnan(panel.values)).sum())
+        if search.cost(multiplied) < search.cost(best) + tie:
             best = multiplied
-    if not (may_add or best.regression.proportional):
+    if not (may_add or best.proportional):
         return None
-    without = search.smoothed(dataclasses.replace(best.regression, terms=()))
-    return best.regression if best.cost < without.cost else None
+    if search.cost(best) >= search.cost(dataclasses.replace(best, terms=())):
+        return None
+    best = search.pruned(search.with_products(best))
+    return best if best.terms else None
 
 
 def refitted(regression: Regression, panel: Panel) -> Regression:
@@ -58,41 +60,65 @@ class _Search:
 
     def __init__(self, panel: Panel, horizon: int, season: int) -> None:
         self._panel, length = panel, np.median(panel.observed_lengths())
-        self._lead, cycles = int(np.clip(horizon / 2, 1, max(length / 8, 1))), {season}
+        self._lead = int(np.clip(horizon / 2, 1, max(length / 8, 1)))
+        cycles = [season]
         if panel.clock.seconds is not None and panel.clock.seconds <= 86_400:
-            cycles.add(round(7 * 86_400 / panel.clock.seconds))
-        self._seasons = sorted(cycle for cycle in cycles if 1 < cycle <= length / 3)
+            cycles.append(round(7 * 86_400 / panel.clock.seconds))
+        self._season = max((cycle for cycle in cycles if cycle <= length / 3), default=1)
+        self._names = sorted(panel.known.keys() - {HOLIDAY})
 
-    def best(self, *, proportional: bool) -> Fit:
-        names = sorted(self._panel.known.keys() - {HOLIDAY})
-        ways = {name: terms_of(self._panel, name, proportional=proportional) for name in names}
+    def best(self, *, proportional: bool) -> Regression:
+        """Return a regression of this kind, with each covariate in the shape that suits it."""
+        ways = {x: terms_of(self._panel, x, proportional=proportional) for x in self._names}
         terms = standardised(self._panel, [term for way, *_ in ways.values() for term in way])
-        best = self.smoothed(Regression(terms=terms, proportional=proportional))
+        best = Regression(terms=terms, proportional=proportional, season=self._season)
         for name, (_, *others) in ways.items():
-            kept = [term for term in best.regression.terms if term.name != name]
-            best = self._with(best, ([*kept, *standardised(self._panel, x)] for x in others))
-        terms, strongest = best.regression.terms, np.argsort(-best.strengths)[:_MOST_IN_PRODUCTS]
-        strongest = strongest[best.strengths[strongest] > _WEAKEST_IN_A_PRODUCT]
-        pairs = products(terms, strongest.tolist())
-        return self._with(best, [[*terms, *pairs]] if pairs else [])
-
-    def smoothed(self, regression: Regression) -> Fit:
-        """Return it with the season, and then the rate, that suit it."""
-        seasons = (dataclasses.replace(regression, season=x) for x in (1, *self._seasons))
-        best = min(map(self._fit, seasons), key=lambda each: each.cost)
-        rates = (dataclasses.replace(best.regression, rate=rate) for rate in _RATES)
-        return min([best, *map(self._fit, rates)], key=lambda each: each.cost)
-
-    def _with(self, best: Fit, alternatives: Iterable[Sequence[Term]]) -> Fit:
-        for terms in alternatives:
-            other = self._fit(dataclasses.replace(best.regression, terms=tuple(terms)))
-            if other.cost < best.cost - _CLEARLY:
-                best = other
+            for way in others:
+                terms = (*without(best.terms, name), *standardised(self._panel, way))
+                best = self._better(best, dataclasses.replace(best, terms=terms))
         return best
 
-    def _fit(self, regression: Regression) -> Fit:
+    def with_products(self, regression: Regression) -> Regression:
+        """Add those of the strongest terms. The prior draws a needless one to 0."""
         blocks = list(blocks_of(self._panel, regression.terms, self._panel.lengths))
-        return fit(regression, blocks, self._lead, skip=max(self._seasons, default=0))
+        strengths = fit(regression, blocks).strengths
+        strongest = np.argsort(-strengths)[:_MOST_IN_PRODUCTS]
+        pairs = products(regression.terms, strongest[strengths[strongest] > _WEAKEST_IN_A_PRODUCT])
+        return dataclasses.replace(regression, terms=(*regression.terms, *pairs))
+
+    def pruned(self, best: Regression) -> Regression:
+        """Drop whatever does harm at the series' ends, if it is fitted to the steps before them."""
+        alone = tuple(term for term in best.terms if term.times is None)
+        best = self._better(best, dataclasses.replace(best, terms=alone), held_out=True)
+        for name in self._names:
+            other = dataclasses.replace(best, terms=without(best.terms, name))
+            best = self._better(best, other, held_out=True)
+        return best
+
+    def _better(self, best: Regression, other: Regression, *, held_out: bool = False) -> Regression:
+        is_better = self.cost(other, held_out) < self.cost(best, held_out) - _CLEARLY
+        return other if is_better else best
+
+    def cost(self, regression: Regression, held_out: bool = False) -> float:
+        """Return a negative log likelihood, of held-out steps or else with Akaike's penalty."""
+        panel, lengths = self._panel, self._panel.lengths
+        seen = np.ceil(lengths * (1 - _HELD_OUT * held_out)).astype(int)
+        blocks = list(blocks_of(panel, regression.terms, seen))
+        fitted = fit(regression, blocks)
+        costs, sizes = [], []
+        wholes = blocks_of(panel, regression.terms, lengths)
+        for block, whole, slopes in zip(blocks, wholes, fitted.slopes, strict=True):
+            scored = whole.usable & (np.cumsum(whole.usable, axis=1) > self._lead + self._season)
+            scored &= ~(held_out & block.usable)
+            block = block._replace(usable=whole.usable)
+            errors = squared_errors(fitted.regression, block, slopes, self._lead)
+            counts, totals = scored.sum(1), np.where(scored, errors, 0).sum(1)
+            costs.append(counts / 2 * np.log(totals / np.maximum(counts, 1) + _SMALLEST_ERROR))
+            sizes.append(np.sqrt(np.nansum(np.abs(block.y), 1) / lengths[block.series]))
+        own, weights = np.concatenate(costs), np.concatenate(sizes)  # Large series matter more.
+        if not held_out:
+            own += fitted.parameters + len(regression.terms) / len(own)
+        return float(own @ weights / (weights.mean() or 1))
 
 
 def _sample(panel: Panel, most_series: int, most_points: int) -> Panel:

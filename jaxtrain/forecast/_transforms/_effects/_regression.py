@@ -15,7 +15,7 @@ import numpy as np
 from jaxtrain.forecast._transforms._effects._terms import Block, Term
 
 _ITERATIONS, _PRIOR_ITERATIONS = 6, 6
-_SEASONAL_RATE = 0.1
+_RATE, _SEASONAL_RATE = 0.15, 0.1  # The weight of the newest point in the level, and in the season.
 _SURPRISING = 2  # Deviations, beyond which a point counts less (Huber's weights).
 _POINTS_OF_THE_PRIOR, _SERIES_OF_THE_PRIOR = 4, 2
 _USUAL_VARIETY = 0.3  # Before the data says more, slopes differ by this share of their mean.
@@ -29,7 +29,6 @@ class Regression:
     """What all series share. Its prior is JSON data.
 
     Attributes:
-        rate: The weight of the newest point in the level.
         season: Steps in the cycle that is allowed for, or 1.
         mean: Of the series' slopes. Additive ones are in deviations of the series.
         covariance: Of the series' slopes.
@@ -39,7 +38,6 @@ class Regression:
 
     terms: tuple[Term, ...]
     proportional: bool
-    rate: float = 0.15
     season: int = 1
     mean: list[float] = dataclasses.field(default_factory=list)
     covariance: list[list[float]] = dataclasses.field(default_factory=list)
@@ -65,14 +63,16 @@ class Evidence(NamedTuple):
 
 class Fit(NamedTuple):
     regression: Regression
-    cost: float  # Half of Akaike's criterion, of simple forecasts. Lower is better.
+    slopes: list[np.ndarray]  # Of each block.
+    parameters: np.ndarray  # How many each series has of its own, in effect.
     strengths: np.ndarray  # How much each term explains, in units of the noise.
 
 
-def fit(regression: Regression, blocks: Sequence[Block], lead: int = 1, skip: int = 0) -> Fit:
-    """Fit the prior. The cost is of forecasts `lead` steps ahead, after `skip`."""
+def fit(regression: Regression, blocks: Sequence[Block]) -> Fit:
+    """Fit the prior, and each series' slopes."""
     count = len(regression.terms)
-    mean, covariance = np.zeros(count), np.eye(count)
+    mean: np.ndarray = np.zeros(count)
+    covariance: np.ndarray = np.eye(count)
     slopes = np.zeros((sum(len(block.series) for block in blocks), count))
     edges = np.cumsum([len(block.series) for block in blocks])[:-1]
     regression = dataclasses.replace(regression, noise=0.0)
@@ -85,19 +85,14 @@ def fit(regression: Regression, blocks: Sequence[Block], lead: int = 1, skip: in
             mean, covariance = _prior(evidence, mean, covariance, slopes, doubts)
             slopes, doubts = _posterior(evidence, mean, covariance)
         regression = dataclasses.replace(regression, noise=float(np.median(evidence.noise)))
-    pairs = list(zip(blocks, np.split(slopes, edges), strict=True))
-    largest = max(_effects(*pair)[pair[0].usable].max(initial=0) for pair in pairs)
+    own = np.split(slopes, edges)
+    effects = [_effects(block, x)[block.usable] for block, x in zip(blocks, own, strict=True)]
+    largest = float(np.concatenate(effects).max(initial=0))
     regression = dataclasses.replace(
-        regression, mean=mean.tolist(), covariance=covariance.tolist(), largest=float(largest)
+        regression, mean=mean.tolist(), covariance=covariance.tolist(), largest=largest
     )
-    costs = np.concatenate([_cost(regression, *pair, lead, skip) for pair in pairs])
-    costs += np.einsum("sij,sji->s", evidence.xx, doubts)  # Each series' own parameters.
-    sizes = np.sqrt(np.concatenate([_mean(np.abs(x.y), x.usable)[:, 0] for x in blocks]))
-    return Fit(
-        regression,
-        count + float(costs @ sizes / (sizes.mean() or 1)),  # Large series matter more.
-        np.einsum("sii,si->i", evidence.xx, slopes**2),
-    )
+    parameters = np.einsum("sij,sji->s", evidence.xx, doubts)
+    return Fit(regression, own, parameters, np.einsum("sii,si->i", evidence.xx, slopes**2))
 
 
 def slopes_of(regression: Regression, block: Block) -> np.ndarray:
@@ -135,8 +130,7 @@ def _recent_levels(regression: Regression, block: Block, factors: np.ndarray) ->
     """Return what the steps before each point would have sold without their effects."""
     y, has_value = np.maximum(block.y, 0), ~np.isnan(block.y)
     sold, lifts = (
-        _faded(np.where(has_value, x, 0), regression.rate) + _mean(x, block.usable) / 10
-        for x in (y, factors)
+        _faded(np.where(has_value, x, 0), _RATE) + _mean(x, block.usable) / 10 for x in (y, factors)
     )
     return sold / np.maximum(lifts, _TINY)
 
@@ -185,8 +179,21 @@ def _evidence(
         limits = _SURPRISING * np.sqrt(noise(weights))[:, None]
         weights = weights * limits / np.maximum(np.abs(errors) * weights, limits)
     variances = noise(weights)
-    weighted = (x * (weights / variances[:, None])[..., None]).mT
+    weights = weights * _share_of_new_points(errors, x, weights)[:, None] / variances[:, None]
+    weighted = (x * weights[..., None]).mT
     return Evidence(weighted @ x, (weighted @ z[..., None])[..., 0], variances)
+
+
+def _share_of_new_points(errors: np.ndarray, x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return how many independent points one is worth, where errors and terms both persist."""
+
+    def persistence(values: np.ndarray) -> np.ndarray:
+        values = values * np.sqrt(weights)[..., None]
+        pairs, squares = (values[:, 1:] * values[:, :-1]).sum((1, 2)), (values**2).sum((1, 2))
+        return (pairs / (squares + _TINY)).clip(0, 0.95)
+
+    both = persistence(errors[..., None]) * persistence(x)
+    return (1 - both) / (1 + both)
 
 
 def _linearised(
@@ -222,7 +229,7 @@ def _surprises(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Take the level, and then the season, out of the target and the terms. Returns weights too."""
     values, weights = np.concatenate([z[..., None], x], axis=-1), precisions[..., None]
-    smoothers = [(regression.rate, 1, lead)]
+    smoothers = [(_RATE, 1, lead)]
     if regression.season > 1:
         smoothers.append((_SEASONAL_RATE, regression.season, 1))
     for smoother in smoothers:
@@ -242,12 +249,12 @@ def _faded(values: np.ndarray, rate: float, lag: int = 1, lead: int = 1) -> np.n
     return sums.reshape(padded.shape)[:, :steps]
 
 
-def _cost(
-    regression: Regression, block: Block, slopes: np.ndarray, lead: int, skip: int
+def squared_errors(
+    regression: Regression, block: Block, slopes: np.ndarray, lead: int
 ) -> np.ndarray:
-    """Smooth each series' baseline, as a network would, and score the forecasts that this gives.
+    """Smooth each series' baseline, as a network would, and forecast each point `lead` steps ahead.
 
-    Errors are those of square roots, which favour neither kind of effect.
+    The errors are those of square roots, which favour neither kind of effect, over the mean value.
     """
     baseline, factors, shifts = split(regression, block, slopes)
     baseline = np.where(block.usable, baseline, 0)
@@ -257,9 +264,7 @@ def _cost(
     forecasts = np.where(has_negatives, forecasts, np.maximum(forecasts, 0))
     shifted = np.array([block.y, forecasts]) + _small_amounts(block) / 4
     roots = np.sign(shifted) * np.sqrt(np.abs(shifted))
-    scored = block.usable & (np.cumsum(block.usable, axis=1) > lead + skip)
-    errors = _mean((roots[0] - roots[1]) ** 2, scored) / (_mean(roots[0] ** 2, scored) + 1e-300)
-    return scored.sum(1) * np.log(errors[:, 0] + 1e-5) / 2
+    return (roots[0] - roots[1]) ** 2 / (_mean(roots[0] ** 2, block.usable) + 1e-300)
 
 
 def _mean(values: np.ndarray, where: np.ndarray) -> np.ndarray:

@@ -95,12 +95,20 @@ def standardised(panel: Panel, terms: Sequence[Term]) -> tuple[Term, ...]:
     return tuple(dataclasses.replace(term, scale=scale) for term, scale in pairs if scale > 0)
 
 
-def products(terms: Sequence[Term], numbers: Sequence[int]) -> list[Term]:
+def products(terms: Sequence[Term], numbers: np.ndarray) -> list[Term]:
     """Return a term for each pair of these that has two covariates: a price cut with an advert."""
-    pairs = itertools.combinations(sorted(numbers), 2)
+    pairs = itertools.combinations(sorted(numbers.tolist()), 2)
     return [
         dataclasses.replace(terms[a], times=b) for a, b in pairs if terms[a].name != terms[b].name
     ]
+
+
+def without(terms: Sequence[Term], name: str) -> tuple[Term, ...]:
+    """Return the terms in which this covariate has no part."""
+    gone = {number for number, term in enumerate(terms) if term.name == name}
+    kept = [number for number, term in enumerate(terms) if not {number, term.times} & gone]
+    places: dict[int | None, int] = {number: place for place, number in enumerate(kept)}
+    return tuple(dataclasses.replace(terms[x], times=places.get(terms[x].times)) for x in kept)
 
 
 def _column(
