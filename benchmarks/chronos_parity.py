@@ -62,7 +62,8 @@ def compare(flags: argparse.Namespace, folder: Path) -> list[dict[str, Any]]:
         future.to_parquet(folder / f"{name}.future")
         (folder / f"{name}.json").write_text(json.dumps(use))
         options = {x: use[x] for x in ("horizon", "known", "past", "together") if x in use}
-        forecaster = jt.forecast.train(past, model="chronos-2", progress=False, **options)
+        options |= {"effects": False, "progress": False}  # The peer has only the network.
+        forecaster = jt.forecast.train(past, model="chronos-2", **options)
         frame = forecaster.predict(
             past, future=future if "known" in use else None, quantiles=use["levels"]
         )

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from jaxtrain.forecast._series._panel import Panel
-from jaxtrain.forecast._transforms._effects._regression import Regression, fit, squared_errors
+from jaxtrain.forecast._transforms._effects._regression import Regression, deviances, fit
 from jaxtrain.forecast._transforms._effects._terms import (
     blocks_of,
     products,
@@ -17,7 +17,7 @@ from jaxtrain.forecast._transforms._holidays import COLUMN as HOLIDAY
 
 _RETURNS = 0.05  # With so few negative values, the target may still be demand.
 _HELD_OUT = 0.3  # Of each series, on which the terms must do no harm.
-_SMALLEST_ERROR = 1e-5
+_SMALLEST_ERROR = 4e-5
 _CLEARLY = 3  # A cost must be so much lower, not to be chance.
 _TIE = 0.03  # Additive effects must leave errors that are smaller by this share.
 _MOST_IN_PRODUCTS, _WEAKEST_IN_A_PRODUCT = 4, 10
@@ -111,14 +111,14 @@ class _Search:
             scored = whole.usable & (np.cumsum(whole.usable, axis=1) > self._lead + self._season)
             scored &= ~(held_out & block.usable)
             block = block._replace(usable=whole.usable)
-            errors = squared_errors(fitted.regression, block, slopes, self._lead)
-            counts, totals = scored.sum(1), np.where(scored, errors, 0).sum(1)
+            errors = deviances(fitted.regression, block, slopes, self._lead)
+            counts, totals = scored.sum(1), np.where(scored, errors, 0).sum(-1)
             costs.append(counts / 2 * np.log(totals / np.maximum(counts, 1) + _SMALLEST_ERROR))
             sizes.append(np.sqrt(np.nansum(np.abs(block.y), 1) / lengths[block.series]))
-        own, weights = np.concatenate(costs), np.concatenate(sizes)  # Large series matter more.
+        own, weights = np.hstack(costs), np.concatenate(sizes)  # Large series matter more.
         if not held_out:
-            own += fitted.parameters + len(regression.terms) / len(own)
-        return float(own @ weights / (weights.mean() or 1))
+            own += fitted.parameters + len(regression.terms) / len(weights)
+        return float((own @ weights).min() / (weights.mean() or 1))
 
 
 def _sample(panel: Panel, most_series: int, most_points: int) -> Panel:

@@ -16,6 +16,7 @@ from jaxtrain.forecast._transforms._effects._terms import Block, Term
 
 _ITERATIONS, _PRIOR_ITERATIONS = 6, 6
 _RATE, _SEASONAL_RATE = 0.15, 0.1  # The weight of the newest point in the level, and in the season.
+_RATES_OF_FORECASTS = (0.01, 0.1, 0.4)
 _SURPRISING = 2  # Deviations, beyond which a point counts less (Huber's weights).
 _POINTS_OF_THE_PRIOR, _SERIES_OF_THE_PRIOR = 4, 2
 _USUAL_VARIETY = 0.3  # Before the data says more, slopes differ by this share of their mean.
@@ -168,7 +169,8 @@ def _evidence(
     regression: Regression, block: Block, slopes: np.ndarray, *, robust: bool
 ) -> Evidence:
     z, precisions = _linearised(regression, block, slopes)
-    z, x, weights = _surprises(regression, z, block.x, precisions)
+    values, weights = _surprises(np.dstack([z, block.x]), precisions, _RATE, regression.season)
+    z, x = values[..., 0], values[..., 1:]
     errors = z - (x @ slopes[..., None])[..., 0]
 
     def noise(weights: np.ndarray) -> np.ndarray:
@@ -225,18 +227,17 @@ def _small_amounts(block: Block) -> np.ndarray:
 
 
 def _surprises(
-    regression: Regression, z: np.ndarray, x: np.ndarray, precisions: np.ndarray, lead: int = 1
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Take the level, and then the season, out of the target and the terms. Returns weights too."""
-    values, weights = np.concatenate([z[..., None], x], axis=-1), precisions[..., None]
-    smoothers = [(_RATE, 1, lead)]
-    if regression.season > 1:
-        smoothers.append((_SEASONAL_RATE, regression.season, 1))
+    values: np.ndarray, precisions: np.ndarray, rate: float, season: int, lead: int = 1
+) -> tuple[np.ndarray, np.ndarray]:
+    """Take the level, and then the season, out of (series, steps, columns). Returns weights too."""
+    weights, smoothers = precisions[..., None], [(rate, 1, lead)]
+    if season > 1:
+        smoothers.append((min(rate, _SEASONAL_RATE), season, 1))
     for smoother in smoothers:
         before = _faded(weights, *smoother)
         values = values - _faded(weights * values, *smoother) / np.maximum(before, _TINY)
         weights = weights * before / np.maximum(before + weights, _TINY)
-    return values[..., 0], values[..., 1:], weights[..., 0]
+    return values, weights[..., 0]
 
 
 def _faded(values: np.ndarray, rate: float, lag: int = 1, lead: int = 1) -> np.ndarray:
@@ -249,22 +250,27 @@ def _faded(values: np.ndarray, rate: float, lag: int = 1, lead: int = 1) -> np.n
     return sums.reshape(padded.shape)[:, :steps]
 
 
-def squared_errors(
-    regression: Regression, block: Block, slopes: np.ndarray, lead: int
-) -> np.ndarray:
+def deviances(regression: Regression, block: Block, slopes: np.ndarray, lead: int) -> np.ndarray:
     """Smooth each series' baseline, as a network would, and forecast each point `lead` steps ahead.
 
-    The errors are those of square roots, which favour neither kind of effect, over the mean value.
+    Returns shape (smoothers, series, steps). Poisson's deviance favours neither kind of effect. A
+    series with negative values has squared errors instead. Neither has a unit.
     """
     baseline, factors, shifts = split(regression, block, slopes)
-    baseline = np.where(block.usable, baseline, 0)
-    surprises, _, _ = _surprises(regression, baseline, block.x[..., :0], block.usable * 1.0, lead)
-    forecasts = (baseline - surprises) * factors + shifts
+    baseline, precisions = np.where(block.usable, baseline, 0), block.usable * 1.0
+    surprises = [
+        _surprises(baseline[..., None], precisions, rate, season, lead)[0][..., 0]
+        for rate in _RATES_OF_FORECASTS
+        for season in {1, regression.season}
+    ]
+    forecasts = (baseline - np.array(surprises)) * factors + shifts
+    size = _mean(np.abs(block.y), block.usable)
+    size = np.where(size > 0, size, 1)
+    shift = _small_amounts(block) / 4 + size / 100
+    y, mean = ((np.maximum(x, 0) + shift) / size for x in (block.y, forecasts))
     has_negatives = (block.usable & (block.y < 0)).any(1, keepdims=True)
-    forecasts = np.where(has_negatives, forecasts, np.maximum(forecasts, 0))
-    shifted = np.array([block.y, forecasts]) + _small_amounts(block) / 4
-    roots = np.sign(shifted) * np.sqrt(np.abs(shifted))
-    return (roots[0] - roots[1]) ** 2 / (_mean(roots[0] ** 2, block.usable) + 1e-300)
+    squares = ((block.y - forecasts) / size) ** 2
+    return np.where(has_negatives, squares, 2 * (y * np.log(y / mean) - y + mean))
 
 
 def _mean(values: np.ndarray, where: np.ndarray) -> np.ndarray:

@@ -76,6 +76,8 @@ def terms_of(panel: Panel, name: str, *, proportional: bool) -> list[list[Term]]
         return [[Term(name, "category", str(x)) for x in counts.index[1:_MOST_CATEGORIES]]]
     values = column.values[~np.isnan(column.values)]
     linear = [Term(name, "linear")]
+    if len(np.unique(values)) <= 2 and not (values > 0).all():
+        return [linear]
     if not proportional:
         return [linear, [*linear, Term(name, "distance")]]
     positive = pd.Series(np.where(column.values > 0, column.values, np.nan))
