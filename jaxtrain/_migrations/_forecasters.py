@@ -58,56 +58,23 @@ def forecaster_to_format_6(info: dict[str, Any]) -> dict[str, Any]:
 
 def forecaster_to_format_7(info: dict[str, Any]) -> dict[str, Any]:
     """Return the content of a run.json of format 6, as format 7 has it."""
-    info = _with_absent_rows_missing(info)
-    info = _with_data_order(info)
-    info = _without_effects(info)
-    info = _with_undated_holidays(info)
-    return _with_calibration_optional(info)
-
-
-def _with_calibration_optional(info: dict[str, Any]) -> dict[str, Any]:
-    """Only a run with one of these heads was sure to have a calibration when it finished."""
-    head = info["config"]["task"].get("recipe", {}).get("head")
-    if head in (None, "quantiles", "mae", "mse", "huber", "mape"):
-        return info
-    return info | {"needs_calibration": False}
-
-
-def _with_absent_rows_missing(info: dict[str, Any]) -> dict[str, Any]:
-    """So every earlier format read a time without a row."""
-    config, task = info["config"], info["config"]["task"]
-    if info["kind"] == "refit" or "members" in task:
-        return info
-    notes = task["notes"] | {"absent": "missing"}
-    return info | {"config": config | {"task": task | {"notes": notes}}}
-
-
-def _without_effects(info: dict[str, Any]) -> dict[str, Any]:
-    """Such a run left known covariates to its network."""
-    task = info["config"]["task"]
-    if info["kind"] == "refit":
-        return info
-    task = task | {"options": task["options"] | {"effects": False}}
-    return info | {"config": info["config"] | {"task": task}}
-
-
-def _with_data_order(info: dict[str, Any]) -> dict[str, Any]:
-    """Such a run drew its windows from the series in the data's order, and must go on so."""
-    task = info["config"].get("task", {})
-    if info["kind"] == "refit" or "notes" not in task:
-        return info
-    task = task | {"notes": task["notes"] | {"order": "data"}}
-    return info | {"config": info["config"] | {"task": task}}
-
-
-def _with_undated_holidays(info: dict[str, Any]) -> dict[str, Any]:
-    """Format 6 knew a holiday by its text alone, and an observed day as another holiday."""
     info = copy.deepcopy(info)
-    for part in info["config"]["task"].get("notes", {}).get("transforms") or ():
+    task = info["config"]["task"]
+    for part in task.get("notes", {}).get("transforms") or ():
         if part["class"] == "jaxtrain.forecast:HolidayEffects":
+            # It knew a holiday by its text alone, and an observed day as another holiday.
             shared = part["fields"]["shared"]
             part["fields"]["dates"] = {key.rpartition("|")[0]: [] for key in shared[2]}
             shared.append({})
+    if info["kind"] == "refit":
+        return info
+    task["options"]["effects"] = False
+    if "members" in task:
+        return info
+    # Windows were drawn from the series in the data's order, and a resume must go on so.
+    task["notes"] |= {"absent": "missing", "order": "data"}
+    if task["recipe"]["head"] not in ("quantiles", "mae", "mse", "huber", "mape"):
+        info["needs_calibration"] = False  # It may have finished without one.
     return info
 
 

@@ -13,7 +13,7 @@ from series import QUICK
 import jaxtrain as jt
 from jaxtrain._base import describe_part, restore_part
 from jaxtrain._migrations._forecasters import forecaster_to_format_7
-from jaxtrain.forecast._series._weeks import find_first_week, with_first_week
+from jaxtrain.forecast._series._weeks import find_first_day, with_first_day
 from jaxtrain.forecast._transforms._holidays import HolidayEffects, holiday_names, without_holidays
 
 NAIVE = QUICK | {"model": "seasonal-naive", "epochs": 1}
@@ -29,7 +29,7 @@ def shop(shut, until, years=4):
 
 def read(sales, code):
     panel = jt.forecast.read(sales)
-    return with_first_week(panel, find_first_week(panel, code))
+    return with_first_day(panel, find_first_day(panel, code))
 
 
 def ahead(effects, panel, steps):
@@ -133,13 +133,13 @@ def test_the_holidays_show_which_end_of_a_week_its_date_is(first_day, label):
     weekly = daily.resample(f"W-{first_day}", closed="left", label="left").sum()[1:-1]
     first = weekly.index[0]
     weekly.index += pd.Timedelta(days=6 * (label == "right"))
-    assert find_first_week(jt.forecast.read(weekly), "US") == f"{first:%Y-%m-%d}"
+    assert find_first_day(jt.forecast.read(weekly), "US") == f"{first:%Y-%m-%d}"
 
 
 def test_a_sunday_ends_its_week_if_the_holidays_show_nothing():
     weekly = shop([], "2024-06-30").resample("W").sum()[1:]
     first = weekly.index[0] - pd.Timedelta(days=6)
-    assert find_first_week(jt.forecast.read(weekly), "US") == f"{first:%Y-%m-%d}"
+    assert find_first_day(jt.forecast.read(weekly), "US") == f"{first:%Y-%m-%d}"
 
 
 def test_a_network_without_covariates_follows_easter_from_week_to_week():
@@ -158,3 +158,12 @@ def test_easter_keeps_its_effect_as_it_moves_between_months():
     usual = 1.005 ** np.arange(len(months)) * season
     sales = pd.Series(usual * np.where(months.to_period("M").isin(fridays), 1.2, 1), months)
     np.testing.assert_allclose(learnt_ahead(sales, "NYSE", 5), [100, 100, 120, 100, 100], atol=2.5)
+
+
+@pytest.mark.parametrize("freq", ["QS", "QE", "BQE", "BME"])
+def test_a_quarter_or_a_month_has_its_own_holidays_whichever_day_dates_it(freq):
+    dates = pd.date_range("2023-01-01", "2024-12-31", freq=freq)
+    panel = jt.forecast.read(pd.Series(np.arange(len(dates)) + 5.0, dates))
+    names = holiday_names(with_first_day(panel, find_first_day(panel, "NYSE")), "NYSE")
+    periods = dates[["Good Friday" in each for each in names]].to_period(freq.lstrip("B")[0])
+    assert list(map(str, periods)) in (["2023Q2", "2024Q1"], ["2023-04", "2024-03"])

@@ -192,6 +192,21 @@ def write_parts():
     )
 
 
+def write_till():
+    """A till's export, with effects of prices and holidays, and a slow seller."""
+    rng, days = np.random.default_rng(0), pd.date_range("2024-04-01", periods=93)
+    rates = {"bread": 60, "capers": 0.5, "mace": 0.3}
+    till = pd.DataFrame([(x, day) for x in rates for day in days], columns=["unique_id", "ds"])
+    till["price"] = rng.choice([2, 2, 2, 1.5], len(till))
+    till["y"] = rng.poisson(till["unique_id"].map(rates) * (till["price"] / 2) ** -3)
+    history, actuals = split(till, 3)
+    history[history["y"] > 0].to_csv("till.csv", index=False)
+    actuals.to_csv("next-till.csv", index=False)
+    options = {"model_options": {"width": 4}, "epochs": 1, "steps_per_epoch": 4, "refit": False}
+    options |= {"known": "price", "holidays": "US", "absent": "zero", "progress": False}
+    jt.forecast.train("till.csv", horizon=3, context=14, workdir="forecast/till", **options)
+
+
 def write_pretrained():
     weekly_sales("ab", days=60).round({"y": 1}).to_csv("weeks.csv", index=False)
     options = {"horizon": 3, "context": 14, "steps": 20, "batch_size": 8, "progress": False}
@@ -299,6 +314,7 @@ NEWER = {
     "forecast/combination": write_combination,
     "forecast/update": write_update,
     "forecast/parts": write_parts,
+    "forecast/till": write_till,
     "pretrained": write_pretrained,
     "frozen": write_frozen,
     "bands": write_bands,
@@ -312,6 +328,7 @@ READERS = {
     "forecast/combination": lambda: plans_of("combination", "sales.csv"),
     "forecast/update": lambda: plans_of("update", "hours.csv"),
     "forecast/parts": lambda: plans_of("parts", "regions.csv"),
+    "forecast/till": lambda: forecast_of("till", "till.csv", "next-till.csv"),
     "pretrained": read_pretrained,
     "frozen": lambda: train_frozen(2).history,
     "bands": lambda: jt.ocr.load("bands").predict("page"),

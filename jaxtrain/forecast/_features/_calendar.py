@@ -35,19 +35,19 @@ def count_features(cycles: Sequence[str]) -> int:
 
 
 def calendar_features(
-    panel: Panel, cycles: Sequence[str], first_week: str | None = None
+    panel: Panel, cycles: Sequence[str], first_day: str | None = None
 ) -> np.ndarray:
     """Return shape (points, features), as bytes in which `FULL_SCALE` stands for 1.
 
-    With `first_week`, a year starts with that week, so it does not matter which day dates a week.
+    With `first_day`, a year starts with that week, so it does not matter which day dates a week.
     """
     features = np.zeros((len(panel.values), count_features(cycles)), np.int8)
     for start in range(0, len(features) if cycles else 0, _CHUNK):
         points = np.arange(start, min(start + _CHUNK, len(features)))
         series = np.searchsorted(panel.offsets, points, side="right") - 1
         places, times = pd.factorize(panel.clock.times(series, points - panel.offsets[series]))
-        if first_week is not None and panel.clock.step == WEEKLY:
-            weeks = (times.tz_localize(None) - pd.Timestamp(first_week).as_unit("us")).days // 7
+        if first_day is not None and panel.clock.step == WEEKLY:
+            weeks = (times.tz_localize(None) - pd.Timestamp(first_day).as_unit("us")).days // 7
             times = pd.DatetimeIndex((7 * weeks.to_numpy()).astype("M8[D]"))
         columns = [column for name in cycles for column in _features(name, times)]
         features[points] = np.round(FULL_SCALE * np.stack(columns, axis=1))[places]

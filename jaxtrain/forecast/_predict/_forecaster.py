@@ -40,7 +40,7 @@ from jaxtrain.forecast._series import _cutoffs
 from jaxtrain.forecast._series._learnt import check_unlearnt, learnt_lengths, unlearnt
 from jaxtrain.forecast._series._panel import Origins, Panel, sorted_by_id
 from jaxtrain.forecast._series._targets import Targets
-from jaxtrain.forecast._series._weeks import FIRST_WEEK, with_first_week
+from jaxtrain.forecast._series._weeks import FIRST_DAY, with_first_day
 from jaxtrain.forecast._transforms._cleaning import cleaned
 from jaxtrain.forecast._windows._choosing import training_lengths
 from jaxtrain.forecast._windows._groups import check_has_clock
@@ -333,6 +333,7 @@ class Forecaster:
             targets = self._targets(data, columns, future=future, actuals=actuals)
             needed, rows = self._needed_to_plot(targets, series, request)
             values = self._forecast(self._without_actuals(needed), request).quantiles
+            needed = self._without_outliers(needed)
         history = max(4 * self.horizon, 2 * self.season, 24)
         figure = _plots.draw_forecasts(needed, rows, values, history, self.config.holidays)
         return saved(figure, file)
@@ -369,6 +370,7 @@ class Forecaster:
             targets = self._targets(data, columns, future=future)
             needed, rows = self._needed_to_plot(targets, series, request)
             found = self._explanation(needed, request)
+            needed = self._without_outliers(needed)
         figure = _plots.draw_explanation(needed, rows, found, request.total, self.config.holidays)
         return saved(figure, file)
 
@@ -387,14 +389,14 @@ class Forecaster:
         )
         if self.multivariate:
             check_has_clock(panel)
-        return with_first_week(panel, self.config.schema.get(FIRST_WEEK))
+        return with_first_day(panel, self.config.schema.get(FIRST_DAY))
 
     def predict_at(
         self, panel: Panel, origins: Origins, request: Request | None = None
     ) -> pd.DataFrame:
         """Return the frame of `backtest` for any origins of a panel, also for learnt steps."""
         request = request or Request(DECILES)
-        panel = with_first_week(panel, self.config.schema.get(FIRST_WEEK))
+        panel = with_first_day(panel, self.config.schema.get(FIRST_DAY))
         targets = Targets.of(panel.extended(self.horizon), origins, self.horizon)
         for each in self._networks():
             _warn_of_levels_beyond(each.config, request.levels)
@@ -437,6 +439,14 @@ class Forecaster:
         history, options = self.read(data, **columns), DataOptions.from_keywords(columns)
         together = self.multivariate
         return read_targets(history, options, self.horizon, future, actuals, together=together)
+
+    def _without_outliers(self, targets: Targets) -> Targets:
+        """A plot shows the history as the forecast read it, or a barcode would flatten the rest."""
+        panel, origins, _ = targets
+        history = panel.hidden_from(panel.first_origins(origins))
+        clean = cleaned(history, self.season, self.config.holidays)
+        is_outlier = np.isnan(clean.values) & ~np.isnan(history.values)
+        return targets._replace(panel=panel.with_values(np.where(is_outlier, np.nan, panel.values)))
 
     def _without_actuals(self, targets: Targets) -> Targets:
         """Or a series that ends later would see the actuals of the others in its group."""

@@ -29,7 +29,7 @@ from jaxtrain.forecast._predict._paths import PATHS
 from jaxtrain.forecast._series._cutoffs import history_before
 from jaxtrain.forecast._series._learnt import learnt_lengths
 from jaxtrain.forecast._series._panel import Origins, Panel, sorted_by_id
-from jaxtrain.forecast._series._weeks import FIRST_WEEK, find_first_week, with_first_week
+from jaxtrain.forecast._series._weeks import FIRST_DAY, find_first_day, with_first_day
 from jaxtrain.forecast._transforms._cleaning import cleaned, cleaning
 from jaxtrain.forecast._transforms._transform import NormalScores, fit_and_apply, transform_windows
 from jaxtrain.forecast._windows._groups import (
@@ -204,9 +204,9 @@ class ZeroShot(_Around):
         if (origins.positions >= learnt_lengths(self.fitted_to, panel)[origins.series]).all():
             return ask(self.inner, panel, origins)
         config = self.network.config
-        if FIRST_WEEK in config.schema:
-            first_week = find_first_week(history_before(panel, origins), config.holidays)
-            panel = with_first_week(panel, first_week)
+        if FIRST_DAY in config.schema:
+            first_day = find_first_day(history_before(panel, origins), config.holidays)
+            panel = with_first_day(panel, first_day)
         with without_warnings():
             history = cleaned(history_before(panel, origins), config.season, config.holidays)
         history, fitted = fit_and_apply(self.transforms, sorted_by_id(history)[0])

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from jaxtrain.forecast._series._clock import Clock
 
+BYTES_A_POINT = 64  # With the statistics that training and prediction keep of it.
 _POINTS_IN_A_BLOCK = 1 << 18
 _DIGITS = 20  # Numbers in ids are padded to this many, to be sorted as text.
 

@@ -1,7 +1,7 @@
-"""Which days a step covers. A week may be dated by its first day, or by its last.
+"""Which days a step covers. A week or a quarter may be dated by its first day, or by its last.
 
-Training settles that, and notes the first day of its first week in the panel's schema. From then on
-a date stands for the week that has it, so data may be dated either way.
+Training settles that, and notes the first day of its first step in the panel's schema. From then on
+a date stands for the step that has it, so data may be dated either way.
 """
 
 import dataclasses
@@ -13,17 +13,17 @@ from jaxtrain.forecast._series._frequency import DAY, Frequency
 from jaxtrain.forecast._series._holiday_calendar import holidays_around
 from jaxtrain.forecast._series._panel import Panel, filled_forward
 
-FIRST_WEEK = "first_week"
+FIRST_DAY = "first_day"
 WEEKLY = Frequency("day", 7)
 _MONDAY, _FRIDAY = 0, 4
 _DECISIVE = 15  # Twice the logarithm of a likelihood ratio. Chance gives it once in a hundred.
 _LARGEST_JUMP = 5  # In a series' mean jumps. It keeps an outlier from deciding.
 
 
-def with_first_week(panel: Panel, first_week: str | None) -> Panel:
-    if first_week is None:
+def with_first_day(panel: Panel, first_day: str | None) -> Panel:
+    if first_day is None:
         return panel
-    return dataclasses.replace(panel, schema=panel.schema | {FIRST_WEEK: first_week})
+    return dataclasses.replace(panel, schema=panel.schema | {FIRST_DAY: first_day})
 
 
 def wall_ticks(panel: Panel, series: np.ndarray, positions: np.ndarray) -> np.ndarray:
@@ -34,21 +34,38 @@ def days_of_steps(panel: Panel) -> np.ndarray:
     """Return each step's first day and the next step's, as days since 1970, shape (2, points)."""
     series, positions = panel.points()
     edges = np.array([wall_ticks(panel, series, positions + more) // DAY for more in (0, 1)])
+    months = _months_in_a_step(panel)
+    if months and FIRST_DAY in panel.schema:
+        own, first = (
+            edges.astype("M8[D]").astype("M8[M]"),
+            np.datetime64(panel.schema[FIRST_DAY], "M"),
+        )
+        return (own - (own - first).astype(int) % months).astype("M8[D]").astype(int)
     if panel.clock.step.unit == "month":  # A date in a month stands for that month.
         return edges.astype("M8[D]").astype("M8[M]").astype("M8[D]").astype(int)
-    if panel.clock.step == WEEKLY and FIRST_WEEK in panel.schema:
-        return edges - (edges - np.datetime64(panel.schema[FIRST_WEEK], "D").astype(int)) % 7
+    if panel.clock.step == WEEKLY and FIRST_DAY in panel.schema:
+        return edges - (edges - np.datetime64(panel.schema[FIRST_DAY], "D").astype(int)) % 7
     return edges
 
 
-def find_first_week(panel: Panel, holidays: str | None) -> str | None:
-    """Return the first day of the first week, or None unless the steps are weeks.
+def find_first_day(panel: Panel, holidays: str | None) -> str | None:
+    """Return the first day of the first step, or None unless the steps are weeks or months.
 
-    A Friday, Saturday or Sunday is taken to end its week, and another day to start it, unless the
-    holidays explain the series clearly better the other way.
+    A date in a month's last week ends its quarter or year. A Friday, Saturday or Sunday is taken to
+    end its week, and another day to start it, unless the holidays explain the series clearly better
+    the other way.
     """
-    if panel.clock.step != WEEKLY or not len(panel.values):
+    months = _months_in_a_step(panel)
+    if not (months or panel.clock.step == WEEKLY) or not len(panel.values):
         return None
+    if months:
+        day = np.datetime64(
+            int(wall_ticks(panel, np.arange(len(panel)), np.zeros(len(panel), int)).min() // DAY),
+            "D",
+        )
+        month = day.astype("M8[M]")
+        is_an_end = (day + 7).astype("M8[M]") > month
+        return str((month - (months - 1) * is_an_end).astype("M8[D]"))
     dates = wall_ticks(panel, *panel.points()) // DAY
     first = dates.min()
     weekday = (first + 3) % 7
@@ -63,6 +80,12 @@ def find_first_week(panel: Panel, holidays: str | None) -> str | None:
         if left[0] > needed * left[1]:
             usual = other
     return str(np.datetime64(int(usual), "D"))
+
+
+def _months_in_a_step(panel: Panel) -> int:
+    """Return 0 unless the steps are whole months, whether dated by business days or by any."""
+    step = panel.clock.step
+    return step.count if step.unit == "month" or step.rule in ("BME", "BMS") else 0
 
 
 def _jumps(panel: Panel) -> pd.Series:

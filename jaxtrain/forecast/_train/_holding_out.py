@@ -10,13 +10,19 @@ from jaxtrain._run import Learnt
 from jaxtrain.forecast._io._absent import with_zeros
 from jaxtrain.forecast._io._options import COVARIATE_ROLES
 from jaxtrain.forecast._series._learnt import past_trained_steps
-from jaxtrain.forecast._series._panel import Covariate, Panel, concatenate, offsets_of, spans
+from jaxtrain.forecast._series._panel import (
+    BYTES_A_POINT,
+    Covariate,
+    Panel,
+    concatenate,
+    offsets_of,
+    spans,
+)
 from jaxtrain.forecast._train._options import ForecastOptions
 from jaxtrain.forecast._windows._choosing import training_lengths
 from jaxtrain.forecast._windows._groups import aligned, group_labels, group_maximum
 
 _VALUES_TO_RECOGNISE = 16
-_BYTES_A_POINT = 64
 
 
 def lengths_to_train_on(
@@ -86,9 +92,7 @@ def with_validation_data(panel: Panel, valid: Panel) -> tuple[Panel, np.ndarray]
         )
     lengths = cuts.copy()
     lengths[places] = np.where(counts > 0, starts + skipped + counts, cuts[places])
-    check_memory(
-        _BYTES_A_POINT * lengths.sum(), f"The steps up to {valid.name}", "Check its times."
-    )
+    check_memory(BYTES_A_POINT * lengths.sum(), f"The steps up to {valid.name}", "Check its times.")
     points, offsets = np.full(lengths.sum(), -1), offsets_of(lengths)
     own = cuts[: len(panel)]
     points[spans(offsets[: len(panel)], own)] = spans(panel.offsets[:-1], own)

@@ -20,7 +20,7 @@ from jaxtrain.forecast._model._config import as_head
 from jaxtrain.forecast._predict._forecaster import Forecaster
 from jaxtrain.forecast._series._learnt import learnt_lengths
 from jaxtrain.forecast._series._panel import Origins, Panel, sorted_by_id
-from jaxtrain.forecast._series._weeks import FIRST_WEEK, find_first_week, with_first_week
+from jaxtrain.forecast._series._weeks import FIRST_DAY, find_first_day, with_first_day
 from jaxtrain.forecast._train import _fine_tuning, _from_scratch, _resuming, _saved, _updating
 from jaxtrain.forecast._train._callbacks import HOST_METRICS
 from jaxtrain.forecast._train._combining import combine
@@ -213,7 +213,7 @@ def train_on(panel: Panel, options: ForecastOptions, workdir: PathLike | None) -
     with warning_once():
         jobs = [_updating.for_opening_hours(job, panel) for job in _jobs(options, folder)]
     learnt = functools.reduce(operator.or_, [job.learnt for job in jobs])
-    panel = with_first_week(panel, _first_week(panel, jobs))
+    panel = with_first_day(panel, _first_day(panel, jobs))
     lengths: np.ndarray | None = None
     if options.valid is not None:
         panel, lengths = with_validation_data(panel, _read(options.valid, options, panel.schema))
@@ -229,14 +229,14 @@ def train_on(panel: Panel, options: ForecastOptions, workdir: PathLike | None) -
         return combine(panel, options, jobs, learnt, folder, _train_one)
 
 
-def _first_week(panel: Panel, jobs: list[Job]) -> str | None:
+def _first_day(panel: Panel, jobs: list[Job]) -> str | None:
     """A run that is resumed or updated keeps the weeks that its network has learnt."""
     for job in jobs:
         if job.resumed:
-            return job.resumed["task"]["notes"].get(FIRST_WEEK)
+            return job.resumed["task"]["notes"].get(FIRST_DAY)
         if job.start is not None:
-            return job.start.config.schema.get(FIRST_WEEK)
-    return find_first_week(panel, jobs[0].options.holidays)
+            return job.start.config.schema.get(FIRST_DAY)
+    return find_first_day(panel, jobs[0].options.holidays)
 
 
 def _train_one(panel: Panel, job: Job, folder: RunFolder | None) -> Forecaster:

@@ -42,7 +42,7 @@ def checked_apply(transform: Any, panel: Panel, origins: Origins | None) -> tupl
             "into infinity. Have it give a finite value, or NaN for a missing one."
         )
     lost = np.flatnonzero(np.isnan(transformed.values) & ~np.isnan(panel.values))
-    if len(lost):
+    if len(lost) and not type(transform).__module__.startswith("jaxtrain."):  # Those say why.
         LOG.warning(
             f"{panel.name}: {name} turns values into NaN, such as {panel.values[lost[0]]:g} in "
             f"series {panel.ids[panel.points().series[lost[0]]]!r}. They count as missing."

@@ -8,7 +8,7 @@ import pandas as pd
 
 from jaxtrain._base import InputTypeError, check_memory, warning_once
 from jaxtrain.forecast._series._cutoffs import rounds_of
-from jaxtrain.forecast._series._panel import Covariate, Origins, Panel, concatenate
+from jaxtrain.forecast._series._panel import BYTES_A_POINT, Covariate, Origins, Panel, concatenate
 from jaxtrain.forecast._transforms._checks import (
     check_keeps_steps_apart,
     checked_apply,
@@ -21,8 +21,6 @@ Undo = Callable[[np.ndarray], np.ndarray]
 
 NormalScores = Callable[[np.ndarray], np.ndarray]
 """Gives, for some of the windows, the forecasts of a standard normal distribution."""
-
-_BYTES_A_POINT = 64  # With the statistics that prediction keeps of it.
 
 
 class Transformed(NamedTuple):
@@ -188,7 +186,7 @@ class _Copies:
             self._series += len(kept)
             self._points += len(kept.values)
             check_memory(
-                _BYTES_A_POINT * self._points,
+                BYTES_A_POINT * self._points,
                 "The histories, which a transform makes different for each window,",
                 "Use fewer windows, or have the transform take its statistics in fit.",
             )

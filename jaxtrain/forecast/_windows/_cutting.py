@@ -17,7 +17,7 @@ from jaxtrain.forecast._features._profiles import profile_of
 from jaxtrain.forecast._model._batch import Features
 from jaxtrain.forecast._model._config import ForecasterConfig
 from jaxtrain.forecast._series._panel import Panel
-from jaxtrain.forecast._series._weeks import FIRST_WEEK
+from jaxtrain.forecast._series._weeks import FIRST_DAY
 
 
 def features_of(panel: Panel, config: ForecasterConfig) -> Features:
@@ -29,7 +29,7 @@ def features_of(panel: Panel, config: ForecasterConfig) -> Features:
     convert = encode_as_series if config.covariates_as_series else encode
     columns = {role: convert(panel, role, each) for role, each in config.encodings.items()}
     profile = profile_of(panel, config.profile) if config.profile else None
-    calendar = calendar_features(panel, config.calendar, config.schema.get(FIRST_WEEK))
+    calendar = calendar_features(panel, config.calendar, config.schema.get(FIRST_DAY))
     return Features(calendar, **columns, profile=profile)
 
 

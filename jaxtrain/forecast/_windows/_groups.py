@@ -12,13 +12,19 @@ import numpy as np
 import pandas as pd
 
 from jaxtrain._base import InputError, check_memory, some
-from jaxtrain.forecast._series._panel import Covariate, Origins, Panel, offsets_of, spans
+from jaxtrain.forecast._series._panel import (
+    BYTES_A_POINT,
+    Covariate,
+    Origins,
+    Panel,
+    offsets_of,
+    spans,
+)
 
 # Columns of `panel.groups`, so that they follow a series through any transform that copies it.
 GROUP, SLOT = "(group)", "(slot)"
 # Items get a slot each if there are no more than the first, or the second times the largest group.
 _AFFORDABLE_SLOTS, _MOST_SLOTS_A_SERIES = 64, 2
-_BYTES_A_POINT = 64
 
 
 def group_labels(panel: Panel, together: int | str) -> tuple[np.ndarray, list[str]]:
@@ -145,7 +151,7 @@ def aligned(panel: Panel, labels: np.ndarray) -> tuple[Panel, np.ndarray]:
     stop = group_maximum(np.where(panel.lengths > 0, first + panel.lengths, never), labels)
     lengths = np.maximum(stop - start, 0)
     check_memory(
-        _BYTES_A_POINT * lengths.sum(),
+        BYTES_A_POINT * lengths.sum(),
         f"The series of {panel.name}, each filled up to the times of its group,",
         "Make smaller groups with --together COLUMN.",
     )
