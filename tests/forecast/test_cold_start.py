@@ -95,12 +95,14 @@ def test_a_new_item_has_paths_scores_and_a_plot(naive):
     np.testing.assert_allclose(median.get_ydata(), frame["forecast"])
 
 
-def test_a_new_items_price_counts_near_those_that_its_peers_have_had(naive):
+def test_a_new_items_price_counts_relative_to_its_own_list_price(naive):
     priced = dataclasses.replace(naive, predictor=Demand())
-    plan = PLAN[: len(AHEAD) + 7].assign(price=[1] * len(AHEAD) + [1, 0.8, 1.25, 1, 1, 1.5, 100])
+    plan = PLAN[: len(AHEAD) + 7].assign(price=[1] * len(AHEAD) + [5, 4, 6.25, 5, 5, 5, 10])
     frame = priced.predict(HISTORY.assign(price=1), future=plan, static="kind", known="price")
     forecast = of_new(frame)["forecast"]
-    np.testing.assert_allclose(forecast[0] / forecast, [1, 0.8, 1.25, 1, 1, 1.5, 1.5])
+    np.testing.assert_allclose(forecast[0] / forecast, [1, 0.8, 1.25, 1, 1, 1, 2])
+    unpriced = naive.predict(HISTORY.assign(price=1), future=plan, static="kind", known="price")
+    assert forecast[0] == pytest.approx(of_new(unpriced)["forecast"][0], rel=0.3)
 
 
 def test_a_multivariate_network_forecasts_a_new_item_that_has_no_slot():

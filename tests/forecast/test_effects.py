@@ -4,6 +4,7 @@ import pytest
 
 import jaxtrain as jt
 from jaxtrain.forecast import CovariateEffects, Origins
+from jaxtrain.forecast._series._smoothing import reverting_level
 
 QUICK = {"model": "seasonal-naive", "epochs": 1, "progress": False}
 
@@ -84,6 +85,65 @@ def test_a_stall_that_is_mostly_shut_is_forecast_by_its_open_days():
     np.testing.assert_allclose(found, [[1, 0], [1, 0]], atol=0.005)
 
 
+def test_a_blank_category_is_no_promotion_and_a_blank_flag_is_refused():
+    sales = shop(lambda x, _: 100 * 2.0**x.advert, items=2)
+    sales["kind"] = sales["advert"].map({True: "tv"})
+    np.testing.assert_allclose(
+        responses(sales, {"kind": ["tv", "none"]}).mean(0), [2, 1], rtol=0.03
+    )
+    sales["advert"] = sales["advert"].map({True: 1})
+    with pytest.raises(jt.JaxtrainError, match=r"'advert' is never 0, and is blank in 8.% of"):
+        jt.forecast.train(sales, horizon=2, known="advert", **QUICK)
+
+
+def test_returns_typing_errors_and_a_bending_effect_leave_a_price_its_elasticity():
+    def sell(frame, item):
+        frame["heat"] = np.random.default_rng(item).uniform(-5, 35, len(frame))
+        return (200 if item < 4 else 0.3) * (frame.price / 2) ** -2 * 1.03 ** abs(frame.heat - 15)
+
+    sales = shop(sell)
+    sales.loc[(sales.index > 840) & (sales.index % 10 == 0), "y"] = -1
+    sales.loc[[5, 300], "price"] *= 100
+    found = responses(sales, {"price": [2, 3], "heat": 15.0})[:4]
+    np.testing.assert_allclose(found[:, 1] / found[:, 0], 1 / 1.5**2, rtol=0.1)
+
+
+def test_a_promotion_that_few_items_have_is_found():
+    def sell(frame, item):
+        frame["advert"] &= item in (1, 2)
+        return 100 * (frame.price / 2) ** -2 * 3.0**frame.advert
+
+    found = responses(shop(sell, 400, 70), {"advert": [True], "price": 2.0})
+    assert found[1, 0] == pytest.approx(3, rel=0.1)
+
+
+def test_a_slow_sellers_mean_follows_a_price_rise():
+    sales = shop(lambda x, _: 0.6 * (x.price / 2) ** -2, items=30)
+    options = QUICK | {"model": "dlinear", "head": "negative-binomial"}
+    forecaster = jt.forecast.train(sales, horizon=1, known="price", refit=False, **options)
+    plan = (
+        sales.groupby("unique_id")
+        .tail(1)
+        .drop(columns="y")
+        .assign(ds=lambda x: x.ds + pd.Timedelta("1D"))
+    )
+    usual, dear = (
+        forecaster.predict(sales, future=plan.assign(price=x), mean=True) for x in (2, 4)
+    )
+    assert dear["mean"].sum() / usual["mean"].sum() == pytest.approx(0.25, rel=0.25)
+
+
+def test_a_level_that_keeps_to_its_mean_is_forecast_there_unless_it_has_a_season():
+    rng = np.random.default_rng(0)
+    noise = np.exp(rng.normal(0, 0.3, (41, 150)))
+    noise[-1] *= np.tile([1, 1, 1, 1, 3], 30)
+    panel = jt.forecast.read(dict(enumerate(100 * noise)))
+    found = reverting_level(panel, Origins(np.arange(41), panel.lengths), 5, 2, [0.1, 0.5, 0.9])
+    truth = 100 * np.exp(0.3 * np.array([-1.2816, 0, 1.2816]))
+    np.testing.assert_allclose(found[:-1, 0].mean(0), truth, rtol=0.04)
+    assert np.isnan(found[-1]).all()
+
+
 @pytest.mark.parametrize("level", [100, 0])
 def test_an_effect_that_adds_is_left_to_a_network_that_can_read_it(level):
     rng = np.random.default_rng(0)
@@ -110,6 +170,18 @@ def test_a_stored_network_that_reads_no_covariates_follows_a_price_rise(priced):
     for forecaster in (jt.forecast.load(run), updated):
         found = forecaster.predict(sales[sales.unique_id == "i0"], future=plan)["forecast"]
         np.testing.assert_allclose(found, 400 * (plan.price / 2) ** -3, rtol=0.15)
+
+
+def test_an_update_finds_a_response_that_only_the_new_steps_show(tmp_path):
+    def sell(frame, _):
+        frame["advert"] &= frame.ds >= "2024-06"
+        return 400 * 3.0**frame.advert
+
+    sales, options = shop(sell, 3), {"workdir": tmp_path, **QUICK}
+    jt.forecast.train(sales[sales.ds < "2024-06"], horizon=4, known="advert", **options)
+    updated = jt.forecast.train(sales, load=tmp_path, progress=False)
+    (effects,) = (x for x in updated.transforms if isinstance(x, CovariateEffects))
+    np.testing.assert_allclose(responses(sales, {"advert": [True]}, effects), 3, rtol=0.05)
 
 
 def test_each_window_of_a_backtest_is_the_forecast_from_its_own_history(priced):

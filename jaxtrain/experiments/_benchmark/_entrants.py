@@ -103,9 +103,9 @@ def _reads_lines(network: type, kinds: set[str]) -> bool:
 def _parts_of(model: Any) -> tuple[str, Any, dict[str, Any]]:
     if isinstance(model, str):
         name, *pairs = re.split(r"\s+(?=[\w-]+=)", model.strip())
-        settings = (pair.partition("=") for pair in pairs)
-        options = {key.replace("-", "_"): parse_setting(text) for key, _, text in settings}
-        return str(options.pop("name", model.strip())), name, options
+        texts = dict(pair.split("=", 1) for pair in pairs)
+        label = texts.pop("name", model.strip()).strip("\"'")
+        return label, name, {key.replace("-", "_"): parse_setting(x) for key, x in texts.items()}
     options = dict(model) if isinstance(model, Mapping) else {"model": model}
     model, label = options.pop("model", DEFAULT), options.pop("name", None)
     if not all(isinstance(each, str | type) for each in networks_in(model)):

@@ -22,7 +22,7 @@ from jaxtrain.forecast._predict._predictors import (
     ZeroShot,
     predictor_of,
 )
-from jaxtrain.forecast._transforms._effects._effects import CovariateEffects
+from jaxtrain.forecast._transforms._effects._effects import unchosen
 from jaxtrain.forecast._transforms._support import Support
 
 _FAR_WORSE = 100  # A member whose loss is so many times the best one's has diverged too.
@@ -112,10 +112,7 @@ def _floor(transforms: Sequence[Any]) -> Support:
 
 def _before_fitting(network: NetworkPredictor, *own: Any) -> tuple[Any, ...]:
     """Return the network's transforms, with `own` in place of the user's, which are the last."""
-    transforms = [
-        dataclasses.replace(each, regression=None) if isinstance(each, CovariateEffects) else each
-        for each in network.config.transforms
-    ]
+    transforms = unchosen(network.config.transforms)
     return *transforms[: len(transforms) - len(own)], *own
 
 

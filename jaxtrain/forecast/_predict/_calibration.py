@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxtrain.forecast._windows._prediction import SEASONAL_NAIVE
 from jaxtrain.zoo import LEVELS, Head, between_levels, normal_scores
 
 _RESIDUALS_PER_STEP = 200
@@ -24,13 +25,14 @@ class Calibration:
         offsets: For a point head: each step's residual quantiles at `LEVELS`, in the head's scale.
         stretches: For any other: the factors on a quantile's distance from the median, at the
             ends of the 20%, 40%, 60%, 80% and 95% intervals. They never fall outwards.
-        naive_share: How much of the forecast comes from seasonal naive.
+        naive_share: How much of the forecast comes from the `fallback`.
         recent_horizons: How many horizons of later errors the intervals adapt to, if any.
     """
 
     offsets: list[list[float]] | None = None
     stretches: list[float] | None = None
     naive_share: float = 0
+    fallback: str = SEASONAL_NAIVE
     recent_horizons: int = _RECENT_HORIZONS
 
     def quantiles(self, head: Head, parameters: np.ndarray, levels: Any) -> np.ndarray:
@@ -98,8 +100,10 @@ def from_residuals(parameters: np.ndarray, y: np.ndarray) -> Calibration:
     return Calibration(offsets=_offsets((y - parameters[..., 0]) / parameters[..., 1]).tolist())
 
 
-def naive_share(own: np.ndarray, naive: np.ndarray, y: np.ndarray, horizons: float) -> float:
-    """Return 0, unless giving seasonal naive a half or all is better by two standard errors.
+def naive_share(
+    own: np.ndarray, naive: np.ndarray, y: np.ndarray, horizons: float, margin: float = 2
+) -> float:
+    """Return 0, unless giving a fallback a half or all is better by `margin` standard errors.
 
     Quantiles have shape (windows, horizon, `LEVELS`). The rest is as for `from_quantiles`.
     """
@@ -114,7 +118,9 @@ def naive_share(own: np.ndarray, naive: np.ndarray, y: np.ndarray, horizons: flo
     alone = losses(0)
     gains = {share: alone - losses(share) for share in (0.5, 1.0)}
     clear = {
-        x: gain.mean() for x, gain in gains.items() if gain.mean() > 2 * gain.std() / horizons**0.5
+        x: gain.mean()
+        for x, gain in gains.items()
+        if gain.mean() > margin * gain.std() / horizons**0.5
     }
     return max(clear, key=clear.__getitem__, default=0)
 

@@ -16,12 +16,13 @@ from jaxtrain.forecast._predict._forecast import Forecast, Request
 from jaxtrain.forecast._predict._predictors import generators
 from jaxtrain.forecast._series._panel import Covariate, Origins, Panel, offsets_of, spans
 from jaxtrain.forecast._series._targets import Targets, summed
+from jaxtrain.forecast._series._usual import usual_values
 from jaxtrain.zoo import normal_scores
 
 _MOST_PEERS, _FEWEST_NEIGHBOURS = 20, 3
 _RECENT_STEPS = 52
 _USUAL_SPREAD, _LARGEST_SPREAD = 0.5, 1.0  # Of the logarithms of like items' sales.
-_FURTHEST_PRICE = 1.5  # A peer is asked about up to so many times the prices that it has had.
+_REGULAR = 0.1  # A number that a peer has had on this share of as many steps is a list price.
 # Equally likely values stand for each peer's forecast, and for the doubt about the item's level.
 _LEVELS = [(index + 0.5) / 51 for index in range(51)]
 _DOUBTS = normal_scores([(index + 0.5) / 15 for index in range(15)])
@@ -195,11 +196,15 @@ def _under_plans(targets: Targets, series: np.ndarray, items: np.ndarray) -> Pan
     own, positions = joined.points()
     is_history = positions < cuts[series][own]
     known = dict(joined.known)
+    theirs, its = (usual_values(panel, targets.origins.take(x)) for x in (series, ahead))
     for name, column in known.items():
         if column.categories is None:
-            # What a dear item would sell at a cheap one's price says nothing of the cheap one.
-            seen = np.where(is_history, column.values, np.nan)
-            low, high = (x.reduceat(seen, joined.offsets[:-1])[own] for x in (np.fmin, np.fmax))
-            clipped = column.values.clip(low / _FURTHEST_PRICE, high * _FURTHEST_PRICE)
-            known[name] = Covariate(np.where(low > 0, clipped, column.values))
+            # A dearer item is no peer after a price rise, so prices count relative to list prices.
+            peer, item = theirs[name].values, its[name].values
+            is_regular = np.bincount(own, is_history & (column.values == peer[own]), len(series))
+            has_price = (is_regular >= _REGULAR * cuts[series].clip(max=_RECENT_STEPS)) & (
+                peer * item > 0
+            )
+            ratios = np.divide(peer, item, out=np.ones(len(peer)), where=has_price)
+            known[name] = Covariate(column.values * np.where(is_history, 1, ratios[own]))
     return dataclasses.replace(joined, known=known)

@@ -142,7 +142,8 @@ class NetworkPredictor:
             return self.parameters_of(member, windows, lambda x: head.quantiles(x, at))
         values = self.parameters_of(member, windows, lambda x: calibration.quantiles(head, x, at))
         if calibration.naive_share:
-            values += calibration.naive_share * (windows.seasonal_naive(levels) - values)
+            other = windows.fallback(calibration.fallback, values, levels)
+            values += calibration.naive_share * (other - values)
         return values
 
     def parameters_of(

@@ -10,6 +10,14 @@ from jaxtrain.zoo import normal_scores
 
 # A series that repeats almost exactly has a tiny MASE unit, and would drown out the others.
 _SMALLEST_UNIT = 0.03
+_RETURNS = 0.1  # Of the amount sold.
+
+
+def is_like_demand(panel: Panel) -> bool:
+    """Whether most series have at most a few negative amounts, as returns are."""
+    series, values = panel.points().series, np.nan_to_num(panel.values)
+    below, above = (np.bincount(series, np.maximum(x, 0), len(panel)) for x in (-values, values))
+    return bool(np.mean(below <= _RETURNS * above) >= 0.5)
 
 
 def movement(values: np.ndarray) -> np.ndarray:

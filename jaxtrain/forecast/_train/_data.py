@@ -13,7 +13,7 @@ from jaxtrain.forecast._train._holding_out import lengths_to_train_on
 from jaxtrain.forecast._train._job import Job
 from jaxtrain.forecast._train._options import ForecastOptions
 from jaxtrain.forecast._transforms._cleaning import cleaned
-from jaxtrain.forecast._transforms._effects._effects import CovariateEffects
+from jaxtrain.forecast._transforms._effects._effects import CovariateEffects, unchosen
 from jaxtrain.forecast._transforms._holidays import COLUMN, HolidayEffects, shows_holiday_effects
 from jaxtrain.forecast._transforms._new_items import NewItems
 from jaxtrain.forecast._transforms._slow_sellers import SlowSellers
@@ -53,7 +53,7 @@ def prepare(raw: Panel, job: Job, support: Support, *, validates: bool = True) -
     options = job.options
     clean = cleaned(raw, options.season or raw.clock.season, options.holidays)
     if not validates:
-        panel, fitted = fit_and_apply(_transforms(clean, options, support), clean)
+        panel, fitted = fit_and_apply(_chosen(_new(clean, options, support), clean, options), clean)
         return TrainingData(
             raw, clean, panel, np.zeros(len(raw), int), fitted, len(options.transforms)
         )
@@ -63,8 +63,8 @@ def prepare(raw: Panel, job: Job, support: Support, *, validates: bool = True) -
         seen = None if config.fitted_on_validation else lengths
         panel, fitted = fit_and_apply(config.transforms, clean, seen, fit=False)
     else:
-        transforms = job.start.transforms if job.start else _transforms(clean, options, support)
-        panel, fitted = fit_and_apply(transforms, clean, lengths)
+        transforms = unchosen(job.start.transforms) if job.start else _new(clean, options, support)
+        panel, fitted = fit_and_apply(_chosen(transforms, clean, options), clean, lengths)
     data = TrainingData(raw, clean, panel, lengths, fitted, len(options.transforms))
     if data.own:
         _check_usable(data, options)
@@ -72,19 +72,15 @@ def prepare(raw: Panel, job: Job, support: Support, *, validates: bool = True) -
     return data
 
 
-def _transforms(panel: Panel, options: ForecastOptions, support: Support) -> tuple[Any, ...]:
+def _new(panel: Panel, options: ForecastOptions, support: Support) -> list[Any]:
     """Return those of a new run, in order. The user's own are nearest to the network."""
-    transforms: list[Any] = [support]
+    _check_blanks(panel)
+    transforms: list[Any] = []
     reads_known = "known" in trait(find_network(options.model), "covariates")
     if options.effects and panel.known.keys() - {COLUMN}:
         season = options.season or panel.clock.season
         may_add = bool(options.holidays) or not reads_known  # A holiday is measured in the rest.
-        # Like the best epoch, the kind of effect is chosen with the validation steps in view.
-        effects = CovariateEffects(options.horizon, season, may_add).fit(panel)
-        if effects.regression and effects.regression.proportional:
-            names = some(sorted({term.name for term in effects.regression.terms}))
-            note(f"The effects of {names} are in proportion to the target.", options.progress)
-        transforms.append(effects)
+        transforms.append(CovariateEffects(options.horizon, season, may_add))
     if options.holidays and shows_holiday_effects(panel):
         transforms.append(HolidayEffects(options.holidays))
     elif options.holidays and not reads_known:
@@ -93,10 +89,40 @@ def _transforms(panel: Panel, options: ForecastOptions, support: Support) -> tup
             f"{identify_network(options.model)['model']} network can't use. Leave out --holidays, "
             "or use a network that can, such as the default."
         )
-    transforms.append(NewItems(options.horizon))
+    if transforms:  # Rounding a scaled forecast would change its mean, so only a floor follows.
+        transforms.insert(0, Support(support.non_negative))
+    transforms += [support, NewItems(options.horizon)]
     if trait(find_network(options.model), "falls_back"):
         transforms.append(SlowSellers(options.season or panel.clock.season))
-    return *transforms, *options.transforms
+    return [*transforms, *options.transforms]
+
+
+def _chosen(transforms: list[Any], panel: Panel, options: ForecastOptions) -> list[Any]:
+    """Like the best epoch, the kind of effect is chosen with the validation steps in view."""
+    built_in = len(transforms) - len(options.transforms)
+    for place, each in enumerate(transforms[:built_in]):
+        if isinstance(each, CovariateEffects):
+            transforms[place] = each.fit(panel)
+            regression = transforms[place].regression
+            if regression and regression.proportional:
+                names = some(sorted({term.name for term in regression.terms}))
+                note(f"The effects of {names} are in proportion to the target.", options.progress)
+    return transforms
+
+
+def _check_blanks(panel: Panel) -> None:
+    """If a blank means "no promotion", a 0 in a plan would be read as one."""
+    has_target = ~np.isnan(panel.values)
+    for name, column in panel.known.items():
+        values = column.values[has_target]
+        given = values[~np.isnan(values)]
+        is_never_0 = column.categories is None and 0 < len(given) < len(values) and given.min() > 0
+        if is_never_0 and (2 * len(given) < len(values) or (given == 1).all()):
+            raise InputError(
+                f"{panel.name}: the known covariate {name!r} is never 0, and is blank in "
+                f"{1 - len(given) / len(values):.0%} of the rows. If a blank means none, write 0 "
+                "there. If it means unchanged, fill in the last value."
+            )
 
 
 def _check_usable(data: TrainingData, options: ForecastOptions) -> None:

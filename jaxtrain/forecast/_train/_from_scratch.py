@@ -32,10 +32,12 @@ from jaxtrain.forecast._train._footprint import check_training_fits
 from jaxtrain.forecast._train._job import Job
 from jaxtrain.forecast._train._options import ForecastOptions
 from jaxtrain.forecast._train._validation import Validation
+from jaxtrain.forecast._transforms._effects._effects import CovariateEffects
 from jaxtrain.forecast._transforms._support import Support
 from jaxtrain.forecast._transforms._transform import fit_and_apply
 from jaxtrain.forecast._windows._choosing import VALIDATION_WINDOWS, validation_origins
 from jaxtrain.forecast._windows._groups import describe_slots
+from jaxtrain.forecast._windows._prediction import LEVEL, SEASONAL_NAIVE
 from jaxtrain.forecast._windows._sampling import WindowSampler
 from jaxtrain.zoo import Head, find_network, identify_network, trait
 
@@ -106,9 +108,8 @@ def _train(raw: Panel, job: Job, options: ForecastOptions, folder: RunFolder | N
     _check_outcome(run, model, validation, options, folder)
 
     # 4. Learn from the validation errors: the width of the intervals, and how steps go together.
-    # Seasonal naive would ignore a plan that differs from the past.
-    may_fall_back = trait(network, "falls_back") and not config.encodings["known"]
-    predictor = _calibrated(predictor, validation, may_fall_back)
+    fallback = _fallback(config) if trait(network, "falls_back") else None
+    predictor = _calibrated(predictor, validation, fallback, options)
     validated = forecaster_of(predictor, model, run, learnt=learnt)
     errors = {} if predictor.is_autoregressive else _errors_of(validated, data)
     refits = bool(options.refit) and options.quit != "fixed"
@@ -258,21 +259,33 @@ def _has_diverged(run: Run, model: Model, validation: Validation) -> bool:
     return all(map(has_diverged, run.members or [run], members_of(model)))
 
 
+def _fallback(config: ForecasterConfig) -> str | None:
+    """Neither fallback would follow a plan, unless its effects are measured around the network."""
+    if not config.encodings["known"]:
+        return SEASONAL_NAIVE
+    has_effects = any(isinstance(x, CovariateEffects) and x.regression for x in config.transforms)
+    return LEVEL if has_effects else None
+
+
 def _calibrated(
-    predictor: NetworkPredictor, validation: Validation, may_fall_back: bool
+    predictor: NetworkPredictor,
+    validation: Validation,
+    fallback: str | None,
+    options: ForecastOptions,
 ) -> NetworkPredictor:
     if not predictor.needs_calibration:
         return predictor
-    calibrations = [
-        validation.calibration(member.model, may_fall_back=may_fall_back)
-        for member in predictor.members
-    ]
+    calibrations = [validation.calibration(x.model, fallback=fallback) for x in predictor.members]
     share = np.mean([calibration.naive_share for calibration in calibrations])
     if share:
-        LOG.warning(
-            "Seasonal naive did better than the network alone on the validation steps, so it "
-            f"makes {share:.0%} of each forecast."
+        line = (
+            f"{str(fallback).capitalize()} did better than the network alone on the validation "
+            f"steps, so it makes {share:.0%} of each forecast."
         )
+        if fallback == LEVEL:
+            note(line, options.progress)
+        else:
+            LOG.warning(line)
     return predictor.calibrated(calibrations)
 
 

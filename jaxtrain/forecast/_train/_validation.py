@@ -27,7 +27,7 @@ from jaxtrain.forecast._train._data import TrainingData
 from jaxtrain.forecast._transforms._transform import Undo, fit_and_apply, transform_windows
 from jaxtrain.forecast._windows._choosing import FEWEST_WINDOWS
 from jaxtrain.forecast._windows._groups import partners_of
-from jaxtrain.forecast._windows._prediction import PredictionWindows
+from jaxtrain.forecast._windows._prediction import LEVEL, PredictionWindows
 from jaxtrain.zoo import LEVELS, normal_scores, pinball
 
 _ABSURD = 10
@@ -87,7 +87,7 @@ class Validation:
             excess = np.maximum(np.abs(medians) - _ABSURD * largest, 0)
             return windows.share_beyond(excess, _ABSURD)[0] > 0.5
 
-    def calibration(self, model: Model, *, may_fall_back: bool = False) -> Calibration:
+    def calibration(self, model: Model, *, fallback: str | None = None) -> Calibration:
         (windows, y), network = self._for_calibration, self._network
         horizons = count_horizons(self._origins, self._config.horizon)
         if self._config.head.calibration == "residuals" and not network.is_autoregressive:
@@ -95,11 +95,13 @@ class Validation:
         else:
             own = network.quantiles_of(Member(model, calibration=UNSTRETCHED), windows, LEVELS)
             calibration = from_quantiles(own, y, horizons)
-        if not may_fall_back or network.is_autoregressive:
+        if fallback is None or network.is_autoregressive:
             return calibration
         own = network.quantiles_of(Member(model, calibration=calibration), windows, LEVELS)
-        naive = windows.seasonal_naive(LEVELS)
-        return dataclasses.replace(calibration, naive_share=naive_share(own, naive, y, horizons))
+        other = windows.fallback(fallback, own, LEVELS)
+        # The level is a rival of equal standing, where seasonal naive is a last resort.
+        share = naive_share(own, other, y, horizons, margin=0 if fallback == LEVEL else 2)
+        return dataclasses.replace(calibration, naive_share=share, fallback=fallback)
 
     @functools.cached_property
     def _for_calibration(self) -> tuple[PredictionWindows, np.ndarray]:

@@ -9,8 +9,12 @@ import numpy as np
 from jaxtrain.forecast._model._batch import Batch
 from jaxtrain.forecast._model._config import ForecasterConfig
 from jaxtrain.forecast._series._panel import Origins, Panel
+from jaxtrain.forecast._series._smoothing import reverting_level
 from jaxtrain.forecast._series._statistics import movement, seasonal_naive
 from jaxtrain.forecast._windows._cutting import Cutter, features_of
+
+SEASONAL_NAIVE, LEVEL = "seasonal naive", "a smoothed level"
+FALLBACKS = {SEASONAL_NAIVE: seasonal_naive, LEVEL: reverting_level}
 
 
 class PredictionWindows:
@@ -71,11 +75,12 @@ class PredictionWindows:
         unit = np.where(self._movement > 0, self._movement, np.nan)
         return (values - self._reference[:, None]) / unit[:, None]
 
-    def seasonal_naive(self, levels: Sequence[float]) -> np.ndarray:
-        """Return shape (rows, horizon, levels), in window units."""
+    def fallback(self, name: str, own: np.ndarray, levels: Sequence[float]) -> np.ndarray:
+        """Return one of `FALLBACKS` in window units, or the network's `own` where it has none."""
         spec = self._spec
-        values = seasonal_naive(self.panel, self.origins, spec.season, spec.horizon, levels)
-        return (values - self._reference[:, None, None]) / self._unit[:, None, None]
+        values = FALLBACKS[name](self.panel, self.origins, spec.season, spec.horizon, levels)
+        values = (values - self._reference[:, None, None]) / self._unit[:, None, None]
+        return np.where(np.isnan(values), own, values)
 
     def share_beyond(self, medians: np.ndarray, factor: float) -> tuple[float, np.ndarray]:
         """Find the forecasts that stray by over `factor` times the largest value of their history.

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 
 from jaxtrain.forecast._series._panel import Panel
+from jaxtrain.forecast._series._statistics import is_like_demand
 from jaxtrain.forecast._transforms._effects._regression import Regression, deviances, fit
 from jaxtrain.forecast._transforms._effects._terms import (
     blocks_of,
@@ -15,7 +16,6 @@ from jaxtrain.forecast._transforms._effects._terms import (
 )
 from jaxtrain.forecast._transforms._holidays import COLUMN as HOLIDAY
 
-_RETURNS = 0.05  # With so few negative values, the target may still be demand.
 _HELD_OUT = 0.3  # Of each series, on which the terms must do no harm.
 _SMALLEST_ERROR = 4e-5
 _CLEARLY = 3  # A cost must be so much lower, not to be chance.
@@ -29,8 +29,9 @@ def choose(panel: Panel, horizon: int, season: int, *, may_add: bool) -> Regress
     """Return the regression that forecasts best, or None if it is no use.
 
     A price that has had two values fits both kinds alike, so a tie goes to proportional effects.
+    Without a price, an effect that bends, as the weather's on a load does, is taken to add.
     """
-    may_multiply = (panel.values < 0).sum() <= _RETURNS * (panel.values > 0).sum()
+    may_multiply = is_like_demand(panel)
     if not (may_add or may_multiply):
         return None
     panel = _sample(panel, _SERIES_TO_CHOOSE_ON, _POINTS_TO_CHOOSE_ON)
@@ -38,7 +39,8 @@ def choose(panel: Panel, horizon: int, season: int, *, may_add: bool) -> Regress
     best = search.best(proportional=False)
     if may_multiply:
         multiplied = search.best(proportional=True)
-        tie = max(_CLEARLY, _TIE * (~np.isnan(panel.values)).sum())
+        shapes = {term.shape for term in multiplied.terms}
+        tie = -search.tie if "distance" in shapes and "log" not in shapes else search.tie
         if search.cost(multiplied) < search.cost(best) + tie:
             best = multiplied
     if not (may_add or best.proportional):
@@ -65,6 +67,7 @@ class _Search:
         if panel.clock.seconds is not None and panel.clock.seconds <= 86_400:
             cycles.append(round(7 * 86_400 / panel.clock.seconds))
         self._season = max((cycle for cycle in cycles if cycle <= length / 3), default=1)
+        self.tie = max(_CLEARLY, _TIE * (~np.isnan(panel.values)).sum())
         self._names = sorted(panel.known.keys() - {HOLIDAY})
 
     def best(self, *, proportional: bool) -> Regression:
@@ -96,8 +99,8 @@ class _Search:
         return best
 
     def _better(self, best: Regression, other: Regression, *, held_out: bool = False) -> Regression:
-        is_better = self.cost(other, held_out) < self.cost(best, held_out) - _CLEARLY
-        return other if is_better else best
+        margin = _CLEARLY if held_out else max(_CLEARLY, self.tie / 3)
+        return other if self.cost(other, held_out) < self.cost(best, held_out) - margin else best
 
     def cost(self, regression: Regression, held_out: bool = False) -> float:
         """Return a negative log likelihood, of held-out steps or else with Akaike's penalty."""
@@ -106,10 +109,13 @@ class _Search:
         blocks = list(blocks_of(panel, regression.terms, seen))
         fitted = fit(regression, blocks)
         costs, sizes = [], []
-        wholes = blocks_of(panel, regression.terms, lengths)
+        wholes = blocks_of(
+            panel, (), lengths
+        )  # So that all regressions are scored on the same steps.
         for block, whole, slopes in zip(blocks, wholes, fitted.slopes, strict=True):
             scored = whole.usable & (np.cumsum(whole.usable, axis=1) > self._lead + self._season)
-            scored &= ~(held_out & block.usable)
+            if held_out:
+                scored &= np.arange(scored.shape[1]) >= seen[block.series, None]
             block = block._replace(usable=whole.usable)
             errors = deviances(fitted.regression, block, slopes, self._lead)
             counts, totals = scored.sum(1), np.where(scored, errors, 0).sum(-1)
@@ -122,16 +128,17 @@ class _Search:
 
 
 def _sample(panel: Panel, most_series: int, most_points: int) -> Panel:
-    """Return the ends of some series, whatever their order. Those whose plans vary come first."""
-    varies = np.zeros(len(panel), bool)
-    starts, lengths = panel.offsets[:-1].clip(max=len(panel.values) - 1), panel.observed_lengths()
-    for name, column in panel.known.items():
-        lowest, highest = (x.reduceat(column.values, starts) for x in (np.fmin, np.fmax))
-        varies |= (lowest < highest) & (lengths > 0) & (name != HOLIDAY)
-    order = np.argsort(panel.ids)
-    if varies.any():
-        order = order[varies[order]]
-    count = np.clip(most_points // max(lengths[order].mean(), 1), most_series // 15, most_series)
-    chosen = order[np.unique(np.linspace(0, len(order) - 1, int(count)).astype(int))]
+    """Return the ends of some series, whatever their order. Each covariate varies in a few."""
+    order, lengths = np.argsort(panel.ids), panel.observed_lengths()
+    order = order[lengths[order] > 0]
+    count = int(np.clip(most_points // lengths[order].mean(), most_series // 15, most_series))
+    starts, chosen = panel.offsets[:-1].clip(max=len(panel.values) - 1), order[:0]
+    for name in sorted(panel.known.keys() - {HOLIDAY}):
+        values = np.where(np.isnan(panel.values), np.nan, panel.known[name].values)
+        lowest, highest = (x.reduceat(values, starts) for x in (np.fmin, np.fmax))
+        varied = order[(lowest < highest)[order]]
+        if np.isin(varied, chosen).sum() < min(len(varied), count // 2):
+            chosen = np.append(chosen, varied[:: -(-len(varied) // count)])
+    chosen = order[np.isin(order, chosen)] if len(chosen) else order[:1]
     longest = most_points // min(len(chosen), 4)
     return panel.take(chosen).head(lengths[chosen], np.maximum(lengths[chosen] - longest, 0))

@@ -1,7 +1,8 @@
 """The effects of prices, promotions and other known covariates, around any network."""
 
 import dataclasses
-from typing import Self
+from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
 
@@ -109,3 +110,11 @@ def _as_seen(panel: Panel, name: str, seen: np.ndarray) -> Covariate:
     highest = own.before(origins, lambda x: np.fmax.accumulate(x, axis=1))
     limits = np.nan_to_num(lowest, nan=-np.inf), np.nan_to_num(highest, nan=np.inf)
     return Covariate(column.values.clip(*(np.repeat(x, panel.lengths) for x in limits)))
+
+
+def unchosen(transforms: Sequence[Any]) -> list[Any]:
+    """Return the transforms, with any `CovariateEffects` ready to choose its terms afresh."""
+    return [
+        dataclasses.replace(each, regression=None) if isinstance(each, CovariateEffects) else each
+        for each in transforms
+    ]

@@ -15,7 +15,7 @@ import numpy as np
 from jaxtrain.forecast._transforms._effects._terms import Block, Term
 
 _ITERATIONS, _PRIOR_ITERATIONS = 6, 6
-_RATE, _SEASONAL_RATE = 0.15, 0.1  # The weight of the newest point in the level, and in the season.
+_RATE = 0.1  # The weight of the newest point in the level, and in the season.
 _RATES_OF_FORECASTS = (0.01, 0.1, 0.4)
 _SURPRISING = 2  # Deviations, beyond which a point counts less (Huber's weights).
 _POINTS_OF_THE_PRIOR, _SERIES_OF_THE_PRIOR = 4, 2
@@ -159,10 +159,14 @@ def _prior(
     free = np.linalg.inv(xx + identity)
     sizes = (free @ xy) ** 2 + _TINY
     new = np.linalg.solve(xx + np.diag(1 / sizes), xy)
-    apart = slopes - slopes.mean(0)
+    # A series in which a term never varied would only repeat the prior, and slow its change.
+    varied = np.einsum("sii->si", evidence.xx) > _TINY
+    counts = varied.sum(0)
+    apart = varied * (slopes - (varied * slopes).sum(0) / np.maximum(counts, 1))
     usual = np.diag(_USUAL_VARIETY**2 * (new**2 + np.diag(free)) + _TINY)
-    total = apart.T @ apart + doubts.sum(0) + _SERIES_OF_THE_PRIOR * usual
-    return new, total / (len(slopes) + _SERIES_OF_THE_PRIOR)
+    doubt = np.einsum("si,sij,sj->ij", varied, doubts, varied)
+    sizes = np.sqrt(counts + _SERIES_OF_THE_PRIOR)
+    return new, (apart.T @ apart + doubt + _SERIES_OF_THE_PRIOR * usual) / np.outer(sizes, sizes)
 
 
 def _evidence(
@@ -232,7 +236,7 @@ def _surprises(
     """Take the level, and then the season, out of (series, steps, columns). Returns weights too."""
     weights, smoothers = precisions[..., None], [(rate, 1, lead)]
     if season > 1:
-        smoothers.append((min(rate, _SEASONAL_RATE), season, 1))
+        smoothers.append((min(rate, _RATE), season, 1))
     for smoother in smoothers:
         before = _faded(weights, *smoother)
         values = values - _faded(weights * values, *smoother) / np.maximum(before, _TINY)

@@ -12,9 +12,10 @@ from jaxtrain._base import InputError
 from jaxtrain.forecast._series._panel import Panel, blocks
 from jaxtrain.forecast._transforms._holidays import COLUMN as HOLIDAY
 
-_MOST_CATEGORIES = 16  # Of one covariate. Rarer ones count as its commonest.
+_MOST_CATEGORIES = 48  # Of one covariate. Rarer ones have no effect of their own.
 _LARGEST_RATIO = 10  # Of a value to the series' usual one, either way, in a logarithm.
-_LARGEST_RATIO_OF_A_PRICE = 5
+_LARGEST_RATIO_OF_A_PRICE, _TYPO = 5, 7.01
+_SIDE_OF_A_BEND = 0.2  # The share of the values that each side needs, to have its own slope.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,21 +72,26 @@ def terms_of(panel: Panel, name: str, *, proportional: bool) -> list[list[Term]]
     """Return the ways in which a covariate may enter, with the likeliest first."""
     column = panel.known[name]
     if column.categories is not None:
-        counts = pd.Series(np.array(column.categories)[column.values[column.values >= 0]])
-        counts = counts.value_counts().sort_index().sort_values(ascending=False, kind="stable")
-        return [[Term(name, "category", str(x)) for x in counts.index[1:_MOST_CATEGORIES]]]
-    values = column.values[~np.isnan(column.values)]
-    linear = [Term(name, "linear")]
-    if len(np.unique(values)) <= 2 and not (values > 0).all():
-        return [linear]
-    if not proportional:
-        return [linear, [*linear, Term(name, "distance")]]
-    positive = pd.Series(np.where(column.values > 0, column.values, np.nan))
-    ratios = positive / positive.groupby(panel.points().series).transform("median")
-    is_like_a_price = ratios.quantile(0.01) > 1 / _LARGEST_RATIO_OF_A_PRICE
-    if not is_like_a_price or (values > 0).mean() < 0.5 or ratios.min() == ratios.max():
-        return [linear]
-    return [[Term(name, "log"), Term(name, "zero")], linear]
+        labels = pd.Series(np.array(column.categories)[column.values[column.values >= 0]])
+        counts = labels.value_counts().sort_index().sort_values(ascending=False, kind="stable")
+        # The others are measured against blanks, or else against the commonest.
+        others = counts.index[int(len(labels) == len(column.values)) : _MOST_CATEGORIES]
+        return [[Term(name, "category", str(label)) for label in others]]
+    values, series = pd.Series(column.values), panel.points().series
+    sides = np.sign(values - values.groupby(series).transform("median"))
+    ways = [[Term(name, "linear")]]
+    if min((sides > 0).mean(), (sides < 0).mean()) > _SIDE_OF_A_BEND:
+        ways.append([Term(name, "linear"), Term(name, "distance")])
+    positive = values.where(values > 0)
+    ratios = positive / positive.groupby(series).transform("median")
+    is_like_a_price = (
+        ratios.quantile(0.01) > 1 / _LARGEST_RATIO_OF_A_PRICE
+        and ratios.min() < ratios.max()
+        and 2 * positive.count() >= values.count()
+    )
+    if proportional and is_like_a_price:
+        ways.insert(0, [Term(name, "log"), Term(name, "zero")])
+    return ways
 
 
 def standardised(panel: Panel, terms: Sequence[Term]) -> tuple[Term, ...]:
@@ -122,13 +128,15 @@ def _column(
         raise InputError(f"{panel.name}: column {term.name!r} must hold {kind}, as in training.")
     values = column.values[places]
     if column.categories is not None:
-        values = np.array([*(label == term.label for label in column.categories), np.nan])[values]
+        values = np.array([*(label == term.label for label in column.categories), 0.0])[values]
     elif term.shape == "zero":
         values = np.where(np.isnan(values), np.nan, values <= 0)
     elif term.shape == "log":
         ratios = values / _median(values, is_usual & (values > 0))
         if any(other.name == term.name and other.shape == "zero" for other in terms):
             ratios[values <= 0] = 1
+        is_a_typo = is_usual & ((ratios > _TYPO) | (ratios < 1 / _TYPO))
+        ratios[is_a_typo] = np.nan  # One such point would outweigh all the rest.
         return np.log(ratios.clip(1 / _LARGEST_RATIO, _LARGEST_RATIO)) / term.scale
     values = (values - _median(values, is_usual)) / term.scale
     return np.abs(values) if term.shape == "distance" else values
