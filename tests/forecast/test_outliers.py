@@ -6,6 +6,7 @@ from series import LINEAR, split, weekly_sales
 import jaxtrain as jt
 from jaxtrain.forecast import Origins, Outliers
 from jaxtrain.forecast._transforms import _outlier_rule
+from jaxtrain.forecast._transforms._cleaning import cleaned
 
 SALES = weekly_sales()
 NOISE = np.random.default_rng(0).normal(100, 3, 800)
@@ -33,8 +34,8 @@ def masked(values, freq="D", **known):
     """Return the outliers' positions, which no change of units may move."""
     panel, found = panel_of(values, freq, **known), []
     for unit in (1, 1000, 0.001):
-        cleaned, _ = Outliers().apply(panel.with_values(unit * panel.values))
-        found.append(np.flatnonzero(np.isnan(cleaned.values) & ~np.isnan(values)).tolist())
+        clean, _ = Outliers().apply(panel.with_values(unit * panel.values))
+        found.append(np.flatnonzero(np.isnan(clean.values) & ~np.isnan(values)).tolist())
     assert found[0] == found[1] == found[2]
     return found[0]
 
@@ -50,6 +51,8 @@ def masked(values, freq="D", **known):
         dict.fromkeys([3, 40, 41, 155, 230, 301, 418, 477, 529, 590, 666, 702, 751, 795], 999_999),
         dict.fromkeys(range(760, 790), 9999),
         {798: -999, 799: -999},
+        {798: 9999, 799: 9999},
+        dict.fromkeys(range(794, 800), 9999),
         {31: -999, 395: -999},
         {20: 4006381333931, 500: 5012345678900, 640: 1000},
     ],
@@ -119,6 +122,44 @@ def test_a_fixed_payment_keeps_to_its_dates_and_a_code_does_not():
     assert masked(with_values(NOISE[:91], dict.fromkeys([30, 59, 90], 9999))) == []
     in_pairs = [5, 22, 35, 53]
     assert masked(with_values(NOISE[:91], dict.fromkeys(in_pairs, 9999))) == in_pairs
+
+
+@pytest.mark.parametrize("lag", [28, 31, 35])
+def test_two_equal_codes_in_a_short_history_are_no_monthly_peak(lag):
+    assert masked(with_values(NOISE[:90], {20: 999, 20 + lag: 999})) == [20, 20 + lag]
+    assert masked(with_values(NOISE[:90], {20: 950, 20 + lag: 999})) == []
+
+
+@pytest.mark.parametrize(("peak", "error"), [(10, 9999), (20, 99_999)])
+def test_an_error_is_found_among_far_smaller_weekly_peaks(peak, error):
+    sales = NOISE * np.where(DAYS.day_of_week == 5, peak, 1)
+    assert masked(with_values(sales, {797: error})) == [797]
+
+
+@pytest.mark.parametrize(
+    ("freq", "changes", "expected"),
+    [
+        ("D", {358: 700}, []),
+        ("D", {358: 1200, 100: 1000}, [100]),
+        ("D", {358: 9999}, [358]),
+        ("D", {30: 999, 100: 999, 358: 999}, [30, 100, 358]),
+        ("MS", {11: 1000}, [11]),
+    ],
+)
+def test_a_holiday_explains_its_own_peak_but_no_code_and_no_month(freq, changes, expected):
+    """Day 358 is Christmas Eve."""
+    panel = panel_of(with_values(NOISE[: 500 if freq == "D" else 48], changes), freq)
+    values = cleaned(panel, panel.clock.season, "US").values
+    assert np.flatnonzero(np.isnan(values)).tolist() == expected
+
+
+@pytest.mark.parametrize("days_ago", [4, 6, 7, 9, 14, 21])
+def test_the_stand_in_for_an_outlier_counts_a_change_of_level_once(days_ago):
+    sales = np.resize([100.0, 90, 110, 100, 120, 150, 60], 100)
+    sales[98 - days_ago :] += 100
+    panel = panel_of(with_values(sales, {98: 99_999}))
+    filled, _, _ = Outliers().replaced(panel, Origins(np.array([0]), np.array([100])))
+    np.testing.assert_allclose(filled.values, sales)
 
 
 def test_a_tenfold_error_is_found_though_a_promotion_once_tripled_sales():
@@ -207,12 +248,12 @@ def test_each_window_is_cleaned_as_if_its_history_were_all_the_data():
     panel = jt.forecast.read({"a": first, "b": second, "c": NOISE[400:600]})
     cuts = [61, 1, 200, 7, 9, 21, 60, 62, 63, 199, 91, 150, 151, 180, 181, 182]
     origins = Origins(np.tile([2, 0, 1], len(cuts)), np.repeat(cuts, 3))
-    cleaned, seen, _ = Outliers(7).replaced(panel, origins)
-    assert len(cleaned) < 12  # Windows that agree share a copy.
+    copies, seen, _ = Outliers(7).replaced(panel, origins)
+    assert len(copies) < 12  # Windows that agree share a copy.
     for series, copy, position in zip(origins.series, *seen, strict=True):
         history = panel.take(np.array([series])).head(np.array([position]))
         alone, _, _ = Outliers(7).replaced(history, Origins(np.array([0]), np.array([position])))
-        np.testing.assert_array_equal(cleaned.series(copy)[:position], alone.values)
+        np.testing.assert_array_equal(copies.series(copy)[:position], alone.values)
 
 
 def test_a_window_at_every_step_takes_work_in_proportion_to_the_length(monkeypatch):
@@ -230,27 +271,32 @@ def test_a_window_at_every_step_takes_work_in_proportion_to_the_length(monkeypat
     assert points[1] < 4.5 * points[0]
 
 
-@pytest.mark.parametrize(("last", "side"), [(1000, "q0.9"), (-300, "q0.1")])
-def test_a_masked_last_value_widens_the_interval_towards_it(forecaster, last, side):
-    dirty = SALES.assign(y=with_values(SALES["y"], {119: last}))
-    found, clean = (forecaster.predict(x, quantiles=[0.1, 0.9]) for x in (dirty, SALES))
-    shares = (found[side] - clean[side]) / (last - SALES["y"][119])
-    assert shares[0] == pytest.approx(1, abs=0.05) and shares[:7].min() > 0.05
+@pytest.mark.parametrize(("sign", "side"), [(1, "q0.9"), (-1, "q0.1")])
+def test_a_masked_last_value_widens_the_interval_towards_it(forecaster, sign, side):
+    sales = SALES.assign(y=sign * SALES["y"])
+    dirty = sales.assign(y=with_values(sales["y"], {119: sign * 1000}))
+    found, clean = (forecaster.predict(x, quantiles=[0.1, 0.9]) for x in (dirty, sales))
+    np.testing.assert_allclose((found[side] - clean[side])[:7], sales["y"][119] / 2, rtol=0.05)
     others = [name for name in ("q0.1", "forecast", "q0.9") if name != side]
     np.testing.assert_allclose(found[others], clean[others], rtol=0.05)
 
 
-@pytest.mark.parametrize("changes", [{119: 1e6}, {10: 999, 47: 999, 119: 999}, {118: 1000}])
+@pytest.mark.parametrize(
+    "changes", [{119: 9999}, {119: -999}, {10: 999, 47: 999, 119: 999}, {118: 1000}]
+)
 def test_a_code_or_an_error_that_the_next_value_belies_widens_nothing(forecaster, changes):
     dirty = SALES.assign(y=with_values(SALES["y"], changes))
-    found, clean = (forecaster.predict(x, quantiles=[0.9])["q0.9"] for x in (dirty, SALES))
+    found, clean = (
+        forecaster.predict(x, quantiles=[0.1, 0.9])[["q0.1", "q0.9"]] for x in (dirty, SALES)
+    )
     np.testing.assert_allclose(found, clean, rtol=0.05)
 
 
-def test_a_masked_last_value_hardly_moves_the_median_of_a_total(forecaster):
-    dirty = SALES.assign(y=with_values(SALES["y"], {119: 50 * SALES["y"][119]}))
-    found, clean = (forecaster.predict(x, total=7)["forecast"][0] for x in (dirty, SALES))
-    assert found == pytest.approx(clean, rel=0.2)
+@pytest.mark.parametrize("total", [None, 7])
+def test_a_masked_last_value_hardly_moves_means_and_totals(forecaster, total):
+    dirty = SALES.assign(y=with_values(SALES["y"], {119: 30 * SALES["y"][119]}))
+    found, clean = (forecaster.predict(x, total=total, mean=True) for x in (dirty, SALES))
+    np.testing.assert_allclose(found[["forecast", "mean"]], clean[["forecast", "mean"]], rtol=0.1)
 
 
 def test_a_user_can_place_the_rule_among_their_own_transforms(tmp_path, caplog):

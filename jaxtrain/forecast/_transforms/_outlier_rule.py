@@ -2,7 +2,7 @@
 
 A value is far out if a wide gap parts it from the rest of its series. A flood rises and falls
 through the values between, so it leaves no gap. A far value is an outlier unless it recurs, a known
-covariate announces it, or it is part of a new level.
+covariate or a holiday announces it, or it is part of a new level.
 """
 
 from collections.abc import Iterator
@@ -13,11 +13,12 @@ import pandas as pd
 
 from jaxtrain.forecast._series._frequency import DAY
 from jaxtrain.forecast._series._panel import Covariate, Origins, Panel, blocks
+from jaxtrain.forecast._transforms._holidays import COLUMN
 
 # None of these factors is round, so that no tie of whole numbers is broken by a change of units.
 _FAR = 8.001  # Times the distance from the median of the next value.
 _SMALL_GAP = 2.501  # The same, in a steady series.
-_ABSURD = 100.001  # The same, for a value that is no promotion and no new level.
+_ABSURD = 50.001  # The same, for a value that is no promotion, such as a hundredfold error.
 _PLAUSIBLE = 5.001  # No value between 0 and this many medians is far out.
 _STEADY = 0.371  # Of the median. Seven values in eight of a steady series lie nearer to it.
 _DOZEN, _FEW_SALES = 12, 100
@@ -67,6 +68,9 @@ class _History(NamedTuple):
     values: np.ndarray
     median: float
 
+    def known(self, column: Covariate) -> np.ndarray:
+        return column.values[self.panel.offsets[self.series] + self.positions]
+
 
 def _statistics(values: np.ndarray, firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Return each history's median, and the distance from it within which most values lie.
@@ -108,24 +112,23 @@ def _judge(history: _History, usual: float, season: int) -> tuple[np.ndarray, bo
     if not len(far):
         return far, False
 
-    # Each side of the median, and each absurd gap, sets a kind of far values apart.
-    tiers = _gaps_below(distances.clip(max(abs(median), usual)), is_ordinary, _ABSURD)[far]
-    kinds = 2 * tiers + (values[far] > median)
-    is_true = np.empty(len(far), bool)
-    for kind in np.unique(kinds):
-        own = far[kinds == kind]
-        is_a_negative_code = values[own].min() == values[own].max() < 0 < median
-        absurd = bool(kind > 1 or is_a_negative_code)
-        is_true[kinds == kind] = _is_explained(history, own, season, absurd=absurd)
-
-    # A code is explained here and there by chance, so equal values share one verdict.
+    is_absurd = _gaps_below(distances.clip(max(abs(median), usual)), is_ordinary, _ABSURD)[far] > 0
+    # Each side of the median, and each wide gap, sets a kind of far values apart.
+    kinds = 2 * _gaps_below(distances, is_ordinary, _FAR)[far] + (values[far] > median)
     _, equal, repeats = np.unique(values[far], return_inverse=True, return_counts=True)
-    is_true = (2 * np.bincount(equal, is_true) > repeats)[equal]
-    for kind in np.unique(kinds[is_true]):
-        furthest = distances[far[is_true & (kinds == kind)]].max()
-        is_true |= (kinds == kind) & (distances[far] <= gap * furthest)
-    ends_far = far[-1] == len(values) - 1 and not is_true[-1]
-    return far[~is_true], bool(ends_far and tiers[-1] == 0 and repeats[equal[-1]] < 3)
+    is_true = np.empty(len(far), bool)
+    for kind in kinds == np.unique(kinds)[:, None]:
+        own = far[kind]
+        is_absurd[kind] |= values[own].min() == values[own].max() < 0 < median  # A negative code.
+        is_explained = _is_explained(history, own, season, absurd=is_absurd[kind].any())
+        # A code is explained here and there by chance, so equal values share one verdict.
+        is_explained = 2 * np.bincount(equal[kind], is_explained, len(repeats)) > repeats
+        is_true[kind] = distances[own] <= gap * (distances[own] * is_explained[equal[kind]]).max()
+
+    may_be_true = ~is_absurd & (repeats[equal] < 3)
+    if COLUMN in history.panel.known and (history.panel.clock.seconds or np.inf) <= 7 * 86_400:
+        is_true |= may_be_true & (history.known(history.panel.known[COLUMN])[far] > 0)
+    return far[~is_true], bool(far[-1] == len(values) - 1 and may_be_true[-1] and not is_true[-1])
 
 
 def _gaps_below(sizes: np.ndarray, is_ordinary: np.ndarray, gap: float) -> np.ndarray:
@@ -170,21 +173,20 @@ def _is_explained(history: _History, far: np.ndarray, season: int, *, absurd: bo
 def _recurs(history: _History, starts: np.ndarray, season: int, *, absurd: bool) -> np.ndarray:
     """Return whether each peak has another one period away, as most of them have."""
     peaks, length = history.positions[starts], history.positions[-1] + 1
-    recurs = np.zeros(len(peaks), bool)
+    recurs, are_equal = np.zeros(len(peaks), bool), np.ptp(history.values[starts]) == 0
     if len(peaks) < 2:
         return recurs
     # Each has the peaks' times, the lags between such times, and its length in steps.
     periods: list[tuple[np.ndarray, np.ndarray, float]] = [(peaks, np.array([season]), season)]
     if len(peaks) > 2:
-        spacing = np.median(np.diff(peaks))
-        periods.append((peaks, np.array([spacing]), 0))
+        periods.append((peaks, np.median(np.diff(peaks), keepdims=True), 0))
     clock = history.panel.clock
     if clock.seconds is not None:
         times = pd.DatetimeIndex(clock.times(np.full(len(peaks), history.series), peaks))
         ticks = times.tz_localize(None).as_unit("us").asi8
-        for days in (_WEEK, _MONTH, _QUARTER, _YEAR):
+        is_an_equal_pair = are_equal and len(peaks) == 2  # A code, unless it is a yearly fee.
+        for days in [_YEAR[:3]] if is_an_equal_pair else [_WEEK, _MONTH, _QUARTER, _YEAR]:
             periods.append((ticks, DAY * np.array(days), days[0] * 86_400 / clock.seconds))
-    are_equal = np.ptp(history.values[starts]) == 0
     for when, lags, steps in periods:
         others = when[:, None] + np.append(-lags, lags)
         is_linked = (when.take(when.searchsorted(others), mode="clip") == others).any(1)
@@ -201,8 +203,7 @@ def _recurs(history: _History, starts: np.ndarray, season: int, *, absurd: bool)
 
 def _is_announced(history: _History, far: np.ndarray, column: Covariate) -> np.ndarray:
     """Return whether the series mostly moves that way when the covariate is as extreme as then."""
-    covariate = column.values[history.panel.offsets[history.series] + history.positions]
-    deviations = history.values - history.median
+    covariate, deviations = history.known(column), history.values - history.median
     has_moved = deviations / np.median(deviations[far]) > 1 / _FAR
 
     def count_peers(among: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxtrain._base import LOG, check_count, some
 from jaxtrain.forecast._series._panel import Origins, Panel
-from jaxtrain.forecast._series._statistics import seasonal_naive
+from jaxtrain.forecast._series._statistics import mase_units, seasonal_naive
 from jaxtrain.forecast._transforms._outlier_rule import Found, find_outliers
 from jaxtrain.forecast._transforms._transform import (
     NormalScores,
@@ -16,7 +16,7 @@ from jaxtrain.forecast._transforms._transform import (
     unchanged,
 )
 
-_RECENT_STEPS = 5
+_RECENT_STEPS, _RECENT_SEASONS = 5, 3
 _ONE_IN_EIGHT = 1.15  # The normal score above which an eighth lies.
 
 
@@ -46,26 +46,24 @@ class Outliers(Transform):
         """Judge each series as a whole, since an outlier would also spoil the validation loss."""
         found = self._find(panel, Origins(np.arange(len(panel)), panel.lengths))
         if found:
-            panel = _masked(panel, _points([(own.window, own.positions) for own in found]))
+            panel = _put(panel, _points([(own.window, own.positions) for own in found]), np.nan)
         return panel, unchanged
 
     def apply_to_windows(self, panel: Panel, origins: Origins, normal: NormalScores) -> Transformed:
         """Replace the outliers, and widen the forecast towards one that may start a new level.
 
-        An eighth of the first step's distribution moves there. That of a later step moves by the
-        series' level at most, or a typing error would spoil the median of a total.
+        An eighth of the distribution moves by half the level, so a mean moves by a sixteenth.
         """
         copies, copied, rows = self.replaced(panel, origins)
         if not len(rows):
             return Transformed(copies, copied, unchanged)
-        likely = copies.last_values(copied.take(rows))[:, None, None]
-        jumps = panel.last_values(origins.take(rows))[:, None, None] - likely
-        later = np.clip(jumps, -np.abs(likely), np.abs(likely))
+        likely = copies.last_values(copied.take(rows))
+        sides = np.sign(panel.last_values(origins.take(rows)) - likely)[:, None, None]
+        levels = np.fmax(np.abs(likely), mase_units(copies, copied.take(rows), 1))[:, None, None]
 
         def undo(forecasts: np.ndarray) -> np.ndarray:
             scores = np.broadcast_to(normal(rows), forecasts[rows].shape)[:, :1]
-            moves = np.where(np.arange(forecasts.shape[1])[:, None] == 0, jumps, later)
-            forecasts[rows] += moves * (np.sign(moves) * scores > _ONE_IN_EIGHT)
+            forecasts[rows] += sides * levels / 2 * (sides * scores > _ONE_IN_EIGHT)
             return forecasts
 
         return Transformed(copies, copied, undo)
@@ -82,7 +80,7 @@ class Outliers(Transform):
             return panel, origins, rows
         copies, copied, outliers = _copies(panel, origins, found)
         season = self.season or panel.clock.season
-        return _filled(_masked(copies, outliers), outliers, season), copied, rows
+        return _filled(_put(copies, outliers, np.nan), outliers, season), copied, rows
 
     def _find(self, panel: Panel, origins: Origins) -> list[Found]:
         found = list(find_outliers(panel, origins, self.season or panel.clock.season))
@@ -115,24 +113,25 @@ def _copies(panel: Panel, origins: Origins, found: list[Found]) -> tuple[Panel, 
     return panel.take(origins.series[firsts]), origins._replace(series=copies), outliers
 
 
-def _masked(panel: Panel, points: Origins) -> Panel:
+def _put(panel: Panel, points: Origins, new: np.ndarray | float) -> Panel:
     values = panel.values.copy()
-    values[panel.offsets[points.series] + points.positions] = np.nan
+    values[panel.offsets[points.series] + points.positions] = new
     return panel.with_values(values)
 
 
 def _filled(panel: Panel, gaps: Origins, season: int) -> Panel:
-    """Fill in the value of a season before, moved as the last few have moved since."""
-    starts = panel.offsets[gaps.series]
+    """Fill in the median of the last seasons' values, each moved as the last few steps have."""
     recent = gaps.positions[:, None] - np.arange(1, _RECENT_STEPS + 1)
-    now, then = (panel.values.take(starts[:, None] + recent - x, mode="clip") for x in (0, season))
-    changes = np.ma.masked_invalid(np.where(recent >= season, now - then, np.nan))
-    likely = seasonal_naive(panel, gaps, season, 1, [0.5])[:, 0, 0]
-    likely += np.ma.median(changes, axis=1).filled(0)
+    places, guesses = panel.offsets[gaps.series, None] + recent, []
+    for seasons in range(1, _RECENT_SEASONS + 1):  # A change of level misleads only one of them.
+        lags = season * np.clip(recent[:, -1:] // season, 1, seasons)
+        now, then = (panel.values.take(places - x, mode="clip") for x in (0, lags))
+        changes = np.ma.masked_invalid(np.where(recent >= lags, now - then, np.nan))
+        earlier = gaps._replace(positions=gaps.positions + season - lags[:, 0])
+        before = seasonal_naive(panel, earlier, season, 1, [0.5])[:, 0, 0]
+        guesses.append(before + np.ma.median(changes, axis=1).filled(0))
     lowest = panel.before(gaps, lambda values: np.fmin.accumulate(values, axis=1))
-    values = panel.values.copy()
-    values[starts + gaps.positions] = np.where(lowest >= 0, np.maximum(likely, 0), likely)
-    return panel.with_values(values)
+    return _put(panel, gaps, np.median(guesses, axis=0).clip(np.where(lowest >= 0, 0, -np.inf)))
 
 
 def _warn(panel: Panel, points: Origins) -> None:
