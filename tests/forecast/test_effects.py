@@ -104,8 +104,8 @@ def test_returns_typing_errors_and_a_bending_effect_leave_a_price_its_elasticity
     sales = shop(sell)
     sales.loc[(sales.index > 840) & (sales.index % 10 == 0), "y"] = -1
     sales.loc[[5, 300], "price"] *= 100
-    found = responses(sales, {"price": [2, 3], "heat": 15.0})[:4]
-    np.testing.assert_allclose(found[:, 1] / found[:, 0], 1 / 1.5**2, rtol=0.1)
+    found = responses(sales, {"price": [2, 2.5], "heat": 15.0})[:4]
+    np.testing.assert_allclose(found[:, 1] / found[:, 0], 1 / 1.25**2, rtol=0.1)
 
 
 def test_a_promotion_that_few_items_have_is_found():
