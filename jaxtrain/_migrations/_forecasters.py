@@ -66,6 +66,7 @@ def forecaster_to_format_7(info: dict[str, Any]) -> dict[str, Any]:
             shared = part["fields"]["shared"]
             part["fields"]["dates"] = {key.rpartition("|")[0]: [] for key in shared[2]}
             shared.append({})
+            part["fields"]["joint"] = False
     if info["kind"] == "refit":
         return info
     task["options"]["effects"] = False

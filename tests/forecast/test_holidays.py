@@ -14,7 +14,12 @@ import jaxtrain as jt
 from jaxtrain._base import describe_part, restore_part
 from jaxtrain._migrations._forecasters import forecaster_to_format_7
 from jaxtrain.forecast._series._weeks import find_first_day, with_first_day
-from jaxtrain.forecast._transforms._holidays import HolidayEffects, holiday_names, without_holidays
+from jaxtrain.forecast._transforms._holidays import (
+    HolidayCovariate,
+    HolidayEffects,
+    holiday_names,
+    without_holidays,
+)
 
 NAIVE = QUICK | {"model": "seasonal-naive", "epochs": 1}
 EASTERS = pd.to_datetime([easter(year) for year in range(2000, 2030)])
@@ -167,3 +172,56 @@ def test_a_quarter_or_a_month_has_its_own_holidays_whichever_day_dates_it(freq):
     names = holiday_names(with_first_day(panel, find_first_day(panel, "NYSE")), "NYSE")
     periods = dates[["Good Friday" in each for each in names]].to_period(freq.lstrip("B")[0])
     assert list(map(str, periods)) in (["2023Q2", "2024Q1"], ["2023-04", "2024-03"])
+
+
+def test_a_peak_before_one_holiday_leaves_the_eve_of_another_as_it_is():
+    sales = shop([], "2024-12-18", years=2)["2023-03":]
+    sales["2023-12-24"] = 400  # New Year's Eve was a Sunday too.
+    forecast = learnt_ahead(sales, "US", 14)
+    np.testing.assert_allclose(forecast, 100 + 300 * (forecast.index == "2024-12-24"), rtol=0.02)
+
+
+@pytest.mark.parametrize("until", ["2023-12-03", "2024-12-01"], ids=["one week", "two weeks"])
+def test_a_rush_before_christmas_counts_in_the_weeks_that_its_days_fall_in(until):
+    daily = shop([], "2025-02-02", years=8)
+    daily[(daily.index.month == 12) & daily.index.day.isin([22, 23, 24])] += 300
+    weekly = daily.resample("W").sum()[1:]
+    panel = read(weekly[:until], "US")
+    assert pd.Timestamp(find_first_day(panel, "US")).day_name() == "Monday"
+    effects = HolidayEffects("US").fit(panel)
+    forecast = 7 * ahead(effects, panel, 8)
+    np.testing.assert_allclose(forecast, weekly[forecast.index], rtol=0.04)
+    np.testing.assert_allclose(effects.apply(panel)[0].values, 700, rtol=0.08)
+
+
+def test_noise_gives_the_days_beside_a_holiday_no_effect():
+    days_off = pd.to_datetime(list(holidays.US(years=range(2020, 2025))))
+    sales = shop([], "2023-12-31")
+    sales *= np.random.default_rng(1).lognormal(0, 0.1, len(sales))
+    sales[sales.index.isin(days_off)] *= 2
+    forecast = learnt_ahead(sales, "US", 365)
+    is_off = forecast.index.isin(days_off)
+    np.testing.assert_allclose(forecast[is_off], 200, rtol=0.05)
+    np.testing.assert_allclose(forecast[~is_off], 100, rtol=0.01)
+
+
+def test_good_friday_keeps_its_whole_effect_in_a_month_without_easter_monday():
+    months = pd.date_range("2012-01-01", "2024-01-01", freq="MS")
+    fridays = (EASTERS - pd.Timedelta(days=2)).to_period("M")
+    usual = np.random.default_rng(0).normal(100, 0.5, len(months))
+    sales = pd.Series(usual * np.where(months.to_period("M").isin(fridays), 1.3, 1), months)
+    np.testing.assert_allclose(learnt_ahead(sales, "DE", 5), [100, 130, 100, 100, 100], atol=3)
+
+
+def test_a_week_with_only_an_eve_is_ordinary_in_a_forecast_without_holidays():
+    daily = shop([], "2023-12-17", years=7)
+    daily[(daily.index.month == 12) & (daily.index.day == 24)] += 700
+    panel = read(daily.resample("W").sum()[1:], "US")
+    effects = HolidayEffects("US").fit(panel)
+    origins = jt.forecast.Origins(np.array([0]), panel.lengths)
+    marked = HolidayCovariate("US").apply(panel.extended(1))[0]
+    factors = [
+        effects.apply(each, origins)[1](np.ones((1, 1, 1))).item()
+        for each in (marked, without_holidays(marked, origins, "US"))
+    ]
+    np.testing.assert_allclose(factors, [2, 1], rtol=0.02)

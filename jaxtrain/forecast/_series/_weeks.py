@@ -5,6 +5,7 @@ a date stands for the step that has it, so data may be dated either way.
 """
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -73,11 +74,16 @@ def find_first_day(panel: Panel, holidays: str | None) -> str | None:
     if holidays is not None:
         jumps = _jumps(panel).groupby((dates - first) // 7).mean().dropna()
         calendar = holidays_around(holidays, dates)
-        left = [_unexplained(jumps, calendar, start) for start in (usual, other)]
+        left, left_by_days_around = (
+            [_unexplained(jumps, calendar, start, days) for start in (usual, other)]
+            for days in ([0], range(-3, 4))
+        )
         needed = np.exp(_DECISIVE / max(len(jumps), 1))
+        # A rush before a holiday can look like the holiday's own effect, in weeks dated otherwise.
+        is_a_rush = left_by_days_around[1] > needed * left_by_days_around[0]
         if weekday == _MONDAY:  # Few weeks end on one.
             needed = max(needed, 2)
-        if left[0] > needed * left[1]:
+        if left[0] > needed * left[1] and not is_a_rush:
             usual = other
     return str(np.datetime64(int(usual), "D"))
 
@@ -100,9 +106,13 @@ def _jumps(panel: Panel) -> pd.Series:
     return found.clip(-_LARGEST_JUMP, _LARGEST_JUMP)
 
 
-def _unexplained(jumps: pd.Series, calendar: pd.DataFrame, first_day: int) -> float:
-    """Return the sum of squares that an effect for each holiday leaves, if weeks start so."""
-    counts = pd.crosstab((calendar["date"] - first_day) // 7, calendar["name"])
+def _unexplained(
+    jumps: pd.Series, calendar: pd.DataFrame, first_day: int, days: Sequence[int]
+) -> float:
+    """Return the sum of squares left by an effect on each of these days from each holiday."""
+    near = calendar.merge(pd.DataFrame({"day": days}), how="cross")
+    weeks = (near["date"] + near["day"] - first_day) // 7
+    counts = pd.crosstab(weeks, [near["name"], near["day"]])
     design = counts.reindex(jumps.index, fill_value=0).to_numpy(float)
     effects = np.linalg.lstsq(design, jumps.to_numpy())[0]
     return float(np.square(jumps - design @ effects).sum()) + 1e-9

@@ -22,6 +22,11 @@ from jaxtrain.forecast._series._holiday_calendar import (
 )
 from jaxtrain.forecast._series._panel import Origins, Panel, spans
 from jaxtrain.forecast._series._weeks import WEEKLY, days_of_steps, wall_ticks
+from jaxtrain.forecast._transforms._evidence import (
+    agrees_with_median,
+    chances_of_being_real,
+    sparse_regression,
+)
 from jaxtrain.forecast._transforms._transform import (
     NormalScores,
     Transform,
@@ -32,6 +37,7 @@ from jaxtrain.forecast._transforms._transform import (
 
 COLUMN = "(holiday)"
 _DAYS_AROUND = (0, -1, 1, -2, 2)  # Where two holidays claim a day, the earlier of these has it.
+_DAYS_IN_WEEKS = (0, -1, 1, -2, 2, -3, 3)  # Each counts in the week that it falls in.
 _BEFORE, _AROUND = (-1, -2, -3), (-1, 1, -2, 2, -3, 3)  # In weeks, or for months in years.
 _RETURNS = 0.05  # With so few negative values, a holiday's effect is still a share of the usual.
 _LAST_RESORT = 1e-3  # The weight of a day that should count only if a holiday has no other.
@@ -61,7 +67,8 @@ def without_holidays(panel: Panel, origins: Origins, code: str) -> Panel:
     """
     column = HolidayCovariate(code).apply(panel)[0].known[COLUMN].values
     series, positions = panel.points()
-    return panel.with_known(COLUMN, column * (positions < panel.first_origins(origins)[series]))
+    is_past = positions < panel.first_origins(origins)[series]
+    return panel.with_known(COLUMN, np.where(is_past, column, -0.0))
 
 
 def holiday_names(panel: Panel, code: str) -> np.ndarray:
@@ -80,7 +87,8 @@ def holiday_names(panel: Panel, code: str) -> np.ndarray:
 class HolidayCovariate(Transform):
     """Adds a known covariate: how many holidays a step has, or has right beside it.
 
-    A panel that has the covariate keeps it, and no holiday has an effect where it is 0.
+    A panel that has the covariate keeps it. Where it is -0.0, which a network reads as 0, no
+    holiday has an effect. A plain 0 can't say so, since a week without a holiday may have its eve.
     """
 
     code: str
@@ -110,12 +118,15 @@ class HolidayEffects(Transform):
         shared: The effects that all series show. Each series adds what its own history shows.
         relative: Whether an effect is a share of the usual value, or an amount.
         dates: Of each holiday that `shared` may name. They identify it, whatever it is called now.
+        joint: Whether effects are judged together, and a week has the days around a holiday too.
+            It is false in runs before format 7.
     """
 
     code: str
     shared: Effects = dataclasses.field(default_factory=list)
     relative: bool = True
     dates: HolidayDates = dataclasses.field(default_factory=dict)
+    joint: bool = True
 
     def fit(self, panel: Panel) -> Self:
         relative = bool((panel.values < 0).sum() <= _RETURNS * (panel.values > 0).sum())
@@ -135,7 +146,8 @@ class HolidayEffects(Transform):
         days = _Days.of(panel, self)
         effects, values = self._effects(days, seen), panel.values.copy()
         if COLUMN in panel.known:
-            effects *= panel.known[COLUMN].values > 0
+            column = panel.known[COLUMN].values
+            effects *= (column >= 0) & ~np.signbit(column)
         factors, shifts = np.ones(len(values)), np.zeros(len(values))
         if self.relative:
             factors += np.maximum(effects, -1)
@@ -179,6 +191,7 @@ class _Days:
     panel: Panel
     labels: pd.DataFrame
     relative: bool
+    joint: bool
 
     @classmethod
     def of(cls, panel: Panel, effects: HolidayEffects) -> "_Days":
@@ -187,14 +200,16 @@ class _Days:
         if panel.clock.step == MONTHLY:  # A holiday that keeps to its month is part of the season.
             moving = [name for name, days in effects.dates.items() if _count_months(days) > 1]
             calendar = calendar[calendar["name"].isin(moving) & ~calendar["observed"]]
-        labels = _holidays_near(panel, edges, calendar)
+        labels = _holidays_near(panel, edges, calendar, around_weeks=effects.joint)
         # A week may have both a holiday and its observed day, which makes one day off.
-        labels["weekend"] = labels.groupby(["place", "name"])["weekend"].transform("all")
-        is_repeat = labels["observed"] & labels.duplicated(["place", "name"], keep=False)
+        same = ["place", "name", "day"]
+        labels["weekend"] = labels.groupby(same)["weekend"].transform("all")
+        is_repeat = labels["observed"] & labels.duplicated(same, keep=False)
         labels = labels[~is_repeat].reset_index(drop=True)
         points = panel.points().take(labels["place"].to_numpy())
         minutes = wall_ticks(panel, *points) % DAY // MINUTE * _has_daily_steps(panel)
-        return cls(panel, labels.assign(series=points.series, minute=minutes), effects.relative)
+        labels = labels.assign(series=points.series, minute=minutes)
+        return cls(panel, labels, effects.relative, effects.joint)
 
     @property
     def places(self) -> np.ndarray:
@@ -220,7 +235,7 @@ class _Days:
         np.maximum.at(highest, self.places, effects)
         return np.where(highest > -lowest, highest, lowest)
 
-    def usual(self, seen: np.ndarray, distances: Sequence[int]) -> np.ndarray:
+    def _mean_at(self, seen: np.ndarray, distances: Sequence[int]) -> np.ndarray:
         """Return each point's mean over the ordinary points that are so many like steps from it."""
         series, positions = self.panel.points()
         values = np.where(positions < seen[series], self.panel.values, np.nan)
@@ -236,6 +251,14 @@ class _Days:
         mean = pd.DataFrame(others).mean(axis=1).to_numpy()
         return mean * level if self.relative else mean + level
 
+    def usual(self, seen: np.ndarray, distances: Sequence[int]) -> np.ndarray:
+        """Return each point's usual value. Amid weeks that all have a holiday, look further."""
+        usual = self._mean_at(seen, distances)
+        if self.joint and self.panel.clock.step == WEEKLY:
+            further = self._mean_at(seen, [each + 3 * np.sign(each) for each in distances])
+            usual = np.where(np.isnan(usual), further, usual)
+        return usual
+
     def sizes(self, seen: np.ndarray) -> np.ndarray:
         """Return each series' own unit, so that large ones don't outvote the rest."""
         series, positions = self.panel.points()
@@ -244,7 +267,7 @@ class _Days:
         return np.nan_to_num(sizes.reindex(range(len(self.panel))).to_numpy())
 
     def terms(self, seen: np.ndarray) -> pd.DataFrame:
-        """For each row: its point's excess, the variance of that by chance, and its scale."""
+        """For each row: its point's excess, its variance by chance, its scale, the effect taken."""
         series, positions = self.panel.points()
         sizes = self.sizes(seen)
         sizes = np.where(sizes > 0, sizes, np.nan)[series]
@@ -255,7 +278,7 @@ class _Days:
         variance = pd.Series(squares).groupby(series).transform("mean").to_numpy()
         scale = usual / sizes if self.relative else np.ones(len(usual))
         terms = pd.DataFrame({"excess": excess, "variance": variance, "scale": scale})
-        terms = terms.iloc[self.places].reset_index(drop=True)
+        terms = terms.iloc[self.places].reset_index(drop=True).assign(taken=0.0)
         return terms.where(terms.notna().all(axis=1), 0, axis=0)
 
     def estimate(self, terms: pd.DataFrame, fields: tuple[str, ...]) -> np.ndarray:
@@ -264,43 +287,114 @@ class _Days:
         One that stands clear of chance counts in full, as when a shop is shut, and a faint one
         hardly. An observed day has the effect of the holiday's own, and adds what it shows itself.
         """
-        observed = self.labels["observed"].to_numpy()
+        is_idle = "minute" in fields and not self.labels["minute"].any()
+        if self.panel.clock.step == MONTHLY:  # Its few holidays have nothing in common.
+            is_idle |= "name" not in fields
+        if self.labels.empty or (self.joint and is_idle):
+            return np.zeros(len(self.labels))
+        units = self.labels["series"].to_numpy() * ("series" in fields)
+        if self.joint and fields[-2:] == ("name", "day") and not _has_daily_steps(self.panel):
+            effects = self._regressed(terms, fields, units)
+        else:
+            effects = self._averaged(terms, fields, units)
+        self.take_out(terms, effects)
+        return effects.round(5)
+
+    def _regressed(
+        self, terms: pd.DataFrame, fields: tuple[str, ...], units: np.ndarray
+    ) -> np.ndarray:
+        """A week or a month has the sum of several days' effects, which other years tell apart."""
+        groups, observed = self.groups(fields), self.labels["observed"].to_numpy()
+        prior = 0.5 ** self.labels["day"].abs().to_numpy()
+        effects = sparse_regression(terms, self.places, 2 * groups + observed, units, prior)
+        counts = np.bincount(groups, ~observed).clip(1)
+        return (np.bincount(groups, effects * ~observed) / counts)[groups]
+
+    def _averaged(
+        self, terms: pd.DataFrame, fields: tuple[str, ...], units: np.ndarray
+    ) -> np.ndarray:
+        observed, is_own_day = self.labels["observed"].to_numpy(), self.labels["day"].eq(0).values
         sharers = np.bincount(self.places)[self.places]
         weights = np.where(observed, _LAST_RESORT, 1)
         if "observed" in fields:
             weights = observed * 1.0
         if _has_daily_steps(self.panel):  # A shared day can't tell which holiday had the effect.
             weights, sharers = weights * np.where(sharers > 1, _LAST_RESORT, 1), 1
+        else:  # Only the regression tells the days around a holiday from its own.
+            weights = weights * is_own_day
+            sharers = np.bincount(self.places, is_own_day)[self.places]
+        if self.joint and self.relative:  # What raises a value raises its noise too.
+            shown = terms["taken"] + (terms["excess"] / terms["scale"]).fillna(0).clip(upper=0)
+            terms = terms.assign(variance=terms["variance"] * (1 + shown.clip(lower=0)) ** 2)
+        terms = terms.assign(scale=terms["scale"] * sharers)
         groups = self.groups(fields)
-        excess = np.bincount(groups, weights * terms["excess"])
-        variance = np.bincount(groups, weights**2 * terms["variance"])
-        scale = np.bincount(groups, weights * terms["scale"] * sharers)
-        evidence = (excess**2 / (variance + 1e-12)) ** 2
-        effects = np.divide(excess, scale, out=np.zeros(len(scale)), where=scale > 0)
-        effects *= evidence / (evidence + 2**4)  # It counts half at two standard errors.
-        self.take_out(terms, effects[groups])
-        return effects.round(5)[groups]
+        if self.joint and "name" not in fields:
+            weights = weights * self._are_typical(terms, fields, weights)
+        effects, squares = _means(terms, groups, weights)
+        effects *= squares**2 / (squares**2 + 2**4)  # It counts half at two standard errors.
+        if self.joint:
+            families, tried = np.zeros(len(effects), int), squares > 0
+            families[groups] = 2 * units + is_own_day
+            effects[tried] *= chances_of_being_real(squares[tried], families[tried])
+        return effects[groups]
+
+    def _are_typical(
+        self, terms: pd.DataFrame, fields: tuple[str, ...], weights: np.ndarray
+    ) -> np.ndarray:
+        """Whether each row's holiday is like most, so that it shows what they have in common."""
+        holidays = self.groups((*fields, "name"))
+        effects, squares = _means(terms, holidays, weights)
+        families = np.zeros(len(effects), int)
+        families[holidays] = self.groups(fields)
+        is_measured = np.bincount(holidays, weights * terms["scale"]) > 0
+        families[~is_measured] = families.max() + 1
+        errors = np.abs(effects) / np.sqrt(squares + 1e-12)
+        # One holiday's eve says nothing of another's.
+        has_others = (np.bincount(families)[families] > 1)[holidays] | self.labels["day"].eq(0)
+        return agrees_with_median(effects, errors, families)[holidays] & has_others.to_numpy()
 
     def take_out(self, terms: pd.DataFrame, effects: np.ndarray) -> None:
         if not _has_daily_steps(self.panel):
             effects = self.combined(effects)[self.places]
         terms["excess"] -= effects * terms["scale"]
+        terms["taken"] += effects
 
 
-def _holidays_near(panel: Panel, edges: np.ndarray, calendar: pd.DataFrame) -> pd.DataFrame:
+def _means(
+    terms: pd.DataFrame, groups: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each group's mean effect, and the square of its z-score."""
+    excess = np.bincount(groups, weights * terms["excess"])
+    variance = np.bincount(groups, weights**2 * terms["variance"])
+    scale = np.bincount(groups, weights * terms["scale"])
+    effects = np.divide(excess, scale, out=np.zeros(len(scale)), where=scale > 0)
+    return effects, excess**2 / (variance + 1e-12)
+
+
+def _holidays_near(
+    panel: Panel, edges: np.ndarray, calendar: pd.DataFrame, *, around_weeks: bool = False
+) -> pd.DataFrame:
     """Return a row for each holiday in each step. A day without one has those nearest to it.
 
     `place` is the step's index in the panel's values, and `day` counts from the holiday.
     """
     dates, places, found = calendar["date"].to_numpy(), np.arange(edges.shape[1]), []
-    for day in _DAYS_AROUND if _has_daily_steps(panel) else (0,):
+    is_daily = _has_daily_steps(panel)
+    days: Sequence[int] = _DAYS_AROUND if is_daily else (0,)
+    if around_weeks and panel.clock.step == WEEKLY:
+        days = _DAYS_IN_WEEKS
+    for day in days:
         first, stop = dates.searchsorted(edges[:, places] - day)
         rows = calendar[["name", "date", "observed"]].iloc[spans(first, stop - first)]
         weekend = (rows["date"] + day + 3) % 7 > 4
         found.append(
             rows.assign(place=places.repeat(stop - first), day=float(day), weekend=weekend)
         )
-        places = places[first == stop]
+        if is_daily:
+            places = places[first == stop]
+        else:  # Only a holiday's own date has days around it.
+            calendar = calendar[~calendar["observed"]]
+            dates = calendar["date"].to_numpy()
     return pd.concat(found, ignore_index=True)
 
 
