@@ -40,6 +40,8 @@ HISTORY, ACTUALS = SHOP[SHOP["ds"] < DAYS[-7]], SHOP[SHOP["ds"] >= DAYS[-7]]
 RETURNS = SHOP.assign(y=np.where(SHOP.index % 61 == 60, -1, SHOP["y"]))
 WEIGHED = SHOP.assign(y=SHOP["y"] * np.where(SHOP["unique_id"] == "tea", RNG.random(len(SHOP)), 1))
 SHUT = SHOP.assign(y=SHOP["y"] * ~SHOP["ds"].isin(DAYS[[30, 31, 90]]))
+STARS = np.repeat([1.5, 2, 3, 4.5], len(DAYS))
+RATINGS = SHOP.assign(y=np.random.default_rng(3).normal(STARS, 1.2).round().clip(1, 5))
 
 
 @pytest.mark.parametrize("whole", [SHOP, RETURNS, WEIGHED, SHUT, sales(a=0.4, b=0.5, c=0.6)])
@@ -73,8 +75,9 @@ def test_other_tables_gaps_are_missing(whole):
         export(sales(a=0.3)).drop(columns="unique_id"),
         export(SHOP).assign(y=lambda x: 2.49 * x["y"]),
         with_holes(SHOP.assign(y=RNG.integers(1, 6, len(SHOP)))),
+        RATINGS[np.random.default_rng(2).random(len(SHOP)) < STARS / 5],
     ],
-    ids=["one item", "no id", "takings", "ratings"],
+    ids=["one item", "no id", "takings", "ratings", "ratings that are rarer if low"],
 )
 def test_a_table_that_may_be_either_is_refused_until_the_flag_settles_it(rows):
     with pytest.raises(jt.JaxtrainError, match=r"row \d+.*--absent zero.*--absent missing"):

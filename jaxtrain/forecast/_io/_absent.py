@@ -15,6 +15,7 @@ _MOST_ZEROS_A_ONE = 0.05  # A till does write a 0 where a return cancels a sale.
 _MOST_ODD_ROWS = 0.1  # Returns and fractions, as a share of a slow seller's rows.
 _ONES_TO_ASK, _ONES_TO_BE_SURE = 5, 20
 _LARGE_SALE = 10  # An item that never sells less has no day without a sale by chance.
+_LONGEST_SCALE, _ROWS_TO_MISS = 10, 10  # Of ratings, and beyond their top.
 _EMPTY_STEPS_TO_WARN_OF = 4  # For each row.
 _BYTES_A_POINT = 32
 
@@ -47,7 +48,7 @@ def meaning_of_absent(records: Records, positions: np.ndarray, clock_step: str) 
     if items["zeros"].sum() > _MOST_ZEROS_A_ONE * ones or not (ones >= _ONES_TO_ASK or is_sparse):
         _warn_if_sparse(records.name, len(gaps), int(gaps.sum()), clock_step)
         return None
-    if _is_plainly_a_till(items, slow):
+    if _is_plainly_a_till(items, slow) and not _is_bounded(records.values[has_value]):
         return "zero"
     item = slow["gaps"].idxmax()
     record = int(np.argmax((records.series == item) & (gaps > 0)))
@@ -108,6 +109,16 @@ def _is_plainly_a_till(items: pd.DataFrame, slow: pd.DataFrame) -> bool:
     level = items["sold"] * items["unit"] / items["rows"]
     low, high = (items[side].sum() for side in (level < level.mean(), level >= level.mean()))
     return bool(low["own_gaps"] * high["rows"] > 2 * high["own_gaps"] * low["rows"])
+
+
+def _is_bounded(values: np.ndarray) -> bool:
+    """Whether the values stop short, as ratings do. Counts thin out no faster than Poisson's."""
+    top = values.max()
+    at_top, below = (values == top).sum(), (values == top - 1).sum()
+    is_a_pack = at_top > 10 * below
+    if top > _LONGEST_SCALE or top == 1 or is_a_pack:
+        return False
+    return bool(at_top**2 / below * top / (top + 1) > _ROWS_TO_MISS)
 
 
 def _warn_if_sparse(name: str, rows: int, empty: int, step: str) -> None:
