@@ -82,9 +82,14 @@ def test_a_single_path_is_calibrated_too(forecaster):
 def test_the_paths_of_rare_sales_average_to_the_mean_column(model, head):
     sales = np.random.default_rng(0).poisson(0.3, (60, 200))
     forecaster = jt.forecast.train(sales, **OPTIONS | {"model": model, "head": head})
-    paths, mean = paths_of(forecaster, sales, 100), forecaster.predict(sales, mean=True)["mean"]
+    paths, mean = paths_of(forecaster, sales, 800), forecaster.predict(sales, mean=True)["mean"]
     assert paths.mean() == pytest.approx(mean.mean(), rel=0.04)
-    assert (paths % 1 == 0).all() == (head == "negative-binomial")
+    assert not ((paths > 0) & (paths < 1)).any()
+    totals = forecaster.predict(sales, total=4)[["q0.1", "forecast", "q0.9"]].to_numpy()
+    summed = np.quantile(paths.reshape(200, 4, -1).sum(1), [0.1, 0.5, 0.9], axis=1).mean(1)
+    np.testing.assert_allclose(summed, totals.mean(0), rtol=0.1, atol=0.05)
+    for values in (paths, totals):
+        assert (values % 1 == 0).all() == (head == "negative-binomial")
 
 
 @dataclasses.dataclass

@@ -43,6 +43,26 @@ def test_a_totals_band_follows_how_errors_went_together(errors, deviations, of_t
     assert paths.sum(1).std() == pytest.approx(of_the_sum, rel=0.1)
 
 
+def test_a_forecast_of_small_fractions_becomes_rare_sales_with_the_same_mean():
+    forecasts = np.broadcast_to(0.6 + 0.1 * SCORES, (1, 7, len(GRID)))
+    errors = ErrorModel(shares=(1, 0, 0, 0, 0, 0), stretches=(1, 0.8))
+    paths = errors.paths(forecasts[0], np.random.default_rng(0), 4000, smallest=6)
+    assert set(paths.ravel()) == {0, 6} and paths.mean() == pytest.approx(0.6, rel=0.05)
+    assert (paths.sum(1) == 0).mean() == pytest.approx(0.9**7, abs=0.03)
+    assert errors.totals(forecasts, 7, [0.1, 0.6], 0, smallest=6).tolist() == [[[0, 6]]]
+
+
+@pytest.mark.parametrize(("spread", "expected"), [(0, [0, 3, 5]), (1, [0, 2, 7])])
+def test_slow_sellers_totals_are_wider_if_their_rates_are_in_doubt(spread, expected):
+    """Sums of 14 days at 0.2 are Poisson counts, or geometric ones if the rate is exponential."""
+    rng = np.random.default_rng(0)
+    actuals = rng.poisson(0.2 * rng.exponential(size=(1000, 1)) ** spread, (1000, 14)) * 1.0
+    forecasts = np.broadcast_to(np.quantile(actuals, GRID), (1000, 14, len(GRID)))
+    learnt = learn_errors(forecasts, actuals, 1000, "intermittent", np.ones(1000))
+    found = learnt.totals(forecasts[:1], 14, [0.03, 0.5, 0.9], 0, smallest=1)[0, 0]
+    np.testing.assert_allclose(found, expected, rtol=0.2)
+
+
 def test_means_and_totals_of_intermittent_demand_are_right_though_its_median_is_zero():
     rng = np.random.default_rng(0)
     demand = (rng.random((134, 300)) < 0.2) * (1 + rng.poisson(2, (134, 300)))

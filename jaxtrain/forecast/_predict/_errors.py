@@ -8,7 +8,13 @@ import numpy as np
 from jaxtrain._base import without_warnings
 from jaxtrain.forecast._model._config import ForecasterConfig
 from jaxtrain.forecast._predict._predictors import Predictor
-from jaxtrain.forecast._predict._totals import GRID, ErrorModel, kinds_of, shock_responses
+from jaxtrain.forecast._predict._totals import (
+    GRID,
+    ErrorModel,
+    kinds_of,
+    shock_responses,
+    smallest_sales,
+)
 from jaxtrain.forecast._series._cutoffs import count_horizons
 from jaxtrain.forecast._series._panel import Origins, Panel
 from jaxtrain.forecast._windows._choosing import affordable_windows, validation_origins
@@ -17,6 +23,7 @@ _STEPS_TO_MEASURE_ON = 400_000
 _MOST_STEPS_TO_COMPARE = 64
 _HORIZONS_TO_TRUST = 3
 _SALES_TO_TRUST = 30
+_SHIFTS, _STEPS_TO_CHOOSE_A_SHIFT_ON = (0, 0.1, 0.3, 0.6, 1), 20_000
 
 
 def origins_to_measure_at(
@@ -38,16 +45,22 @@ def measure_errors(
 def errors_by_kind(grid: np.ndarray, panel: Panel, origins: Origins) -> dict[str, ErrorModel]:
     """Learn from forecasts with quantiles at `GRID`, for each kind of series that they have."""
     kinds, actuals = kinds_of(panel, origins), panel.ahead(origins, grid.shape[1])
-    usable = np.isfinite(grid).all((1, 2))
+    usable, smallest = np.isfinite(grid).all((1, 2)), smallest_sales(panel, origins, kinds)
     found = {}
     for kind in np.unique(kinds[usable]).tolist():
         rows = usable & (kinds == kind)
         horizons = count_horizons(origins.take(rows), grid.shape[1])
-        found[kind] = learn_errors(grid[rows], actuals[rows], horizons, kind)
+        found[kind] = learn_errors(grid[rows], actuals[rows], horizons, kind, smallest[rows])
     return found
 
 
-def learn_errors(forecasts: np.ndarray, y: np.ndarray, horizons: float, kind: str) -> ErrorModel:
+def learn_errors(
+    forecasts: np.ndarray,
+    y: np.ndarray,
+    horizons: float,
+    kind: str,
+    smallest: np.ndarray | None = None,
+) -> ErrorModel:
     """Learn from actuals of shape (windows, horizon). Without overlap, they fill `horizons`."""
     trust, errors = horizons / (horizons + _HORIZONS_TO_TRUST), ErrorModel()
     shares = _shares(_scores_of(forecasts, y))
@@ -58,8 +71,11 @@ def learn_errors(forecasts: np.ndarray, y: np.ndarray, horizons: float, kind: st
         sales = horizons * (y > 0).sum(1).mean()
         ratio = np.clip(np.nansum(y) / expected, 0.5, 2) ** (sales / (sales + _SALES_TO_TRUST))
         errors = dataclasses.replace(errors, factor=float(ratio))
+    smallest = np.zeros(len(y)) if smallest is None else smallest
+    if smallest.any():
+        errors = _with_shift(errors, trust * _best_shift(errors, forecasts, y, smallest))
     totals = np.minimum(2 ** np.arange(1, (y.shape[1] - 1).bit_length() + 1), y.shape[1])
-    stretches = [_stretch(errors, forecasts, y, total) ** trust for total in totals]
+    stretches = [_stretch(errors, forecasts, y, total, smallest) ** trust for total in totals]
     return dataclasses.replace(errors, stretches=[1.0, *map(float, stretches)])
 
 
@@ -110,10 +126,44 @@ def _correlations(products: np.ndarray) -> np.ndarray:
     return products / np.outer(sizes, sizes)
 
 
-def _stretch(errors: ErrorModel, forecasts: np.ndarray, y: np.ndarray, total: int) -> float:
+def _with_shift(errors: ErrorModel, shift: float) -> ErrorModel:
+    """Give a further share of the variance to a shift of all steps."""
+    shares = (1 - shift) * np.array(errors.shares)
+    shares[-1] += shift
+    return dataclasses.replace(errors, shares=shares.tolist())
+
+
+def _best_shift(
+    errors: ErrorModel, forecasts: np.ndarray, y: np.ndarray, smallest: np.ndarray
+) -> float:
+    """Return the shift whose totals have the least quantile loss.
+
+    Zeros hide how far errors go together, so the correlations come out too low.
+    """
+    rows = np.flatnonzero(~np.isnan(y).any(1) & (smallest > 0))
+    if not len(rows) or y.shape[1] == 1:
+        return 0
+    rows = np.random.default_rng(0).permutation(rows)[
+        : _STEPS_TO_CHOOSE_A_SHIFT_ON // y.shape[1] + 1
+    ]
+    forecasts, actual, levels = forecasts[rows], y[rows].sum(1, keepdims=True), (0.1, 0.5, 0.9)
+    sizes = errors.mean(forecasts).sum(1, keepdims=True).clip(0) + smallest[rows, None]
+
+    def loss(shift: float) -> float:
+        found = _with_shift(errors, shift).totals(forecasts, y.shape[1], levels, 0, smallest[rows])
+        misses = (actual - found[:, 0]) / sizes
+        return (misses * (levels - (misses < 0) * 1.0)).sum()
+
+    return min(_SHIFTS, key=loss)
+
+
+def _stretch(
+    errors: ErrorModel, forecasts: np.ndarray, y: np.ndarray, total: int, smallest: np.ndarray
+) -> float:
     """Return the factor with which the 80% interval of the first sum would have covered 80%."""
-    band = errors.totals(forecasts[:, :total], total, (0.1, 0.5, 0.9), seed=0)[:, 0]
-    (low, median, high), actual = band.T, y[:, :total].sum(1)
+    found = errors.totals(forecasts[:, :total], total, (0, 0.1, 0.5, 0.9), 0, smallest)[:, 0]
+    is_stretched = (smallest == 0) | (found[:, 0] > 0)
+    (_, low, median, high), actual = found[is_stretched].T, y[is_stretched, :total].sum(1)
     with np.errstate(all="ignore"):
         distances = (actual - median) / np.where(actual > median, high - median, low - median)
     distances = np.where(actual == median, 0, np.abs(distances))[~np.isnan(actual) & (low < high)]

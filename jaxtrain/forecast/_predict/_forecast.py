@@ -11,7 +11,7 @@ from jaxtrain.forecast._io._frames import check_levels, quantile_columns, step_f
 from jaxtrain.forecast._predict._adapting import without_adapting
 from jaxtrain.forecast._predict._paths import PATHS
 from jaxtrain.forecast._predict._predictors import Predictor, generators
-from jaxtrain.forecast._predict._totals import GRID, ErrorModel, kinds_of
+from jaxtrain.forecast._predict._totals import GRID, ErrorModel, kinds_of, smallest_sales
 from jaxtrain.forecast._series._targets import Targets, summed
 
 ErrorsOf = Callable[[str], ErrorModel]
@@ -74,7 +74,7 @@ class Forecast:
 
 
 def forecast_of(
-    predictor: Predictor, targets: Targets, request: Request, errors: ErrorsOf
+    predictor: Predictor, targets: Targets, request: Request, errors: ErrorsOf, *, counts: bool
 ) -> Forecast:
     steps, actuals, total = targets.steps, targets.actuals(), request.total
     if not request.mean and total == 1:
@@ -85,15 +85,16 @@ def forecast_of(
     mean = np.empty(steps.shape)
     sums = np.empty((len(steps), steps.shape[1] // total, len(request.levels)))
     kinds = kinds_of(targets.panel, targets.origins)
+    smallest = smallest_sales(targets.panel, targets.origins, kinds)
     for kind in np.unique(kinds):
         rows = kinds == kind
         # Only an intermittent series' mean is corrected, and learning may take a backtest.
         own = errors(kind) if total > 1 or kind == "intermittent" else ErrorModel()
         mean[rows] = own.mean(grid[rows])
         if total > 1:
-            sums[rows] = own.totals(grid[rows], total, request.levels, request.seed)
+            sums[rows] = own.totals(grid[rows], total, request.levels, request.seed, smallest[rows])
     if total > 1:
-        steps, quantiles = steps[:, total - 1 :: total], sums
+        steps, quantiles = steps[:, total - 1 :: total], sums.round() if counts else sums
         actuals, mean = summed(actuals, total), summed(mean, total)
     return Forecast(steps, actuals, quantiles, mean if request.mean else None)
 
@@ -101,18 +102,23 @@ def forecast_of(
 def paths_of(
     predictor: Predictor, targets: Targets, errors: ErrorsOf, paths: int, seed: int, *, counts: bool
 ) -> np.ndarray:
-    """Draw (windows, horizon, paths), as the network does or else from the quantiles."""
+    """Draw (windows, horizon, paths) from the quantiles, or as the network does.
+
+    A network's own draws don't keep to an intermittent series' mean, nor to what it can sell.
+    """
     panel, origins, _ = targets
     kinds = kinds_of(panel, origins)
-    if predictor.has_samples and not targets.skips:
-        drawn, rows = predictor.sample(panel, origins, paths, seed), kinds == "intermittent"
-        if rows.any():
-            drawn[rows] *= errors("intermittent").factor
+    are_own = (kinds != "intermittent") & (predictor.has_samples and not targets.skips)
+    if are_own.any():
+        drawn = predictor.sample(panel, origins, paths, seed)
     else:
+        drawn = np.empty((*targets.steps.shape, paths))
+    if not are_own.all():
         grid = _at_steps(predictor, targets, GRID, Request(GRID, seed=seed))
-        found = {kind: errors(kind) for kind in np.unique(kinds)}
-        each = zip(grid, kinds, generators(panel, origins, seed), strict=True)
-        drawn = np.array([found[kind].paths(own, rng, paths).T for own, kind, rng in each])
+        found = {kind: errors(kind) for kind in np.unique(kinds[~are_own])}
+        rows, smallest = np.flatnonzero(~are_own), smallest_sales(panel, origins, kinds)
+        for row, rng in zip(rows, generators(panel, origins.take(rows), seed), strict=True):
+            drawn[row] = found[kinds[row]].paths(grid[row], rng, paths, smallest[row]).T
     if counts:
         for own, rng in zip(drawn, generators(panel, origins, seed), strict=True):
             # Rounding at random keeps the mean. Its numbers must not be those that made the paths.

@@ -464,7 +464,7 @@ class Forecaster:
 
     def _of_histories(self, targets: Targets, request: Request) -> Forecast:
         errors = functools.partial(self._errors_of, targets)
-        return forecast_of(self.predictor, targets, request, errors)
+        return forecast_of(self.predictor, targets, request, errors, counts=self.config.head.counts)
 
     def _needed_to_plot(
         self, targets: Targets, series: str | Sequence[str] | None, request: Request
@@ -488,7 +488,8 @@ class Forecaster:
             return measured[key]
 
         def of_histories(own: Targets, asked: Request) -> Forecast:
-            return forecast_of(self.predictor, own, asked, functools.partial(errors_of, own))
+            errors = functools.partial(errors_of, own)
+            return forecast_of(self.predictor, own, asked, errors, counts=self.config.head.counts)
 
         def forecast(own: Targets) -> Forecast:
             return forecast_with_new_items(of_histories, own, request, together=self.multivariate)

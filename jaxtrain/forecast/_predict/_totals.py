@@ -2,7 +2,8 @@
 
 Quantiles don't add up, because the errors of neighbouring steps go together to some degree. Paths
 are drawn through a Gaussian copula, whose correlations are learnt on validation windows. Forecasts
-here have shape (windows, horizon, `GRID`).
+here have shape (windows, horizon, `GRID`). An intermittent series sells nothing, or at least its
+smallest sale so far, which `smallest` has for each window. It is 0 for other series.
 """
 
 import dataclasses
@@ -19,7 +20,7 @@ GRID = tuple(map(statistics.NormalDist().cdf, _SCORES))
 _MASSES = np.exp(-(_SCORES**2) / 2) / np.exp(-(_SCORES**2) / 2).sum()
 _INTERMITTENT = 0.3  # The share of zeros from which a series is.
 _PATHS_FOR_A_TOTAL = 2000
-_WINDOWS_AT_ONCE, _STEPS_AT_ONCE = 1024, 64
+_WINDOWS_AT_ONCE = 256
 _SCORES_AT_ONCE = 1 << 16
 
 
@@ -36,7 +37,8 @@ class ErrorModel:
     Attributes:
         shares: Of an error's variance, for each of `shock_responses` and for a shift of all steps.
         factor: Brings the forecast's mean to that of the actuals, for intermittent series.
-        stretches: Widen the intervals of sums of 1, 2, 4... steps.
+        stretches: Widen the intervals of sums of 1, 2, 4... steps. An intermittent series' sum
+            that may be 0 is left as its paths give it, since a stretch would make it unsellable.
     """
 
     shares: Sequence[float] = (0.5, 0.1, 0.1, 0.2, 0, 0.1)
@@ -60,43 +62,80 @@ class ErrorModel:
         scores += weights[-1] * rng.standard_normal((paths, 1))
         return scores
 
-    def paths(self, forecast: np.ndarray, rng: np.random.Generator, paths: int) -> np.ndarray:
+    def paths(
+        self, forecast: np.ndarray, rng: np.random.Generator, paths: int, smallest: float = 0
+    ) -> np.ndarray:
         """Draw (paths, horizon) for one window."""
-        steps = np.arange(len(forecast))
-        left, share = _on_grid(self.scores(rng, paths, len(forecast)))
+        steps, forecast = np.arange(len(forecast)), self.factor * forecast
+        scores = self.scores(rng, paths, len(forecast))
+        left, share = _on_grid(scores)
         low, high = forecast[steps, left], forecast[steps, left + 1]
-        return self.factor * (low + share * (high - low))
+        drawn = low + share * (high - low)
+        if not smallest:
+            return drawn
+        least, threshold = _sales(forecast, np.array(smallest))
+        return np.maximum(drawn, least) * (scores > threshold)
 
     def totals(
-        self, forecasts: np.ndarray, total: int, levels: Sequence[float], seed: int
+        self,
+        forecasts: np.ndarray,
+        total: int,
+        levels: Sequence[float],
+        seed: int,
+        smallest: np.ndarray | float = 0,
     ) -> np.ndarray:
         """Return the quantiles of each sum of `total` steps, shape (windows, sums, levels)."""
         count, rng = forecasts.shape[1] // total, np.random.default_rng(seed)
         half = self.scores(rng, _PATHS_FOR_A_TOTAL // 2, count * total)
-        found = np.empty((len(forecasts), count, 1 + len(levels)))
+        scores, smallest = np.concatenate([half, -half]), np.broadcast_to(smallest, len(forecasts))
+        found = np.empty((len(forecasts), count, 2 + len(levels)))
         for index, start in itertools.product(range(count), range(0, len(found), _WINDOWS_AT_ONCE)):
             steps = slice(index * total, (index + 1) * total)
             rows = slice(start, start + _WINDOWS_AT_ONCE)
-            sums = self.factor * _sums(forecasts[rows, steps], half[:, steps])
-            found[rows, index] = np.quantile(sums, [0.5, *levels], axis=1).T
+            sums = _sums(self.factor * forecasts[rows, steps], scores[:, steps], smallest[rows])
+            found[rows, index] = np.quantile(sums, [0, 0.5, *levels], axis=1).T
         stretch = np.interp(np.log2(total), range(len(self.stretches)), self.stretches)
-        median, quantiles = found[..., :1], found[..., 1:]
+        lowest, median, quantiles = np.split(found, [1, 2], axis=-1)
         stretched = median + stretch * (quantiles - median)
-        return np.where(found.min(-1, keepdims=True) >= 0, np.maximum(stretched, 0), stretched)
+        stretched = np.where(
+            found[..., 1:].min(-1, keepdims=True) >= 0, np.maximum(stretched, 0), stretched
+        )
+        smallest = smallest[:, None, None]
+        # A quantile between two paths may still fall short of any sale.
+        sellable = np.where(quantiles < smallest / 2, 0, np.maximum(quantiles, smallest))
+        return np.where((smallest > 0) & (lowest <= 0), sellable, stretched)
 
 
-def _sums(forecasts: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """Return the sums along the paths of `scores` (paths, steps), and along their mirror images.
+def _sums(forecasts: np.ndarray, scores: np.ndarray, smallest: np.ndarray) -> np.ndarray:
+    """Return the sums along the paths of `scores` (paths, steps), shape (windows, paths).
 
-    All windows share those, so a sum is a product with each grid point's part in it.
+    All windows share those, so a step's draws are a product with each grid point's part in them.
     """
-    sums, points = np.zeros((len(forecasts), 2 * len(scores))), np.arange(len(GRID))
-    for start in range(0, scores.shape[1], _STEPS_AT_ONCE):
-        steps = slice(start, start + _STEPS_AT_ONCE)
-        places = np.interp(np.concatenate([scores[:, steps], -scores[:, steps]]), _SCORES, points)
-        parts = np.maximum(1 - np.abs(places[..., None] - points), 0)
-        sums += np.tensordot(forecasts[:, steps], parts, axes=([1, 2], [1, 2]))
+    sums, paths = np.zeros((len(forecasts), len(scores))), np.arange(len(scores))
+    for forecast, own in zip(forecasts.swapaxes(0, 1), scores.T.copy(), strict=True):
+        (left, share), parts = _on_grid(own), np.zeros((len(GRID), len(own)))
+        parts[left, paths], parts[left + 1, paths] = 1 - share, share
+        drawn = forecast @ parts
+        if smallest.any():
+            least, threshold = _sales(forecast, smallest)
+            np.maximum(drawn, least[:, None], out=drawn)
+            drawn *= own > threshold[:, None]
+        sums += drawn
     return sums
+
+
+def _sales(forecasts: np.ndarray, smallest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each step's least sale, and the normal score above which there is a sale at all.
+
+    What a forecast has below the smallest sale becomes a chance of that sale, so its mean stays.
+    A step that is sure to sell, or whose smallest sale is not known, gets no bounds.
+    """
+    from scipy.special import ndtri
+
+    may_not_sell = (smallest > 0) & (forecasts[..., 0] < smallest / 2)
+    shares = np.minimum(forecasts / np.where(may_not_sell, smallest, 1)[..., None], 1)
+    threshold = -ndtri(np.clip(shares @ _MASSES, 0, 1))
+    return np.where(may_not_sell, smallest, -np.inf), np.where(may_not_sell, threshold, -np.inf)
 
 
 def _on_grid(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -104,6 +143,12 @@ def _on_grid(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     places = np.interp(scores, _SCORES, np.arange(len(GRID)))
     left = np.minimum(places.astype(int), len(GRID) - 2)
     return left, places - left
+
+
+def smallest_sales(panel: Panel, origins: Origins, kinds: np.ndarray) -> np.ndarray:
+    """Return the smallest sale of each intermittent history that has one, and else 0."""
+    least = panel.before(origins, lambda x: np.fmin.accumulate(np.where(x > 0, x, np.nan), axis=1))
+    return np.where(kinds == "intermittent", np.nan_to_num(least), 0)
 
 
 def kinds_of(panel: Panel, origins: Origins) -> np.ndarray:
