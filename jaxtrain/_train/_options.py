@@ -20,7 +20,7 @@ from jaxtrain._base import (
 from jaxtrain._parallel import Devices, host_count, on_leader
 from jaxtrain._run import EarlyStopping, RunFolder
 from jaxtrain._train._objective import PRECISIONS
-from jaxtrain.optim import OPTIMIZERS, SCHEDULES, NamedOptimizer, named
+from jaxtrain.optim import OPTIMIZERS, SCHEDULES, named
 
 _ROWS_FOR_AN_ACCELERATOR = 32
 _MOST_RATE_GAIN = 2.0
@@ -169,7 +169,13 @@ class TrainOptions(Options):
         gain = min(math.sqrt(size / usual["batch_size"]), _MOST_RATE_GAIN)
         return self.with_defaults(**{**usual, "batch_size": size, "lr": gain * usual["lr"]})
 
-    def named_optimizer(self) -> NamedOptimizer:
+    @property
+    def has_own_optimizer(self) -> bool:
+        return isinstance(self.optimizer, self.OBJECTS.get("optimizer", ()))
+
+    def named_optimizer(self) -> Any:
+        if self.has_own_optimizer:
+            return self.optimizer
         names = ("lr", "schedule", "warmup", "momentum", "weight_decay")
         given = {name: value for name in names if (value := getattr(self, name)) is not None}
         return named(self.optimizer or "adamw", **given)

@@ -61,13 +61,6 @@ class PretrainOptions(TrainOptions, DataOptions):
             if not (value is None or callable(value)):
                 raise InputTypeError(f"{name} must be a function; got {value!r:.60}.")
 
-    @property
-    def has_own_optimizer(self) -> bool:
-        return isinstance(self.optimizer, self.OBJECTS["optimizer"])
-
-    def named_optimizer(self) -> Any:
-        return self.optimizer if self.has_own_optimizer else super().named_optimizer()
-
     def columns(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(DataOptions)}
 

@@ -170,15 +170,8 @@ class ForecastOptions(TrainOptions, DataOptions):
             )
 
     @property
-    def has_own_optimizer(self) -> bool:
-        return isinstance(self.optimizer, self.OBJECTS["optimizer"])
-
-    @property
     def grouping_columns(self) -> list[str]:
         return [self.together] if isinstance(self.together, str) else []
-
-    def named_optimizer(self) -> Any:
-        return self.optimizer if self.has_own_optimizer else super().named_optimizer()
 
     def stopper_mode(self) -> str:
         return self.monitor_mode or ("auto" if better_direction(self.monitor) else "min")

@@ -20,6 +20,7 @@ _HELD_OUT = 0.3  # Of each series, on which the terms must do no harm.
 _SMALLEST_ERROR = 4e-5
 _CLEARLY = 3  # A cost must be so much lower, not to be chance.
 _TIE = 0.03  # Additive effects must leave errors that are smaller by this share.
+_MOST_COVARIATES = 10
 _MOST_IN_PRODUCTS, _WEAKEST_IN_A_PRODUCT = 4, 10
 _SERIES_TO_CHOOSE_ON, _POINTS_TO_CHOOSE_ON = 150, 20_000
 _SERIES_TO_FIT_TO, _POINTS_TO_FIT_TO = 1000, 200_000
@@ -68,23 +69,31 @@ class _Search:
             cycles.append(round(7 * 86_400 / panel.clock.seconds))
         self._season = max((cycle for cycle in cycles if cycle <= length / 3), default=1)
         self.tie = max(_CLEARLY, _TIE * (~np.isnan(panel.values)).sum())
+        self._costs: dict[tuple, float] = {}
         self._names = sorted(panel.known.keys() - {HOLIDAY})
 
     def best(self, *, proportional: bool) -> Regression:
         """Return a regression of this kind, with each covariate in the shape that suits it."""
         ways = {x: terms_of(self._panel, x, proportional=proportional) for x in self._names}
-        terms = standardised(self._panel, [term for way, *_ in ways.values() for term in way])
-        best = Regression(terms=terms, proportional=proportional, season=self._season)
-        for name, (_, *others) in ways.items():
-            for way in others:
+
+        def of(names: list[str]) -> Regression:
+            terms = standardised(self._panel, [term for name in names for term in ways[name][0]])
+            return Regression(terms=terms, proportional=proportional, season=self._season)
+
+        names = self._names
+        while len(names) > _MOST_COVARIATES:  # A few at a time, so that the time stays linear.
+            some, names = names[: 2 * _MOST_COVARIATES], names[2 * _MOST_COVARIATES :]
+            names = self._strongest_names(of(some)) + names
+        best = of(names)
+        for name in names:
+            for way in ways[name][1:]:
                 terms = (*without(best.terms, name), *standardised(self._panel, way))
                 best = self._better(best, dataclasses.replace(best, terms=terms))
         return best
 
     def with_products(self, regression: Regression) -> Regression:
         """Add those of the strongest terms. The prior draws a needless one to 0."""
-        blocks = list(blocks_of(self._panel, regression.terms, self._panel.lengths))
-        strengths = fit(regression, blocks).strengths
+        strengths = self._strengths(regression)
         strongest = np.argsort(-strengths)[:_MOST_IN_PRODUCTS]
         pairs = products(regression.terms, strongest[strengths[strongest] > _WEAKEST_IN_A_PRODUCT])
         return dataclasses.replace(regression, terms=(*regression.terms, *pairs))
@@ -93,10 +102,18 @@ class _Search:
         """Drop whatever does harm at the series' ends, if it is fitted to the steps before them."""
         alone = tuple(term for term in best.terms if term.times is None)
         best = self._better(best, dataclasses.replace(best, terms=alone), held_out=True)
-        for name in self._names:
+        for name in sorted({term.name for term in alone}):
             other = dataclasses.replace(best, terms=without(best.terms, name))
             best = self._better(best, other, held_out=True)
         return best
+
+    def _strengths(self, regression: Regression) -> np.ndarray:
+        blocks = list(blocks_of(self._panel, regression.terms, self._panel.lengths))
+        return fit(regression, blocks).strengths
+
+    def _strongest_names(self, regression: Regression) -> list[str]:
+        names = (regression.terms[x].name for x in np.argsort(-self._strengths(regression)))
+        return sorted(list(dict.fromkeys(names))[:_MOST_COVARIATES])
 
     def _better(self, best: Regression, other: Regression, *, held_out: bool = False) -> Regression:
         margin = _CLEARLY if held_out else max(_CLEARLY, self.tie / 3)
@@ -104,14 +121,18 @@ class _Search:
 
     def cost(self, regression: Regression, held_out: bool = False) -> float:
         """Return a negative log likelihood, of held-out steps or else with Akaike's penalty."""
+        key = regression.terms, regression.proportional, held_out
+        if key not in self._costs:
+            self._costs[key] = self._measured(regression, held_out)
+        return self._costs[key]
+
+    def _measured(self, regression: Regression, held_out: bool) -> float:
         panel, lengths = self._panel, self._panel.lengths
         seen = np.ceil(lengths * (1 - _HELD_OUT * held_out)).astype(int)
         blocks = list(blocks_of(panel, regression.terms, seen))
         fitted = fit(regression, blocks)
         costs, sizes = [], []
-        wholes = blocks_of(
-            panel, (), lengths
-        )  # So that all regressions are scored on the same steps.
+        wholes = blocks_of(panel, (), lengths)  # All regressions are scored on the same steps.
         for block, whole, slopes in zip(blocks, wholes, fitted.slopes, strict=True):
             scored = whole.usable & (np.cumsum(whole.usable, axis=1) > self._lead + self._season)
             if held_out:

@@ -107,6 +107,7 @@ def slopes_of(regression: Regression, block: Block) -> np.ndarray:
 
 
 def split(regression: Regression, block: Block, slopes: np.ndarray) -> Split:
+    """Return each series' baseline, and the effects that turn it into its values."""
     effects = _effects(block, slopes)
     if not regression.proportional:
         shifts = effects * _deviations(block)
@@ -114,7 +115,7 @@ def split(regression: Regression, block: Block, slopes: np.ndarray) -> Split:
     factors = np.exp(effects.clip(-20, regression.largest + _FURTHEST))
     # A step that sold much less than usual says little about the usual, so the past fills in.
     divisors = np.maximum(factors, _SMALLEST_DIVISOR)
-    filled = block.y + (divisors - factors) * _recent_levels(regression, block, factors)
+    filled = block.y + (divisors - factors) * _recent_levels(block, factors)
     return Split(filled / divisors, factors, np.zeros(effects.shape))
 
 
@@ -127,7 +128,7 @@ def _deviations(block: Block) -> np.ndarray:
     return np.sqrt(_mean((block.y - _mean(block.y, block.usable)) ** 2, block.usable))
 
 
-def _recent_levels(regression: Regression, block: Block, factors: np.ndarray) -> np.ndarray:
+def _recent_levels(block: Block, factors: np.ndarray) -> np.ndarray:
     """Return what the steps before each point would have sold without their effects."""
     y, has_value = np.maximum(block.y, 0), ~np.isnan(block.y)
     sold, lifts = (
@@ -214,7 +215,7 @@ def _linearised(
         return np.where(block.usable, block.y, 0) / (_deviations(block) + _TINY), block.usable * 1.0
     y, small = np.where(block.usable, np.maximum(block.y, 0), 1), _small_amounts(block)
     factors = np.exp(_effects(block, slopes).clip(-20, 20))
-    expected = factors * _recent_levels(regression, block, factors)
+    expected = factors * _recent_levels(block, factors)
     usable = block.usable & (expected > 0)
     y, expected = np.where(usable, y, 1), np.where(usable, expected, 1)
     precisions = expected / (expected + small)
