@@ -21,6 +21,7 @@ from jaxtrain.forecast._series._holiday_calendar import (
     holidays_around,
 )
 from jaxtrain.forecast._series._panel import Origins, Panel, spans
+from jaxtrain.forecast._series._statistics import is_like_demand
 from jaxtrain.forecast._series._weeks import WEEKLY, days_of_steps, wall_ticks
 from jaxtrain.forecast._transforms._evidence import (
     agrees_with_median,
@@ -39,7 +40,6 @@ COLUMN = "(holiday)"
 _DAYS_AROUND = (0, -1, 1, -2, 2)  # Where two holidays claim a day, the earlier of these has it.
 _DAYS_IN_WEEKS = (0, -1, 1, -2, 2, -3, 3)  # Each counts in the week that it falls in.
 _BEFORE, _AROUND = (-1, -2, -3), (-1, 1, -2, 2, -3, 3)  # In weeks, or for months in years.
-_RETURNS = 0.05  # With so few negative values, a holiday's effect is still a share of the usual.
 _LAST_RESORT = 1e-3  # The weight of a day that should count only if a holiday has no other.
 # Each effect is of what those before it have left.
 _EFFECTS = (
@@ -129,7 +129,7 @@ class HolidayEffects(Transform):
     joint: bool = True
 
     def fit(self, panel: Panel) -> Self:
-        relative = bool((panel.values < 0).sum() <= _RETURNS * (panel.values > 0).sum())
+        relative = is_like_demand(panel)
         dates = holiday_dates(self.code, _edges(panel))
         fitted = dataclasses.replace(self, relative=relative, dates=dates)
         days = _Days.of(panel, fitted)
