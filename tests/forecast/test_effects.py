@@ -130,6 +130,7 @@ def test_a_slow_sellers_mean_follows_a_price_rise():
     usual, dear = (
         forecaster.predict(sales, future=plan.assign(price=x), mean=True) for x in (2, 4)
     )
+    assert (dear["q0.9"] % 1 == 0).all()
     assert dear["mean"].sum() / usual["mean"].sum() == pytest.approx(0.25, rel=0.25)
 
 

@@ -78,7 +78,8 @@ def forecast_of(
 ) -> Forecast:
     steps, actuals, total = targets.steps, targets.actuals(), request.total
     if not request.mean and total == 1:
-        return Forecast(steps, actuals, _at_steps(predictor, targets, request.levels, request))
+        quantiles = _at_steps(predictor, targets, request.levels, request)
+        return Forecast(steps, actuals, quantiles.round() if counts else quantiles)
     levels = sorted({*request.levels, *GRID})
     values = _at_steps(predictor, targets, levels, request)
     quantiles, grid = (values[..., np.searchsorted(levels, x)] for x in (request.levels, GRID))
@@ -94,8 +95,10 @@ def forecast_of(
         if total > 1:
             sums[rows] = own.totals(grid[rows], total, request.levels, request.seed, smallest[rows])
     if total > 1:
-        steps, quantiles = steps[:, total - 1 :: total], sums.round() if counts else sums
+        steps, quantiles = steps[:, total - 1 :: total], sums
         actuals, mean = summed(actuals, total), summed(mean, total)
+    if counts:  # Effects leave fractions, which the mean needs.
+        quantiles = quantiles.round()
     return Forecast(steps, actuals, quantiles, mean if request.mean else None)
 
 
