@@ -116,7 +116,7 @@ def naive_share(
         return np.where(scored, (errors * (LEVELS - (errors < 0) * 1.0)).mean(-1), 0).mean(1)
 
     alone = losses(0)
-    gains = {share: alone - losses(share) for share in (0.5, 1.0)}
+    gains = {share: (1 - 1e-6) * alone - losses(share) for share in (0.5, 1.0)}
     clear = {
         x: gain.mean()
         for x, gain in gains.items()
