@@ -131,9 +131,9 @@ class Detrend(jt.forecast.Transform):
 
 
 def test_intervals_hold_for_a_transform_that_depends_on_the_origin():
-    walk = np.random.default_rng(0).normal(size=1500).cumsum()
+    walk = np.random.default_rng(0).normal(size=2500).cumsum()
     options = NAIVE | {"transforms": Detrend(), "head": "mae", "validation": 400, "season": 1}
-    frame = jt.forecast.backtest(walk, windows=200, step=2, **options | {"context": 100})
+    frame = jt.forecast.backtest(walk, windows=200, **options | {"context": 100})
     assert frame["y"].between(frame["q0.1"], frame["q0.9"]).mean() == pytest.approx(0.8, abs=0.07)
 
 
