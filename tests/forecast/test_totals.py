@@ -9,7 +9,8 @@ from series import LINEAR, split, weekly_sales
 
 import jaxtrain as jt
 from jaxtrain.forecast._predict._errors import learn_errors
-from jaxtrain.forecast._predict._totals import GRID, ErrorModel
+from jaxtrain.forecast._predict._totals import GRID, ErrorModel, kinds_of
+from jaxtrain.forecast._transforms._support import Support
 
 HISTORY, ACTUALS = split(weekly_sales(), 7)
 SCORES = np.array([NormalDist().inv_cdf(level) for level in GRID])
@@ -154,3 +155,13 @@ def test_intermittent_means_are_scaled_for_the_refitted_model(tmp_path):
     jt.forecast.train(demand, validation=7, workdir=tmp_path, **options)
     frame = jt.forecast.load(tmp_path).backtest(demand, windows=1, mean=True, allow_learnt=True)
     assert frame["mean"].sum() == pytest.approx(frame["y"].sum(), rel=0.05)
+
+
+def test_a_slow_seller_with_a_return_is_still_one():
+    sales = np.tile([0.0, 0, 1, 0, 2], 20)
+    returned, flows = np.append(-1, sales), np.tile([0.0, 0, 1, -1, 2], 20)
+    panel = jt.forecast.read({"sales": sales, "returned": returned, "flows": flows})
+    origins = jt.forecast.Origins(np.arange(3), panel.lengths)
+    assert kinds_of(panel, origins).tolist() == ["intermittent", "intermittent", "other"]
+    undo = Support(exact_zeros=True).fit(panel).apply_to_windows(panel, origins, None).undo
+    assert undo(np.tile([-0.1, 0.1], (3, 1, 1)))[:, 0].tolist() == [[0, 0], [0, 0], [-0.1, 0.1]]

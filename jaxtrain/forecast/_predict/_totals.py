@@ -14,11 +14,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxtrain.forecast._series._panel import Origins, Panel
+from jaxtrain.forecast._series._statistics import are_intermittent
 
 _SCORES = np.linspace(-3, 3, 25)
 GRID = tuple(map(statistics.NormalDist().cdf, _SCORES))
 _MASSES = np.exp(-(_SCORES**2) / 2) / np.exp(-(_SCORES**2) / 2).sum()
-_INTERMITTENT = 0.3  # The share of zeros from which a series is.
 _PATHS_FOR_A_TOTAL = 2000
 _WINDOWS_AT_ONCE = 256
 _SCORES_AT_ONCE = 1 << 16
@@ -153,9 +153,4 @@ def smallest_sales(panel: Panel, origins: Origins, kinds: np.ndarray) -> np.ndar
 
 def kinds_of(panel: Panel, origins: Origins) -> np.ndarray:
     """Call each window "intermittent" or "other", by its history."""
-
-    def share_of_zeros(values: np.ndarray) -> np.ndarray:
-        zeros = np.cumsum(values == 0, axis=1) / np.maximum(np.cumsum(~np.isnan(values), axis=1), 1)
-        return zeros * (np.cumsum(values < 0, axis=1) == 0)
-
-    return np.where(panel.before(origins, share_of_zeros) >= _INTERMITTENT, "intermittent", "other")
+    return np.where(panel.before(origins, are_intermittent) == 1, "intermittent", "other")

@@ -10,7 +10,8 @@ from jaxtrain.zoo import normal_scores
 
 # A series that repeats almost exactly has a tiny MASE unit, and would drown out the others.
 _SMALLEST_UNIT = 0.03
-_RETURNS = 0.1  # Of the amount sold.
+_RETURNS = 0.1  # Of what is sold.
+_OFTEN_ZERO, _RARE = 0.3, 0.025  # Of the steps.
 
 
 def is_like_demand(panel: Panel) -> bool:
@@ -18,6 +19,15 @@ def is_like_demand(panel: Panel) -> bool:
     series, values = panel.points().series, np.nan_to_num(panel.values)
     below, above = (np.bincount(series, np.maximum(x, 0), len(panel)) for x in (-values, values))
     return bool(np.mean(below <= _RETURNS * above) >= 0.5)
+
+
+def are_intermittent(values: np.ndarray) -> np.ndarray:
+    """Whether (series, steps) is often 0 up to each step, and negative only for a rare return."""
+    counts, zeros, sales, returns = (
+        np.cumsum(x, axis=1) for x in (~np.isnan(values), values == 0, values > 0, values < 0)
+    )
+    are_rare = (returns <= _RETURNS * sales) & (returns <= _RARE * counts)
+    return (zeros >= _OFTEN_ZERO * np.maximum(counts, 1)) & are_rare
 
 
 def movement(values: np.ndarray) -> np.ndarray:
