@@ -20,7 +20,7 @@ from jaxtrain.forecast._transforms._slow_sellers import SlowSellers
 from jaxtrain.forecast._transforms._support import Support
 from jaxtrain.forecast._transforms._transform import fit_and_apply, held_out_origins
 from jaxtrain.forecast._windows._groups import with_slots
-from jaxtrain.zoo import find_network, identify_network, trait
+from jaxtrain.zoo import PretrainedNet, find_network, identify_network, trait
 
 
 class TrainingData(NamedTuple):
@@ -80,7 +80,9 @@ def _new(panel: Panel, options: ForecastOptions, support: Support) -> list[Any]:
     if options.effects and panel.known.keys() - {COLUMN}:
         season = options.season or panel.clock.season
         may_add = bool(options.holidays) or not reads_known  # A holiday is measured in the rest.
-        transforms.append(CovariateEffects(options.horizon, season, may_add))
+        # A pretrained network's forecasts stay those of its makers' code, unless there is cause.
+        ties_add = reads_known and issubclass(find_network(options.model), PretrainedNet)
+        transforms.append(CovariateEffects(options.horizon, season, may_add, ties_add=ties_add))
     if options.holidays and shows_holiday_effects(panel):
         transforms.append(HolidayEffects(options.holidays))
     elif options.holidays and not reads_known:

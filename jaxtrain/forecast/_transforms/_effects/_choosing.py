@@ -26,7 +26,9 @@ _SERIES_TO_CHOOSE_ON, _POINTS_TO_CHOOSE_ON = 150, 20_000
 _SERIES_TO_FIT_TO, _POINTS_TO_FIT_TO = 1000, 200_000
 
 
-def choose(panel: Panel, horizon: int, season: int, *, may_add: bool) -> Regression | None:
+def choose(
+    panel: Panel, horizon: int, season: int, *, may_add: bool, ties_add: bool
+) -> Regression | None:
     """Return the regression that forecasts best, or None if it is no use.
 
     A price that has had two values fits both kinds alike, so a tie goes to proportional effects.
@@ -41,7 +43,8 @@ def choose(panel: Panel, horizon: int, season: int, *, may_add: bool) -> Regress
     if may_multiply:
         multiplied = search.best(proportional=True)
         shapes = {term.shape for term in multiplied.terms}
-        tie = -search.tie if "distance" in shapes and "log" not in shapes else search.tie
+        ties_add = ties_add or ("distance" in shapes and "log" not in shapes)
+        tie = -search.tie if ties_add else search.tie
         if search.cost(multiplied) < search.cost(best) + tie:
             best = multiplied
     if not (may_add or best.proportional):

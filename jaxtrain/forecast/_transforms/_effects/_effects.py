@@ -38,6 +38,7 @@ class CovariateEffects(Transform):
         may_add: Also take effects that add to the target. Otherwise those are left to the network.
         regression: What was learnt, or None if there are no such effects. Fitting again keeps its
             kind and its terms.
+        ties_add: Effects multiply only if that fits clearly better, not if it fits as well.
 
     Examples:
         >>> price = np.random.default_rng(0).choice([1.5, 2.0], 60)
@@ -52,10 +53,11 @@ class CovariateEffects(Transform):
     season: int = 1
     may_add: bool = False
     regression: Regression | None = None
+    ties_add: bool = False
 
     def fit(self, panel: Panel) -> Self:
         regression = self.regression or choose(
-            panel, self.horizon, self.season, may_add=self.may_add
+            panel, self.horizon, self.season, may_add=self.may_add, ties_add=self.ties_add
         )
         return dataclasses.replace(self, regression=regression and refitted(regression, panel))
 
