@@ -161,6 +161,12 @@ class Panel:
         inside = places < self.offsets[origins.series + 1, None]
         return np.where(inside, self.values[places.clip(max=len(self.values) - 1)], np.nan)
 
+    def behind(self, origins: Origins, steps: int) -> np.ndarray:
+        """Return the values before each origin, shape (origins, steps). NaN before the start."""
+        positions = origins.positions[:, None] - np.arange(steps, 0, -1)
+        places = self.offsets[origins.series, None] + np.maximum(positions, 0)
+        return np.where(positions >= 0, self.values[places], np.nan)
+
     def last_values(self, origins: Origins) -> np.ndarray:
         """Return the last value before each origin, or NaN where there is none."""
         return self.before(origins, filled_forward)
@@ -311,6 +317,11 @@ def filled_forward(values: np.ndarray) -> np.ndarray:
         return values
     steps = np.arange(values.shape[1]).reshape(-1, *[1] * (values.ndim - 2))
     return np.take_along_axis(values, np.maximum.accumulate(~missing * steps, axis=1), axis=1)
+
+
+def rounded_down(lengths: np.ndarray) -> np.ndarray:
+    """Leave out up to a sixteenth of each history, so that nearby windows can share statistics."""
+    return lengths - lengths % 2 ** np.maximum(np.frexp(lengths)[1] - 5, 0)
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:

@@ -26,9 +26,7 @@ def reverting_level(
     steps = min(max(_STEPS, 2 * season), int(origins.positions.max()))
     for start in range(0, len(found), _ROWS_AT_ONCE):
         rows = np.arange(start, min(start + _ROWS_AT_ONCE, len(found)))
-        positions = origins.positions[rows, None] - np.arange(steps, 0, -1)
-        values = panel.values[panel.offsets[origins.series[rows], None] + positions.clip(0)]
-        values[positions < 0] = np.nan
+        values = panel.behind(origins.take(rows), steps)
         suits = ~(values <= 0).any(1) & ((values > 0).sum(1) >= _FEWEST_VALUES + horizon)
         if suits.any():
             found[rows[suits], 0] = np.exp(

@@ -33,6 +33,7 @@ from jaxtrain.forecast._transforms._transform import (
     Transform,
     Transformed,
     Undo,
+    scaling_back,
     unchanged,
 )
 
@@ -160,13 +161,7 @@ class HolidayEffects(Transform):
         else:
             shifts = effects * np.repeat(days.sizes(seen), panel.lengths)
             values -= shifts
-        starts = panel.offsets[origins.series] + origins.positions
-
-        def undo(forecasts: np.ndarray) -> np.ndarray:
-            places = starts[:, None, None] + np.arange(forecasts.shape[1])[:, None]
-            return forecasts * factors[places] + shifts[places]
-
-        return panel.with_values(values), undo
+        return panel.with_values(values), scaling_back(panel, origins, factors, shifts)
 
     def apply_to_windows(self, panel: Panel, origins: Origins, normal: NormalScores) -> Transformed:
         """A series' own effects are measured once, before the first of its windows."""

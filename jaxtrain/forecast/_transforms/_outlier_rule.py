@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from jaxtrain.forecast._series._frequency import DAY
-from jaxtrain.forecast._series._panel import Covariate, Origins, Panel, blocks
+from jaxtrain.forecast._series._panel import Covariate, Origins, Panel, blocks, rounded_down
 from jaxtrain.forecast._transforms._holidays import COLUMN
 
 # None of these factors is round, so that no tie of whole numbers is broken by a change of units.
@@ -78,8 +78,7 @@ def _statistics(values: np.ndarray, firsts: np.ndarray, counts: np.ndarray) -> n
     Up to the last sixteenth of a history is left out. Windows then share these statistics, and
     however many a series has, they cost time in proportion to its length.
     """
-    grains = 2 ** np.maximum(np.frexp(counts)[1] - 5, 0)
-    counts = counts - counts % grains
+    counts = rounded_down(counts)
     keys = firsts * (counts.max(initial=0) + 1) + counts
     _, distinct, shared = np.unique(keys, return_index=True, return_inverse=True)
     found = np.full((2, len(distinct)), np.nan)

@@ -48,7 +48,7 @@ class SlowSellers(Transform):
                 rows = candidates[start : start + _ROWS_AT_ONCE]
                 rows = rows[self._sell_at_random(panel, origins.take(rows))]
                 if len(rows):
-                    history = _last_steps(panel, panel.values, origins.take(rows))
+                    history = panel.behind(origins.take(rows), _STEPS)
                     own = _quantiles(history, normal(rows))
                     forecasts[rows] += self.share * (own - forecasts[rows])
             return forecasts
@@ -56,11 +56,11 @@ class SlowSellers(Transform):
         return Transformed(panel, origins, undo)
 
     def _sell_at_random(self, panel: Panel, origins: Origins) -> np.ndarray:
-        sold = np.sign(_last_steps(panel, panel.values, origins))
+        sold = np.sign(panel.behind(origins, _STEPS))
         pairs = [(sold[:, lag:], sold[:, :-lag]) for lag in {1, self.season} if lag < _STEPS]
         for column in panel.known.values():
             values = np.where(column.is_missing, np.nan, column.values)
-            pairs.append((sold, _last_steps(panel, values, origins)))
+            pairs.append((sold, panel.with_values(values).behind(origins, _STEPS)))
         has_a_pattern = np.any([_are_related(*pair) for pair in pairs], axis=0)
         return ~has_a_pattern & ~np.isnan(sold).all(1)
 
@@ -68,13 +68,6 @@ class SlowSellers(Transform):
 def _are_mostly_zero(values: np.ndarray) -> np.ndarray:
     zeros, sales, returns = (np.cumsum(x, axis=1) for x in (values == 0, values > 0, values < 0))
     return (zeros > sales) & (sales > 4 * returns)
-
-
-def _last_steps(panel: Panel, values: np.ndarray, origins: Origins) -> np.ndarray:
-    """Return shape (windows, `_STEPS`), with NaN before a series starts."""
-    positions = origins.positions[:, None] - np.arange(_STEPS, 0, -1)
-    places = panel.offsets[origins.series, None] + np.maximum(positions, 0)
-    return np.where(positions >= 0, values[places], np.nan)
 
 
 def _are_related(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -35,6 +35,17 @@ def unchanged(forecasts: np.ndarray) -> np.ndarray:
     return forecasts
 
 
+def scaling_back(panel: Panel, origins: Origins, factors: np.ndarray, shifts: np.ndarray) -> Undo:
+    """Return the undo that gives each step its effects, which are laid out like `panel.values`."""
+    starts = panel.offsets[origins.series] + origins.positions
+
+    def undo(forecasts: np.ndarray) -> np.ndarray:
+        places = starts[:, None, None] + np.arange(forecasts.shape[1])[:, None]
+        return forecasts * factors[places] + shifts[places]
+
+    return undo
+
+
 class Transform:
     """Changes the series before a network sees them, and changes its forecasts back.
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxtrain.forecast._series._panel import Covariate, Origins, Panel
+from jaxtrain.forecast._series._panel import Covariate, Origins, Panel, rounded_down
 from jaxtrain.forecast._transforms._effects._choosing import choose, refitted
 from jaxtrain.forecast._transforms._effects._regression import (
     Regression,
@@ -19,10 +19,9 @@ from jaxtrain.forecast._transforms._transform import (
     Transform,
     Transformed,
     Undo,
+    scaling_back,
     unchanged,
 )
-
-_BITS = 5  # Of a history's length, which settle how much of it the slopes are measured on.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,21 +64,17 @@ class CovariateEffects(Transform):
         if self.regression is None:
             return panel, unchanged
         origins = origins or Origins(np.arange(len(panel)), panel.observed_lengths())
-        return _adjusted(self.regression, panel, origins, _rounded_down(origins.positions))
+        return _adjusted(self.regression, panel, origins, rounded_down(origins.positions))
 
     def apply_to_windows(self, panel: Panel, origins: Origins, normal: NormalScores) -> Transformed:
         """Windows of a series that lie close together have the same slopes, and share a copy."""
         if self.regression is None:
             return Transformed(panel, origins, unchanged)
-        keys = np.stack([origins.series, _rounded_down(origins.positions)])
+        keys = np.stack([origins.series, rounded_down(origins.positions)])
         (series, seen), copies = np.unique(keys, axis=1, return_inverse=True)
         origins = origins._replace(series=copies)
         adjusted, undo = _adjusted(self.regression, panel.take(series), origins, seen)
         return Transformed(adjusted, origins, undo)
-
-
-def _rounded_down(lengths: np.ndarray) -> np.ndarray:
-    return lengths - lengths % 2 ** np.maximum(np.frexp(lengths)[1] - _BITS, 0)
 
 
 def _adjusted(
@@ -90,14 +85,7 @@ def _adjusted(
     for block in blocks_of(panel, regression.terms, seen):
         parts, inside = split(regression, block, slopes_of(regression, block)), block.places >= 0
         wholes[:, block.places[inside]] = np.array(parts)[:, inside]
-    starts = panel.offsets[origins.series] + origins.positions
-
-    def undo(forecasts: np.ndarray) -> np.ndarray:
-        places = starts[:, None, None] + np.arange(forecasts.shape[1])[:, None]
-        forecasts *= factors[places]
-        forecasts += shifts[places]
-        return forecasts
-
+    undo = scaling_back(panel, origins, factors, shifts)
     known = {term.name: _as_seen(panel, term.name, seen) for term in regression.terms}
     return dataclasses.replace(panel, values=values, known=panel.known | known), undo
 

@@ -47,7 +47,7 @@ class Block(NamedTuple):
 
 
 def blocks_of(panel: Panel, terms: Sequence[Term], seen: np.ndarray) -> Iterator[Block]:
-    """Yield all the series. Usual values come from their first `seen[i]` points, as lessons do."""
+    """Yield all the series. Usual values and slopes come from their first `seen[i]` points."""
     lengths = panel.lengths
     rounding = 2 ** np.maximum(np.frexp(lengths)[1] - 2, 0)  # So that there are few lengths.
     for series, places in blocks(panel.offsets[:-1], -(-lengths // rounding) * rounding):
