@@ -1,5 +1,7 @@
 """Self-attention over padded sequences."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -76,7 +78,8 @@ def rotated(x: jax.Array, slowest_turn: float = _SLOWEST_TURN, *, first: int = 0
         True
     """
     time, pairs = x.shape[-2], x.shape[-1] // 2
-    angles = np.arange(first, first + time)[:, None] / slowest_turn ** (np.arange(pairs) / pairs)
-    cos, sin = np.cos(angles).astype(x.dtype), np.sin(angles).astype(x.dtype)
+    xp: Any = jnp if jax.export.is_symbolic_dim(time) else np
+    angles = (first + xp.arange(time))[:, None] / slowest_turn ** (np.arange(pairs) / pairs)
+    cos, sin = xp.cos(angles).astype(x.dtype), xp.sin(angles).astype(x.dtype)
     left, right = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([left * cos - right * sin, left * sin + right * cos], axis=-1)

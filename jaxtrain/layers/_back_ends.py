@@ -22,10 +22,12 @@ def scan(step: Callable, carry: Any, xs: Any, *, reverse: bool = False) -> Any:
     """Like `jax.lax.scan`, but unrolled on an accelerator.
 
     There each turn of a loop launches kernels of its own, to count, to slice and to store. A CPU
-    gains nothing from unrolling.
+    gains nothing from unrolling, and JAX can't unroll a loop of symbolic length.
     """
 
     def loop(unroll: int) -> Callable:
         return lambda carry, xs: jax.lax.scan(step, carry, xs, reverse=reverse, unroll=unroll)
 
+    if jax.export.is_symbolic_dim(jax.tree.leaves(xs)[0].shape[0]):
+        return loop(1)(carry, xs)
     return by_back_end(carry, xs, cpu=loop(1), accelerator=loop(_STEPS_IN_A_TURN))

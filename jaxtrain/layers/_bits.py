@@ -15,7 +15,8 @@ import numpy as np
 def hashed_bits(key: jax.Array, shape: Sequence[int]) -> Any:
     """Return uint32 of that shape. Outside a trace NumPy computes them, with the same result."""
     words = jax.random.key_data(key)
-    xp: Any = jnp if isinstance(words, jax.core.Tracer) else np
+    is_traced = isinstance(words, jax.core.Tracer) or any(map(jax.export.is_symbolic_dim, shape))
+    xp: Any = jnp if is_traced else np
     words = xp.asarray(words)
     index = xp.arange(math.prod(shape), dtype=np.uint32)
     return _mix(_mix(index + words[-2]) ^ words[-1]).reshape(shape)

@@ -46,8 +46,10 @@ def ctc_loss(logits: Any, frames: Any, labels: Any, lengths: Any) -> Loss:
     """
     logits, frames, labels, lengths = map(jnp.asarray, (logits, frames, labels, lengths))
     _check_shapes(logits, frames=frames, lengths=lengths)
-    if labels.ndim != 2 or len(labels) != len(logits):
-        raise InputError(f"labels must have shape ({len(logits)}, longest); got {labels.shape}.")
+    if labels.ndim != 2 or labels.shape[0] != logits.shape[0]:
+        raise InputError(
+            f"labels must have shape ({logits.shape[0]}, longest); got {labels.shape}."
+        )
     losses, possible, in_range = _losses(logits, frames, labels, lengths)
     if not isinstance(in_range, jax.core.Tracer) and not in_range.all():
         row = int(in_range.argmin())
@@ -94,7 +96,7 @@ def _check_shapes(logits: Any, **counts: Any) -> None:
     for name, count in counts.items():
         if count.shape != logits.shape[:1]:
             raise InputError(
-                f"{name} must be a count for each of the {len(logits)} rows, not a mask of the "
+                f"{name} must be a count for each of the {logits.shape[0]} rows, not a mask of the "
                 f"padding; got shape {count.shape}."
             )
 
@@ -109,7 +111,7 @@ def _losses(logits: jax.Array, frames: jax.Array, labels: jax.Array, lengths: ja
     labels = jnp.where(is_label, labels, 0)
     possible = jnp.minimum(frames, time) >= frames_needed(labels)
 
-    states = _with_blanks(labels, jnp.zeros_like(labels, shape=(len(labels), 1)))
+    states = _with_blanks(labels, jnp.zeros_like(labels, shape=(labels.shape[0], 1)))
     last_state = 2 * is_label.sum(axis=1)
     losses = -_log_likelihood(_emissions(logits, frames, labels), states, last_state)
     losses = jnp.where(possible, losses, 0)

@@ -56,7 +56,7 @@ class BatchNorm(nnx.Module):
     def _update(self, x: jax.Array, mask: jax.Array | None) -> tuple[jax.Array, jax.Array]:
         """Return the batch's mean and variance, and move the running ones towards them."""
         real = jnp.ones((*x.shape[:-1], 1), bool)
-        for flags in (self.rows.read(len(x)), mask):
+        for flags in (self.rows.read(x.shape[0]), mask):
             if flags is not None:
                 real &= jnp.expand_dims(flags != 0, range(flags.ndim, x.ndim))
         axes = range(x.ndim - 1)

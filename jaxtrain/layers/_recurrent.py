@@ -65,7 +65,7 @@ class _Recurrent(nnx.Module):
         if not self.stateful:
             return self.run(x, lengths)[0]
         variables = [getattr(self, name) for name in self._STATE_NAMES]
-        before = tuple(variable.read(len(x))[None] for variable in variables)
+        before = tuple(variable.read(x.shape[0])[None] for variable in variables)
         y, after = self.run(x, lengths, before)
         for variable, part in zip(variables, after, strict=True):
             variable[...] = part[0]
@@ -89,7 +89,9 @@ class _Recurrent(nnx.Module):
         """
         projected = project(x, self.input_kernel[...], self.bias[...])
         if state is None:
-            state = (jnp.zeros((len(projected), len(x), self.features)),) * len(self._STATE_NAMES)
+            state = (jnp.zeros((len(projected), x.shape[0], self.features)),) * len(
+                self._STATE_NAMES
+            )
         kernel = self.hidden_kernel[...]
         return recur(self._cell(), projected, kernel, state, lengths, _REVERSED[self.direction])
 
@@ -220,7 +222,7 @@ def recur(
 
     real = None
     if lengths is not None:
-        steps = jnp.arange(len(projected[0]))[:, None, None] < jnp.asarray(lengths)[:, None]
+        steps = jnp.arange(projected[0].shape[0])[:, None, None] < jnp.asarray(lengths)[:, None]
         real = jnp.stack(in_order([steps] * len(reverse)), axis=1)
     state = tuple(part.astype(kernel.dtype) for part in state)
     hidden, state = loop(cell, jnp.stack(in_order(projected), axis=1), kernel, state, real)

@@ -48,7 +48,7 @@ def stacked_lstms(
 
 def _in_turn(weights: list, x: jax.Array, kept: list[jax.Array]) -> jax.Array:
     for (input_kernel, kernel, bias), factor in zip(weights, [*kept, 1], strict=True):
-        zeros = jnp.zeros((1, len(x), kernel.shape[1]))
+        zeros = jnp.zeros((1, x.shape[0], kernel.shape[1]))
         projected = project(x, input_kernel, bias)
         x = recur(lstm_cell, projected, kernel, (zeros, zeros), None, (False,))[0] * factor
     return x
@@ -67,7 +67,7 @@ def _together(weights: list, x: jax.Array, kept: list[jax.Array]) -> jax.Array:
     projected = [first, *(jnp.broadcast_to(bias, first.shape) for bias in biases[1:])]
     inputs = delayed(projected, _SHUT), delayed([each.swapaxes(0, 1) for each in kept], 0)
     kernel = jnp.concatenate([*hidden_kernels, *input_kernels[1:]])
-    zeros = jnp.zeros((len(kernel), len(x), kernel.shape[1]), kernel.dtype)
+    zeros = jnp.zeros((len(kernel), x.shape[0], kernel.shape[1]), kernel.dtype)
     hidden, _ = loop(_stacked_cell, inputs, kernel, (zeros, zeros[:layers]), None)
     return hidden[layers - 1 :, layers - 1].swapaxes(0, 1)
 

@@ -83,7 +83,7 @@ class Blend(ForecastNet):
         return max(min(6 * horizon, max(2 * horizon, 512)), 32, seasons, *cycles)
 
     def __call__(self, window: Window) -> Scaled:
-        spec, rows = self.spec, len(window.target)
+        spec, rows = self.spec, window.target.shape[0]
         x, observed = window.target, window.observed.astype(jnp.float32)
         effect: Any = 0.0
         if self.effect:

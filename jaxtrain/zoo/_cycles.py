@@ -119,7 +119,7 @@ class Cycles(ForecastNet):
 
     def _draft(self, hidden: jax.Array, parts: _Parts) -> _Draft:
         """Choose a level, a slope, the season's amplitude and a scale for each lead."""
-        gates = self.gates(hidden).astype(jnp.float32).reshape(len(hidden), _ANCHORS, -1)
+        gates = self.gates(hidden).astype(jnp.float32).reshape(hidden.shape[0], _ANCHORS, -1)
         edges = np.cumsum(_GATES[:-1])
         of_level, of_slope, of_gain, others = jnp.split(gates, edges, axis=-1)
         levels = jnp.hstack([parts.levels, parts.usual_level])
@@ -151,7 +151,7 @@ class Cycles(ForecastNet):
         places = jnp.stack([loc - parts.floor, loc - zero, loc - parts.last, parts.season], axis=1)
         places = jax.lax.stop_gradient(jnp.concatenate([places, rivals], axis=1))
         per_step = jnp.concatenate([_squash(places / scale[:, None]), cycles.spread], axis=1).mT
-        decoded = self.decode(hidden).reshape(len(hidden), _ANCHORS, -1)
+        decoded = self.decode(hidden).reshape(hidden.shape[0], _ANCHORS, -1)
         decoded = jnp.einsum("raw,ah->rhw", decoded, _anchor_shares(self.spec.horizon))
         outputs = self.output(jax.nn.relu(decoded + self.step(per_step)))
 
@@ -399,7 +399,7 @@ def _total(terms: Iterable[jax.Array]) -> jax.Array:
 
 
 def _pool(x: jax.Array, parts: int) -> jax.Array:
-    return x.reshape(len(x), parts, -1).mean(-1)
+    return x.reshape(x.shape[0], parts, -1).mean(-1)
 
 
 def _squash(x: jax.Array) -> jax.Array:

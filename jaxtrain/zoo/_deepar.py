@@ -65,7 +65,7 @@ class DeepAR(ForecastNet):
 
     def sample(self, window: Window, draw: Draw, paths: int) -> jax.Array:
         """Draw paths, each step from the draws before it. Returns (rows, paths, horizon)."""
-        spec, rows = self.spec, len(window.target)
+        spec, rows = self.spec, window.target.shape[0]
         unknown = jnp.zeros((rows, spec.horizon), window.target.dtype)
         inputs = self._inputs(window, jnp.concatenate([window.target, unknown], axis=1))
         _, states = self._run(inputs[:, : spec.context])

@@ -27,7 +27,7 @@ class DLinear(ForecastNet):
         counts = jnp.maximum(self._sums(window.observed), 1)
         trend = window.observed * self._sums(window.target) / counts
         forecast = self.trend(trend) + self.remainder(window.target - trend)
-        return forecast.reshape(len(forecast), self.horizon, -1)
+        return forecast.reshape(forecast.shape[0], self.horizon, -1)
 
     def _sums(self, x: jax.Array) -> jax.Array:
         padded = jnp.pad(x, ((0, 0), (self.kernel // 2, (self.kernel - 1) // 2)), mode="edge")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -92,7 +93,8 @@ class Window(NamedTuple):
     def of(cls, target: Any, observed: Any, zero: Any, horizon: int) -> "Window":
         """Return a window of lone series that have no covariates."""
         rows, history = target.shape
-        ahead: Any = np.zeros((rows, history + horizon, 0), np.float32)
+        xp: Any = jnp if jax.export.is_symbolic_dim(rows) else np
+        ahead = xp.zeros((rows, history + horizon, 0), np.float32)
         observed = observed.astype(np.float32)
         return cls(target, observed, zero, ahead, ahead, ahead[:, :history], ahead[:, 0])
 

@@ -28,7 +28,7 @@ class Block(nnx.Module):
 
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         backcast, forecast = jnp.split(self.body(x), [self.back], axis=-1)
-        forecast = forecast.reshape(len(x), self.spec.outputs, -1)
+        forecast = forecast.reshape(x.shape[0], self.spec.outputs, -1)
         if self.basis:
             backcast = expand(backcast, self.basis(self.spec.context))
             forecast = expand(forecast, self.basis(self.spec.horizon))

@@ -59,12 +59,12 @@ class _Block(nnx.Module):
         pooled = [jax.lax.collapse(self._pooled(part), 1) for part in parts]
         knots = self.body(jnp.concatenate([*pooled, window.static], axis=-1))
         backcast, forecast = jnp.split(knots, [self.back], axis=-1)
-        forecast = _stretch(forecast.reshape(len(x), self.spec.outputs, -1), self.spec.horizon)
+        forecast = _stretch(forecast.reshape(x.shape[0], self.spec.outputs, -1), self.spec.horizon)
         return _stretch(backcast, self.spec.context), forecast.swapaxes(1, 2)
 
     def _pooled(self, x: jax.Array) -> jax.Array:
         x = jnp.pad(x, ((0, 0), (-x.shape[1] % self.pool, 0), (0, 0)), constant_values=-jnp.inf)
-        return x.reshape(len(x), x.shape[1] // self.pool, self.pool, x.shape[2]).max(axis=2)
+        return x.reshape(x.shape[0], x.shape[1] // self.pool, self.pool, x.shape[2]).max(axis=2)
 
 
 def _stretch(knots: jax.Array, steps: int) -> jax.Array:

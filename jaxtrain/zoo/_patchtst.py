@@ -56,7 +56,7 @@ class PatchTST(ForecastNet):
         starts = padded.shape[1] - self.patch - self.stride * np.arange(self.count)[::-1]
         patches = padded[:, starts[:, None] + np.arange(self.patch)]
         tokens = self.encoder(self.dropout(self.embed(patches) + self.positions[...]))
-        return self.output(jax.lax.collapse(tokens, 1)).reshape(len(tokens), self.horizon, -1)
+        return self.output(jax.lax.collapse(tokens, 1)).reshape(tokens.shape[0], self.horizon, -1)
 
 
 class _Layer(nnx.Module):

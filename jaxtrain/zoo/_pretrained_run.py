@@ -129,9 +129,9 @@ class PretrainedRun(PretrainedNet):
         if isinstance(result, WithLoss):
             result, own_loss = result
         if not isinstance(result, Scaled):
-            result = Scaled(result, jnp.zeros((len(zero), 1)), jnp.ones((len(zero), 1)))
+            result = Scaled(result, jnp.zeros((zero.shape[0], 1)), jnp.ones((zero.shape[0], 1)))
         outputs, loc, scale = (jnp.asarray(x, jnp.float32) for x in result)
-        outputs = outputs.reshape(len(zero), spec.horizon, spec.outputs)
+        outputs = outputs.reshape(zero.shape[0], spec.horizon, spec.outputs)
         output = Output(outputs, loc, scale, zero[:, None], jnp.ones_like(zero)[:, None])
         return self._quantiles(self.head.parameters(output)), own_loss
 

@@ -33,7 +33,7 @@ class SeasonalNaive(ForecastNet):
         season = min(spec.season, spec.context + spec.horizon)  # A longer one repeats nothing.
         places = jnp.where(observed > 0, jnp.arange(spec.context), -1)
         cycles = jnp.pad(places, ((0, 0), (-spec.context % season, 0)), constant_values=-1)
-        latest = cycles.reshape(len(x), -1, season).max(axis=1)
+        latest = cycles.reshape(x.shape[0], -1, season).max(axis=1)
         latest = jnp.where(latest < 0, places.max(axis=1, keepdims=True), latest)
         steps = np.arange(spec.horizon)
         loc = jnp.take_along_axis(x, latest[:, steps % season], axis=1)
@@ -43,4 +43,4 @@ class SeasonalNaive(ForecastNet):
         variance = (changes.sum(1) + 0.01) / (pairs.sum(1) + 0.01)
         scale = jnp.sqrt(variance[:, None] * (1 + steps // season))
         outputs = self.widths[...].at[:, 0].set(0)
-        return Scaled(jnp.broadcast_to(outputs, (len(x), *outputs.shape)), loc, scale)
+        return Scaled(jnp.broadcast_to(outputs, (x.shape[0], *outputs.shape)), loc, scale)

@@ -58,7 +58,7 @@ class TiDE(ForecastNet):
         past = self.past(window.past) if self.past else window.past
         parts = window.target, known, past, window.static
         seen = jnp.concatenate([jax.lax.collapse(part, 1) for part in parts], axis=-1)
-        decoded = self.stack(seen).reshape(len(seen), self.horizon, -1)
+        decoded = self.stack(seen).reshape(seen.shape[0], self.horizon, -1)
         outputs = self.temporal(jnp.concatenate([decoded, known[:, -self.horizon :]], axis=-1))
         return outputs.at[..., 0].add(self.skip(window.target))
 

@@ -118,7 +118,7 @@ class Wrapper(nnx.Module):
 
     def _in_groups(self, tree: Any) -> Any:
         series = self.spec.series
-        return jax.tree.map(lambda x: x.reshape(len(x) // series, series, *x.shape[1:]), tree)
+        return jax.tree.map(lambda x: x.reshape(x.shape[0] // series, series, *x.shape[1:]), tree)
 
     def _losses(self, batch: Batch) -> tuple[jax.Array, jax.Array, jax.Array | None]:
         window, scaling = self._window(batch)

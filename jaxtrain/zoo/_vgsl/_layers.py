@@ -154,7 +154,7 @@ class Recurrence(Layer):
         y = self.cell(x.reshape(-1, steps, channels), lengths)
         if self.summarise:
             last = steps - 1 if lengths is None else lengths - 1
-            y = y[jnp.arange(len(y)), 0 if self.cell.direction == "reverse" else last]
+            y = y[jnp.arange(y.shape[0]), 0 if self.cell.direction == "reverse" else last]
         y = y.reshape(rows, sequences, -1, self.shape.channels)
         return y if self.along_x else y.swapaxes(_HEIGHT, _WIDTH)
 

@@ -108,7 +108,7 @@ class VGSL(RecognizerNet):
             return layer(x, widths), jnp.maximum(layer.widths(widths), 0)
         if item.parallel:
             ends = [self._apply(branch, x, widths) for branch in item.items]
-            return jnp.concatenate([y for y, _ in ends], axis=-1), ends[0][1]
+            return _side_by_side([y for y, _ in ends]), ends[0][1]
         rest = list(item.items)
         while rest:
             if pool := self._early_pool(rest):
@@ -132,3 +132,10 @@ class VGSL(RecognizerNet):
                 if not (isinstance(layer, Dropout) and layer.by_channel):
                     return index if isinstance(layer, Pooling) else None
         return None
+
+
+def _side_by_side(branches: list[jax.Array]) -> jax.Array:
+    """Join the channels. The widths are equal, but JAX can't always prove that of symbolic ones."""
+    width = branches[0].shape[2]
+    alike = [y if y.shape[2] == width else y[:, :, jnp.arange(width)] for y in branches]
+    return jnp.concatenate(alike, axis=-1)
