@@ -10,7 +10,7 @@ from jaxtrain._migrations._forecasters import (
 from jaxtrain._migrations._lora import with_wide_factors_described
 from jaxtrain._migrations._recognizers import migrate_recognizer
 
-FORMAT = 7
+FORMAT = 8
 
 
 def migrate_run(info: dict[str, Any]) -> dict[str, Any]:

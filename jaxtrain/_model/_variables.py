@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 from flax import nnx
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxtrain._base import InputError, MissingFileError, PathLike, local_path, write_whole
 from jaxtrain._migrations import migrate_parameters
@@ -185,15 +186,31 @@ def signature(array: Any) -> str:
 
 
 def digest_of(array: Any) -> str:
-    """Return a checksum of an array. A JAX array never changes, so it is read only once."""
+    """Return a checksum of an array. A JAX array never changes, so it is read only once.
+
+    If it is split among processes, all of them must call this.
+    """
     if id(array) in _DIGESTS:
         return _DIGESTS[id(array)]
-    content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    content = np.ascontiguousarray(_whole(array)).reshape(-1).view(np.uint8)
     digest = f"{zlib.crc32(content.data, zlib.crc32(signature(array).encode())):08x}"
     if isinstance(array, jax.Array):
         _DIGESTS[id(array)] = digest
         weakref.finalize(array, _DIGESTS.pop, id(array), None)
     return digest
+
+
+def _whole(array: Any) -> Any:
+    """Gather a split array into a new one. JAX would keep its own copy on the host for good."""
+    sharding = getattr(array, "sharding", None)
+    if not isinstance(sharding, NamedSharding) or sharding.is_fully_replicated:
+        return array
+    with jax.set_mesh(sharding.mesh):
+        return jax.jit(_same, out_shardings=NamedSharding(sharding.mesh, PartitionSpec()))(array)
+
+
+def _same(array: jax.Array) -> jax.Array:
+    return array
 
 
 def mark_as_built(module: nnx.Module) -> None:

@@ -1,29 +1,29 @@
-"""`jt.Checkpoints`: numbered pytrees in a folder. `_orbax.py` has the files of each."""
+"""`jt.Checkpoints`: numbered pytrees in a folder."""
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
 import jax
-import numpy as np
 
 from jaxtrain._base import (
     InputError,
-    InputTypeError,
     MissingFileError,
     OccupiedError,
     PathLike,
     check_count,
     is_leader,
     locked,
-    some,
 )
-from jaxtrain._model import Arrays, LoraScales, digest_of, mismatches
+from jaxtrain._model import Arrays, digest_of
 from jaxtrain._parallel import from_leader, on_leader
-from jaxtrain._run import _orbax, _storage
+from jaxtrain._run import _orbax, _series, _storage, _trees
 from jaxtrain._run._orbax import Stored
+from jaxtrain._run._reading import Shardings, load, open_checkpoint, read_latest
+from jaxtrain._run._shards import copy_of, is_split
+from jaxtrain._run._team import ALONE, Team
 
 _FEWEST_BYTES_APART = 65_536
 
@@ -31,9 +31,11 @@ _FEWEST_BYTES_APART = 65_536
 class Checkpoints:
     """Saves pytrees with Orbax, in the background, and keeps the best and the latest.
 
-    A kill at any moment leaves the last finished save whole. With several processes, all make the
-    same calls, and the first does the writing. Large arrays that are the very ones of the save
-    before, as a state's frozen parameters are, are not written again and again.
+    A kill at any moment leaves the last finished save whole. Large arrays that are the very ones of
+    the save before, as a state's frozen parameters are, are not written again and again.
+
+    With several processes, all make the same calls. Each writes and reads its own shards of arrays
+    that are split among them, so those need a folder that all see. The first writes the rest.
 
     Args:
         folder: Local or `gs://`. It is made by the first save.
@@ -59,6 +61,7 @@ class Checkpoints:
         self._damaged: list[int] = []
         self._best: int | None = None
         self._manager: Any = None
+        self._team = ALONE  # Of the manager.
         self._is_waited_for = True
         self._to_close = contextlib.ExitStack()
         self._last_saved: Any = weakref.WeakValueDictionary()  # The JAX arrays, by name.
@@ -70,29 +73,33 @@ class Checkpoints:
         self.close()
 
     def save(self, number: int, tree: Any, *, best: bool = False) -> None:
-        """Start to save `tree`, which may be changed at once. Raises if an earlier save failed.
+        """Start to save `tree`, which may be changed or donated at once.
 
         Args:
             number: An epoch or a step, higher than any saved so far.
             tree: Any pytree of arrays, random keys, numbers, text and bytes.
             best: Keep this one until another is called the best.
+
+        Raises:
+            OSError: An earlier save failed.
         """
         check_count("A checkpoint's number", number, 0)
-        if not is_leader():
+        stored = tree
+        if not isinstance(tree, Stored):
+            stored = _trees.flatten(tree)._replace(constant=self._unchanged(tree))
+        team = Team.holding(x.sharding for x in stored.arrays.values() if is_split(x))
+        self._open(team)
+        if not team.includes_me:
             return
-        stored = (
-            tree
-            if isinstance(tree, Stored)
-            else _flatten(tree)._replace(constant=self._unchanged(tree))
-        )
-        self._wait()
-        self._open()
         if (latest := self._manager.latest_step()) is not None and number <= latest:
             raise InputError(
                 f"{self._series.parent} already has checkpoint {latest}, so it can't take "
                 f"{number}. Go on from saved.latest(tree), or use another folder."
             )
         apart = self._set_apart(stored) if stored.constant else {}
+        if stored is not tree:
+            copies = {x: copy_of(y) for x, y in stored.arrays.items() if x not in apart}
+            stored = stored._replace(arrays=copies)
         self._best = int(number) if best else self._best
         self._is_waited_for = False
         with self._saving():
@@ -101,9 +108,10 @@ class Checkpoints:
     def latest(self, tree: Any) -> Any:
         """Return the latest whole checkpoint, or `tree` itself if nothing is saved yet.
 
-        `tree` gives the structure, shapes, dtypes and devices of the result.
+        `tree` gives the structure, shapes, dtypes and devices of the result. In place of an array
+        it may have a `jax.ShapeDtypeStruct`. Each device reads only its shard of a split array.
         """
-        return self._read(tree, best=False)
+        return self._read_tree(tree, best=False)
 
     def best(self, tree: Any) -> Any:
         """Like `latest`, for the checkpoint last saved with `best=True`, if there is one.
@@ -111,7 +119,7 @@ class Checkpoints:
         Raises:
             FileNotFoundError: Nothing is saved in the folder.
         """
-        found = self._read(tree, best=True)
+        found = self._read_tree(tree, best=True)
         if found is tree:
             raise MissingFileError(
                 f"{self._series.parent} has no checkpoint, so there is no best one. "
@@ -128,7 +136,7 @@ class Checkpoints:
             self._manager = None
 
     def _unchanged(self, tree: Any) -> dict[str, str]:
-        leaves = {jax.tree_util.keystr(at): x for at, x in jax.tree.leaves_with_path(tree)}
+        leaves = _trees.named_leaves(tree)
         same = {name: name for name, x in self._last_saved.items() if leaves.get(name) is x}
         arrays = {name: x for name, x in leaves.items() if isinstance(x, jax.Array)}
         self._last_saved = weakref.WeakValueDictionary(arrays)
@@ -141,45 +149,79 @@ class Checkpoints:
         since stays in its checkpoint.
         """
         frozen = _Frozen(self._series.parent, keep=None)
-        with _orbax.saving(frozen._series):
-            known = _orbax.frozen_in(frozen._series)
-            number = max(_orbax.numbers_in(frozen._series), default=0) + 1
+
+        def look() -> tuple[dict[str, tuple[int, str]], int]:
+            with _orbax.saving(frozen._series):
+                numbers = _series.numbers_in(frozen._series)
+                return _series.frozen_in(frozen._series), max(numbers, default=0) + 1
+
+        known, number = self._team.once(look)
         new = {
             name: stored.arrays[key] for key, name in stored.constant.items() if name not in known
         }
         if _is_worth_setting_apart(new):
-            digests = {name: digest_of(array) for name, array in new.items()}
+            digests = {name: digest_of(new[name]) for name in sorted(new)}
             with frozen:
                 frozen.save(number, Stored(new, digests))
             known |= {name: (number, digest) for name, digest in digests.items()}
-        return {
+        apart = {
             key: (known[name][0], name)
-            for key, name in stored.constant.items()
+            for key, name in sorted(stored.constant.items())
             if name in known and known[name][1] == digest_of(stored.arrays[key])
         }
+        return self._team.once(lambda: apart)
 
-    def _read(self, tree: Any, *, best: bool) -> Any:
+    def _read_tree(self, tree: Any, *, best: bool) -> Any:
+        shardings = _trees.named_shardings(tree)
+
+        def place(stored: Stored) -> Shardings:
+            _trees.check_fit(stored, tree, self._series.parent)
+            return shardings
+
+        found = self._read(place, Team.holding(shardings.values()), best=best)
+        return tree if found.notes is None else _trees.with_arrays(tree, found.arrays)
+
+    def _read(self, place: Callable[[Stored], Shardings], team: Team, *, best: bool) -> Stored:
+        """Give every process a checkpoint's arrays. `place` says where, before any is read."""
         found = Stored({}, None)
+
+        def loader(stored: Stored) -> Stored:
+            return stored._replace(arrays=load(stored.arrays, place(stored), team))
 
         def read() -> None:
             nonlocal found
             self._wait()
-            number = _orbax.best_number(self._series, self._damaged) if best else None
+            number = None
+            if best:
+                number = team.once(lambda: _series.best_number(self._series, self._damaged))
             if number is not None:
-                found = _orbax.read(self._series / str(number))
+                found = loader(open_checkpoint(self._series / str(number), team))
             else:
-                found, self._damaged = _orbax.read_latest(self._series)
+                found, self._damaged = read_latest(self._series, loader, team)
 
+        if team.all_hosts:
+            read()
+            return found
         on_leader(read)
         notes, arrays = from_leader(found.notes, found.arrays)
-        if notes is None:
-            return tree
-        found = Stored(arrays, notes)
-        return found if isinstance(tree, Stored) else _unflatten(found, tree, self._series.parent)
+        return Stored(arrays, notes)
 
-    def _open(self) -> None:
-        if self._manager is not None:
+    def _open(self, team: Team) -> None:
+        """Wait for the last save, and have a manager in each process of the team."""
+        self._wait()
+        if team != self._team:
+            self.close()
+            self._team = team
+        if self._manager is not None or not team.includes_me:
             return
+        with self._saving():
+            team.once(self._claim)
+            team.check_all_share(self._series)
+            self._best = team.once(self._make_ready)
+            opened = _orbax.open_manager(self._series, self._to_keep, team)
+            self._manager, self._damaged = self._to_close.enter_context(opened), []
+
+    def _claim(self) -> None:
         with _orbax.saving(self._series):
             self._series.mkdir(parents=True, exist_ok=True)
         is_local = not _storage.is_bucket(self._series)
@@ -188,10 +230,12 @@ class Checkpoints:
                 f"Another jt.Checkpoints is saving in {self._series.parent}. "
                 "Close it or stop its process, or choose another folder."
             )
-        with self._saving():
-            self._best = _orbax.best_number(self._series, self._damaged)
-            opened = _orbax.open_manager(self._series, self._damaged, self._to_keep)
-            self._manager, self._damaged = self._to_close.enter_context(opened), []
+
+    def _make_ready(self) -> int | None:
+        """Return the number of the best checkpoint so far."""
+        with _orbax.saving(self._series):
+            _series.make_ready(self._series, self._damaged)
+            return _series.best_number(self._series, ())
 
     def _to_keep(self, numbers: list[int]) -> set[int | None]:
         return {*(numbers[-self._keep :] if self._keep else numbers), self._best}
@@ -207,7 +251,9 @@ class Checkpoints:
         """`fit` comes here at every call, so with no save to end it must touch no file."""
         if self._manager is not None and not self._is_waited_for:
             with self._saving():
-                _orbax.wait(self._manager, self._series)
+                self._manager.wait_until_finished()
+                if is_leader():
+                    _series.empty_trash(self._series)
             self._is_waited_for = True
 
     @contextlib.contextmanager
@@ -224,103 +270,9 @@ class Checkpoints:
 
 
 class _Frozen(Checkpoints):
-    _SERIES = _orbax.FROZEN
+    _SERIES = _series.FROZEN
 
 
 def _is_worth_setting_apart(arrays: Arrays) -> bool:
     """A few small arrays are written again more quickly than a checkpoint of their own."""
     return sum(array.nbytes for array in arrays.values()) >= _FEWEST_BYTES_APART
-
-
-def named_arrays(tree: Any) -> Arrays:
-    """Return a host copy of each leaf, named by its path."""
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path): _on_host(leaf) for path, leaf in leaves}
-
-
-def with_arrays(tree: Any, arrays: Arrays) -> Any:
-    """Undo `named_arrays`. Each leaf comes back as the kind of thing that `tree` has there."""
-
-    def restore(path: tuple, leaf: Any) -> Any:
-        array = arrays[jax.tree_util.keystr(path)]
-        if isinstance(leaf, str):
-            return array.tobytes().decode(errors="surrogatepass")
-        if isinstance(leaf, bytes):
-            return array.tobytes()
-        if _is_key(leaf):
-            array = jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
-        if isinstance(leaf, jax.Array):
-            return jax.device_put(array, leaf.sharding if leaf.committed else None)
-        if isinstance(leaf, np.ndarray | np.generic):
-            return array[()]
-        return int(array.tobytes()) if array.ndim else array.item()
-
-    return jax.tree.map_with_path(restore, tree)
-
-
-def _flatten(tree: Any) -> Stored:
-    arrays = named_arrays(tree)
-    if odd := [name for name, array in arrays.items() if array.dtype.kind in "OSUMm"]:
-        raise InputTypeError(
-            f"tree{odd[0]} can't be saved, since nothing is pickled. A checkpoint holds arrays, "
-            "numbers, text and bytes. For a jt.Model, save its step's state."
-        )
-    return Stored(arrays, {"lora_scales": _lora_scales_in(tree)})
-
-
-def _lora_scales_in(tree: Any) -> dict[str, float]:
-    """Return the scales of LoRA's corrections in each step's state that `tree` holds."""
-    nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, LoraScales))
-    return {
-        f"{jax.tree_util.keystr(path)} {name}": scale
-        for path, node in nodes
-        if isinstance(node, LoraScales)
-        for name, scale in node.items
-    }
-
-
-def _check_lora_scales(stored: Stored, tree: Any, folder: Any) -> None:
-    """The optimiser's state fits only its own scale, so the corrections can't just be rescaled."""
-    saved = stored.notes.get("lora_scales", {})
-    for name, scale in _lora_scales_in(tree).items():
-        if saved.get(name, scale) != scale:
-            raise InputError(
-                f"The checkpoint in {folder} was trained with another alpha of LoRA: alpha / rank "
-                f"was {saved[name]:g}, and is now {scale:g} (tree{name}). Call add_lora with the "
-                "same alpha. To change it, move the corrections with save_parameters and "
-                "load_parameters, which rescale them."
-            )
-
-
-def _unflatten(stored: Stored, tree: Any, folder: Any) -> Any:
-    expected = named_arrays(tree)
-    for path, leaf in jax.tree.leaves_with_path(tree):
-        # Text may have any length, and a plain number may stand for a scalar of any dtype.
-        saved = stored.arrays.get(name := jax.tree_util.keystr(path))
-        if saved is None or hasattr(leaf, "dtype"):
-            continue
-        is_long_integer = isinstance(leaf, int) and (saved.dtype, saved.ndim) == (np.uint8, 1)
-        if saved.ndim == np.ndim(leaf) + isinstance(leaf, str | bytes) or is_long_integer:
-            expected[name] = saved
-    if problems := mismatches(expected, stored.arrays, "the tree"):
-        listing = some(problems, 8, "\n  ")
-        raise InputError(
-            f"The checkpoint in {folder} does not fit the given tree:\n  {listing}\n"
-            "Give a tree like the one that was saved, or use another folder."
-        )
-    _check_lora_scales(stored, tree, folder)
-    return with_arrays(tree, stored.arrays)
-
-
-def _on_host(leaf: Any) -> np.ndarray:
-    if isinstance(leaf, int) and abs(leaf) >= 2**63:  # As in a NumPy generator's state.
-        leaf = str(leaf)
-    if isinstance(leaf, str):
-        leaf = leaf.encode(errors="surrogatepass")
-    if isinstance(leaf, bytes):
-        return np.frombuffer(leaf, np.uint8)
-    return np.array(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
-
-
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

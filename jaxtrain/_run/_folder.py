@@ -20,7 +20,7 @@ from jaxtrain._base import (
     versions,
 )
 from jaxtrain._migrations import FORMAT, migrate_run
-from jaxtrain._run import _orbax, _storage
+from jaxtrain._run import _series, _storage
 from jaxtrain._run._history import Record
 from jaxtrain._run._storage import (
     GrowingFile,
@@ -31,6 +31,7 @@ from jaxtrain._run._storage import (
     run_path,
     write_file,
 )
+from jaxtrain._run._team import PROBE
 from jaxtrain._version import __version__
 
 REFIT = "refit"  # The folder and the kind of a run that goes on from this one, and belongs to it.
@@ -46,7 +47,8 @@ _FILES_BY_KIND = {
 }
 _MAY_CHANGE = {"epochs": None, "steps": None}  # To extend a run.
 # A file manager's or a notebook's litter does not make a folder occupied.
-_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", ".run.json.partial"}
+_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints"}
+_LITTER |= {".run.json.partial", PROBE, f".{PROBE}.partial"}  # Nor does what a kill has left.
 
 
 class RunFolder:
@@ -58,7 +60,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.snapshots = self.checkpoints / "state"
         self.kept_epochs = self.checkpoints / "epochs"
-        self.frozen = self.checkpoints / _orbax.FROZEN
+        self.frozen = self.checkpoints / _series.FROZEN
         self._series = self.snapshots, self.kept_epochs, self.frozen
         self._members = self.checkpoints / "members"
         self.tensorboard = self.path / "tensorboard"
@@ -128,7 +130,7 @@ class RunFolder:
         """Whether a resume has something to go on from. Otherwise it starts afresh."""
         if not self.holds_run() or self._is_set_aside():
             return False
-        has_snapshot = bool(_orbax.numbers_in(self.snapshots))
+        has_snapshot = bool(_series.numbers_in(self.snapshots))
         has_finished = self.read_info()["status"] == "finished"
         return has_snapshot or has_finished or any(x.has_progress() for x in self.members)
 
@@ -210,7 +212,7 @@ class RunFolder:
                 self.read_info()
             return
         for part in (self._history, *self._series):
-            if exists(part) and (not part.is_dir() or _orbax.own_folders(part)):
+            if exists(part) and (not part.is_dir() or _series.own_folders(part)):
                 raise OccupiedError(
                     f"{self.name} has no run.json, so {part.relative_to(self.path)} may not be "
                     "jaxtrain's to replace. Move it away, or choose another folder."
@@ -226,7 +228,7 @@ class RunFolder:
         if not self.holds_run():
             return []
         files = [self._history, *self._job_files()]
-        files += [file for series in self._series for file in _orbax.own_files(series)]
+        files += [file for series in self._series for file in _series.own_files(series)]
         files += [file for member in self.members for file in member.own_files()]
         files += self.refit.own_files() if self._has_refit() else []
         return [*filter(exists, files), *self._event_files(), self._info]
@@ -304,7 +306,7 @@ class RunFolder:
                 member.remove()
             _storage.remove_if_empty(self._members)
             for series in self._series:
-                _orbax.clear(series)
+                _series.clear(series)
             for file in (*self._event_files(), *self._job_files(), self._history, self._info):
                 file.unlink(missing_ok=True)
 

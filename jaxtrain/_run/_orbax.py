@@ -1,43 +1,30 @@
-"""The files of checkpoints. A series is a folder of them, each under its number."""
+"""What one checkpoint holds, and the calls of Orbax that write it and get its arrays back."""
 
 import contextlib
 import json
 import logging
-import os
-import re
-import time
+import math
 import types
-from collections.abc import Callable, Collection, Iterator, Mapping
+import uuid
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 import jax
 import numpy as np
 from etils.epath import Path
+from jax.sharding import Sharding
 
-from jaxtrain._base import LOG, JaxtrainError, StorageError
+from jaxtrain._base import JaxtrainError, StorageError
 from jaxtrain._model import Arrays
 from jaxtrain._parallel import host_count
 from jaxtrain._run import _storage
-from jaxtrain._run._storage import children, exists
-from jaxtrain.data import checksum
+from jaxtrain._run._series import TRASH
+from jaxtrain._run._shards import checksum_of, is_split
+from jaxtrain._run._team import ALONE, Team
 
-FROZEN = "frozen"  # The series that holds what the checkpoints of those beside it have in common.
-_TRASH = "deleted"
-_COMMIT = "commit_success.txt"  # In a bucket, Orbax writes a step in place, and then this file.
-_OWN_FOLDER = re.compile(rf"(damaged-|{_TRASH}-)?\d+(\.orbax-checkpoint-tmp.*)?|{_TRASH}")
-# Its own metadata, and TensorStore's in the OCDBT and Zarr formats.
-_ORBAX_FILE = re.compile(
-    r"(_[A-Z_]*METADATA|_sharding|_strings\.json|metadata|process_\d+|commit_success\.txt"
-    r"|manifest\.(ocdbt|[0-9a-f]+)|[0-9a-f]{32}|\.zarray|zarr\.json|[\d.]+)(\.__lock)?"
-)
-_SECONDS_BEFORE_RETRIES = (0.1, 0.5)
-# What wrong or missing bytes raise, unless TensorStore's text shows that it could not get at them.
-_DAMAGE = (ValueError, LookupError, TypeError, FileNotFoundError, NotADirectoryError)
-_NO_ACCESS = re.compile(
-    r"UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED|PERMISSION_DENIED|UNAUTHENTICATED|ABORTED"
-    r"|OS error (?!2:)\d"
-)
+FILLER = "%%"  # Orbax refuses an empty tree.
+_GB_ON_THE_HOST = 1  # Of shards on their way between the devices and the disk.
+_BYTES_IN_A_CHUNK = 2**25  # To read a shard is to read each chunk that it touches.
 
 
 class Stored(NamedTuple):
@@ -50,87 +37,9 @@ class Stored(NamedTuple):
     constant: Mapping[str, str] = {}
 
 
-class DamagedError(StorageError):
-    """A checkpoint's files can be read, but what they hold is wrong."""
-
-
-def numbers_in(series: Path) -> list[int]:
-    return sorted(int(x.name) for x in children(series) if x.name.isdigit() and _is_committed(x))
-
-
-def read_latest(series: Path) -> tuple[Stored, list[int]]:
-    """Return the newest whole checkpoint, and the numbers of the damaged ones after it."""
-    failures: dict[int, Exception] = {}
-    # A run that is still training may replace every checkpoint while it is being read.
-    while untried := [number for number in numbers_in(series) if number not in failures]:
-        try:
-            stored = read(series / str(untried[-1]))
-        except DamagedError as error:
-            failures[untried[-1]] = error
-            continue
-        damaged = [number for number in failures if exists(series / str(number))]
-        for number in damaged:
-            LOG.warning("%s is damaged, so an earlier checkpoint is used.", series / str(number))
-        return stored, damaged
-    if failures:
-        raise StorageError(
-            f"{failures[max(failures)]} No checkpoint can be read. Copy the folder again, or train "
-            "afresh in another folder or with overwrite."
-        )
-    return Stored({}, None), []
-
-
-def read(step: Path) -> Stored:
-    """Read one checkpoint. A passing fault is tried again, and is never called damage."""
-    for seconds in _SECONDS_BEFORE_RETRIES:
-        with contextlib.suppress(Exception):
-            return _restore(step)
-        time.sleep(seconds)
-    try:
-        return _restore(step)
-    except Exception as error:  # Orbax and TensorStore raise many types.
-        if _is_damage(error, step):
-            raise DamagedError(f"{step} is damaged ({error!s:.300}).") from error
-        raise StorageError(
-            f"{step} can't be read just now ({error!r:.300}). Nothing was changed, so try again. "
-            "If this lasts, move that folder away, and the checkpoint before it is used."
-        ) from error
-
-
-def best_number(series: Path, damaged: Collection[int]) -> int | None:
-    """Each checkpoint names the best so far, so one commit covers both."""
-    for number in reversed(numbers_in(series)):
-        if number not in damaged and (notes := _notes_of(series / str(number))):
-            return notes.get("best")
-    return None
-
-
-def frozen_in(series: Path) -> dict[str, tuple[int, str]]:
-    """Return the number and the checksum of each array in a series of frozen ones."""
-    notes = {number: _notes_of(series / str(number)) for number in numbers_in(series)}
-    return {
-        name: (number, digest)
-        for number, own in notes.items()
-        for name, digest in json.loads(own.get("json", "{}")).items()
-    }
-
-
-def _notes_of(step: Path) -> dict[str, Any]:
-    file = step / "notes" / "metadata"
-    with contextlib.suppress(ValueError):
-        return json.loads(_storage.read_file(file)) if exists(file) else {}
-    return {}
-
-
 @contextlib.contextmanager
-def open_manager(series: Path, damaged: Collection[int], to_keep: Callable) -> Iterator[Any]:
+def open_manager(series: Path, to_keep: Callable, team: Team) -> Iterator[Any]:
     """Give Orbax's writer. After each save it deletes all but the numbers in `to_keep(numbers)`."""
-    for step in (series / str(number) for number in damaged):
-        _set_aside(step)
-    # Orbax would take a stray empty folder for a step, and would trip over an unfinished one.
-    for path in children(series):
-        if path.name.isdigit() and path.is_dir() and not _is_committed(path):
-            remove(path)
 
     def should_preserve(checkpoints: Any, *, context: Any) -> list[bool]:
         kept = to_keep([each.step for each in checkpoints])
@@ -138,19 +47,29 @@ def open_manager(series: Path, damaged: Collection[int], to_keep: Callable) -> I
 
     with _importing_orbax() as ocp:
         # Deleting in place can leave a half-deleted step that still looks whole.
-        settings: dict[str, Any] = {"todelete_subdir": _TRASH}
+        settings: dict[str, Any] = {"todelete_subdir": TRASH}
         if _storage.is_bucket(series):
             in_place = ocp.options.AtomicityOptions(ocp.options.AtomicityMode.COMMIT_FILE)
             settings = {"atomicity_options": in_place}
+        processes = _processes(ocp, team)
+        # To make folders in the background, Orbax needs all processes to have made as many saves.
+        background = ocp.AsyncOptions(create_directories_asynchronously=not team.all_hosts)
         options = ocp.CheckpointManagerOptions(
             preservation_policy=types.SimpleNamespace(should_preserve=should_preserve),
             cleanup_tmp_directories=True,
             create=False,
-            multiprocessing_options=_alone(ocp),
+            multiprocessing_options=processes,
+            async_options=background,
             **settings,
         )
         # Orbax finds the parts of its OCDBT format by `glob`, and would lose them under `lr[3]/`.
-        handlers = _handlers(ocp, use_ocdbt="[" not in str(series))
+        handlers = _handlers(
+            ocp,
+            processes,
+            use_ocdbt="[" not in str(series),
+            save_device_host_concurrent_gb=_GB_ON_THE_HOST,
+            is_prioritized_key_fn=lambda _: False,  # Or that limit does not count.
+        )
         with ocp.CheckpointManager(series, options=options, handler_registry=handlers) as manager:
             yield manager
 
@@ -158,34 +77,35 @@ def open_manager(series: Path, damaged: Collection[int], to_keep: Callable) -> I
 def write(
     manager: Any, number: int, stored: Stored, best: int | None, apart: dict[str, Any]
 ) -> None:
-    """`apart` has the number and the name, in the frozen series, of each array that is there."""
+    """Start a save. Its split arrays are fetched in the background, so must never be donated.
+
+    `apart` has the number and the name, in the frozen series, of each array that is there.
+    """
     import orbax.checkpoint as ocp
 
-    # Orbax confuses names with dots, and refuses empty arrays and an empty tree.
+    # Orbax confuses names with dots, and refuses empty arrays.
     named = {
-        x.replace("%", "%25").replace(".", "%2E"): y
-        for x, y in stored.arrays.items()
-        if x not in apart
+        name.replace("%", "%25").replace(".", "%2E") or "%": x if is_split(x) else np.asarray(x)
+        for name, x in stored.arrays.items()
+        if name not in apart
     }
-    named = {name or "%": np.asarray(array) for name, array in named.items()}
-    arrays = {name: x for name, x in named.items() if x.size} or {"%%": np.zeros(1)}
+    arrays = {name: x for name, x in sorted(named.items()) if x.size} or {FILLER: np.zeros(1)}
     notes = {
         # As text, since Orbax would serialise the live history later, and sort its keys.
         "json": json.dumps(stored.notes),
         "empty": {name: [x.dtype.name, x.shape] for name, x in named.items() if not x.size},
-        "checksum": checksum(arrays),
+        # Orbax has no checksum of its own over an array's values.
+        "arrays": {
+            name: [x.dtype.name, x.shape, checksum_of(x), is_split(x)] for name, x in arrays.items()
+        },
         "best": best,
     } | ({"apart": apart} if apart else {})
-    items = ocp.args.Composite(arrays=ocp.args.PyTreeSave(arrays), notes=ocp.args.JsonSave(notes))
+    chunks = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=_BYTES_IN_A_CHUNK))
+    items = ocp.args.Composite(
+        arrays=ocp.args.PyTreeSave(arrays, save_args=chunks), notes=ocp.args.JsonSave(notes)
+    )
     if not manager.save(number, args=items, force=True):
         raise OSError(f"Orbax declined to save {number}")
-
-
-def wait(manager: Any, series: Path) -> None:
-    manager.wait_until_finished()
-    if not _storage.is_bucket(series):
-        with contextlib.suppress(OSError):
-            (series / _TRASH).rmtree()
 
 
 @contextlib.contextmanager
@@ -202,133 +122,51 @@ def saving(series: Path) -> Iterator[None]:
         ) from error
 
 
-def own_folders(series: Path) -> list[Path]:
-    """Return the folders whose names are those of checkpoints, whole or not."""
-    return [x for x in children(series) if _OWN_FOLDER.fullmatch(x.name) and not _is_leaf(x)]
+def restore(
+    step: Path, shardings: Mapping[str, Sharding | None] | None, largest: int = 0
+) -> Arrays:
+    """Return this process's shards of some arrays. It waits for no other process.
 
-
-def own_files(series: Path) -> list[Path]:
-    """Return the files of a series' whole checkpoints, without any that a user has added."""
-    steps = (series / str(number) for number in numbers_in(series))
-    return [file for step in steps for file in _files_in(step) if _ORBAX_FILE.fullmatch(file.name)]
-
-
-def clear(series: Path) -> None:
-    """Delete a series' checkpoints, and its folder too unless something else is in it."""
-    for folder in own_folders(series):
-        remove(folder)
-    _storage.remove_if_empty(series)
-
-
-def remove(step: Path) -> None:
-    """Delete Orbax's files of a checkpoint, so that a kill midway leaves no part under its name."""
-    name = step.name
-    if _storage.is_bucket(step):
-        (step / _COMMIT).unlink(missing_ok=True)
-    else:
-        step = step.rename(step.parent / f"{_TRASH}-{time.time_ns()}")
-    _remove_own(step)
-    if exists(step):
-        kept = step.parent / f"kept-from-{name}-{time.time_ns()}"
-        _move(step, kept)
-        LOG.warning(
-            "%s had files that jaxtrain did not write. They are now in %s.",
-            step.parent / name,
-            kept,
-        )
-
-
-def _remove_own(folder: Path) -> None:
-    for path in children(folder):
-        if not _is_leaf(path):
-            _remove_own(path)
-        elif _ORBAX_FILE.fullmatch(path.name):
-            path.unlink()
-    _storage.remove_if_empty(folder)
-
-
-def _move(source: Path, target: Path) -> None:
-    if not _storage.is_bucket(source):
-        source.rename(target)
-        return
-    for file in _files_in(source):
-        _storage.copy_file(file, target / file.relative_to(source))
-    (source / _COMMIT).unlink(missing_ok=True)
-    source.rmtree(missing_ok=True)
-
-
-def _restore(step: Path) -> Stored:
+    Args:
+        step: The checkpoint's folder.
+        shardings: Where to put each array, with None for the host. Or None, for all arrays.
+        largest: The bytes of the largest one.
+    """
     with _importing_orbax() as ocp:
-        items = ocp.args.Composite(arrays=ocp.args.PyTreeRestore(), notes=ocp.args.JsonRestore())
-        options = ocp.CompositeOptions(multiprocessing_options=_alone(ocp))
+        wanted = ocp.args.PyTreeRestore()
+        if shardings is not None:
+            on_host = ocp.RestoreArgs(restore_type=np.ndarray)
+            ways = {
+                name: ocp.ArrayRestoreArgs(sharding=sharding) if sharding else on_host
+                for name, sharding in shardings.items()
+            }
+            wanted = ocp.args.PyTreeRestore(dict.fromkeys(ways, 0), ways, partial_restore=True)
+        alone = _processes(ocp, ALONE)
+        # Orbax refuses a shard whose chunks are more than the limit.
+        limit = max(_GB_ON_THE_HOST, math.ceil(2 * largest / 1e9))
         handler = ocp.CompositeCheckpointHandler(
-            composite_options=options, handler_registry=_handlers(ocp)
+            composite_options=ocp.CompositeOptions(multiprocessing_options=alone),
+            handler_registry=_handlers(ocp, alone, restore_concurrent_gb=limit),
         )
-        with ocp.Checkpointer(handler, multiprocessing_options=_alone(ocp)) as checkpointer:
-            restored = checkpointer.restore(step, args=items)
-    notes, arrays = restored["notes"], dict(restored["arrays"])
-    # Orbax has no checksum of its own over an array's values.
-    if notes.get("checksum") not in (None, checksum(arrays)):
-        raise ValueError("its arrays do not match their checksum")
-    arrays |= {name: np.zeros(shape, dtype) for name, (dtype, shape) in notes["empty"].items()}
-    arrays.pop("%%", None)
-    named = {unquote(name.removesuffix("%")): np.asarray(x) for name, x in arrays.items()}
-    apart = notes.get("apart", {})
-    for number in {number for number, _ in apart.values()}:
-        frozen = _restore(step.parent.parent / FROZEN / str(number)).arrays
-        named |= {key: frozen[name] for key, (place, name) in apart.items() if place == number}
-    return Stored(named, json.loads(notes["json"]))
+        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+            return dict(
+                checkpointer.restore(step, args=ocp.args.Composite(arrays=wanted))["arrays"]
+            )
 
 
-def _is_damage(error: BaseException, step: Path) -> bool:
-    while not _NO_ACCESS.search(str(error)):
-        if error.__cause__ is None:
-            break
-        error = error.__cause__
-    if _NO_ACCESS.search(str(error)) or not isinstance(error, _DAMAGE):
-        return False
-    try:  # Orbax passes over some files that it can't open, and then misses what they hold.
-        with _storage.as_os_errors(step):
-            for file in _files_in(step):
-                file.read_bytes()
-    except OSError as fault:
-        return isinstance(fault, FileNotFoundError)
-    return True
-
-
-def _set_aside(step: Path) -> None:
-    """A damaged checkpoint is kept, out of Orbax's sight."""
-    kept = step.parent / f"damaged-{step.name}"
-    if exists(step):
-        kept.rmtree(missing_ok=True)
-        _move(step, kept)
-
-
-def _files_in(folder: Path) -> Iterator[Path]:
-    for path in children(folder):
-        yield from [path] if _is_leaf(path) else _files_in(path)
-
-
-def _is_leaf(path: Path) -> bool:
-    return os.path.islink(path) or not path.is_dir()  # noqa: PTH114 - epath can't tell
-
-
-def _is_committed(step: Path) -> bool:
-    return exists(step / _COMMIT) if _storage.is_bucket(step) else bool(children(step))
-
-
-def _alone(ocp: Any) -> Any:
-    """Every process holds the whole state, so one reads and writes without waiting for the rest."""
+def _processes(ocp: Any, team: Team) -> Any:
+    """Told which processes take part, Orbax has them meet without the use of their devices."""
     if host_count() == 1:
         return ocp.options.MultiprocessingOptions()
-    me = jax.process_index()
-    return ocp.options.MultiprocessingOptions(me, {me}, barrier_sync_key_prefix=f"jaxtrain{me}")
+    members = set(range(host_count())) if team.all_hosts else {jax.process_index()}
+    prefix = team.once(lambda: f"jaxtrain-{uuid.uuid4().hex}")  # Two series may save at once.
+    return ocp.options.MultiprocessingOptions(min(members), members, prefix)
 
 
-def _handlers(ocp: Any, *, use_ocdbt: bool = True) -> Any:
+def _handlers(ocp: Any, processes: Any, **options: Any) -> Any:
     registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
-    arrays = ocp.PyTreeCheckpointHandler(use_ocdbt=use_ocdbt, multiprocessing_options=_alone(ocp))
-    notes = ocp.JsonCheckpointHandler(multiprocessing_options=_alone(ocp))
+    arrays = ocp.PyTreeCheckpointHandler(multiprocessing_options=processes, **options)
+    notes = ocp.JsonCheckpointHandler(multiprocessing_options=processes)
     for kind in (ocp.args.PyTreeSave, ocp.args.PyTreeRestore):
         registry.add("arrays", kind, arrays)
     for kind in (ocp.args.JsonSave, ocp.args.JsonRestore):

@@ -6,12 +6,27 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrain._base import LOG, InputError, MissingFileError, PathLike, check_choice, saved, some
-from jaxtrain._model import Arrays, Model, as_left_out, assign, count_load, rescaled_for, under
-from jaxtrain._run import _orbax
+from jaxtrain._model import (
+    Arrays,
+    Model,
+    as_left_out,
+    assign,
+    count_load,
+    mismatches,
+    rescaled_for,
+    under,
+)
 from jaxtrain._run._curves import draw_curves
 from jaxtrain._run._folder import RunFolder
 from jaxtrain._run._history import Progress, Record
+from jaxtrain._run._orbax import Stored
+from jaxtrain._run._reading import OnDisk, load, load_all, open_checkpoint, read_latest
+from jaxtrain._run._series import numbers_in
+from jaxtrain._run._storage import exists
+from jaxtrain._run._team import Team
 from jaxtrain._run._writer import LEFT_OUT, Snapshot
+
+_MOST_BYTES_AT_ONCE = 2**25  # Of a sharded run's variables, on the host. One array may be more.
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -67,7 +82,7 @@ class Run:
         return sum(x.history[-1]["skipped_steps"] for x in self.members or [self] if x.history)
 
     def restore(self, model: Model, epoch: int | str = "best") -> None:
-        """Load parameters and statistics into `model`.
+        """Load parameters and statistics into `model`. A sharded one stays so.
 
         Args:
             model: A model with the same layers as the one that was trained.
@@ -87,12 +102,14 @@ class Run:
             arrays, checksums = _read_epoch(RunFolder(self.workdir), epoch)
         if self._member is not None:
             arrays, checksums = under(self._member, arrays), under(self._member, checksums)
-        arrays = rescaled_for(
-            model.module, arrays, self.config.get("model", {}).get("settings", {})
-        )
         source = str(self.workdir or "The run")
         missing = {name: digest for name, digest in checksums.items() if name not in arrays}
-        assign(model, arrays | as_left_out(model, missing, source), source=source)
+        left_out = as_left_out(model, missing, source)
+        own = model.get_parameters(grad_only=False)
+        if not mismatches(own, arrays | left_out):  # Otherwise `assign` lists them.
+            settings = self.config.get("model", {}).get("settings", {})
+            arrays = rescaled_for(model.module, _loaded_like(own, arrays, source), settings)
+        assign(model, arrays | left_out, source=source)
         count_load(model, arrays)
 
     def plot(self, metrics: str | Sequence[str] = (), *, file: PathLike | None = None) -> Any:
@@ -176,18 +193,49 @@ def load_run(workdir: PathLike, *, kind: str | None = None) -> Run:
     info = folder.read_info()
     if kind not in (None, info["kind"]):
         raise InputError(f"{workdir} holds a run of kind {info['kind']!r}, not {kind!r}.")
-    run = make_run(info, read_snapshot(folder), folder)
+    stored, _ = read_latest(folder.snapshots, _variables_alone)
+    run = make_run(info, Snapshot.of(stored), folder)
     return dataclasses.replace(run, members=run.members or list(map(load_run, folder.members)))
 
 
 def read_snapshot(folder: RunFolder) -> Snapshot | None:
-    return Snapshot.of(_orbax.read_latest(folder.snapshots)[0])
+    """Read all of the latest snapshot to the host."""
+    return Snapshot.of(read_latest(folder.snapshots, load_all)[0])
+
+
+def _variables_alone(stored: Stored) -> Stored:
+    """Read a snapshot's variables. A large sharded run's are only checked, and stay on disk."""
+    arrays = {x: y for x, y in stored.arrays.items() if not x.startswith("trainer/")}
+    parts: list[dict[str, None]] = [{}]
+    size = 0
+    for name, array in arrays.items():
+        if parts[-1] and size + array.nbytes > _MOST_BYTES_AT_ONCE:
+            parts.append({})
+            size = 0
+        parts[-1][name] = None
+        size += array.nbytes
+    if len(parts) == 1 or not any(isinstance(x, OnDisk) and x.was_split for x in arrays.values()):
+        return load_all(stored._replace(arrays=arrays))
+    for part in parts:
+        load(arrays, part)
+    return stored._replace(arrays=arrays)
+
+
+def _loaded_like(own: Arrays, arrays: Arrays, source: str) -> Arrays:
+    """Read any arrays that are still on disk to where a model has its `own`."""
+    on_disk = {name: x for name, x in arrays.items() if isinstance(x, OnDisk)}
+    if not all(map(exists, {x.step for x in on_disk.values()})):
+        raise MissingFileError(
+            f"{source} no longer has the checkpoint that load_run found. Call load_run again."
+        )
+    shardings = {name: own[name].sharding for name in on_disk}
+    return arrays | load(on_disk, shardings, Team.holding(shardings.values()))
 
 
 def _read_epoch(folder: RunFolder, epoch: int) -> tuple[Arrays, dict[str, str]]:
-    kept = _orbax.numbers_in(folder.kept_epochs)
+    kept = numbers_in(folder.kept_epochs)
     if epoch not in kept:
         advice = f"It has {some(kept, 20)}." if kept else "Train with keep_every=N to keep epochs."
         raise MissingFileError(f"{folder} does not have epoch {epoch}. {advice}")
-    stored = _orbax.read(folder.kept_epochs / str(epoch))
+    stored = open_checkpoint(folder.kept_epochs / str(epoch))
     return under("latest", stored.arrays), stored.notes.get(LEFT_OUT, {})

@@ -8,14 +8,17 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any
 
+from jaxtrain._base import is_leader
 from jaxtrain._migrations import FORMAT, migrate_snapshot
 from jaxtrain._model import Arrays, Model, constant_names, digest_of, left_out, under
-from jaxtrain._run import _orbax, _storage
+from jaxtrain._run import _series, _storage
 from jaxtrain._run._checkpoints import Checkpoints
 from jaxtrain._run._folder import RunFolder, history_line
 from jaxtrain._run._history import Progress, Record
 from jaxtrain._run._orbax import Stored
+from jaxtrain._run._shards import copy_of, is_split
 from jaxtrain._run._storage import Uploads, changing
+from jaxtrain._run._team import ALONE, Team
 from jaxtrain._run._tensorboard import Board
 
 # A save costs as much as ten epochs of a small model, so quick epochs share one.
@@ -27,7 +30,10 @@ LEFT_OUT = "left_out"  # In a checkpoint's notes.
 
 @dataclasses.dataclass(frozen=True)
 class Snapshot:
-    """A run at one moment, on the host. One commit saves it all, the best epoch included."""
+    """A run at one moment. One commit saves it all, the best epoch included.
+
+    Its arrays are on the host or on the devices. The next step may donate those of `trainer`.
+    """
 
     progress: Progress
     latest: Arrays  # The model's variables.
@@ -42,7 +48,8 @@ class Snapshot:
         return self.notes.get(LEFT_OUT, {})
 
     def stored(self) -> Stored:
-        groups = {group: vars(self)[group] for group in _GROUPS}
+        trainer = {x: y if x in self.constant else copy_of(y) for x, y in self.trainer.items()}
+        groups = {"latest": self.latest, "best": self.best, "trainer": trainer}
         notes = self.notes | {"format": FORMAT, "ledger": self.progress.as_data()}
         return _stored(groups, notes, self.constant)
 
@@ -58,7 +65,7 @@ class Snapshot:
 def _stored(groups: dict[str, Arrays], notes: dict[str, Any], constant: Collection[str]) -> Stored:
     arrays, once, checksums = {}, {}, notes.get(LEFT_OUT, {})
     for group, own in groups.items():
-        for name, array in own.items():
+        for name, array in sorted(own.items()):
             if name not in checksums or digest_of(array) != checksums[name]:
                 arrays[f"{group}/{name}"] = array
                 if name in constant:
@@ -72,16 +79,30 @@ class _KeptEpochs(Checkpoints):
 
 
 class RunWriter:
-    """Writes one run's folder, which must be claimed."""
+    """Writes one run's folder, which must be claimed.
+
+    Each process of `team` has one, and they save together. Only process 0's writes anything else.
+    """
 
     def __init__(
-        self, folder: RunFolder, checkpoints: Checkpoints, info: dict[str, Any], progress: Progress
+        self,
+        folder: RunFolder,
+        checkpoints: Checkpoints,
+        info: dict[str, Any],
+        progress: Progress,
+        team: Team = ALONE,
     ) -> None:
-        self._folder, self._checkpoints = folder, checkpoints
+        self._folder, self._checkpoints, self._team = folder, checkpoints, team
         self._info, self._progress = info, progress
         self._uploads = Uploads()
         self._saved = self._mark()
         self._opened, self._saved_at = time.monotonic(), -math.inf
+        self._kept_epochs = _KeptEpochs(folder.checkpoints, keep=None)
+        self._number = team.once(self._start)
+
+    def _start(self) -> int:
+        """Make the folder ready, open the logs, and return the number of the last snapshot."""
+        folder, info, progress = self._folder, self._info, self._progress
         if not progress.step and not progress.history:
             folder.make_room(info["kind"])
         folder.start(self._described(info["status"]))
@@ -90,15 +111,17 @@ class RunWriter:
         with changing(folder.checkpoints):
             # A resume tells by this folder that no checkpoint was lost, where there is none yet.
             folder.snapshots.mkdir(parents=True, exist_ok=True)
-            for epoch in _orbax.numbers_in(folder.kept_epochs):
+            for epoch in _series.numbers_in(folder.kept_epochs):
                 if epoch > progress.epoch:
-                    _orbax.remove(folder.kept_epochs / str(epoch))
-            self._number = max(_orbax.numbers_in(folder.snapshots), default=0)
-        self._kept_epochs = _KeptEpochs(folder.checkpoints, keep=None)
+                    _series.remove(folder.kept_epochs / str(epoch))
+            number = max(_series.numbers_in(folder.snapshots), default=0)
         self._board = Board(folder.tensorboard, info["config"], progress.step)
+        return number
 
     def log(self, record: Record, examples_per_second: float, media: dict[str, Any]) -> None:
         """Add an evaluation to the history's file, and with its text and images to TensorBoard."""
+        if not is_leader():
+            return
         self._history.add(history_line(record))
         self._board.log(record, examples_per_second)
         for name, item in media.items():
@@ -111,22 +134,15 @@ class RunWriter:
 
     def save_if_due(self, snapshot: Callable[[], Snapshot]) -> None:
         """Start a save if it is time for one. Raises if an earlier one failed."""
-        if self._uploads.is_busy() or self._checkpoints._is_busy() or self._kept_epochs._is_busy():
-            return
-        now = time.monotonic()
-        records_saved, *_ = self._saved
-        if len(self._progress.history) > records_saved:
-            due = now - self._saved_at >= SECONDS_BETWEEN_SAVES
-        else:
-            due = now - max(self._saved_at, self._opened) >= SECONDS_BETWEEN_SAVES_WITHIN_AN_EPOCH
-        if due:
+        if all(self._team.gather(self._is_due())):
             self._save(snapshot())
 
     def close(self, status: str, snapshot: Snapshot | None) -> None:
         """Save what is unsaved, wait for the disk, and record how the run ended."""
         try:
             with contextlib.ExitStack() as stack:
-                for each in (self._history, self._board, self._kept_epochs, self._checkpoints):
+                logs = (self._history, self._board) if is_leader() else ()
+                for each in (*logs, self._kept_epochs, self._checkpoints):
                     stack.callback(each.close)
                 stack.callback(self._uploads.wait)
                 if snapshot is not None:
@@ -136,6 +152,15 @@ class RunWriter:
                 self._write_info("failed")
             raise
         self._write_info(status)
+
+    def _is_due(self) -> bool:
+        if self._uploads.is_busy() or self._checkpoints._is_busy() or self._kept_epochs._is_busy():
+            return False
+        now = time.monotonic()
+        records_saved, *_ = self._saved
+        if len(self._progress.history) > records_saved:
+            return now - self._saved_at >= SECONDS_BETWEEN_SAVES
+        return now - max(self._saved_at, self._opened) >= SECONDS_BETWEEN_SAVES_WITHIN_AN_EPOCH
 
     def _save(self, snapshot: Snapshot) -> None:
         if self._mark() != self._saved:
@@ -149,7 +174,8 @@ class RunWriter:
         self._uploads.wait()
         self._checkpoints._wait()
         self._kept_epochs._wait()
-        if not _storage.is_bucket(self._folder.path):
+        # A save computes on split arrays, and that must keep its place in the order of the steps.
+        if not _storage.is_bucket(self._folder.path) or any(map(is_split, stored.arrays.values())):
             series.save(number, stored)
             return
         # Orbax waits for requests before it goes into the background, so that needs a thread too.
@@ -166,7 +192,8 @@ class RunWriter:
         return len(progress.history), progress.step, progress.epoch, progress.stopped_early
 
     def _write_info(self, status: str) -> None:
-        self._folder.write_info(self._described(status))
+        if is_leader():
+            self._folder.write_info(self._described(status))
 
     def _described(self, status: str) -> dict[str, Any]:
         best = self._progress.best

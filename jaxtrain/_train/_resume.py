@@ -28,7 +28,7 @@ from jaxtrain._run import (
     Progress,
     RunFolder,
     Snapshot,
-    Stored,
+    Team,
     cant_resume,
     named_arrays,
     with_arrays,
@@ -70,7 +70,9 @@ def opened(
 
         checkpoints, snapshot = Checkpoints(folder.checkpoints, keep=2), None
         if on_leader(claim):
-            snapshot = Snapshot.of(checkpoints.latest(Stored({}, None)))
+            snapshot = Snapshot.of(
+                checkpoints._read(lambda x: dict.fromkeys(x.arrays), Team(), best=False)
+            )
         if snapshot is not None:
             trains = will_train(snapshot)
             info = on_leader(lambda: _to_resume(folder, info, snapshot, force=force, trains=trains))

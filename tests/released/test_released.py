@@ -69,4 +69,4 @@ def test_a_default_forecaster_of_format_1_trains_on_as_it_was(tmp_path):
         **stored.FORECASTERS["blend"],
     )
     assert forecaster.run.history[:1] == before and len(forecaster.run.history) == 2
-    assert json.loads((folder / "forecast/blend/run.json").read_text())["format"] == 7
+    assert json.loads((folder / "forecast/blend/run.json").read_text())["format"] == 8

@@ -32,7 +32,7 @@ def test_the_folder_has_the_documented_layout(tmp_path, monkeypatch):
     names = {"run.json", "history.jsonl", "checkpoints", "tensorboard"}
     assert {path.name for path in folder.iterdir()} == names
     info = json.loads((folder / "run.json").read_text())
-    expected = {"format": 7, "kind": "custom", "status": "finished", "processes": 1}
+    expected = {"format": 8, "kind": "custom", "status": "finished", "processes": 1}
     assert info["devices"] == jax.local_device_count()
     assert expected.items() <= info.items()
     assert {"jax", "jaxtrain"} <= set(info["versions"])
