@@ -1,5 +1,6 @@
 """`jt.Checkpoints` with arrays that are split over devices, and with abstract ones."""
 
+import importlib
 import shutil
 import tracemalloc
 import zlib
@@ -119,6 +120,7 @@ def test_saving_gathers_no_state_and_does_not_write_frozen_arrays_each_time(tmp_
     rng = np.random.default_rng(0)
     frozen = [jax.device_put(rng.random((512, 1024), np.float32), split("x")) for _ in range(8)]
     size = sum(array.nbytes for array in frozen)
+    importlib.import_module("orbax.checkpoint")  # That takes memory too.
     tracemalloc.start()
     try:
         with jt.Checkpoints(tmp_path, keep=None) as saved:
