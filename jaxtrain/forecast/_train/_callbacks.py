@@ -1,5 +1,6 @@
 """The user's metrics and callbacks, as `jt.fit` takes them."""
 
+import collections
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from jaxtrain.forecast._train._options import ForecastOptions, takes_forecaster
 from jaxtrain.forecast._train._validation import Validation
 
 HOST_METRICS = (*METRICS, "coverage_error")
+_EVALUATIONS_A_PICTURE = 5
 
 
 def evaluator(
@@ -20,6 +22,7 @@ def evaluator(
     options: ForecastOptions,
     live: Callable[[Model], Forecaster],
     *,
+    with_pictures: bool,
     with_loss: bool = False,
 ) -> Callable[[Model], dict[str, Any]] | None:
     """Return `fit`'s `evaluate`, or None if the step's own validation loss is all that is needed.
@@ -28,14 +31,25 @@ def evaluator(
         validation: Makes the forecasts.
         options: Has the monitor, and the user's `evaluate`.
         live: Gives the forecaster of the model, or of one member of an ensemble.
+        with_pictures: A few forecasts are drawn for TensorBoard, in some of the evaluations.
         with_loss: The validation loss is also computed here.
     """
     with_metrics = with_loss or options.monitor.removeprefix("val_") in HOST_METRICS
-    if options.evaluate is None and not with_metrics:
+    needs_forecasts = with_metrics or options.evaluate is not None
+    if not needs_forecasts and not with_pictures:
         return None
+    evaluations: collections.Counter[int] = collections.Counter()  # Of each member.
+
+    def pictures(model: Model, quantiles: np.ndarray | None = None) -> dict[str, Any]:
+        evaluations[id(model)] += 1
+        count = evaluations[id(model)]
+        if with_pictures and (count in (1, 2) or count % _EVALUATIONS_A_PICTURE == 0):
+            return validation.pictures(model, quantiles)
+        return {}
 
     def evaluate(model: Model) -> dict[str, Any]:
-        quantiles, scores = validation.quantiles(model), {}
+        quantiles = validation.quantiles(model)
+        scores = pictures(model, quantiles)
         if with_loss:
             scores["loss"] = validation.quantile_loss(quantiles)
         if with_metrics:
@@ -50,7 +64,7 @@ def evaluator(
             raise InputError("The history has a val_loss already. Give your metric another name.")
         return scores | own
 
-    return evaluate
+    return evaluate if needs_forecasts else pictures
 
 
 def callbacks(

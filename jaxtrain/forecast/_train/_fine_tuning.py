@@ -186,7 +186,9 @@ def _fine_tune(
         model,
         objective,
         batches_of(training, options),
-        evaluate=evaluator(validation, options, live, with_loss=True),
+        evaluate=evaluator(
+            validation, options, live, with_pictures=folder is not None, with_loss=True
+        ),
         evaluate_first=True,
         workdir=folder,
         config=config.to_json() | recorded,

@@ -96,7 +96,7 @@ def _train(raw: Panel, job: Job, options: ForecastOptions, folder: RunFolder | N
         objective,
         batches_of(training, options),
         training.at(origins).in_order(),
-        evaluate=evaluator(validation, options, live),
+        evaluate=evaluator(validation, options, live, with_pictures=folder is not None),
         evaluate_first=job.is_update,
         workdir=folder,
         config=config.to_json() | {"options": job.options.as_recorded()},

@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jaxtrain._base import without_warnings
+from jaxtrain._base import InputError, without_warnings
 from jaxtrain._model import Model
 from jaxtrain.forecast._evaluate._metrics import SCORED_LEVELS, measure
 from jaxtrain.forecast._predict._calibration import (
@@ -23,6 +24,7 @@ from jaxtrain.forecast._series._cutoffs import count_horizons
 from jaxtrain.forecast._series._panel import Origins, Panel
 from jaxtrain.forecast._series._statistics import loss_units, mase_units
 from jaxtrain.forecast._series._targets import Targets
+from jaxtrain.forecast._train import _pictures
 from jaxtrain.forecast._train._data import TrainingData
 from jaxtrain.forecast._transforms._transform import Undo, fit_and_apply, transform_windows
 from jaxtrain.forecast._windows._choosing import FEWEST_WINDOWS
@@ -31,6 +33,7 @@ from jaxtrain.forecast._windows._prediction import LEVEL, PredictionWindows
 from jaxtrain.zoo import LEVELS, normal_scores, pinball
 
 _ABSURD = 10
+_PICTURES = 4
 _NEWTON_STEPS, _SMALL_CHANGE, _LARGEST_CHANGE = 10, 1e-3, 20  # Those are in window units.
 _MOST_STEPS = 1 << 19  # Whose quantiles are held at once, however long the horizon.
 
@@ -78,6 +81,24 @@ class Validation:
         forecast = Forecast(np.where(is_scored, self._targets.steps, -1), actuals, quantiles)
         return forecast.frame(self._targets, Request(SCORED_LEVELS), actuals=True)
 
+    def pictures(self, model: Model, quantiles: np.ndarray | None = None) -> dict[str, Any]:
+        """Draw a few windows, from what `quantiles` returned or else by forecasting only those.
+
+        Their batch is padded as every other, so it compiles nothing that training would not.
+        """
+        shown = self._origins.take(self._shown)
+        if quantiles is None:
+            windows, undo, rows = self._for_pictures
+            with np.errstate(all="ignore"):  # A network that diverges is reported elsewhere.
+                values = self._network.quantiles_of(Member(model), windows, _pictures.LEVELS)
+                try:
+                    values = undo(windows.in_data_units(values))[rows]
+                except InputError:  # A user's transform may have no way back from an early epoch.
+                    return {}
+        else:
+            values = quantiles[self._shown][..., np.isin(SCORED_LEVELS, _pictures.LEVELS)]
+        return _pictures.pictures(self._data.clean, shown, values)
+
     def is_absurd(self, model: Model) -> bool:
         """Whether most of a model's forecasts are far beyond both the history and what followed."""
         windows, y = self._for_calibration
@@ -114,19 +135,42 @@ class Validation:
         # A user's transform may give each origin another history than training's one pass did.
         built_in, own = data.transforms[: -data.own], data.transforms[-data.own :]
         panel, _ = fit_and_apply(built_in, data.clean, data.lengths, fit=False)
-        windows, undo = self._transformed(own, panel)
+        windows, undo = self._transformed(own, panel, origins)
         actuals = panel.ahead(origins, horizon)
         return windows, _solved(lambda x: undo(windows.in_data_units(x)), actuals, y)
 
     @functools.cached_property
     def _for_metrics(self) -> tuple[PredictionWindows, Undo]:
-        return self._transformed(self._data.transforms, self._data.clean)
+        return self._transformed(self._data.transforms, self._data.clean, self._origins)
 
-    def _transformed(self, transforms: Sequence, panel: Panel) -> tuple[PredictionWindows, Undo]:
-        panel = panel.reaching(self._origins, self._config.horizon)
+    @functools.cached_property
+    def _shown(self) -> np.ndarray:
+        """The indices of a few windows from all over the set."""
+        return np.unique(np.linspace(0, len(self._origins.series) - 1, _PICTURES).astype(int))
+
+    @functools.cached_property
+    def _for_pictures(self) -> tuple[PredictionWindows, Undo, np.ndarray]:
+        """Those windows, with any that the network sees beside them, and their rows among all."""
+        shown = needed = self._origins.take(self._shown)
+        rows = np.arange(len(self._shown))
+        if self._config.slots:
+            needed = partners_of(self._data.panel, shown, self._config.spec.history)
+            rows = pd.MultiIndex.from_arrays(needed).get_indexer(pd.MultiIndex.from_arrays(shown))
+        series, places = np.unique(needed.series, return_inverse=True)
+        panel, origins = self._data.clean.take(series), needed._replace(series=places)
+        return *self._transformed(self._data.transforms, panel, origins, _pictures.LEVELS), rows
+
+    def _transformed(
+        self,
+        transforms: Sequence,
+        panel: Panel,
+        origins: Origins,
+        levels: Sequence[float] = SCORED_LEVELS,
+    ) -> tuple[PredictionWindows, Undo]:
+        panel = panel.reaching(origins, self._config.horizon)
         with without_warnings():
             panel, origins, undo = transform_windows(
-                transforms, panel, self._origins, lambda _: normal_scores(SCORED_LEVELS)
+                transforms, panel, origins, lambda _: normal_scores(levels)
             )
             return PredictionWindows(panel, origins, self._config), undo
 
