@@ -8,7 +8,7 @@ from jaxtrain._version import __version__
 if TYPE_CHECKING:
     from jaxtrain import data, experiments, forecast, layers, ocr, optim, zoo
     from jaxtrain._base import InputError, JaxtrainError
-    from jaxtrain._model import Model, RecurrentState, RowMask
+    from jaxtrain._model import Model, RecurrentState, RowMask, sharded
     from jaxtrain._parallel import connect_hosts
     from jaxtrain._run import Checkpoints, EarlyStopping, Run, load_run
     from jaxtrain._train import (
@@ -50,6 +50,7 @@ __all__ = [
     "ocr",
     "optim",
     "predict",
+    "sharded",
     "zoo",
 ]
 
@@ -74,6 +75,7 @@ _HOMES = {
     "fit_ensemble": "_train",
     "load_run": "_run",
     "predict": "_train",
+    "sharded": "_model",
 }
 
 

@@ -20,6 +20,7 @@ from jaxtrain._model._model import (
     statistics_held,
     unwritten_steps,
 )
+from jaxtrain._model._placing import devices_for, move, sharded, whole_array
 from jaxtrain._model._pure import ForwardPass, PureModel
 from jaxtrain._model._variables import (
     Arrays,

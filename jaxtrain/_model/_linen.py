@@ -50,7 +50,8 @@ class LinenModule(nnx.Module):
         mode: Any = _mode(module.__call__, example_inputs, {}, training=False)
         sown: set[tuple[str, ...]] = set()
         with linen.intercept_methods(partial(_note_sown, sown)):
-            initial = linen.meta.unbox(module.init(jax.random.key(seed), *example_inputs, **mode))
+            annotated = module.init(jax.random.key(seed), *example_inputs, **mode)
+        initial, boxes = linen.meta.unbox(annotated), flatten_dict(annotated)
         self.linen_sown = tuple(sorted(sown))
         places = []
         for (collection, *path), value in flatten_dict(initial).items():
@@ -58,6 +59,8 @@ class LinenModule(nnx.Module):
             if (collection, *path) in sown and isinstance(value, tuple):
                 continue
             variable = _TYPES.get(collection, nnx.Variable)(value)
+            if isinstance(box := boxes.get((collection, *path)), linen.Partitioned):
+                variable.set_metadata(out_sharding=box.names, eager_sharding=False)
             if isinstance(variable, RecurrentState):
                 variable.set_value(variable.zeros())
             places.append(((collection, *path), self._attach(path, variable)))

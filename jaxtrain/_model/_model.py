@@ -19,6 +19,7 @@ from jaxtrain._base import LOG, InputError, InputTypeError, PathLike, check_numb
 from jaxtrain._model import _variables
 from jaxtrain._model._linen import LinenModule
 from jaxtrain._model._lora_scales import lora_scales, rescaled_for
+from jaxtrain._model._placing import placed_like
 from jaxtrain._model._variables import (
     Arrays,
     RecurrentState,
@@ -372,12 +373,15 @@ def assign(
     source: str = "The state",
     variables: dict[str, nnx.Variable] | None = None,
 ) -> None:
-    """Set all of a model's stored `variables` in place, so that its shallow copies follow."""
+    """Set all of a model's stored `variables` in place, so that its shallow copies follow.
+
+    A variable that is on a mesh stays there, split as it is.
+    """
     variables = variables or _variables.stored(model.module)
-    _check_fit(model, _variables.values_of(variables), arrays, source)
-    placed = jax.tree.map(_variables.as_jax_array, arrays)
+    own = _variables.values_of(variables)
+    _check_fit(model, own, arrays, source)
     for name, variable in variables.items():
-        variable.set_value(placed[name])
+        variable.set_value(placed_like(own[name], arrays[name]))
 
 
 def _check_fit(model: Model, own: Arrays, arrays: Arrays, source: str) -> None:

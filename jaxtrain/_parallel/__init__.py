@@ -1,4 +1,4 @@
-"""Devices, with the only `pmap`, and the hosts that share a run."""
+"""Devices, with the only `pmap` and `shard_map`, and the hosts that share a run."""
 
 from jaxtrain._parallel._connect import connect_hosts
 from jaxtrain._parallel._devices import (
@@ -6,6 +6,7 @@ from jaxtrain._parallel._devices import (
     DeviceChoice,
     Devices,
     as_one_device,
+    device_count,
     device_index,
     explaining_device_errors,
     first_replica,
@@ -22,4 +23,13 @@ from jaxtrain._parallel._hosts import (
     on_leader,
     wait_for_all_hosts,
 )
+from jaxtrain._parallel._outer_mesh import with_outer_mesh, without_outer_mesh
 from jaxtrain._parallel._programs import jit, short_run
+from jaxtrain._parallel._sharding import (
+    ShardedDevices,
+    building_on,
+    is_split,
+    mesh_of,
+    put,
+    put_weights,
+)

@@ -12,33 +12,40 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxtrain._base import InputError, OutOfMemoryError, check_count
 from jaxtrain._parallel._hosts import from_all_hosts, host_count, host_lost
-from jaxtrain._parallel._programs import Program
+from jaxtrain._parallel._programs import Program, jit
 
 AXIS = "devices"
 
-DeviceChoice = int | Sequence[Any] | None
+DeviceChoice = int | Sequence[Any] | Mesh | None
 
 
 class Devices:
     """The devices that share each batch: all local ones, the first `choice`, or those listed.
 
-    With `all_hosts`, the same devices of every other process join them.
+    Each holds the whole state. With `all_hosts`, the same devices of every other process join them.
+
+    Attributes:
+        local: Those of this process.
+        count: How many there are in all processes.
+        total: Into how many shares the rows of a batch are dealt.
+        share: Which of those are this process's.
+        users_mesh: The mesh whose axes a module may name, if the user gave one.
     """
+
+    is_sharded = False
+    users_mesh: Mesh | None = None
 
     def __init__(self, choice: DeviceChoice = None, *, all_hosts: bool = False) -> None:
         self.local = _choose(choice)
-        self._everyone = _on_all_hosts(self.local) if all_hosts else self.local
-        self.total = len(self._everyone)
-        first = self._everyone.index(self.local[0])
-        self.share = slice(first, first + len(self.local))  # This process's, of the total.
+        everyone = _on_all_hosts(self.local) if all_hosts else self.local
+        self.count = self.total = len(everyone)
+        first = everyone.index(self.local[0])
+        self.share: Any = slice(first, first + len(self.local))
         self.platform: str = self.local[0].platform
         # Any placement but pmap's own mesh and axis name makes the second call trace again.
         self.replicated = NamedSharding(Mesh(np.array(self.local), (AXIS,)), PartitionSpec())
-        self._mesh = Mesh(np.array(self._everyone), (AXIS,))
-
-    @classmethod
-    def of(cls, choice: Any, *, all_hosts: bool) -> "Devices":
-        return choice if isinstance(choice, Devices) else cls(choice, all_hosts=all_hosts)
+        self.mesh = Mesh(np.array(everyone), (AXIS,))
+        self.by_rows = NamedSharding(self.mesh, PartitionSpec(AXIS))
 
     def __len__(self) -> int:
         return len(self.local)
@@ -52,9 +59,9 @@ class Devices:
             return jax.pmap(
                 lambda *leaves: of_leaves(*map(_anew_if_empty, leaves)),
                 AXIS,
-                in_axes=_for_each_leaf(in_axes, arguments),
+                in_axes=for_each_leaf(in_axes, arguments),
                 out_axes=out_axes,
-                devices=self._everyone,
+                devices=list(self.mesh.devices),
                 donate_argnums=donated,
             )
 
@@ -63,10 +70,10 @@ class Devices:
     def jointly(self, function: Callable, *, in_axes: Any, donate: bool) -> Callable:
         """Compile `function` as for one device, and let XLA share its work out among all.
 
-        It takes the arguments that `pmap` would, but sees the shares of all devices at once. Each
-        device gets the whole result.
+        It takes the arguments that `pmap` would, but sees the shares of all devices at once. It
+        returns a pair: what is placed like a state, and what each device gets whole.
         """
-        whole = NamedSharding(self._mesh, PartitionSpec())
+        whole = NamedSharding(self.mesh, PartitionSpec())
 
         def transform(of_leaves: Callable, arguments: tuple, donated: range) -> Callable:
             return jax.jit(
@@ -75,38 +82,53 @@ class Devices:
                 donate_argnums=donated,
             )
 
-        program = Program(as_one_device(function), transform, donate=donate)
+        program = Program(function, transform, donate=donate)
 
         def run(*arguments: Any) -> Any:
             leaves, tree = jax.tree.flatten(arguments)
-            placed = map(self._over_all, leaves, _for_each_leaf(in_axes, arguments))
+            placed = map(self._over_all, leaves, for_each_leaf(in_axes, arguments))
             results = program(*jax.tree.unflatten(tree, placed))
             if self.total == len(self):
                 return results
-            return multihost_utils.global_array_to_host_local_array(results, self._mesh, whole.spec)
+            return multihost_utils.global_array_to_host_local_array(results, self.mesh, whole.spec)
 
         return run
 
     def spread(self, batch: Any) -> Any:
         """Inside `jointly`, ask XLA to share the rows of a batch out among the devices."""
-        by_rows = NamedSharding(self._mesh, PartitionSpec(AXIS))
-        return jax.lax.with_sharding_constraint(batch, by_rows)
+        return jax.lax.with_sharding_constraint(batch, self.by_rows)
+
+    def jit(self, function: Callable) -> Callable:
+        """`jax.jit`, for a function that calls these devices' programs."""
+        return jax.jit(function)
+
+    def for_state(self, function: Callable) -> Callable:
+        """Compile a function whose result is a state, or a part of one."""
+        return jit(function, out_shardings=self.replicated)
 
     def _over_all(self, array: Any, axis: int | None) -> Any:
         """Return this process's array, or its share of one, as an array on all devices."""
         spec = PartitionSpec() if axis is None else PartitionSpec(AXIS)
         if self.total > len(self):
-            return multihost_utils.host_local_array_to_global_array(array, self._mesh, spec)
+            return multihost_utils.host_local_array_to_global_array(array, self.mesh, spec)
         if axis is None and isinstance(array, jax.Array):
             return array
         # For a host's array, XLA might choose a sharding that the mesh can't express.
-        return jax.device_put(array, NamedSharding(self._mesh, spec))
+        return jax.device_put(array, NamedSharding(self.mesh, spec))
 
     def replicate(self, tree: Any, *, copy: bool = True) -> Any:
         """Put a pytree on every device. With `copy`, each leaf is safe to donate."""
         # Donating an alias deletes its source, and donating one buffer twice crashes.
         placed = jax.device_put(tree, self.replicated)
-        return _copy(placed) if copy else placed
+        return new_buffers(placed) if copy else placed
+
+    def place(self, tree: Any, *, copy: bool = True) -> Any:
+        """Like `replicate`, for a state or a model's variables, which other devices may split."""
+        return self.replicate(tree, copy=copy)
+
+    def sharding_of(self, name: str, shape: tuple[int, ...]) -> NamedSharding:
+        """Return where an array of the state belongs. `name` ends with that of its variable."""
+        return self.replicated
 
 
 def as_one_device(function: Callable) -> Callable:
@@ -119,30 +141,44 @@ def as_one_device(function: Callable) -> Callable:
     return run
 
 
+def device_count() -> int:
+    """Inside a step, return how many devices share the rows. In `jointly` that is 1."""
+    try:
+        return jax.lax.axis_size(AXIS)
+    except NameError:
+        return 1
+
+
 def device_index() -> Any:
     """Inside a step, return this device's place among all."""
     # A plain 0 keeps `as_one_device` from mapping over all that is made from it.
-    return 0 if jax.lax.axis_size(AXIS) == 1 else jax.lax.axis_index(AXIS)
+    return 0 if device_count() == 1 else jax.lax.axis_index(AXIS)
 
 
 def sum_over_devices(tree: Any) -> Any:
     """Inside a step, add up a pytree over the devices."""
     # On one device, `psum` would still copy every gradient.
-    return tree if jax.lax.axis_size(AXIS) == 1 else jax.lax.psum(tree, AXIS)
+    return tree if device_count() == 1 else jax.lax.psum(tree, AXIS)
 
 
 @contextlib.contextmanager
-def explaining_device_errors(accumulate: int) -> Iterator[None]:
+def explaining_device_errors(accumulate: int, devices: Devices) -> Iterator[None]:
     """Turn the errors of the devices that a user can mend into ones that say how."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         text = str(error)
         if "RESOURCE_EXHAUSTED" in text or "Out of memory" in text:
+            advice = ""
+            if not devices.is_sharded:
+                advice = (
+                    " If the model itself is too large, split it over several devices with --shard "
+                    "(shard=True)."
+                )
             raise OutOfMemoryError(
                 f"The device ran out of memory ({text.splitlines()[0]:.200}). Use a smaller "
                 f"--batch-size, or keep it and work through each batch in parts, with --accumulate "
-                f"{2 * accumulate} (accumulate={2 * accumulate})."
+                f"{2 * accumulate} (accumulate={2 * accumulate}).{advice}"
             ) from error
         if host_count() > 1 and any(word in text for word in ("Gloo", "NCCL", "UNAVAILABLE")):
             raise host_lost(error) from error
@@ -154,7 +190,7 @@ def _anew_if_empty(x: jax.Array) -> jax.Array:
     return x if x.size else jnp.zeros_like(x)
 
 
-def _for_each_leaf(axes: Any, arguments: tuple) -> tuple[int | None, ...]:
+def for_each_leaf(axes: Any, arguments: tuple) -> tuple[int | None, ...]:
     """In `axes`, one 0 or None may stand for a whole part of the arguments."""
     found: list[int | None] = []
 
@@ -169,6 +205,8 @@ def _choose(choice: DeviceChoice) -> list[Any]:
     present = jax.local_devices()
     if choice is None:
         return list(present)
+    if isinstance(choice, Mesh):
+        return choice.local_devices
     if isinstance(choice, Sequence) and not isinstance(choice, str):
         if not choice or len(set(choice)) != len(choice):
             raise InputError(f"devices must list at least one device, each once; got {choice}.")
@@ -194,7 +232,7 @@ def _on_all_hosts(local: list[Any]) -> list[Any]:
 
 
 @jax.jit
-def _copy(tree: Any) -> Any:
+def new_buffers(tree: Any) -> Any:
     # The cast drops weak types, which would make the step's second call trace again.
     return jax.tree.map(lambda x: jnp.array(x, dtype=x.dtype), tree)
 

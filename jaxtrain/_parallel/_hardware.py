@@ -23,14 +23,18 @@ def announce_devices(devices: Devices, progress: bool) -> None:
 
 
 def _describe(devices: Devices) -> str:
-    processes = devices.total // len(devices)
+    processes = devices.count // len(devices)
     if devices.platform == "cpu":
-        text = "the CPU" if devices.total == 1 else f"{devices.total} CPU devices"
+        text = "the CPU" if devices.count == 1 else f"{devices.count} CPU devices"
     else:
         present = processes * len(jax.local_devices(backend=devices.platform))
-        count = str(present) if devices.total == present else f"{devices.total} of {present}"
+        count = str(present) if devices.count == present else f"{devices.count} of {present}"
         plural = "s" if present > 1 else ""
         text = f"{count} {devices.platform.upper()}{plural} ({devices.local[0].device_kind})"
+    if devices.users_mesh is not None:
+        text += ", as a mesh of " + " by ".join(f"{n} {x}" for x, n in devices.mesh.shape.items())
+    elif devices.is_sharded:
+        text += ", sharded"
     return text if processes == 1 else f"{text}, in {processes} processes"
 
 

@@ -6,8 +6,8 @@
 3. `_loop.py`: the loop that `fit` runs over that step, with the stopper of `_run/_stopper.py` and
    the counters of `_run/_history.py`. `_fit.py` sets it up, and `_resume.py` restores it.
 
-An objective that mixes the rows of a batch is found by `_row_flow.py`, and run by
-`_whole_batch.py`.
+`_mapping.py` chooses between `pmap` and the ways to run a sharded state, or an objective that mixes
+the rows of a batch, which `_row_flow.py` finds.
 
 The extras are `_skipping.py`, which `fit` always uses, `_averaging.py`, `_variance_reduction.py`
 and `_ensemble.py`. At first, pass over `_changes.py`, `_code.py` and `_tracing.py`: they notice a
@@ -20,8 +20,9 @@ from jaxtrain._train._ensemble import (
     check_learning_rates,
     members_of,
 )
-from jaxtrain._train._evaluation import Forward, evaluate, predict
+from jaxtrain._train._evaluation import evaluate, predict
 from jaxtrain._train._fit import Ensemble, fit, fit_ensemble
+from jaxtrain._train._forward import Forward
 from jaxtrain._train._loop import Stop
 from jaxtrain._train._objective import Context, Loss, check_model
 from jaxtrain._train._options import Options, TrainOptions, declaration, option, recorded_options

@@ -28,10 +28,14 @@ def _as_it_is(data: None, inputs: Any) -> Any:
     return inputs
 
 
+def _on_this_device(function: Callable) -> Callable:
+    return function
+
+
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["inputs", "weights", "first", "count", "data", "short"],
-    meta_fields=["gather"],
+    meta_fields=["gather", "map_rows"],
     drop_fields=["sizes"],
 )
 @dataclasses.dataclass(frozen=True)
@@ -46,13 +50,10 @@ class Call:
     gather: Callable = _as_it_is
     sizes: Any = None  # The real rows over all devices, shape (steps, micro-batches). Host only.
     short: Shard | None = None  # As in a `Shard`.
+    map_rows: Callable = _on_this_device  # Outside `pmap`, it runs the objective on the devices.
 
     def in_axes(self) -> "Call":
         return Call(inputs=0, weights=0, first=None, count=None, gather=self.gather)
-
-    def rows_of(self, inputs: Any) -> Any:
-        """On a device, make the batch that the objective gets from one micro-batch's inputs."""
-        return self.gather(self.data, inputs)
 
     def batch_shapes(self) -> Any:
         """Return the shapes of the batch that the objective gets."""

@@ -21,13 +21,21 @@ from jaxtrain._model import (
     has_chosen_mode,
     load_counts,
     mismatches,
+    move,
     same_scope,
     statistics_held,
     stored,
     unwritten_steps,
     values_of,
 )
-from jaxtrain._parallel import Devices, from_all_hosts, from_leader, to_host
+from jaxtrain._parallel import (
+    Devices,
+    from_all_hosts,
+    from_leader,
+    mesh_of,
+    to_host,
+    with_outer_mesh,
+)
 from jaxtrain._sameness import Watch, is_variable, update_jax_copies
 from jaxtrain._train._calls import Call
 from jaxtrain._train._objective import Objective
@@ -113,9 +121,9 @@ class ChangeTracker:
         """Take the model's variables as they are, and in every process those of process 0."""
         self.refresh()
         self._share(self.model)
+        move(self.model.module, self._devices)
         self._remember(self.model.get_parameters(grad_only=False))
         self.is_ahead = False
-        warn_if_sharded(self.model)
 
     def write(self, arrays: Arrays) -> None:
         if self.watch.has_data and self._budget.allows_at_a_write():
@@ -141,6 +149,7 @@ class ChangeTracker:
                     other.eval()
             for model in (self.model, *pure.called):
                 stack.enter_context(statistics_held(model))
+            stack.enter_context(with_outer_mesh())
             yield
 
     def loaded(self) -> list[str]:
@@ -164,7 +173,7 @@ class ChangeTracker:
         now = _values(*self._other_variables.values())
         if not _same(now, self._others_seen):
             arrays = {label: values_of(own) for label, own in self._other_variables.items()}
-            self._others, self._others_seen = self._devices.replicate(arrays, copy=False), now
+            self._others, self._others_seen = self._devices.place(arrays, copy=False), now
         return self._others
 
     def trace(self, call: Call, *, training: bool) -> Trace:
@@ -181,7 +190,8 @@ class ChangeTracker:
         for label, other in self._objective.pure.others.items():
             if label not in known:
                 self._share(other)
-                warn_if_sharded(other)
+                if self._devices.is_sharded:
+                    move(other.module, self._devices)
         self._watch_anew()
         if update_jax_copies(self.watch.arrays()):
             self.trace_again()
@@ -217,7 +227,7 @@ class ChangeTracker:
             edited = [
                 name
                 for name, new, old in zip(self._variables, now, self._remembered, strict=True)
-                if new is not old and not np.array_equal(new, old, equal_nan=True)
+                if new is not old and not jnp.array_equal(new, old, equal_nan=True)
             ]
             if self.is_ahead:  # Then loading the values that the model had is a rollback.
                 edited = sorted({*edited, *loaded})
@@ -325,8 +335,9 @@ class ChangeTracker:
 
     def _share(self, model: Model) -> None:
         """Give the model, in every process that shares the step, the variables of process 0's."""
-        if self._devices.total > len(self._devices):
-            arrays = to_host(model.get_parameters(grad_only=False))
+        arrays = model.get_parameters(grad_only=False)
+        if self._devices.count > len(self._devices) and mesh_of(arrays) is None:
+            arrays = to_host(arrays)
             if len(set(from_all_hosts(checksum(arrays)))) > 1:
                 assign(model, from_leader(None, arrays)[1])
 
@@ -382,17 +393,6 @@ class ChangeTracker:
         if message not in self._said:
             self._said.add(message)
             LOG.warning("%s", message)
-
-
-def warn_if_sharded(model: Model) -> None:
-    arrays = model.get_parameters(grad_only=False)
-    if sharded := [name for name, x in arrays.items() if not x.is_fully_replicated]:
-        LOG.warning(
-            "Model %r has sharded parameters (%s), but jaxtrain is data-parallel: they are "
-            "gathered, and each device holds all of them.",
-            model.scope_name,
-            some(sharded, 3),
-        )
 
 
 def _values(*groups: dict[str, nnx.Variable]) -> list[Any]:

@@ -1,8 +1,7 @@
 """Running a model in evaluation mode: `jt.evaluate`, `jt.predict`, and the validation in `fit`."""
 
 import dataclasses
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,16 +10,16 @@ import numpy as np
 import optax
 
 from jaxtrain._base import InputError, InputTypeError
-from jaxtrain._model import Arrays, Model
-from jaxtrain._parallel import DeviceChoice, Devices, device_index, from_all_hosts
+from jaxtrain._model import Arrays, Model, devices_for
+from jaxtrain._parallel import DeviceChoice, from_all_hosts, without_outer_mesh
 from jaxtrain._run import Record, Totals, add_totals, as_metric, is_media, means
-from jaxtrain._train._calls import Batches, Call, deal, one_behind
-from jaxtrain._train._changes import warn_if_sharded
-from jaxtrain._train._objective import Objective, divided
+from jaxtrain._train._calls import Batches, Call, one_behind
+from jaxtrain._train._forward import Forward, check_same_batch
+from jaxtrain._train._mapping import over_devices
+from jaxtrain._train._objective import Objective, check_model, divided
 from jaxtrain._train._plain_step import Shard, State, plain_step
 from jaxtrain._train._row_flow import row_use
 from jaxtrain._train._step import FitStep
-from jaxtrain._train._whole_batch import over_devices
 from jaxtrain.data import (
     Lazy,
     Resident,
@@ -30,6 +29,7 @@ from jaxtrain.data import (
     as_source,
     count_rows,
     in_batches,
+    keeping_position,
 )
 from jaxtrain.optim import global_norm
 
@@ -38,6 +38,7 @@ _BATCH_SIZE = 256
 _MOST_ROWS_TO_MIX = 8192  # Comparing each row with each takes 256 MiB an array.
 
 
+@without_outer_mesh
 def evaluate(
     model: Model, objective: Callable, data: Any, *, devices: DeviceChoice = None
 ) -> dict[str, Any]:
@@ -50,7 +51,8 @@ def evaluate(
         objective: As for `jt.fit`.
         data: `jt.data.arrays(...)`, an iterable of batches, or a dict of arrays (rows, ...).
             Where rows are mixed, as in a contrastive loss, such a dict is one batch.
-        devices: A number of this process's devices, or a list of them. By default all.
+        devices: A number of this process's devices, or a list of them, or a mesh. By default
+            all. A sharded model stays so, and if it spans processes, all must make this same call.
 
     Examples:
         >>> model = jt.Model("q", nnx.Linear(3, 1, rngs=nnx.Rngs(0)))
@@ -60,12 +62,18 @@ def evaluate(
         >>> jt.evaluate(model, objective, {"x": np.zeros((10, 3)), "y": np.full(10, 2.0)})
         {'loss': 4.0, 'mae': 2.0}
     """
-    chosen = Devices(devices)
+    check_model(model)
+    chosen = devices_for(model.module, devices, all_hosts=False)
     step = FitStep(model, objective, optax.identity(), devices=chosen)
-    batches = for_evaluation(step, Batches.of(_as_source(data, model, objective), chosen))
+    source = _as_source(data, step.objective)
+    if chosen.count > len(chosen):
+        with keeping_position(source):
+            check_same_batch(*next(_in_order(source))[:1])
+    batches = for_evaluation(step, Batches.of(source, chosen))
     return means(_totals(step, step.init(), batches, members=1)[0])
 
 
+@without_outer_mesh
 def predict(model: Model, function: Callable, data: Any, *, devices: DeviceChoice = None) -> Any:
     """Apply `function(net, batch)` to all of `data`, in evaluation mode.
 
@@ -74,7 +82,8 @@ def predict(model: Model, function: Callable, data: Any, *, devices: DeviceChoic
         function: Returns an array, or a pytree of them, of shape (rows, ...).
         data: `jt.data.arrays(...)`, an iterable of batches, or a dict of arrays (rows, ...).
             Where rows are mixed, as in a contrastive loss, such a dict is one batch.
-        devices: A number of this process's devices, or a list of them. By default all.
+        devices: A number of this process's devices, or a list of them, or a mesh. By default
+            all. A sharded model stays so, and if it spans processes, all must make this same call.
 
     Returns:
         NumPy arrays, with one row for each example, in order.
@@ -85,82 +94,13 @@ def predict(model: Model, function: Callable, data: Any, *, devices: DeviceChoic
         (10, 2)
     """
     forward = Forward(model, function, devices)
-    warn_if_sharded(model)
-    results = list(forward.of_lazy(_in_order(_as_source(data, model, function))))
+    source = _as_source(data, forward.objective)
+    results = list(forward.of_lazy(_in_order(source)))
     if not results:
         raise InputError("data has no batches.")
     if len({tuple(x.shape[1:] for x in jax.tree.leaves(each)) for each in results}) > 1:
         raise InputError("The function's results differ in shape by batch. Pad them to one shape.")
     return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
-
-
-class Forward:
-    """Keeps `function(net, batch)` compiled. It returns a pytree of arrays (rows, ...).
-
-    With `by_row`, the caller knows that it treats each row by itself, which is then not checked.
-    """
-
-    def __init__(
-        self,
-        model: Model,
-        function: Callable,
-        devices: DeviceChoice = None,
-        *,
-        by_row: bool = False,
-    ) -> None:
-        self._model, self.devices = model, Devices(devices)
-        self._objective = bound = Objective(model, function)
-        self._needs_whole_batch = False if by_row else None  # Or the first batch tells.
-
-        def run(arrays: Arrays, batch: Any, real: jax.Array, number: jax.Array) -> Any:
-            key = jax.random.fold_in(jax.random.key(number), device_index())
-            result, _ = bound.apply(arrays, {}, batch, real, key, jnp.int32(0), training=False)
-            if odd := [x for x in map(jnp.shape, jax.tree.leaves(result)) if x[:1] != real.shape]:
-                raise InputError(
-                    f"The function must return a value for each of the {len(real)} rows on its "
-                    f"first axis; got shape {odd[0]}."
-                )
-            return result
-
-        def run_whole(arrays: Arrays, batch: Any, *more: Any) -> Any:
-            return run(arrays, self.devices.spread(batch), *more)
-
-        self._run = self.devices.pmap(run, in_axes=(None, 0, 0, None), out_axes=0, donate=False)
-        self._run_whole = self.devices.jointly(run_whole, in_axes=None, donate=False)
-
-    def __call__(
-        self, batches: Iterable[Any], batch_size: int, model: Model | None = None
-    ) -> Iterator[Any]:
-        """Yield each batch's result as NumPy arrays, with the model's current parameters.
-
-        Batches are padded to `batch_size` rows, so that short ones need no new compilation.
-        Nor does another `model` with the same layers. A function that mixes rows gets no padding.
-        """
-        return self.of_lazy(((Lazy.of(batch), batch_size) for batch in batches), model, vary=False)
-
-    def of_lazy(
-        self, batches: Iterable[tuple[Lazy, int]], model: Model | None = None, *, vary: bool = True
-    ) -> Iterator[Any]:
-        """With `vary`, each batch has random keys of its own."""
-        given = (model or self._model).get_parameters(grad_only=False)
-        arrays = self.devices.replicate(given, copy=False)
-
-        def start(number: int, batch: Lazy, size: int) -> tuple[Any, np.ndarray]:
-            seed = np.uint32(number * vary)
-            dealt = deal(batch.rows, max(size, batch.rows), len(self.devices))
-            rows, real = (x[:, 0] for x in dealt)
-            shares = batch.take(rows)
-            if self._needs_whole_batch is None:
-                share = jax.tree.map(lambda x: x[0], shares)
-                use = row_use(self._objective, share, training=False)
-                self._needs_whole_batch = use.needs_whole_batch
-            if not self._needs_whole_batch:
-                return self._run(arrays, shares, real, seed), real
-            whole, all_real = jax.tree.map(lambda x: np.asarray(x)[real], (shares, real))
-            return self._run_whole(arrays, whole, all_real, seed), all_real
-
-        started = (start(number, *batch) for number, batch in enumerate(batches))
-        return itertools.starmap(_real_rows, one_behind(started))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -225,8 +165,8 @@ class FullBatch:
         state = state._replace(params=params, optimizer=(), extras={})
         if state.step.ndim:  # An ensemble's.
             state = jax.tree.map(lambda x: x[member], state)
-        zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), state.params)
-        grads, code = step.devices.replicate(zeros), step.tracker.digests()
+        zeros = jax.tree.map(lambda x: np.broadcast_to(x.dtype.type(0), x.shape), state.params)
+        grads, code = step.devices.place(zeros), step.tracker.digests()
 
         def start(call: Call) -> jax.Array:
             nonlocal grads
@@ -245,7 +185,7 @@ class FullBatch:
     def _pmap(self, example: Call) -> Callable:
         def add(so_far: Arrays, given: tuple[State, Any], call: Call) -> Any:
             state, others = given
-            loss = self._step.objective.loss_function(call.rows_of, others, training=False)
+            loss = self._step.objective.loss_function(call, others, training=False)
             shard = jax.tree.map(lambda x: x[0], Shard(call.inputs, call.weights, call.short))
             _, found = plain_step(loss, optax.identity()).gradient(state, shard)
             total, weight = found.sums["loss"]
@@ -286,7 +226,7 @@ def _over_hosts(metrics: Mapping[str, Any]) -> Record:
     return found
 
 
-def _as_source(data: Any, model: Model, function: Callable) -> Source:
+def _as_source(data: Any, objective: Objective) -> Source:
     """Arrays that are not in batches are cut into some, unless that could change the result."""
     if not isinstance(data, Mapping) and not hasattr(data, "shape"):
         return as_source(data, "data")
@@ -295,7 +235,7 @@ def _as_source(data: Any, model: Model, function: Callable) -> Source:
     if rows <= _BATCH_SIZE:
         return arrays(data, _BATCH_SIZE)
     piece = jax.tree.map(lambda x: x[:_BATCH_SIZE], data)
-    if not row_use(Objective(model, function), piece, training=False).needs_whole_batch:
+    if not row_use(objective, piece, training=False).needs_whole_batch:
         return arrays(data, _BATCH_SIZE)
     if rows > _MOST_ROWS_TO_MIX:
         raise InputError(
@@ -312,10 +252,6 @@ def _in_order(source: Source) -> Iterator[tuple[Lazy, int]]:
         return
     for indices, weights in zip(*source.plan(None), strict=True):
         yield Lazy.of(source.gather(source.data, indices[weights != 0])), len(weights)
-
-
-def _real_rows(result: Any, real: np.ndarray) -> Any:
-    return jax.tree.map(lambda x: np.asarray(x)[real], result)
 
 
 @jax.jit

@@ -26,7 +26,9 @@ from jaxtrain._parallel import (
     announce_devices,
     explaining_device_errors,
     host_count,
+    mesh_of,
     on_leader,
+    without_outer_mesh,
 )
 from jaxtrain._run import (
     RESERVED,
@@ -55,6 +57,7 @@ from jaxtrain._train._ensemble import (
 )
 from jaxtrain._train._evaluation import FullBatch, Validation, for_evaluation
 from jaxtrain._train._loop import Loop
+from jaxtrain._train._objective import check_model
 from jaxtrain._train._plain_step import State
 from jaxtrain._train._step import FitStep
 from jaxtrain._train._variance_reduction import label_strata, with_strata
@@ -66,6 +69,7 @@ _USUAL_EPOCHS = 100
 _STEPS_TO_PROFILE = 5
 
 
+@without_outer_mesh
 def fit(
     model: Model,
     objective: Callable,
@@ -82,6 +86,7 @@ def fit(
     overwrite: bool = False,
     keep_every: int | None = None,
     devices: DeviceChoice = None,
+    shard: bool | None = None,
     clip_norm: float | None = None,
     accumulate: int = 1,
     precision: str = "float32",
@@ -123,7 +128,10 @@ def fit(
         overwrite: Replace the run in `workdir`, if there is one.
         keep_every: Also keep the variables of every Nth epoch.
         devices: A number of devices, or a list of them, in each process. By default all, or on
-            resuming as many as before.
+            resuming as many as before. Or a `Mesh` with a `"data"` axis for the rows, whose other
+            axes follow Flax's annotations.
+        shard: Split the model's variables and the whole state over the devices. By default a
+            model that is split stays so, and False gathers it.
         clip_norm: Scale a gradient down to this global norm.
         accumulate: Work through each batch in this many parts, to save memory.
         precision: `"bfloat16"` trains in that dtype, while parameters stay float32.
@@ -175,14 +183,15 @@ def fit(
     if not isinstance(stopper, EarlyStopping | None):
         raise InputTypeError(f"stopper must be a jt.EarlyStopping; got {stopper!r:.60}.")
     folder = _free_folder(workdir, bool(resume), overwrite, keep_every=keep_every, profile=profile)
-    if folder and resume and devices is None:
+    check_model(model)
+    if folder and resume and devices is None and mesh_of(model.get_parameters(False)) is None:
         devices = _devices_as_before(folder)
 
     step_options = {"clip_norm": clip_norm, "accumulate": accumulate, "precision": precision}
     step_options["ema"] = ema
     ensemble = model if isinstance(model, EnsembleModel) else None
     step_type = EnsembleStep if ensemble else FitStep
-    step = step_type(model, objective, optimizer, devices=devices, **step_options)
+    step = step_type(model, objective, optimizer, devices=devices, shard=shard, **step_options)
     members, estimator = members_of(model), as_estimator(gradient)
     sources = _as_sources(train, valid, one_pass_will_do=steps is not None or epochs == 1)
     source = sources["train"]
@@ -212,7 +221,7 @@ def fit(
         settings["task"] = config
     info = {
         "kind": kind,
-        "devices": step.devices.total,
+        "devices": step.devices.count,
         "processes": host_count(),
         "schedule_steps": lengths if ensemble else lengths[0],
         "config": plain(settings),
@@ -229,7 +238,10 @@ def fit(
     opening = _resume.opened(
         folder, info, resume=bool(resume), overwrite=overwrite, force=force, will_train=will_train
     )
-    with opening as (checkpoints, resumed, info), explaining_device_errors(accumulate):
+    with (
+        opening as (checkpoints, resumed, info),
+        explaining_device_errors(accumulate, step.devices),
+    ):
         announce_devices(step.devices, progress)
 
         # 3. Trace the objective on the data, and make or restore the state.
@@ -506,7 +518,7 @@ def _write_profile(step: FitStep, state: State, train: Batches, folder: str) -> 
     if isinstance(step, EnsembleStep):
         members = range(len(state.step))
         call = next(side_by_side([iter([call]) for _ in members], lambda: members))
-    state, _ = jax.block_until_ready(step.train_call(step.devices.replicate(state), call))
+    state, _ = jax.block_until_ready(step.train_call(step.devices.place(state), call))
     with jax.profiler.trace(folder) if is_leader() else contextlib.nullcontext():
         for number in range(_STEPS_TO_PROFILE):
             with jax.profiler.StepTraceAnnotation("train", step_num=number):

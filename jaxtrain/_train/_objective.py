@@ -1,5 +1,6 @@
 """An objective: what it is given, what it returns, and how that becomes weighted sums."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from jaxtrain._base import InputError, InputTypeError
 from jaxtrain._model import Arrays, ForwardPass, Model, PureModel
@@ -30,7 +32,7 @@ Sums = dict[str, Sum]
 
 LossFunction = Callable[..., tuple[jax.Array, tuple[Sums, Arrays]]]
 """`(params, variables, inputs, weights, key, step) -> (total loss, (sums, new statistics))`, for
-one micro-batch on one device."""
+one micro-batch on one device. `key()` gives the random key of the device that calls it."""
 
 
 @jax.tree_util.register_dataclass
@@ -103,21 +105,30 @@ class Context:
 
 
 class Objective:
-    """A user's `function(net, batch)` and its model, as a pure function of arrays."""
+    """A user's `function(net, batch)` and its model, as a pure function of arrays.
 
-    def __init__(self, model: Model, function: Callable, dtype: Any = None) -> None:
+    It may name the axes of `mesh`, as in `jax.lax.with_sharding_constraint`.
+    """
+
+    def __init__(
+        self, model: Model, function: Callable, dtype: Any = None, mesh: Mesh | None = None
+    ) -> None:
         check_model(model)
         if not callable(function):
             raise InputTypeError(
                 f"The objective must be a function of (net, batch); got {function!r:.60}."
             )
         self.pure, self.function, self.dtype = PureModel(model), function, dtype
-        self.takes_context = _takes_context(function)
+        self.takes_context, self.mesh = _takes_context(function), mesh
 
     def current_arrays(self) -> tuple[Arrays, dict[str, Arrays]]:
         """Return the model's variables, and those of the other models that it is known to call."""
         others = {label: x.get_parameters(False) for label, x in self.pure.others.items()}
         return self.pure.model.get_parameters(grad_only=False), others
+
+    def shapes(self) -> tuple[Arrays, dict[str, Arrays]]:
+        """Return their shapes and dtypes. A state has no weak type, as of `jnp.array(1.5)`."""
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self.current_arrays())
 
     def apply(
         self,
@@ -138,31 +149,34 @@ class Objective:
             )
             function = functools.partial(function, context=context)
         forward = ForwardPass(training, key, real, self.dtype if training else None)
-        return self.pure.apply(lambda net: function(net, batch), arrays, others, forward)
+        with contextlib.ExitStack() as stack:
+            if self.mesh is not None:
+                stack.enter_context(jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh))
+            return self.pure.apply(lambda net: function(net, batch), arrays, others, forward)
 
     def loss_function(
-        self,
-        rows_of: Callable[[Any], Any],
-        others: dict[str, Arrays],
-        *,
-        training: bool,
-        frozen: Arrays | None = None,
+        self, call: Any, others: dict[str, Arrays], *, training: bool, frozen: Arrays | None = None
     ) -> LossFunction:
-        """`rows_of(inputs)` makes the batch, on the device."""
+        """The `Call` makes a batch of the inputs, and says how its rows are mapped."""
+
+        def of_rows(arrays: Any, rows: Any, rest: Any) -> tuple[Sums, Arrays]:
+            (inputs, weights), (data, key, step) = rows, rest
+            result, statistics = self.apply(
+                *arrays, call.gather(data, inputs), weights != 0, key(), step, training
+            )
+            return weighted_sums(result, weights), statistics
 
         def loss(
             params: Arrays,
             variables: Arrays,
             inputs: Any,
             weights: jax.Array,
-            key: jax.Array,
+            key: Callable[[], jax.Array],
             step: jax.Array,
         ) -> tuple[jax.Array, tuple[Sums, Arrays]]:
-            arrays, batch = params | variables | (frozen or {}), rows_of(inputs)
-            result, statistics = self.apply(
-                arrays, others, batch, weights != 0, key, step, training
-            )
-            sums = weighted_sums(result, weights)
+            arrays = params | variables | (frozen or {}), others
+            rest = call.data, key, step
+            sums, statistics = call.map_rows(of_rows)(arrays, (inputs, weights), rest)
             return sums["loss"].total, (sums, statistics)
 
         return loss

@@ -25,7 +25,10 @@ from jaxtrain.optim import OPTIMIZERS, SCHEDULES, named
 _ROWS_FOR_AN_ACCELERATOR = 32
 _MOST_RATE_GAIN = 2.0
 # These say how to run a command, and not what it trains.
-_NOT_RECORDED = ("devices", "resume", "force_resume", "overwrite", "progress", "profile", "verbose")
+_NOT_RECORDED = (
+    *("devices", "shard", "resume", "force_resume", "overwrite"),
+    *("progress", "profile", "verbose"),
+)
 _LIMITS = {"batch_size": 10_000_000, "accumulate": 100_000}
 
 
@@ -105,6 +108,7 @@ class TrainOptions(Options):
     min_epochs: int = option(0, "Never stop before this epoch.")
     keep_every: int | None = option(None, "Also keep the parameters of every Nth epoch.")
     devices: int | None = option(None, "How many devices each process uses.")
+    shard: bool = option(False, "Split the network and the optimiser's state over the devices.")
     resume: bool = option(False, "Continue the run in the folder, if there is one.")
     force_resume: bool = option(False, "Resume, even with edited code or optimiser settings.")
     overwrite: bool = option(False, "Replace the run in the folder, if there is one.")
@@ -202,6 +206,7 @@ class TrainOptions(Options):
             "stopper": self.stopper(),
             "clip_norm": self.clip_norm or None,
             "ema": self.ema or None,
+            "shard": self.shard or None,
         }
 
 

@@ -2,8 +2,8 @@
 
 Each device adds up its rows' weighted losses, their gradients and their weights. Those sums are
 added over micro-batches and devices and divided once, so each row counts the same however the
-batch was cut up. All of this runs inside the `pmap` of `_step.py`, or, for an objective that
-needs all rows at once, as on one device (`_whole_batch.py`).
+batch was cut up. All of this runs inside a `pmap`. For a sharded state, or an objective that needs
+all rows at once, it runs as on one device (`_mapping.py`).
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from jaxtrain.optim import edit_copies, evaluation_point, extra_arguments, globa
 
 
 class State(NamedTuple):
-    """All that training carries from step to step. It is the same on every device."""
+    """All that training carries from step to step. Each device has all of it, or a shard."""
 
     params: Arrays  # The trainable parameters.
     non_trainable: Arrays  # Batch statistics and frozen parameters.
@@ -87,17 +87,11 @@ def plain_step(
     backward = jax.jit(jax.grad(loss_function, has_aux=True))
 
     def gradient(state: State, shard: Shard) -> tuple[State, Gradient]:
-        key = device_key(state.seed, state.step, training=True)
-
         def one_part(non_trainable: Arrays, index: Any, part: Any) -> tuple[Arrays, Any]:
             inputs, weights = part
+            key = jax.tree_util.Partial(training_key, state.seed, state.step, index)
             grads, (sums, statistics) = backward(
-                state.params,
-                non_trainable,
-                inputs,
-                weights,
-                jax.random.fold_in(key, index),
-                state.step,
+                state.params, non_trainable, inputs, weights, key, state.step
             )
             rows = jnp.sum(weights != 0, dtype=float)
             return _with_statistics(non_trainable, statistics, rows), (grads, sums, rows)
@@ -155,6 +149,14 @@ def device_key(seed: jax.Array, step: jax.Array, *, training: bool) -> jax.Array
     """Return a key for this step, device and mode. No random state is carried along."""
     key = jax.random.fold_in(jax.random.key(seed), step)
     return jax.random.fold_in(key, 2 * device_index() + int(training))
+
+
+def training_key(seed: jax.Array, step: jax.Array, micro_batch: Any) -> jax.Array:
+    return jax.random.fold_in(device_key(seed, step, training=True), micro_batch)
+
+
+def evaluation_key(seed: jax.Array, batch: jax.Array) -> jax.Array:
+    return device_key(seed, batch, training=False)
 
 
 def _accumulate(

@@ -71,7 +71,7 @@ _BY_ROW: Marks = frozenset({Mark.ROWS, Mark.REAL})
 
 def row_use(objective: Objective, batch: Any, *, training: bool) -> RowUse:
     """Return how an objective uses the rows of batches like `batch`."""
-    arrays = jax.tree.leaves(objective.current_arrays())
+    arrays = jax.tree.leaves(objective.shapes())
     sizes = {size for x in jax.tree.leaves(batch) for size in x.shape[1:]}
     sizes |= {size for x in arrays for size in x.shape}
     rows, other, *_ = sorted(_PRIMES, key=lambda x: sum(size % x == 0 for size in sizes - {0}))
@@ -100,7 +100,7 @@ def _trace(objective: Objective, batch: Any, rows: int, training: bool) -> tuple
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), _dtype(x)), batch)
     real, key = jax.ShapeDtypeStruct((rows,), bool), jax.random.key(0)
     make = jax.make_jaxpr(forward, axis_env=[(AXIS, 2)], return_shape=True)
-    closed, (changed, _) = make(batch, real, key, np.int32(0), objective.current_arrays())
+    closed, (changed, _) = make(batch, real, key, np.int32(0), objective.shapes())
     return closed, len(changed)
 
 

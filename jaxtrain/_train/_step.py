@@ -24,30 +24,37 @@ from jaxtrain._model import (
     LoraScales,
     Model,
     count_unwritten_steps,
+    devices_for,
     lora_scales,
     parameter_paths,
 )
 from jaxtrain._parallel import (
     DeviceChoice,
-    Devices,
     first_replica,
     host_count,
-    jit,
     sum_over_devices,
     to_host,
+    without_outer_mesh,
 )
 from jaxtrain._run import StepMetrics
 from jaxtrain._train._averaging import with_average
 from jaxtrain._train._calls import Call, PackedMetrics, call_of, for_each_batch
 from jaxtrain._train._changes import ChangeTracker
 from jaxtrain._train._editing import carried_over, with_edits
+from jaxtrain._train._mapping import over_devices
 from jaxtrain._train._masked_nan import MaskedNanCheck
-from jaxtrain._train._objective import PRECISIONS, Objective
-from jaxtrain._train._plain_step import PureStep, Shard, State, device_key, plain_step, train_step
+from jaxtrain._train._objective import PRECISIONS, Objective, check_model
+from jaxtrain._train._plain_step import (
+    PureStep,
+    Shard,
+    State,
+    evaluation_key,
+    plain_step,
+    train_step,
+)
 from jaxtrain._train._skipping import with_skipping
 from jaxtrain._train._tracing import Trace
 from jaxtrain._train._variance_reduction import AnchorSample, with_anchors
-from jaxtrain._train._whole_batch import over_devices
 from jaxtrain.data import Lazy, as_batch, can_go_as_it_is, check_rounding, check_rows
 from jaxtrain.optim import (
     NamedOptimizer,
@@ -86,7 +93,10 @@ class Step:
         precision: `"bfloat16"` trains in that dtype, while parameters stay float32.
         ema: Keep a moving average of the parameters with this decay, such as 0.99. The average is
             then what is evaluated and written.
-        devices: A number of devices, or a list of them, in each process. By default all.
+        devices: A number of devices, or a list of them, in each process. By default all. Or a
+            `Mesh` with a `"data"` axis for the rows, whose other axes follow Flax's annotations.
+        shard: Split the model's variables and the whole state over the devices. By default a
+            model that is split stays so, and False gathers it.
         skip_nonfinite: Skip an update whose loss or gradient is not finite. `state.step` counts the
             batches, and `state.updates` those that were used. With False, a small network's step is
             quicker, and gives no `grad_norm`.
@@ -105,6 +115,7 @@ class Step:
         3.0
     """
 
+    @without_outer_mesh
     def __init__(
         self,
         model: Model,
@@ -116,6 +127,7 @@ class Step:
         precision: str = "float32",
         ema: float | None = None,
         devices: DeviceChoice = None,
+        shard: bool | None = None,
         skip_nonfinite: bool = True,
     ) -> None:
         check_count("accumulate", accumulate)
@@ -127,8 +139,11 @@ class Step:
         self._optimizer = as_optimizer(optimizer)
         self._clip_norm, self._accumulate, self._ema = clip_norm, accumulate, ema
         self._skips = skip_nonfinite
-        self._devices = Devices.of(devices, all_hosts=True)
-        self._objective = Objective(self._one_member(model), objective, PRECISIONS[precision])
+        check_model(model)
+        self._devices = devices_for(model.module, devices, shard=shard, all_hosts=True)
+        self._objective = Objective(
+            self._one_member(model), objective, PRECISIONS[precision], self._devices.users_mesh
+        )
         if not isinstance(self._optimizer, NamedOptimizer):
             paths = parameter_paths(self._objective.pure.model.module)
             self._optimizer = with_nested_tree(self._optimizer, paths)
@@ -140,6 +155,7 @@ class Step:
         self._frozen: dict[str, tuple[jax.Array, Any]] = {}
         self._unchecked: collections.deque[tuple[Any, Any]] = collections.deque()  # Batch, metrics.
 
+    @without_outer_mesh
     def init(self, seed: int = 0) -> State:
         """Return a first state, made of the model's variables as they are now.
 
@@ -168,12 +184,14 @@ class Step:
         """Return a dict of `loss` and the objective's metrics, in evaluation mode."""
         return self._run(state, batch, training=False)[1]
 
+    @without_outer_mesh
     def write(self, state: State) -> None:
         """Give the model this state's variables, and evaluation mode unless it was told `train`."""
         _check_state(state)
         self._check_skipped_steps(state, wait=True)
-        self._tracker.write(self._unstacked(self._variables(state, first_replica)))
+        self._tracker.write(self._unstacked(self._variables(state, self._for_the_model)))
 
+    @without_outer_mesh
     def read(self, state: State) -> State:
         """Return `state` with whatever has been changed in the model since `init` or `write`.
 
@@ -191,7 +209,7 @@ class Step:
         before, after = (
             {x: y for x, y in each.items() if x not in frozen} for each in (before, after)
         )
-        placed = self._devices.replicate((before, after), copy=False)
+        placed = self._devices.place((before, after), copy=False)
         return _joined(self._apply_to_state(with_edits, state, *placed), frozen)
 
     # What each device runs.
@@ -200,9 +218,7 @@ class Step:
         self, given: ReadOnly, call: Call, *, cpu_may_loop: bool = False, donated: bool = False
     ) -> PureStep:
         """Wrap the plain step in the extras that were asked for."""
-        loss = self._objective.loss_function(
-            call.rows_of, given.others, training=True, frozen=given.frozen
-        )
+        loss = self._objective.loss_function(call, given.others, training=True, frozen=given.frozen)
         optimizer = self._optax(given.rates)
         step = plain_step(loss, optimizer, clip_norm=self._clip_norm, cpu_may_loop=cpu_may_loop)
         if given.sample is not None:
@@ -233,11 +249,12 @@ class Step:
 
     def _evaluate(self, state: State, given: ReadOnly, call: Call) -> Any:
         step = self._pure_step(given._replace(rates=None), call)
-        loss = self._objective.loss_function(call.rows_of, given.others, training=False)
+        loss = self._objective.loss_function(call, given.others, training=False)
 
         def evaluate_batch(_: None, shard: Shard, place: jax.Array) -> tuple[None, PackedMetrics]:
             def evaluate_member(state: State) -> PackedMetrics:
-                params, key = step.eval_params(state), device_key(state.seed, place, training=False)
+                params = step.eval_params(state)
+                key = jax.tree_util.Partial(evaluation_key, state.seed, place)
                 inputs, weights = shard.micro_batch(0)
                 _, (sums, _) = loss(params, state.non_trainable, inputs, weights, key, state.step)
                 return PackedMetrics.pack(sum_over_devices(sums), {})
@@ -264,6 +281,7 @@ class Step:
 
     # What the host does around that.
 
+    @without_outer_mesh
     def _run(self, state: State, batch: Any, *, training: bool) -> tuple[State, Any]:
         state = self._follow_changes(state)
         self._tracker.check_in_step()
@@ -318,7 +336,7 @@ class Step:
             return after._replace(seed=None, rate_scale=None) if training else None, packed.means()
 
         # Under `jit` it is all one quick dispatch, but it would sum within each process only.
-        program = jax.jit(compute) if host_count() == 1 else compute
+        program = self._devices.jit(compute) if host_count() == 1 else compute
 
         def run(state: State, batch: Any) -> tuple[State, Any]:
             if not training:
@@ -341,7 +359,7 @@ class Step:
         if {*state.params, *state.non_trainable} != set(self._objective.current_arrays()[0]):
             raise InputError("This state is another network's. Use one from this step's init().")
         still_trained = {name: x for name, x in state.params.items() if name in trainable}
-        fresh = self._first_state(self._variables(state, first_replica) | still_trained, 0)
+        fresh = self._first_state(self._variables(state, self._for_the_model) | still_trained, 0)
         fresh, frozen = _split(fresh, self._tracker.constant)
         return _joined(self._apply_to_state(with_edits, carried_over(state, fresh), {}, {}), frozen)
 
@@ -353,6 +371,9 @@ class Step:
             if state.non_trainable.get(name) is placed
         }
         return fetch(self._apply_to_state(_eval_variables, _split(state, own)[0])) | own
+
+    def _for_the_model(self, arrays: Arrays) -> Arrays:
+        return arrays if self._devices.is_sharded else first_replica(arrays)
 
     def _optax(self, rates: Rates | None) -> optax.GradientTransformation:
         """Without `rates`, a named optimiser is good only for its `init`."""
@@ -367,7 +388,7 @@ class Step:
         trainable = self._tracker.trainable
         params = {name: x for name, x in arrays.items() if name in trainable}
         rest = {name: x for name, x in arrays.items() if name not in trainable}
-        params, rest, seeds = self._devices.replicate((params, rest, self._seeds(seed)), copy=False)
+        params, rest, seeds = self._devices.place((params, rest, self._seeds(seed)), copy=False)
         frozen = {name: rest.pop(name) for name in self._tracker.constant}
         self._frozen = {name: (placed, arrays[name]) for name, placed in frozen.items()}
         state = self._apply_to_state(_init, params, rest, seeds)
@@ -386,7 +407,7 @@ class Step:
             return jax.tree.map(lambda x: jnp.array(x, dtype=jnp.result_type(x)), result)
 
         if function not in self._compiled:
-            self._compiled[function] = jit(run, out_shardings=self._devices.replicated)
+            self._compiled[function] = self._devices.for_state(run)
         return self._compiled[function](self._sample, *arguments)
 
     # An ensemble's state has its members on a first axis. `EnsembleStep` overrides these five.
@@ -455,13 +476,13 @@ class FitStep(Step):
         return self._variables(state, dict)
 
     def host_variables(self, state: State) -> Arrays:
-        """Return what `write` would give the model, as NumPy arrays unless they are frozen."""
-        return self._unstacked(self._variables(state, to_host))
+        """Return what `write` would give the model, as NumPy arrays unless frozen or sharded."""
+        return self._unstacked(self._variables(state, dict if self.devices.is_sharded else to_host))
 
     def placed(self, state: State, fresh: State) -> State:
         """Put a state on the devices, with the frozen parameters that `fresh` has."""
         _, frozen = _split(fresh, self.tracker.constant)
-        return _joined(self.devices.replicate(_split(state, frozen)[0]), frozen)
+        return _joined(self.devices.place(_split(state, frozen)[0]), frozen)
 
     def from_host(self, variables: Arrays) -> Arrays:
         return self._stacked(variables)

@@ -81,7 +81,7 @@ def trace(
 
     rows, called = count_rows(batch), len(objective.pure.called)
     weights = jax.ShapeDtypeStruct((rows,), jnp.result_type(float))
-    given = weights, _as_in_a_state(objective.current_arrays()), jax.random.key(0)
+    given = weights, objective.shapes(), jax.random.key(0)
     axes = [(AXIS, devices), *_unused_axes(afresh)]
     make = jax.make_jaxpr(forward, axis_env=axes, return_shape=True)
     closed, (_, _, sums) = make(batch, *given, jnp.int32(0))

@@ -12,7 +12,14 @@ from jax.extend.core import jaxpr_as_fun
 
 from jaxtrain._base import LOG, InputError
 from jaxtrain._model import Arrays
-from jaxtrain._parallel import AXIS, device_index, first_replica, jit, sum_over_devices
+from jaxtrain._parallel import (
+    AXIS,
+    device_count,
+    device_index,
+    first_replica,
+    jit,
+    sum_over_devices,
+)
 from jaxtrain._train._calls import Batches, deal
 from jaxtrain._train._jaxprs import sources_of
 from jaxtrain._train._objective import LossFunction, Objective, divided, values_and_weights
@@ -93,14 +100,14 @@ def _sample_gradient(
     key = jax.random.fold_in(jax.random.key(state.seed), state.step)
     key = jax.random.fold_in(key, _SHARED_STREAM)
     size, device = sample.batch_size, device_index()
-    dealt = deal(size, size, jax.lax.axis_size(AXIS), micro_batches)
+    dealt = deal(size, size, device_count(), micro_batches)
     rows, real = (jnp.asarray(x)[device] for x in dealt)
 
     def add(index: jax.Array, so_far: Any) -> Any:
         batch, part = jnp.divmod(index, micro_batches)
         batch_key = jax.random.fold_in(key, batch)
         indices, weights = (x[rows[part]] for x in sample.strata.draw(batch_key, batch, size))
-        own_key = jax.random.fold_in(batch_key, device * micro_batches + part)
+        own_key = jax.tree_util.Partial(_own_key, batch_key, part, micro_batches)
         grads, (sums, _) = jax.grad(loss_function, has_aux=True)(
             state.params, state.non_trainable, indices, weights * real[part], own_key, state.step
         )
@@ -109,6 +116,10 @@ def _sample_gradient(
     zeros = optax.tree.zeros_like(state.params), jnp.zeros(())
     totals = jax.lax.fori_loop(0, sample.batches * micro_batches, add, zeros)
     return divided(*sum_over_devices(totals))
+
+
+def _own_key(batch_key: jax.Array, part: jax.Array, micro_batches: int) -> jax.Array:
+    return jax.random.fold_in(batch_key, device_index() * micro_batches + part)
 
 
 def label_strata(source: Source, estimator: Estimator, policy: Any) -> np.ndarray | None:
@@ -154,7 +165,7 @@ def _loss_weights(
     """
     chunks, real = in_batches(indices, chunk)
     data = first_replica(train.data)
-    changing = *objective.current_arrays(), jax.random.key(0), jnp.int32(0)
+    changing = *objective.shapes(), jax.random.key(0), jnp.int32(0)
 
     def weigh(changing: Any, data: Any, indices: jax.Array) -> jax.Array:
         (arrays, others, key, step), ones = changing, jnp.ones(len(indices))
@@ -169,7 +180,11 @@ def _loss_weights(
     needed = [each in sources for each in traced.jaxpr.invars]
     if any(needed[: len(jax.tree.leaves(changing))]) or not any(needed):
         return None
-    # The compiler drops the network, which the weights don't need.
-    run, given = jit(jaxpr_as_fun(traced)), jax.tree.leaves((changing, data))
-    weights = [np.asarray(run(*given, each[None])[0][0]) for each in chunks]
+
+    @jit  # The compiler drops the network, which the weights don't need.
+    def run(data: Any, indices: jax.Array) -> jax.Array:
+        unused = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), changing)
+        return jaxpr_as_fun(traced)(*jax.tree.leaves((unused, data)), indices)[0][0]
+
+    weights = [np.asarray(run(data, each[None])) for each in chunks]
     return np.stack(weights)[real != 0].astype(float)

@@ -14,6 +14,7 @@ import numpy as np
 import safetensors
 
 from jaxtrain._base import InputError, some
+from jaxtrain._parallel import put_weights as put_weights
 
 _REQUIRED: Any = object()
 # What transformers may write into any config. None of it changes what a network computes.

@@ -12,7 +12,7 @@ import numpy as np
 from flax import nnx
 
 from jaxtrain.layers import rotated
-from jaxtrain.zoo._checkpoint import Tensors
+from jaxtrain.zoo._checkpoint import Tensors, put_weights
 from jaxtrain.zoo._hub import ModelFiles
 
 ARCHITECTURE = "Chronos2Model"
@@ -101,8 +101,8 @@ class _Source:
             inputs,
             outputs,
             use_bias=bias,
-            kernel_init=lambda *_: jax.device_put(self.read("weight", outputs, inputs).T),
-            bias_init=lambda *_: jax.device_put(self.read("bias", outputs)),
+            kernel_init=lambda *_: put_weights(self.read("weight", outputs, inputs).T),
+            bias_init=lambda *_: put_weights(self.read("bias", outputs)),
             rngs=self.rngs,
         )
 
@@ -110,7 +110,7 @@ class _Source:
         return nnx.RMSNorm(
             self.config.width,
             epsilon=self.config.epsilon,
-            scale_init=lambda *_: jax.device_put(self.read("weight", self.config.width)),
+            scale_init=lambda *_: put_weights(self.read("weight", self.config.width)),
             rngs=self.rngs,
         )
 
@@ -124,7 +124,7 @@ class Encoder(nnx.Module):
         self.embed = _Residual(source / "input_patch_embedding", 3 * config.patch, config.width)
         if config.has_separator:
             tokens = source.read("shared.weight", 2, config.width)
-            self.separator = nnx.Param(jax.device_put(tokens[1:]))
+            self.separator = nnx.Param(put_weights(tokens[1:]))
         else:
             tensors.ignore("shared.weight")  # It has only the padding token, which is never used.
         blocks = (source / f"encoder.block.{index}.layer" for index in range(config.layers))

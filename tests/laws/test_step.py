@@ -1,4 +1,4 @@
-"""The law of the step: on any devices, `jt.Step` trains as a plain `nnx.Optimizer` loop does.
+"""The law of the step: sharded or not, on any devices, `jt.Step` trains as a plain Flax loop does.
 
 A new layer, loss, optimiser or option joins the law with an entry in one of the tables. Each entry
 is tried at least once, with seeded partners from the other tables.
@@ -128,9 +128,9 @@ def combinations():
     for number in range(max(map(len, tables))):
         layer, loss, optimizer, options = (x[number % len(x)] for x in columns)
         if loss in COMPARING and "accumulate" in OPTIONS[options]:  # That pair is refused.
-            yield layer, "weighted", optimizer, options
+            yield layer, "weighted", optimizer, options, False
             options = "usual"
-        yield layer, loss, optimizer, options
+        yield layer, loss, optimizer, options, layer == "usage" or number % 4 == 3
 
 
 def batches():
@@ -174,17 +174,22 @@ def plain_loop(net, loss, optimizer, clip_norm=None, accumulate=1, ema=0.0, skip
     return losses, model.get_parameters(grad_only=False) | average
 
 
-@pytest.mark.parametrize(("layer", "loss", "optimizer", "options"), list(combinations()))
-def test_a_step_trains_as_a_plain_loop_does(layer, loss, optimizer, options, caplog):
+@pytest.mark.parametrize(
+    ("layer", "loss", "optimizer", "options", "on_a_mesh"), list(combinations())
+)
+def test_a_step_trains_as_a_plain_loop_does(layer, loss, optimizer, options, on_a_mesh, caplog):
     loss, optimizer, options = LOSSES[loss], OPTIMIZERS[optimizer], OPTIONS[options]
     expected_losses, expected = plain_loop(Net(layer), loss, optimizer, **options)
 
     def objective(net, batch):
         return jt.Loss(*loss(net(batch["x"]), batch))
 
-    for devices in (1, 4):
+    sharded = {"shard": True, "devices": 4}
+    if on_a_mesh and jax.device_count() == 4:
+        sharded["devices"] = jax.make_mesh((2, 2), ("data", "model"))
+    for placement in ({"devices": 1}, {"devices": 4}, sharded):
         model, losses = jt.Model("q", Net(layer)), []
-        step = jt.Step(model, objective, optimizer, devices=devices, **options)
+        step = jt.Step(model, objective, optimizer, **placement, **options)
         state = step.init()
         for batch in batches():
             state, metrics = step(state, batch)
@@ -199,4 +204,4 @@ def test_every_option_of_a_step_is_in_the_law():
     parameters = inspect.signature(jt.Step).parameters.values()
     options = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
     # Rounding to bfloat16 has no plain loop that it must equal.
-    assert options == {"devices", "precision"}.union(*OPTIONS.values())
+    assert options == {"devices", "shard", "precision"}.union(*OPTIONS.values())

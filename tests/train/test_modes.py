@@ -282,32 +282,3 @@ def test_float64_that_rounding_would_blur_is_named_once_and_refused_if_ruined(us
     assert len(caplog.messages) == 1 and "['time'] is float64" in caplog.text
     with pytest.raises(jt.JaxtrainError, match=r"\['time'\] is float64"):
         use(BATCH | {"time": 1.7e9 + np.arange(8.0)})
-
-
-def placed(spec, name="q"):
-    model, mesh = mlp(name), jax.sharding.Mesh(jax.devices()[:2], "model")
-    kernel = model.module.hidden.kernel
-    kernel.set_value(jax.device_put(kernel[...], jax.NamedSharding(mesh, spec)))
-    return model
-
-
-@pytest.mark.cpu_only
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda model: train(model, epochs=1),
-        lambda model: jt.Step(model, squared_error, devices=1).init(),
-        lambda model: jt.evaluate(model, squared_error, [BATCH], devices=1),
-        lambda model: jt.predict(model, lambda net, b: net(b["x"]), [BATCH], devices=1),
-        lambda model: train(linear(), lambda net, b: jt.Loss(net(b["x"]) * model(b["x"]))),
-    ],
-    ids=["fit", "step", "evaluate", "predict", "another-model"],
-)
-def test_sharded_parameters_are_named_once_when_they_are_gathered(use, caplog):
-    use(placed(jax.P(None, "model")))
-    assert len(caplog.messages) == 1 and "sharded parameters (hidden/kernel)" in caplog.text
-
-
-def test_replicated_parameters_are_not_called_sharded(caplog):
-    train(placed(jax.P()), epochs=1)
-    assert caplog.messages == []

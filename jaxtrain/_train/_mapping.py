@@ -1,8 +1,13 @@
-"""Running a step whose objective needs all the rows of a batch at once.
+"""How the devices share a step's work. There are three ways.
 
-Flax's batch normalisation does, and so do a contrastive loss and a count of tokens. Such a step is
-compiled as for one device, on the real rows alone, and XLA shares its work out. A short batch then
-compiles once more.
+| The state  | The objective          | The step runs                                              |
+|------------|------------------------|------------------------------------------------------------|
+| Replicated | Treats rows one by one | In a `pmap`                                                |
+| Sharded    | Treats rows one by one | As on one device, but the objective in a `shard_map`       |
+| Either     | Needs all rows at once | As on one device, on the real rows, and XLA shares it out  |
+
+Flax's batch normalisation needs all rows, and so do a contrastive loss and a count of tokens. A
+short batch then compiles once more. On a user's own mesh, XLA always shares the work out.
 """
 
 import dataclasses
@@ -16,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtrain._base import InputError
-from jaxtrain._parallel import Devices
+from jaxtrain._parallel import Devices, ShardedDevices, as_one_device
 from jaxtrain._train._calls import Call
 from jaxtrain._train._objective import Objective
 from jaxtrain._train._plain_step import Shard
@@ -50,15 +55,21 @@ def over_devices(
             "if memory is short."
         )
     in_axes = None, None, example.in_axes()
-    if not use.needs_whole_batch:
+    if not use.needs_whole_batch and not devices.is_sharded:
         return devices.pmap(function, in_axes=in_axes, out_axes=None, donate=donate)
 
     @functools.cache
-    def program(sizes: tuple[int, ...]) -> Callable:
-        def on_real_rows(state: Any, given: Any, call: Call) -> Any:
-            return function(state, given, _joined(call, sizes, devices))
+    def program(sizes: tuple[int, ...] | None) -> Callable:
+        def on_all_rows(state: Any, given: Any, call: Call) -> Any:
+            call = _joined(call, sizes)
+            if sizes is None and isinstance(devices, ShardedDevices) and not devices.users_mesh:
+                return function(state, given, _by_device(call, devices))
+            return function(state, given, _by_xla(call, devices))
 
-        return devices.jointly(on_real_rows, in_axes=in_axes, donate=donate)
+        return devices.jointly(on_all_rows, in_axes=in_axes, donate=donate)
+
+    if not use.needs_whole_batch:
+        return program(None)
 
     def run(state: Any, given: Any, call: Call) -> Any:
         parts = list(_of_one_size(call))
@@ -91,11 +102,11 @@ def _of_one_size(call: Call) -> Iterator[tuple[tuple[int, ...], Call]]:
         start += count
 
 
-def _joined(call: Call, sizes: tuple[int, ...], devices: Devices) -> Call:
-    """Undo the dealing, and drop the padding. `sizes` has the real rows of each micro-batch."""
+def _joined(call: Call, sizes: tuple[int, ...] | None) -> Call:
+    """Undo the dealing. With `sizes`, the real rows of each micro-batch, drop the padding too."""
     axis = call.weights.ndim - 3  # Of the micro-batches, once that of the devices is gone.
 
-    def rows_of(micro_batches: slice, rows: int) -> Shard:
+    def rows_of(micro_batches: slice, rows: int | None) -> Shard:
         def take(x: jax.Array) -> jax.Array:
             x = jnp.moveaxis(x, 0, axis + 1)
             x = jax.lax.collapse(x, axis + 1, axis + 3)
@@ -103,10 +114,44 @@ def _joined(call: Call, sizes: tuple[int, ...], devices: Devices) -> Call:
 
         return jax.tree.map(take, Shard(call.inputs, call.weights))
 
+    if sizes is None:
+        inputs, weights, short = rows_of(slice(None), None)
+    else:
+        full, rest = divmod(sum(sizes), sizes[0])
+        inputs, weights, _ = rows_of(slice(full), sizes[0])
+        short = rows_of(slice(full, full + 1), rest) if rest else None
+    return dataclasses.replace(call, inputs=inputs, weights=weights, short=short)
+
+
+def _by_xla(call: Call, devices: Devices) -> Call:
+    """The objective sees all rows, and XLA is asked to share them out."""
+
     def gather(data: Any, inputs: Any) -> Any:
         return devices.spread(call.gather(data, inputs))
 
-    full, rest = divmod(sum(sizes), sizes[0])
-    inputs, weights, _ = rows_of(slice(full), sizes[0])
-    short = rows_of(slice(full, full + 1), rest) if rest else None
-    return dataclasses.replace(call, inputs=inputs, weights=weights, short=short, gather=gather)
+    return dataclasses.replace(call, gather=gather, map_rows=as_one_device)
+
+
+def _by_device(call: Call, devices: ShardedDevices) -> Call:
+    """The objective sees one device's rows and gathered weights, just as it does in a `pmap`."""
+
+    def map_rows(function: Callable) -> Callable:
+        def with_axis(*arguments: Any) -> Any:
+            return jax.tree.map(lambda x: jnp.asarray(x)[None], function(*arguments))
+
+        def run(arrays: Any, rows: Any, rest: Any) -> Any:
+            padded = _padded(*rows, devices.total)
+            sums, statistics = devices.map_rows(with_axis)(arrays, padded, rest)
+            return jax.tree.map(lambda x: x.sum(0), sums), jax.tree.map(lambda x: x[0], statistics)
+
+        return run
+
+    return dataclasses.replace(call, map_rows=map_rows)
+
+
+def _padded(inputs: Any, weights: jax.Array, shares: int) -> tuple[Any, jax.Array]:
+    """Only an anchor's rows need this. They are drawn inside the step, so they were not dealt."""
+    if not (more := -len(weights) % shares):
+        return inputs, weights
+    rows = np.arange(len(weights) + more) % len(weights)
+    return jax.tree.map(lambda x: x[rows], inputs), jnp.pad(weights, (0, more))

@@ -1,0 +1,197 @@
+"""Splitting a model's variables over devices: as it is built, or later."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+
+from jaxtrain._base import InputError, InputTypeError, some
+from jaxtrain._model._variables import (
+    as_jax_array,
+    is_as_built,
+    mark_as_built,
+    stored,
+)
+from jaxtrain._parallel import (
+    AXIS,
+    DeviceChoice,
+    Devices,
+    ShardedDevices,
+    building_on,
+    is_split,
+    mesh_of,
+    put,
+    without_outer_mesh,
+)
+
+Module = TypeVar("Module", bound=nnx.Module)
+
+_ROW_AXIS = "data"
+_MOST_WHOLE_SHARE, _BYTES_WORTH_A_WARNING = 0.1, 2**26
+
+
+@without_outer_mesh
+def sharded(build: Callable[[], Module], *, devices: DeviceChoice = None) -> Module:
+    """Return the module that `build()` makes, split over the devices from the start.
+
+    Each device makes only its own shards, so the module may be larger than a device or a host.
+    Its values are those that `build()` gives on one device.
+
+    Args:
+        build: Returns a Flax NNX module. It is traced, as under `jax.jit`.
+        devices: As for `jt.fit` with `shard=True`.
+
+    Examples:
+        >>> model = jt.Model("q", jt.sharded(lambda: nnx.Linear(64, 8, rngs=nnx.Rngs(0))))
+        >>> kernel = model.get_parameters()["kernel"]
+        >>> kernel.addressable_data(0).size == kernel.size // jax.device_count()
+        True
+    """
+    if isinstance(build, nnx.Module) or not callable(build):
+        raise InputTypeError(
+            "jt.sharded needs a function that builds the module, as in jt.sharded(lambda: Net()). "
+            "To split a module that is already built, pass shard=True to jt.fit or jt.Step."
+        )
+    chosen = devices_for(nnx.Module(), devices, shard=True, all_hosts=True)
+    if not isinstance(chosen, ShardedDevices):
+        return build()
+    built: list[Any] = []
+
+    def make() -> list[jax.Array]:
+        with jax.sharding.use_abstract_mesh(chosen.mesh.abstract_mesh), building_on(chosen):
+            module = build()
+        if not isinstance(module, nnx.Module):
+            raise InputTypeError(f"build must return a Flax NNX module; got {module!r:.60}.")
+        _follow_annotations(stored(module), chosen)
+        homes = {
+            id(x.get_raw_value()): chosen.sharding_of(name, np.shape(x.get_raw_value()))
+            for name, x in stored(module).items()
+        }
+        graph, state = nnx.split(module)
+        leaves, tree = jax.tree.flatten(state)
+        built.extend([graph, tree, leaves, homes])
+        return [
+            jax.lax.with_sharding_constraint(x, homes.get(id(x), chosen.replicated))
+            for x in leaves
+            if isinstance(x, jax.core.Tracer)
+        ]
+
+    made = iter(chosen.jit(make)())
+    graph, tree, leaves, homes = built
+
+    def value_of(leaf: Any) -> Any:
+        """Pretrained weights were not traced. Random state and constants stay off the mesh."""
+        if not isinstance(leaf, jax.core.Tracer):
+            return leaf
+        return next(made) if id(leaf) in homes else _on_default_device(next(made))
+
+    module = nnx.merge(graph, jax.tree.unflatten(tree, map(value_of, leaves)))
+    move(module, chosen)
+    return module
+
+
+def devices_for(
+    module: nnx.Module, choice: Any, *, shard: bool | None = None, all_hosts: bool
+) -> Devices:
+    """Return the devices to run a module on. If it is split it stays so, unless `shard` is off."""
+    if isinstance(choice, Devices):
+        return choice
+    if not isinstance(shard, bool | None):
+        raise InputTypeError(f"shard must be True or False; got {shard!r:.60}.")
+    variables = stored(module)
+    present = None if shard is False else mesh_of(_jax_values(variables))
+    if isinstance(choice, Mesh):
+        if _ROW_AXIS not in choice.axis_names:
+            raise InputError(
+                f'The mesh needs an axis called "{_ROW_AXIS}", over which the rows of a batch are '
+                f"split; it has {some(choice.axis_names)}. That axis may be of size 1."
+            )
+        devices = ShardedDevices(choice, _ROW_AXIS, splits_all=bool(shard))
+    elif choice is None and present is not None and present.axis_names != (AXIS,):
+        rows = _ROW_AXIS if _ROW_AXIS in present.axis_names else present.axis_names[0]
+        devices = ShardedDevices(present, rows, splits_all=bool(shard))
+    elif choice is None and present is not None:
+        devices = ShardedDevices(present, AXIS, splits_all=True)
+    else:
+        all_hosts |= present is not None and present.size > len(present.local_devices)
+        whole = Devices(choice, all_hosts=all_hosts)
+        if whole.count == 1 or not (shard or present is not None):
+            return whole
+        devices = ShardedDevices(whole.mesh, AXIS, splits_all=True)
+    _follow_annotations(variables, devices)
+    return devices
+
+
+def move(module: nnx.Module, devices: Devices) -> None:
+    """Split a module's variables as `devices` do, one at a time. Or gather those that are split."""
+    variables = stored(module)
+    if not isinstance(devices, ShardedDevices):
+        if mesh_of(_jax_values(variables)) is not None:
+            for variable in variables.values():
+                _replace(variable, jax.device_put(whole_array(variable.get_raw_value())))
+        return
+    _follow_annotations(variables, devices)
+    for name, variable in variables.items():
+        value = variable.get_raw_value()
+        home = NamedSharding(devices.given_mesh, devices.sharding_of(name, np.shape(value)).spec)
+        if getattr(value, "sharding", None) != home:
+            _replace(variable, put(value, home))
+
+
+def placed_like(old: jax.Array, new: Any) -> jax.Array:
+    """Return `new` on the mesh that `old` is on. If that is on none, `new` is not split either."""
+    if isinstance(old, jax.core.Tracer) or isinstance(new, jax.core.Tracer):
+        return new
+    if isinstance(old.sharding, NamedSharding):
+        return new if getattr(new, "sharding", None) == old.sharding else put(new, old.sharding)
+    if is_split(new) or not getattr(new, "is_fully_addressable", True):
+        new = whole_array(new)
+    return as_jax_array(new)
+
+
+def whole_array(array: Any) -> np.ndarray:
+    """Return all of an array on the host. Any process that has a part must call this too."""
+    if is_split(array) and not array.is_fully_addressable:
+        array = jax.device_put(array, NamedSharding(array.sharding.mesh, jax.P()))
+    return np.asarray(array)
+
+
+def _on_default_device(array: jax.Array) -> jax.Array:
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        data = np.asarray(jax.random.key_data(array))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+    return jax.device_put(np.asarray(array))
+
+
+def _replace(variable: nnx.Variable, value: jax.Array) -> None:
+    """Give a variable the same values in another place."""
+    was_as_built = is_as_built(variable.get_raw_value())
+    variable.set_raw_value(value)
+    if was_as_built:
+        mark_as_built(variable)
+
+
+def _follow_annotations(variables: dict[str, nnx.Variable], devices: ShardedDevices) -> None:
+    """On a user's mesh, a variable is split as it is now, or else as Flax's annotation says."""
+    if devices.users_mesh is None:
+        return
+    for name, variable in variables.items():
+        value = variable.get_raw_value()
+        spec = nnx.get_partition_spec(variable).get_raw_value()
+        if is_split(value) and set(jax.tree.leaves(tuple(value.sharding.spec))) <= set(
+            devices.mesh.axis_names
+        ):
+            spec = value.sharding.spec
+        devices.follow(name, np.shape(value), spec or jax.P())
+
+
+def _jax_values(variables: dict[str, nnx.Variable]) -> dict[str, jax.Array]:
+    values = {name: x.get_raw_value() for name, x in variables.items()}
+    return {
+        name: x
+        for name, x in values.items()
+        if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    }

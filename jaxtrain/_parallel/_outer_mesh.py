@@ -1,0 +1,43 @@
+"""Working under `jax.set_mesh`, which claims every program and new array for its own mesh.
+
+Notebooks set one for good, since Flax needs it to build an annotated module. jaxtrain's programs
+name their own devices, so it sets that mesh aside, and brings it back for the user's callbacks.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+from jax.sharding import Mesh
+
+Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+
+_SET_ASIDE: ContextVar[Mesh | None] = ContextVar("set_aside", default=None)
+
+
+def without_outer_mesh(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    @functools.wraps(function)
+    def run(*arguments: Any, **keywords: Any) -> Result:
+        if jax.sharding.get_abstract_mesh().empty or _is_tracing():
+            return function(*arguments, **keywords)
+        token = _SET_ASIDE.set(jax.sharding.get_mesh())
+        try:
+            with jax.set_mesh(None):
+                return function(*arguments, **keywords)
+        finally:
+            _SET_ASIDE.reset(token)
+
+    return run
+
+
+def with_outer_mesh() -> contextlib.AbstractContextManager:
+    mesh = _SET_ASIDE.get()
+    return contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh)
+
+
+def _is_tracing() -> bool:
+    """The mesh of a user's own `jit` can't be changed."""
+    return isinstance(jax.lax.iota(int, 0), jax.core.Tracer)

@@ -1,0 +1,192 @@
+"""A model and its state, split over the devices. tests/laws has the equality with a plain loop."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen, nnx
+from regression import assert_same
+
+import jaxtrain as jt
+
+pytestmark = pytest.mark.cpu_only
+
+WIDTH = 8
+X = np.random.default_rng(0).normal(size=(22, WIDTH)).astype(np.float32)
+
+
+class Net(nnx.Module):
+    def __init__(self, dropout=0.0, last=WIDTH):
+        rngs = nnx.Rngs(0)
+        self.up = nnx.Linear(WIDTH, 2 * WIDTH, rngs=rngs)
+        self.dropout = nnx.Dropout(dropout, rngs=rngs)
+        self.down = nnx.Linear(2 * WIDTH, last, rngs=rngs)
+
+    def __call__(self, x):
+        return self.down(self.dropout(jnp.tanh(self.up(x))))
+
+
+class Parallel(nnx.Module):
+    """Megatron's pair of layers: one is split by columns, and the next by rows."""
+
+    def __init__(self, annotated=True):
+        def init(*axes):
+            usual = nnx.initializers.lecun_normal()
+            return nnx.with_partitioning(usual, axes) if annotated else usual
+
+        rngs, self.annotated = nnx.Rngs(0), annotated
+        self.up = nnx.Linear(WIDTH, WIDTH, kernel_init=init(None, "model"), rngs=rngs)
+        self.down = nnx.Linear(WIDTH, WIDTH, kernel_init=init("model", None), rngs=rngs)
+
+    def __call__(self, x):
+        return self.down(jnp.tanh(self.up(x)))
+
+
+def objective(net, x):
+    return jt.Loss((net(x) - 1) ** 2)
+
+
+def share(tree):
+    """Return the share of a pytree's bytes that the first device holds."""
+    arrays = [x for x in jax.tree.leaves(tree) if x.ndim]
+    return sum(x.addressable_data(0).nbytes for x in arrays) / sum(x.nbytes for x in arrays)
+
+
+def fitted(model, **options):
+    data = jt.data.arrays(X, 10, resident=options.pop("resident", True))
+    options = {"optimizer": optax.adam(0.05), "epochs": 2, "progress": False} | options
+    return jt.fit(model, options.pop("objective", objective), data, data, **options)
+
+
+def mesh_of(axis_type=jax.sharding.AxisType.Auto):
+    return jax.make_mesh((2, 2), ("data", "model"), axis_types=(axis_type,) * 2)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"ema": 0.5, "accumulate": 2, "resident": False, "precision": "bfloat16"},
+        {"gradient": "scott", "strata": np.arange(len(X)) % 2, "full_batch": True},
+    ],
+    ids=["average", "anchors"],
+)
+def test_a_sharded_run_equals_the_replicated_one_with_its_dropout_and_best_epoch(options):
+    whole, split, shares = jt.Model("q", Net(0.3)), jt.Model("q", Net(0.3)), []
+    options = options | {"stopper": jt.EarlyStopping(), "optimizer": optax.sgd(0.3)}
+    expected = fitted(whole, **options)
+
+    def on_epoch(_):
+        shares.append(share(split.get_parameters()))
+
+    run = fitted(split, shard=True, on_epoch=on_epoch, **options)
+    tolerance = 2e-2 if "precision" in options else 1e-5
+    assert_same(split, whole, tolerance)
+    assert run.history == [pytest.approx(x, rel=tolerance) for x in expected.history]
+    assert [*shares, share(split.get_parameters()), share(run._variables)] == [1 / 4] * 4
+
+
+def test_frozen_weights_lora_a_teacher_and_all_gather_are_split_and_change_no_result():
+    def trained(shard):
+        model, teacher = jt.Model("q", Net()), jt.Model("teacher", Net())
+        jt.layers.add_lora(model, rank=4)
+
+        def distil(net, x, *, context):
+            logits = net(x) @ context.all_gather(teacher(x)).T
+            logits = jnp.where(context.real, logits, -1e9)
+            return jt.Loss(-jax.nn.log_softmax(logits)[jnp.arange(len(x)), context.rows])
+
+        step = jt.Step(model, distil, optax.sgd(0.1, momentum=0.9), ema=0.5, shard=shard)
+        state = step.init()
+        for _ in range(2):
+            state, _ = step(state, X[:7])
+        step.write(state)
+        return model, share((state, model.get_parameters(False), teacher.get_parameters()))
+
+    (whole, _), (split, held) = trained(False), trained(True)
+    assert held == 1 / 4
+    assert_same(split, whole, 1e-5)
+
+
+def test_copies_loads_evaluation_and_prediction_keep_the_sharding(tmp_path):
+    whole, model = jt.Model("q", Net()), jt.Model("q", jt.sharded(Net))
+    assert_same(model, whole, 1e-6)
+    whole.save_parameters(tmp_path / "weights")
+    deep, shallow = model.deepcopy("deep"), model.shallowcopy()
+    model.load_parameters(tmp_path / "weights")
+    deep.sync_from(whole, tau=0.5)
+    whole.sync_from(model)
+
+    expected = np.asarray(whole(X))
+    np.testing.assert_allclose(jt.predict(model, Net.__call__, X), expected, atol=1e-5)
+    assert jt.evaluate(model, objective, X)["loss"] == pytest.approx(((expected - 1) ** 2).mean())
+    assert [share(x.get_parameters()) for x in (model, deep, shallow, whole)] == [1 / 4] * 3 + [1]
+
+
+def test_a_split_model_stays_split_unless_it_is_told_to_be_gathered():
+    model = jt.Model("q", jt.sharded(Net))
+    assert share(jt.Step(model, objective).init()) == 1 / 4
+    assert share(jt.Step(model, objective, devices=2).init()) == 1 / 2
+    assert share(jt.Step(model, objective, shard=False).init()) == 1
+    assert share(model.get_parameters()) == 1
+
+
+def test_an_array_is_split_along_any_axis_that_divides_or_else_stays_whole():
+    held = {
+        x: y.addressable_data(0).shape
+        for x, y in jt.Model("q", jt.sharded(lambda: Net(last=21))).get_parameters().items()
+    }
+    assert held == {
+        "up/kernel": (8, 4),
+        "up/bias": (4,),
+        "down/kernel": (4, 21),
+        "down/bias": (21,),
+    }
+
+
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_under_set_mesh_an_annotated_model_trains_in_tensor_parallel(axis_type):
+    plain = jt.Model("q", Parallel(annotated=False))
+    fitted(plain, devices=1)
+    with jax.set_mesh(mesh := mesh_of(axis_type)):
+        model, seen = jt.Model("q", Parallel()), []
+        fitted(model, on_epoch=lambda _: seen.append((jax.sharding.get_mesh(), model.module.up(X))))
+        moments = jt.Step(model, objective, optax.adam(0.1), devices=mesh).init().optimizer
+        found = jt.predict(model, Parallel.__call__, X)
+    assert [outer for outer, _ in seen] == [mesh, mesh]
+    assert_same(model, plain, 1e-4)
+    np.testing.assert_allclose(found, plain(X), atol=1e-4)
+    for tree in (model.get_parameters(), moments):
+        kernels = [x.addressable_data(0).shape for x in jax.tree.leaves(tree) if x.ndim == 2]
+        assert kernels[:2] == [(4, 8), (8, 4)]
+
+
+def test_under_set_mesh_a_whole_model_trains_on_any_devices_and_can_still_be_called():
+    plain = jt.Model("q", Net(0.3))
+    fitted(plain, devices=2)
+    with jax.set_mesh(mesh_of(jax.sharding.AxisType.Explicit)):
+        model = jt.Model("q", Net(0.3))
+        fitted(model, devices=2, evaluate=lambda x: {"mean": x(X).mean()})
+        np.testing.assert_allclose(model(X), jt.predict(model, Net.__call__, X), atol=1e-5)
+    assert_same(model, plain)
+
+
+def test_a_linen_modules_annotations_and_a_constraint_on_its_activations_are_followed():
+    class Wide(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            init = linen.with_partitioning(linen.initializers.lecun_normal(), (None, "model"))
+            return linen.Dense(WIDTH, kernel_init=init, name="wide")(x)
+
+    def constrained(net, x):
+        return jt.Loss(jax.lax.with_sharding_constraint(net(x), jax.P("data", "model")) ** 2)
+
+    model = jt.Model("q", Wide(), X)
+    run = fitted(model, objective=constrained, devices=mesh_of(), shard=True)
+    assert run.history[1]["loss"] < run.history[0]["loss"]
+    assert model.get_parameters()["wide/kernel"].sharding.spec == jax.P("data", "model")
+
+
+def test_a_mesh_without_an_axis_for_the_rows_is_refused():
+    with pytest.raises(jt.InputError, match='needs an axis called "data"'):
+        jt.Step(jt.Model("q", Net()), objective, devices=jax.make_mesh((4,), ("batch",)))
