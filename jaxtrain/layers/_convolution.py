@@ -65,7 +65,9 @@ def _as_product(x: jax.Array, kernel: jax.Array) -> jax.Array:
     (rows, height, width, _), size = x.shape, kernel.shape[:2]
     padded = jnp.pad(x[..., 0], [(0, 0), *((each // 2,) * 2 for each in size)])
     places = itertools.product(*map(range, size))
-    shifted = jnp.stack([padded[:, i : i + height, j : j + width].ravel() for i, j in places])
+    copies = (padded[:, i : i + height, j : j + width] for i, j in places)
+    is_symbolic = jax.export.is_symbolic_dim(width)  # JAX may not prove that the product is a size.
+    shifted = jnp.stack([copy if is_symbolic else copy.ravel() for copy in copies])
     product = jnp.tensordot(shifted, kernel.reshape(len(shifted), -1), (0, 0))
     return product.reshape(rows, height, width, -1)
 

@@ -200,6 +200,8 @@ def _uniform(rngs: nnx.Rngs, shape: tuple[int, int, int]) -> jax.Array:
 def project(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> list[jax.Array]:
     """Map (rows, time, in_features) to one array of (time, rows, gates) for each direction."""
     x = jnp.swapaxes(jnp.asarray(x, kernel.dtype), 0, 1)
+    if jax.export.is_symbolic_dim(x.shape[0]):  # JAX can't prove that `rows * (w - 1)` is a size.
+        return [x @ kernel[i] + bias[i] for i in range(len(kernel))]
     # As a plain matrix, or a CPU transposes the whole gradient to find the kernel's.
     flat, shape = jax.lax.collapse(x, 0, 2), (*x.shape[:2], kernel.shape[-1])
     return [(flat @ kernel[i] + bias[i]).reshape(shape) for i in range(len(kernel))]

@@ -62,7 +62,7 @@ class Quantiles(Head):
         return pinball(errors, levels)
 
     def quantiles(self, parameters: np.ndarray, levels: np.ndarray) -> np.ndarray:
-        return between_levels(np.sort(parameters, axis=-1), levels)  # Rounding must not cross them.
+        return between_levels(_sorted(parameters), levels)  # Rounding must not cross them.
 
 
 class RelativeQuantiles(Quantiles):
@@ -106,7 +106,7 @@ class FixedQuantiles(Head):
     def quantiles(self, parameters: np.ndarray, levels: np.ndarray) -> np.ndarray:
         shares = [np.interp(levels, self.levels, one) for one in np.eye(len(self.levels))]
         with np.errstate(invalid="ignore"):  # A network that diverged is reported elsewhere.
-            return np.sort(parameters, axis=-1) @ np.array(shares)
+            return _sorted(parameters) @ np.array(shares)
 
 
 class Normal(Head):
@@ -157,9 +157,7 @@ class StudentT(Head):
         return _log_normaliser(scale, freedom) + tail
 
     def quantiles(self, parameters: np.ndarray, levels: np.ndarray) -> np.ndarray:
-        from scipy.special import stdtrit
-
-        return parameters[..., :1] + parameters[..., 1:2] * stdtrit(parameters[..., 2:], levels)
+        return parameters[..., :1] + parameters[..., 1:2] * _t_scores(parameters[..., 2:], levels)
 
     def draw(self, parameters: jax.Array, key: jax.Array) -> jax.Array:
         # Bailey's polar method needs no rejection loop, unlike `jax.random.t`.
@@ -257,6 +255,21 @@ class _PercentageError(Point):
         # What is left of a true zero after rounding is not a value to divide by.
         size = jnp.where(size > 1e-6 * jnp.abs(output.zero), size, jnp.inf)
         return jnp.abs(y - self.value(output)) / size
+
+
+def _sorted(x: Any) -> Any:
+    return jnp.sort(x) if isinstance(x, jax.core.Tracer) else np.sort(x)
+
+
+def _t_scores(freedom: Any, levels: np.ndarray) -> Any:
+    """Map (..., 1) to (..., levels). JAX lacks this function, so an export gets a table of it."""
+    from scipy.special import stdtrit
+
+    if not isinstance(freedom, jax.core.Tracer):
+        return stdtrit(freedom, levels)
+    inverses = np.linspace(1e-9, 1, 4096)
+    tables = (stdtrit(1 / inverses, level) for level in levels)
+    return jnp.concatenate([jnp.interp(1 / freedom, inverses, x, right=np.nan) for x in tables], -1)
 
 
 def _positive(x: jax.Array) -> jax.Array:

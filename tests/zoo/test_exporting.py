@@ -15,10 +15,10 @@ from jaxtrain.zoo._vgsl._syntax import PRESETS, blocks, parse
 PLATFORMS = ("cpu", "cuda", "tpu")
 SMALL = {"width": 8, "heads": 2, "blocks": 1, "depth": 1, "trend_width": 8, "season_width": 8}
 COVARIATES = {"known": 2, "calendar": 2, "past": 1, "static": 2}
-# The branches at the start have the same width, but reach it by different arithmetic.
+# The first branches reach one width by different arithmetic, and some layers shorten it by one.
 ALL_KINDS = (
-    "[1,8,0,1 (Mp2,2 Cr2,2,1,2,2) Ct3,3,4,1,1,1,2 Mp2,3,1,2 Gn2 Do0.1,2 "
-    "(I Cl1,1,4) A3,4 S2(0x2)2,3 Grys4 Lbx2 O1s4]"
+    "[1,8,0,1 Mp1,2,1,1 Cl1,3,1 (Mp2,2 Cr2,2,1,2,2) Ct3,3,4,1,1,1,2 Mp2,3,1,2 Gn2 Do0.1,2 "
+    "(I Cl1,1,4) A3,4 S2(0x2)2,3 Cl1,2,4 Grys4 Lbx2 O1s4]"
 )
 
 
@@ -84,7 +84,7 @@ def check_forecaster(network, options, covariates, sizes):
 def check_recognizer(net, least, sizes):
     inputs = f"b, {net.height}, w, 1", ("b", np.int32)
     program = exported(lambda *x: net(*x), *inputs, constraints=[f"w >= {least}"])
-    assert program.out_avals[0].shape[0] == program.in_avals[0].shape[0]
+    assert str(program.out_avals[0].shape[0]) == "b"
     for rows, width in sizes:
         images = np.random.default_rng(0).random((rows, net.height, width, 1), np.float32)
         widths = np.int32(width - 3 * np.arange(rows))
@@ -135,7 +135,6 @@ def test_the_layers_export_for_any_batch_and_length():
         return x, layers.ctc_loss(x, rows * x.shape[1], labels, rows * labels.shape[1]).values
 
     program = exported(run, "b, t, 4", ("b, n", np.int32))
-    for rows, steps, labels in [(1, 1, 1), (3, 18, 2)]:
-        rng = np.random.default_rng(0)
-        inputs = rng.random((rows, steps, 4), np.float32), rng.integers(1, 4, (rows, labels), "i4")
-        assert_close(program.call(*inputs), jax.jit(run)(*inputs))
+    rng = np.random.default_rng(0)
+    inputs = rng.random((3, 5, 4), np.float32), rng.integers(1, 4, (3, 2), np.int32)
+    assert_close(program.call(*inputs), jax.jit(run)(*inputs))

@@ -148,6 +148,12 @@ class Recurrence(Layer):
         return before.clip(max=1) if self.summarise and self.along_x else before
 
     def __call__(self, x: jax.Array, widths: jax.Array) -> jax.Array:
+        if self.along_x or not jax.export.is_symbolic_dim(x.shape[_WIDTH]):
+            return self._run(x, widths)
+        # Each column of each row is a sequence, but JAX can't prove `rows * (w - 1)` to be a size.
+        return jax.vmap(self._run)(x[:, None], widths[:, None])[:, 0]
+
+    def _run(self, x: jax.Array, widths: jax.Array) -> jax.Array:
         x = x if self.along_x else x.swapaxes(_HEIGHT, _WIDTH)
         rows, sequences, steps, channels = x.shape
         lengths = jnp.repeat(widths, sequences) if self.along_x else None
