@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxtrain._base import InputError, MissingFileError, PathLike, local_path, write_whole
 from jaxtrain._migrations import migrate_parameters
-from jaxtrain._parallel import AXIS
+from jaxtrain._parallel import AXIS, is_split
 
 _FILE_FORMAT = 1
 _DIGESTS: dict[int, str] = {}  # By the id of each array that is still alive.
@@ -202,18 +202,18 @@ def digest_of(array: Any) -> str:
 
 def _whole(array: Any) -> Any:
     """Gather a split array into a new one. JAX would keep its own copy on the host for good."""
-    sharding = getattr(array, "sharding", None)
-    if not isinstance(sharding, NamedSharding) or sharding.is_fully_replicated:
+    mesh = getattr(array.sharding, "mesh", None) if is_split(array) else None
+    if mesh is None:
         return array
-    with jax.set_mesh(sharding.mesh):
-        return jax.jit(_same, out_shardings=NamedSharding(sharding.mesh, PartitionSpec()))(array)
+    with jax.set_mesh(mesh):
+        return jax.jit(_same, out_shardings=NamedSharding(mesh, PartitionSpec()))(array)
 
 
 def _same(array: jax.Array) -> jax.Array:
     return array
 
 
-def mark_as_built(module: nnx.Module) -> None:
+def mark_as_built(module: nnx.Module | nnx.Variable) -> None:
     for _, node in nnx.iter_graph(module):
         if isinstance(node, nnx.Variable) and isinstance(array := node.get_raw_value(), jax.Array):
             _AS_BUILT[id(array)] = array

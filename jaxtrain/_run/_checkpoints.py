@@ -22,7 +22,7 @@ from jaxtrain._parallel import from_leader, on_leader
 from jaxtrain._run import _orbax, _series, _storage, _trees
 from jaxtrain._run._orbax import Stored
 from jaxtrain._run._reading import Shardings, load, open_checkpoint, read_latest
-from jaxtrain._run._shards import copy_of, is_split
+from jaxtrain._run._shards import copy_of, goes_by_shards
 from jaxtrain._run._team import ALONE, Team
 
 _FEWEST_BYTES_APART = 65_536
@@ -87,7 +87,7 @@ class Checkpoints:
         stored = tree
         if not isinstance(tree, Stored):
             stored = _trees.flatten(tree)._replace(constant=self._unchanged(tree))
-        team = Team.holding(x.sharding for x in stored.arrays.values() if is_split(x))
+        team = Team.holding(x.sharding for x in stored.arrays.values() if goes_by_shards(x))
         self._open(team)
         if not team.includes_me:
             return

@@ -19,7 +19,7 @@ from jaxtrain._model import Arrays
 from jaxtrain._parallel import host_count
 from jaxtrain._run import _storage
 from jaxtrain._run._series import TRASH
-from jaxtrain._run._shards import checksum_of, is_split
+from jaxtrain._run._shards import checksum_of, goes_by_shards
 from jaxtrain._run._team import ALONE, Team
 
 FILLER = "%%"  # Orbax refuses an empty tree.
@@ -52,7 +52,6 @@ def open_manager(series: Path, to_keep: Callable, team: Team) -> Iterator[Any]:
             in_place = ocp.options.AtomicityOptions(ocp.options.AtomicityMode.COMMIT_FILE)
             settings = {"atomicity_options": in_place}
         processes = _processes(ocp, team)
-        # To make folders in the background, Orbax needs all processes to have made as many saves.
         background = ocp.AsyncOptions(create_directories_asynchronously=not team.all_hosts)
         options = ocp.CheckpointManagerOptions(
             preservation_policy=types.SimpleNamespace(should_preserve=should_preserve),
@@ -68,7 +67,7 @@ def open_manager(series: Path, to_keep: Callable, team: Team) -> Iterator[Any]:
             processes,
             use_ocdbt="[" not in str(series),
             save_device_host_concurrent_gb=_GB_ON_THE_HOST,
-            is_prioritized_key_fn=lambda _: False,  # Or that limit does not count.
+            type_handler_registry=_fetching_later(ocp),
         )
         with ocp.CheckpointManager(series, options=options, handler_registry=handlers) as manager:
             yield manager
@@ -85,7 +84,9 @@ def write(
 
     # Orbax confuses names with dots, and refuses empty arrays.
     named = {
-        name.replace("%", "%25").replace(".", "%2E") or "%": x if is_split(x) else np.asarray(x)
+        name.replace("%", "%25").replace(".", "%2E") or "%": x
+        if goes_by_shards(x)
+        else np.asarray(x)
         for name, x in stored.arrays.items()
         if name not in apart
     }
@@ -96,7 +97,8 @@ def write(
         "empty": {name: [x.dtype.name, x.shape] for name, x in named.items() if not x.size},
         # Orbax has no checksum of its own over an array's values.
         "arrays": {
-            name: [x.dtype.name, x.shape, checksum_of(x), is_split(x)] for name, x in arrays.items()
+            name: [x.dtype.name, x.shape, checksum_of(x), goes_by_shards(x)]
+            for name, x in arrays.items()
         },
         "best": best,
     } | ({"apart": apart} if apart else {})
@@ -163,6 +165,19 @@ def _processes(ocp: Any, team: Team) -> Any:
     return ocp.options.MultiprocessingOptions(min(members), members, prefix)
 
 
+def _fetching_later(ocp: Any) -> Any:
+    """Return handlers that fetch shards in the background. Only then does Orbax keep to a limit."""
+    options, handlers = ocp.v1.options, ocp.type_handlers
+
+    class Later(options.SerializationStatusCallback):  # type: ignore[name-defined]
+        def key_priority(self, _: Any) -> Any:
+            return options.TransferPriority.ASYNCHRONOUS_DEPRIORITIZED
+
+    return handlers.create_type_handler_registry(
+        (np.ndarray, handlers.NumpyHandler()), (jax.Array, handlers.ArrayHandler(callback=Later()))
+    )
+
+
 def _handlers(ocp: Any, processes: Any, **options: Any) -> Any:
     registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
     arrays = ocp.PyTreeCheckpointHandler(multiprocessing_options=processes, **options)
@@ -174,6 +189,11 @@ def _handlers(ocp: Any, processes: Any, **options: Any) -> Any:
     return registry
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """At each save, Orbax would warn of two settings that were chosen on purpose."""
+    return not any(text in str(record.msg) for text in ("No prioritized params", "Skipping merge"))
+
+
 @contextlib.contextmanager
 def _importing_orbax() -> Iterator[Any]:
     """Orbax logs through absl, which gives a bare root logger a handler. Take it away again."""
@@ -181,6 +201,7 @@ def _importing_orbax() -> Iterator[Any]:
     try:
         import orbax.checkpoint as ocp
 
+        logging.getLogger("absl").addFilter(_is_news)
         yield ocp
     finally:
         for handler in list(logging.root.handlers):

@@ -17,10 +17,11 @@ from jax.sharding import Sharding
 
 from jaxtrain._base import LOG, HostError, StorageError
 from jaxtrain._model import Arrays
+from jaxtrain._parallel import put
 from jaxtrain._run import _orbax, _storage
 from jaxtrain._run._orbax import Stored
 from jaxtrain._run._series import FROZEN, files_in, numbers_in
-from jaxtrain._run._shards import checksum_of, put, splits
+from jaxtrain._run._shards import checksum_of, splits
 from jaxtrain._run._storage import exists
 from jaxtrain._run._team import ALONE, Team
 from jaxtrain.data import checksum
@@ -104,11 +105,13 @@ def load(arrays: Arrays, shardings: Shardings, team: Team = ALONE) -> Arrays:
     def read() -> dict[OnDisk, Any]:
         return {x: y for step, own in by_step.items() for x, y in _read(step, own, team).items()}
 
-    found, loaded = _carefully(list(by_step), team, read), {}
+    found = _carefully(list(by_step), team, read)
+    loaded, placed = {}, {}  # Two names for one frozen array get one array again.
     for name, sharding in wanted.items():
         array = found[arrays[name]] if isinstance(arrays[name], OnDisk) else arrays[name]
-        is_there = sharding is None or getattr(array, "sharding", None) == sharding
-        loaded[name] = array if is_there else put(array, sharding)
+        if (id(array), sharding) not in placed:
+            placed[id(array), sharding] = put(array, sharding) if sharding else array
+        loaded[name] = placed[id(array), sharding]
     return loaded
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, Sharding
+from jax.sharding import Sharding
 
 _WORDS_AT_ONCE = 2**16  # They stay in a CPU's cache.
 _UNDER_A_BYTE = ("int2", "int4", "uint2", "uint4", "float4")
@@ -23,23 +23,16 @@ def splits(sharding: Sharding | None) -> bool:
     return jax.process_count() == 1 or not sharding.is_fully_addressable
 
 
-def is_split(array: Any) -> bool:
+def goes_by_shards(array: Any) -> bool:
     return isinstance(array, jax.Array) and splits(array.sharding)
 
 
 def copy_of(array: Any) -> Any:
     """Return a copy that outlives the donation of `array`: on the host, unless it is split."""
-    if not is_split(array):
+    if not goes_by_shards(array):
         return np.array(array)
     with _on_its_mesh(array):
         return jnp.copy(array)
-
-
-def put(array: Any, sharding: Sharding | None) -> jax.Array:
-    """`jax.device_put`, which would send a host's array to all other processes, to compare it."""
-    if isinstance(array, np.ndarray) and sharding and not sharding.is_fully_addressable:
-        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
-    return jax.device_put(array, sharding)
 
 
 def checksum_of(array: Any) -> int:
@@ -47,7 +40,7 @@ def checksum_of(array: Any) -> int:
 
     The devices add up a split array, so then all processes must call this.
     """
-    if is_split(array):
+    if goes_by_shards(array):
         with _on_its_mesh(array):
             return int(_checksum_on_devices(array))
     words, total = _as_words(np.ascontiguousarray(array).reshape(-1)), 0
@@ -85,6 +78,5 @@ def _mixed_sum(words: Any, places: Any) -> Any:
 
 def _on_its_mesh(array: jax.Array) -> contextlib.AbstractContextManager:
     """JAX refuses to compute on an array while the user has set another mesh."""
-    if isinstance(array.sharding, NamedSharding):
-        return jax.set_mesh(array.sharding.mesh)
-    return contextlib.nullcontext()
+    mesh = getattr(array.sharding, "mesh", None)
+    return contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh)

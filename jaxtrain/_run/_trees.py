@@ -8,8 +8,8 @@ from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
 from jaxtrain._base import InputError, InputTypeError, some
 from jaxtrain._model import Arrays, LoraScales, mismatches
+from jaxtrain._parallel import put
 from jaxtrain._run._orbax import Stored
-from jaxtrain._run._shards import put
 
 _ON_DEVICES = jax.Array | jax.ShapeDtypeStruct
 
@@ -37,7 +37,8 @@ def with_arrays(tree: Any, arrays: Arrays) -> Any:
         if isinstance(leaf, bytes):
             return array.tobytes()
         if isinstance(leaf, _ON_DEVICES):
-            array = put(array, _sharding_of(leaf))
+            sharding = _sharding_of(leaf)
+            array = put(array, sharding) if sharding else jax.device_put(array)
             return jax.random.wrap_key_data(array, impl=_key_impl(leaf)) if _is_key(leaf) else array
         if isinstance(leaf, np.ndarray | np.generic):
             return array[()]

@@ -8,15 +8,19 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any
 
+import jax
+
 from jaxtrain._base import is_leader
 from jaxtrain._migrations import FORMAT, migrate_snapshot
 from jaxtrain._model import Arrays, Model, constant_names, digest_of, left_out, under
+from jaxtrain._parallel import Devices
 from jaxtrain._run import _series, _storage
 from jaxtrain._run._checkpoints import Checkpoints
 from jaxtrain._run._folder import RunFolder, history_line
 from jaxtrain._run._history import Progress, Record
 from jaxtrain._run._orbax import Stored
-from jaxtrain._run._shards import copy_of, is_split
+from jaxtrain._run._reading import Shardings
+from jaxtrain._run._shards import copy_of, goes_by_shards
 from jaxtrain._run._storage import Uploads, changing
 from jaxtrain._run._team import ALONE, Team
 from jaxtrain._run._tensorboard import Board
@@ -60,6 +64,20 @@ class Snapshot:
         arrays, notes = migrate_snapshot(stored.arrays, stored.notes)
         latest, best, trainer = (under(group, arrays) for group in _GROUPS)
         return cls(Progress.from_data(notes["ledger"]), latest, best, trainer, notes)
+
+
+def latest_snapshot(checkpoints: Checkpoints, devices: Devices, team: Team) -> Snapshot | None:
+    """Give every process the snapshot to resume, with its arrays split as `devices` split them."""
+
+    def place(stored: Stored) -> Shardings:
+        shardings: dict[str, Any] = dict.fromkeys(stored.arrays)
+        for name, array in stored.arrays.items():
+            # If 64 bits are now off, JAX would round such an array, which would look like damage.
+            if jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
+                shardings[name] = devices.sharding_of(name, array.shape)
+        return shardings
+
+    return Snapshot.of(checkpoints._read(place, team, best=False))
 
 
 def _stored(groups: dict[str, Arrays], notes: dict[str, Any], constant: Collection[str]) -> Stored:
@@ -175,7 +193,9 @@ class RunWriter:
         self._checkpoints._wait()
         self._kept_epochs._wait()
         # A save computes on split arrays, and that must keep its place in the order of the steps.
-        if not _storage.is_bucket(self._folder.path) or any(map(is_split, stored.arrays.values())):
+        if not _storage.is_bucket(self._folder.path) or any(
+            map(goes_by_shards, stored.arrays.values())
+        ):
             series.save(number, stored)
             return
         # Orbax waits for requests before it goes into the background, so that needs a thread too.

@@ -1,8 +1,6 @@
 """`jt.Checkpoints` with arrays that are split over devices, and with abstract ones."""
 
-import importlib
 import shutil
-import tracemalloc
 import zlib
 
 import jax
@@ -11,9 +9,11 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from orbax.checkpoint._src.serialization import replica_slices
 
 import jaxtrain as jt
 from jaxtrain._model import digest_of
+from jaxtrain._run import _orbax
 from jaxtrain._run._shards import checksum_of
 
 pytestmark = pytest.mark.cpu_only
@@ -23,10 +23,6 @@ WHOLE = np.random.default_rng(0).normal(size=(64, 256)).astype(np.float32)
 
 def split(*spec, devices=4):
     return NamedSharding(Mesh(np.array(jax.devices()[:devices]), ("x",)), P(*spec))
-
-
-def on_disk(folder):
-    return [file for file in folder.rglob("*") if file.is_file()]
 
 
 @pytest.fixture(scope="module")
@@ -90,9 +86,7 @@ def test_abstract_arrays_are_checked_and_never_saved(folder, tmp_path):
         jt.Checkpoints(tmp_path).save(1, like)
 
 
-# After an error, Orbax leaves its other reads unfinished.
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize(("harm", "sharding"), [("swap", None), ("swap", "x"), ("delete", "x")])
+@pytest.mark.parametrize(("harm", "sharding"), [("swap", None), ("swap", "x"), ("delete", None)])
 def test_a_shard_with_other_values_gives_way_to_the_checkpoint_before(
     folder, harm, sharding, tmp_path, caplog
 ):
@@ -116,19 +110,20 @@ def test_a_split_array_has_the_digest_of_the_whole_one():
     assert digest_of(jax.device_put(WHOLE, split(None, "x"))) == f"{expected:08x}"
 
 
-def test_saving_gathers_no_state_and_does_not_write_frozen_arrays_each_time(tmp_path):
-    rng = np.random.default_rng(0)
-    frozen = [jax.device_put(rng.random((512, 1024), np.float32), split("x")) for _ in range(8)]
-    size = sum(array.nbytes for array in frozen)
-    importlib.import_module("orbax.checkpoint")  # That takes memory too.
-    tracemalloc.start()
-    try:
-        with jt.Checkpoints(tmp_path, keep=None) as saved:
-            for number in range(4):
-                saved.save(number, frozen)
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert peak < size / 2
-    assert sum(file.stat().st_size for file in on_disk(tmp_path)) < 2.1 * size
+def test_shards_reach_the_host_a_few_at_a_time_and_frozen_ones_are_not_written_again(
+    tmp_path, monkeypatch
+):
+    def fetch(arrays, *given, **options):
+        fetched.append(sum(array.nbytes for array in arrays))
+        return usual(arrays, *given, **options)
+
+    fetched, usual = [], replica_slices.transfer_arrays_to_host
+    monkeypatch.setattr(replica_slices, "transfer_arrays_to_host", fetch)
+    monkeypatch.setattr(_orbax, "_GB_ON_THE_HOST", 2.5 * WHOLE.nbytes / 1e9)
+    frozen = [jax.device_put(n * WHOLE, split("x")) for n in range(6)]
+    with jt.Checkpoints(tmp_path, keep=None) as saved:
+        for number in range(4):
+            saved.save(number, frozen)
+    # The first save can't tell that they are frozen, and the second sets them apart.
+    assert fetched == [2 * WHOLE.nbytes] * 6
     np.testing.assert_array_equal(saved.latest(frozen[::-1]), frozen)

@@ -165,6 +165,15 @@ def test_a_run_resumes_past_an_unfinished_checkpoint_and_is_overwritten(bucket, 
     assert len(jt.load_run(bucket).history) == len(list((bucket / "tensorboard").iterdir())) == 1
 
 
+@pytest.mark.cpu_only
+def test_a_sharded_run_resumes_there(bucket, tensorflow):
+    options = {"devices": 3, "shard": True}
+    fit(linear(), workdir=bucket, epochs=1, **options)
+    fit(model := linear(seed=1), workdir=bucket, resume=True, **options)
+    fit(expected := linear(), **options)
+    assert_same(model, expected)
+
+
 def test_both_jobs_keep_their_own_files_there(bucket, tensorflow):
     sales = weekly_sales()
     for again in ({}, {"overwrite": True}):
