@@ -7,15 +7,19 @@ those edits again, and must then match the last traces.
 
 import collections
 import contextlib
+import copy
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from jaxtrain._base import InputError
 from jaxtrain._model import Model, frozen_names, has_chosen_mode, set_frozen
+from jaxtrain._parallel import is_split
 from jaxtrain._sameness import PYTHON, Holder, libraries_fingerprint, own_fingerprint
 from jaxtrain._train._fixed_weights import weight_digests
 from jaxtrain._train._step import FitStep
@@ -146,33 +150,53 @@ class RunCode:
             {"training": training, "shapes": _shapes(found.batch), "digest": found.digest}
             for (training, _), found in tracker.traces.items()
         ]
-        devices = self._step.devices.total
-        return {"objective": objective, "optimizer": tracker.optimizer_digest, "devices": devices}
+        return {"objective": objective, "optimizer": tracker.optimizer_digest, **self._layout()}
+
+    def _layout(self) -> dict[str, Any]:
+        """Return what a trace shows of the devices, which a resume may change."""
+        devices = self._step.devices
+        if devices.users_mesh is None:
+            return {"devices": devices.total}
+        mesh = devices.users_mesh.abstract_mesh
+        device = dataclasses.asdict(mesh.abstract_device)
+        return {
+            "devices": devices.total,
+            "mesh": {"axes": [list(axis) for axis in mesh.shape.items()], "device": device},
+        }
 
     def _differences(self, saved: Traces) -> list[str]:
         """Name the parts of the step that compute anything else than in `saved`."""
         differing = []
-        if any(self._digest_like(x, saved["devices"]) != x["digest"] for x in saved["objective"]):
+        layout: dict[str, Any] = {key: saved[key] for key in ("devices", "mesh") if key in saved}
+        if any(self._digest_like(x, layout) != x["digest"] for x in saved["objective"]):
             differing.append("the objective or the network")
         if saved["optimizer"] != self._step.tracker.optimizer_digest:
             differing.append("the optimiser or its schedule")
         return differing
 
-    def _digest_like(self, saved: dict[str, Any], devices: int) -> str | None:
-        """Return the digest that the objective has on the saved shapes and number of devices."""
+    def _digest_like(self, saved: dict[str, Any], layout: dict[str, Any]) -> str | None:
+        """Return the digest that the objective has on the saved shapes and devices."""
         step, training = self._step, saved["training"]
         alike = [found for (mode, _), found in step.tracker.traces.items() if mode == training]
         if not alike:  # The run's settings say which modes it has, and they are checked apart.
             return saved["digest"]
         for found in alike:
-            if _shapes(found.batch) == saved["shapes"] and devices == step.devices.total:
+            if _shapes(found.batch) == saved["shapes"] and layout == self._layout():
                 return found.digest
         with contextlib.suppress(Exception):  # An objective that can't take them is another one.
             leaves, tree = jax.tree.flatten(alike[0].batch)
             pairs = zip(saved["shapes"], leaves, strict=True)
             batch = jax.tree.unflatten(tree, [jax.ShapeDtypeStruct(x, y.dtype) for x, y in pairs])
-            return trace(step.objective, batch, devices, training=training).digest
+            objective = copy.copy(step.objective)
+            objective.mesh = _abstract_mesh(**layout["mesh"]) if "mesh" in layout else None
+            return trace(objective, batch, layout["devices"], training=training).digest
         return None
+
+
+def _abstract_mesh(axes: list[list[Any]], device: dict[str, Any]) -> Any:
+    names, sizes = zip(*axes, strict=True)
+    kinds = (AxisType.Auto,) * len(axes)
+    return AbstractMesh(sizes, names, kinds, abstract_device=AbstractDevice(**device))
 
 
 def _libraries() -> list[Any]:
@@ -215,6 +239,8 @@ def _as_data(holder: Holder, index: int) -> dict[str, Any] | None:
         return None
     if index != _IN_PLACE and value is holder.parts[index]:
         return {"kind": "untouched"}  # Any edit of a NumPy array is in its own holder.
+    if is_split(value) and not value.is_fully_addressable:  # Other processes have parts of it.
+        return None
     array = np.asarray(value)
     return {
         "kind": "jax" if isinstance(value, jax.Array) else "numpy",

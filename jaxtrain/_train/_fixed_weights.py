@@ -6,9 +6,11 @@ other values are an error only where they were surely chosen.
 
 import dataclasses
 
+import jax
+
 from jaxtrain._base import LOG, InputError, some
 from jaxtrain._model import Arrays, digest_of, frozen_names, is_as_built
-from jaxtrain._parallel import on_leader
+from jaxtrain._parallel import is_split, on_leader
 from jaxtrain._run import Snapshot
 from jaxtrain._train._ensemble import EnsembleStep
 from jaxtrain._train._step import FitStep
@@ -35,6 +37,7 @@ def check_fixed_weights(
         first: What `weight_digests` gave as the run began.
     """
     weights = _weights(step)
+    _digest_split_arrays(step, snapshot)
     replaced = on_leader(lambda: _replaced(step, snapshot, first))
     for label, names, are_chosen in replaced:
         whose = "the frozen part of the model"
@@ -67,6 +70,17 @@ def check_fixed_weights(
                 trainer[key] = array
             snapshot = dataclasses.replace(snapshot, trainer=trainer)
     return snapshot
+
+
+def _digest_split_arrays(step: FitStep, snapshot: Snapshot) -> None:
+    """Take the digests that need all processes. They are kept, so `_replaced` can run in one."""
+    frozen = {x: snapshot.latest[x] for x in frozen_names(step.model) if x in snapshot.latest}
+    groups = [*_weights(step).values(), frozen]
+    if step.objective.pure.others:
+        others = {x: y for x, y in snapshot.trainer.items() if x.startswith(".companions")}
+        groups += [others, snapshot.latest, snapshot.best]
+    for array in filter(is_split, jax.tree.leaves(groups)):
+        digest_of(array)
 
 
 def _replaced(
