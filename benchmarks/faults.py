@@ -2,12 +2,16 @@
 
 Each job is run once undisturbed. It is then run again and again with `--resume`, and sent SIGKILL
 at a random moment of each start, until it finishes and is compared.
+
+With `--shard`, the state is split over two processes on 127.0.0.1, with two CPU devices each. One
+of them is killed, and the other up to a second later.
 """
 
 import argparse
 import json
 import os
 import random
+import socket
 import subprocess
 import sys
 import tempfile
@@ -50,20 +54,39 @@ JOBS = {"forecast": forecasting, "ocr": recognition}
 
 def run(words: list[str], folder: Path, out: str, seconds: float | None = None) -> bool:
     """Start or resume a run, and say whether it finished before it was to be killed."""
-    cache = {
+    environment = os.environ | {
         "JAX_COMPILATION_CACHE_DIR": str(folder / "compiled"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
     command = [sys.executable, "-m", "jaxtrain", *words, "--out", out, "--resume"]
+    commands = [command]
+    if "--shard" in words:
+        environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+        command += ["--coordinator", free_address(), "--num-processes", "2"]
+        commands = [[*command, "--process-id", me] for me in random.sample("01", 2)]
+    with (folder / "log").open("w") as log:
+        options: dict[str, Any] = {"cwd": folder, "env": environment, "stdout": log, "stderr": log}
+        first, *others = (subprocess.Popen(each, **options) for each in commands)
     try:
-        done = subprocess.run(
-            command, cwd=folder, env=os.environ | cache, capture_output=True, timeout=seconds
-        )
-    except subprocess.TimeoutExpired:  # It has been sent SIGKILL.
+        statuses = [first.wait(seconds), *(process.wait() for process in others)]
+    except subprocess.TimeoutExpired:
         return False
-    if done.returncode:
-        sys.exit(f"A run failed:\n{done.stderr.decode()}")
+    finally:
+        first.kill()
+        for process in others:
+            time.sleep(random.random())
+            process.kill()
+        for process in (first, *others):
+            process.wait()
+    if any(statuses):
+        sys.exit(f"A run failed:\n{(folder / 'log').read_text()}")
     return True
+
+
+def free_address() -> str:
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{free.getsockname()[1]}"
 
 
 def fingerprint(path: Path) -> list[Any]:
@@ -85,7 +108,7 @@ def measure(job: str, flags: argparse.Namespace) -> dict[str, Any]:
     counts = dict.fromkeys(["kills", "while training", "runs", "identical"], 0)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        words = JOBS[job](folder)
+        words = JOBS[job](folder) + ["--shard"] * flags.shard
         run(words, folder, "cold")
         started = time.perf_counter()
         run(words, folder, "whole")
@@ -108,6 +131,7 @@ def main() -> None:
     parser = harness.parser(__doc__, list(JOBS), data=False, peer=False)
     parser.add_argument("--kills", type=int, default=25, help="for each job")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--shard", action="store_true", help="split the state over two processes")
     flags = parser.parse_args()
     rows = [measure(job, flags) for job in flags.only]
     harness.report(

@@ -229,6 +229,18 @@ def train_frozen(epochs):
     return regression.fit(model, **data, epochs=epochs, devices=1, workdir="frozen", resume=True)
 
 
+def train_sharded(epochs, **options):
+    data = {"train": rows("train", batch_size=16), "valid": rows("valid")}
+    options |= {"optimizer": optax.adam(0.05), "workdir": "sharded"}
+    return regression.fit(regression.mlp(width=8), **data, epochs=epochs, **options)
+
+
+def write_sharded():
+    """This needs JAX_NUM_CPU_DEVICES=4. It is resumed on one device."""
+    write_rows()
+    train_sharded(1, devices=4, shard=True)
+
+
 def write_frozen():
     write_rows()
     train_frozen(1)
@@ -318,6 +330,7 @@ NEWER = {
     "pretrained": write_pretrained,
     "frozen": write_frozen,
     "bands": write_bands,
+    "sharded": write_sharded,
 }
 READERS = {
     "custom": read_custom,
@@ -331,6 +344,8 @@ READERS = {
     "forecast/till": lambda: forecast_of("till", "till.csv", "next-till.csv"),
     "pretrained": read_pretrained,
     "frozen": lambda: train_frozen(2).history,
+    # Under another Python, the run's code can't be compared.
+    "sharded": lambda: train_sharded(2, devices=1, resume="force").history,
     "bands": lambda: jt.ocr.load("bands").predict("page"),
 } | {f"forecast/{name}": lambda name=name: read_forecaster(name) for name in FORECASTERS}
 
