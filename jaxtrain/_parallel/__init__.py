@@ -13,6 +13,7 @@ from jaxtrain._parallel._devices import (
     sum_over_devices,
     to_host,
 )
+from jaxtrain._parallel._gathering import by_device, by_xla
 from jaxtrain._parallel._hardware import announce_devices
 from jaxtrain._parallel._hosts import (
     HostSync,

@@ -130,6 +130,11 @@ class Devices:
         """Return where an array of the state belongs. `name` ends with that of its variable."""
         return self.replicated
 
+    def shardings_of(self, tree: Any) -> Any:
+        return jax.tree.map_with_path(
+            lambda path, x: self.sharding_of(jax.tree_util.keystr(path), np.shape(x)), tree
+        )
+
 
 def as_one_device(function: Callable) -> Callable:
     """Let code that is written for `pmap` run outside it, as if on the only device."""

@@ -15,10 +15,12 @@ from jaxtrain._parallel._devices import AXIS, Devices, for_each_leaf, new_buffer
 
 Shape = tuple[int, ...]
 
-# XLA's usual schedule for a CPU gathers every layer's weights before it uses the first.
-_CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-# The backward pass repeats these, so that it holds neither gathered weights nor copies of them.
-_REPEATED = ("all_gather", "convert_element_type", "transpose", "reshape", "broadcast_in_dim")
+# Otherwise a CPU gathers every layer's weights before it uses the first, and holds all their
+# gradients until it can add them up at once.
+_CPU_OPTIONS = {
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    "xla_disable_hlo_passes": "cpu-all-reduce-combiner",
+}
 _BUILDING_ON: ContextVar["ShardedDevices | None"] = ContextVar("building_on", default=None)
 
 
@@ -64,11 +66,6 @@ class ShardedDevices(Devices):
             axes.pop()
         return NamedSharding(self.mesh, PartitionSpec(*(x or None for x in axes)))
 
-    def shardings_of(self, tree: Any) -> Any:
-        return jax.tree.map_with_path(
-            lambda path, x: self.sharding_of(jax.tree_util.keystr(path), np.shape(x)), tree
-        )
-
     def replicate(self, tree: Any, *, copy: bool = True) -> Any:
         placed = jax.tree.map(lambda x: put(x, self.replicated), tree)
         return new_buffers(placed) if copy else placed
@@ -110,29 +107,6 @@ class ShardedDevices(Devices):
         if self.count > self.total and len(jax.tree.leaves(batch)[0]) % self.total:
             return jax.lax.with_sharding_constraint(batch, self.replicated)
         return super().spread(batch)
-
-    def map_rows(self, function: Callable) -> Callable:
-        """Inside `jointly`, run `function(arrays, rows, rest)` on each device, as `pmap` would.
-
-        A device gets whole `arrays` of the state, its share of `rows`, and `rest` as it is. The
-        devices' results are joined along their first axis.
-        """
-
-        def run(arrays: Any, rows: Any, rest: Any) -> Any:
-            specs = jax.tree.map(lambda x: x.spec, self.shardings_of(arrays))
-
-            def on_device(shards: Any, rows: Any, rest: Any) -> Any:
-                return function(jax.tree.map(_gathered, shards, specs), rows, rest)
-
-            return jax.shard_map(
-                jax.checkpoint(on_device, policy=_is_kept),
-                mesh=self.mesh,
-                in_specs=(specs, self.by_rows.spec, PartitionSpec()),
-                out_specs=self.by_rows.spec,
-                check_vma=False,
-            )(arrays, rows, rest)
-
-        return run
 
     def _as_state(self, tree: Any) -> Any:
         return jax.lax.with_sharding_constraint(tree, self.shardings_of(tree))
@@ -195,13 +169,3 @@ def put_weights(array: np.ndarray) -> jax.Array:
 
 def _words(name: str) -> tuple[str, ...]:
     return tuple(re.findall(r"\w+", name))
-
-
-def _gathered(shard: jax.Array, spec: PartitionSpec) -> jax.Array:
-    if not spec:
-        return shard
-    return jax.lax.all_gather(shard, AXIS, axis=len(spec) - 1, tiled=True)
-
-
-def _is_kept(primitive: Any, *_: Any, **__: Any) -> bool:
-    return primitive.name not in _REPEATED

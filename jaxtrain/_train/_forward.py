@@ -12,8 +12,8 @@ from jaxtrain._base import InputError
 from jaxtrain._model import Arrays, Model, devices_for
 from jaxtrain._parallel import (
     DeviceChoice,
-    ShardedDevices,
-    as_one_device,
+    by_device,
+    by_xla,
     device_index,
     from_all_hosts,
     mesh_of,
@@ -88,18 +88,17 @@ class Forward:
                 )
             return result
 
-        def by_xla(arrays: Arrays, rows: Any, seed: jax.Array) -> Any:
-            return None, as_one_device(run)(arrays, devices.spread(rows), seed)
+        def all_rows(arrays: Arrays, rows: Any, seed: jax.Array) -> Any:
+            return None, by_xla(run, devices)(arrays, devices.spread(rows), seed)
 
-        def by_device(*arguments: Any) -> Any:
-            assert isinstance(devices, ShardedDevices)
-            return None, devices.map_rows(run)(*arguments)
+        def own_rows(*arguments: Any) -> Any:
+            return None, by_device(run, devices)(*arguments)
 
-        self._run_whole = devices.jointly(by_xla, in_axes=None, donate=False)
+        self._run_whole = devices.jointly(all_rows, in_axes=None, donate=False)
         if not devices.is_sharded:
             self._run = devices.pmap(run, in_axes=(None, 0, None), out_axes=0, donate=False)
         elif devices.users_mesh is None:
-            self._run = devices.jointly(by_device, in_axes=None, donate=False)
+            self._run = devices.jointly(own_rows, in_axes=None, donate=False)
         else:
             self._run = self._run_whole
 

@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtrain._base import InputError
-from jaxtrain._parallel import Devices, ShardedDevices, as_one_device
+from jaxtrain._parallel import Devices, by_device, by_xla
 from jaxtrain._train._calls import Call
 from jaxtrain._train._objective import Objective
 from jaxtrain._train._plain_step import Shard
@@ -62,9 +62,9 @@ def over_devices(
     def program(sizes: tuple[int, ...] | None) -> Callable:
         def on_all_rows(state: Any, given: Any, call: Call) -> Any:
             call = _joined(call, sizes)
-            if sizes is None and isinstance(devices, ShardedDevices) and not devices.users_mesh:
-                return function(state, given, _by_device(call, devices))
-            return function(state, given, _by_xla(call, devices))
+            if sizes is None and devices.users_mesh is None:
+                return function(state, given, _for_each_device(call, devices))
+            return function(state, given, _for_xla(call, devices))
 
         return devices.jointly(on_all_rows, in_axes=in_axes, donate=donate)
 
@@ -123,16 +123,16 @@ def _joined(call: Call, sizes: tuple[int, ...] | None) -> Call:
     return dataclasses.replace(call, inputs=inputs, weights=weights, short=short)
 
 
-def _by_xla(call: Call, devices: Devices) -> Call:
+def _for_xla(call: Call, devices: Devices) -> Call:
     """The objective sees all rows, and XLA is asked to share them out."""
 
     def gather(data: Any, inputs: Any) -> Any:
         return devices.spread(call.gather(data, inputs))
 
-    return dataclasses.replace(call, gather=gather, map_rows=as_one_device)
+    return dataclasses.replace(call, gather=gather, map_rows=lambda x: by_xla(x, devices))
 
 
-def _by_device(call: Call, devices: ShardedDevices) -> Call:
+def _for_each_device(call: Call, devices: Devices) -> Call:
     """The objective sees one device's rows and gathered weights, just as it does in a `pmap`."""
 
     def map_rows(function: Callable) -> Callable:
@@ -141,7 +141,7 @@ def _by_device(call: Call, devices: ShardedDevices) -> Call:
 
         def run(arrays: Any, rows: Any, rest: Any) -> Any:
             padded = _padded(*rows, devices.total)
-            sums, statistics = devices.map_rows(with_axis)(arrays, padded, rest)
+            sums, statistics = by_device(with_axis, devices)(arrays, padded, rest)
             return jax.tree.map(lambda x: x.sum(0), sums), jax.tree.map(lambda x: x[0], statistics)
 
         return run

@@ -160,10 +160,9 @@ class Objective:
         """The `Call` makes a batch of the inputs, and says how its rows are mapped."""
 
         def of_rows(arrays: Any, rows: Any, rest: Any) -> tuple[Sums, Arrays]:
-            (inputs, weights), (data, key, step) = rows, rest
-            result, statistics = self.apply(
-                *arrays, call.gather(data, inputs), weights != 0, key(), step, training
-            )
+            (own, others), (inputs, weights), (data, key, step) = arrays, rows, rest
+            batch = call.gather(data, inputs)
+            result, statistics = self.apply(own, others, batch, weights != 0, key(), step, training)
             return weighted_sums(result, weights), statistics
 
         def loss(
@@ -174,8 +173,7 @@ class Objective:
             key: Callable[[], jax.Array],
             step: jax.Array,
         ) -> tuple[jax.Array, tuple[Sums, Arrays]]:
-            arrays = params | variables | (frozen or {}), others
-            rest = call.data, key, step
+            arrays, rest = (params | variables | (frozen or {}), others), (call.data, key, step)
             sums, statistics = call.map_rows(of_rows)(arrays, (inputs, weights), rest)
             return sums["loss"].total, (sums, statistics)
 

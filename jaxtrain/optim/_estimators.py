@@ -104,5 +104,8 @@ def aged(estimator: Estimator, anchor: Anchor, norm: jax.Array) -> Anchor:
 def global_norm(tree: Any) -> jax.Array:
     wide = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), tree)
     # One product for each array is a third of the kernels that squaring and summing take.
-    squares = (jnp.vdot(x, x, precision="highest").real for x in jax.tree.leaves(wide))
-    return jnp.sqrt(sum(squares))
+    # `vdot` would flatten the array first, for which a sharded one has to be gathered.
+    leaves = jax.tree.leaves(wide)
+    return jnp.sqrt(
+        sum(jnp.tensordot(x.conj(), x, x.ndim, precision="highest").real for x in leaves)
+    )
