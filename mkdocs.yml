@@ -12,7 +12,9 @@ nav:
   - Home: index.md
   - Training:
       - training.md
+      - watching.md
       - own-loop.md
+      - nonfinite.md
       - scopes.md
       - examples.md
       - variance-reduction.md

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental import topologies
 
 _CARD = {
@@ -72,7 +73,7 @@ def use_compiler(folder: Path) -> None:
 
 def cost(function: Callable, *arguments: Any) -> Cost:
     """Compile `function(*arguments)`, which may be pmapped over one device."""
-    compiled = _compiled(function, arguments)
+    compiled = compile_for_cards(function, *arguments)
     memory = compiled.memory_analysis()
     size = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
     return Cost(count_launches(compiled.as_text()), size / 1e6)
@@ -100,16 +101,34 @@ def count_launches(program: str) -> int:
     return of_computation(next(name for is_entry, name, _ in found if is_entry))
 
 
-def _compiled(function: Callable, arguments: Any) -> Any:
+def compile_for_cards(function: Callable, *arguments: Any, donated: int = 0) -> Any:
+    """Compile for as many H100s as the arguments' shardings have CPU devices, or else for one.
+
+    The arguments may be abstract. The first `donated` of them may be written over.
+    """
     leaves, structure = jax.tree.flatten(arguments)
 
     @jax.jit
     def of_leaves(*leaves: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(function(*structure.unflatten(leaves)))
 
-    # Exporting cuts the program loose from the CPU device that `pmap` names.
+    # Exporting cuts the program loose from the CPU devices that it names.
     exported = jax.export.export(of_leaves, platforms=["cuda"])(*leaves)
-    machine = topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=_TARGET)
-    card = jax.sharding.SingleDeviceSharding(machine.devices[0])
-    shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=card) for x in exported.in_avals)
-    return jax.jit(exported.call).lower(*shapes).compile()
+    topology = f"1x1x{exported.nr_devices}"
+    cards = topologies.get_topology_desc(
+        platform="cuda", topology=topology, target_config=_TARGET
+    ).devices
+
+    def on_cards(leaf: Any) -> jax.sharding.Sharding:
+        if len(cards) == 1:
+            return jax.sharding.SingleDeviceSharding(cards[0])
+        mesh = leaf.sharding.mesh
+        mesh = jax.sharding.Mesh(np.reshape(cards, mesh.axis_sizes), mesh.axis_names)
+        return jax.NamedSharding(mesh, leaf.sharding.spec)
+
+    shapes = [
+        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_cards(leaf))
+        for x, leaf in zip(exported.in_avals, leaves, strict=True)
+    ]
+    donate = range(len(jax.tree.leaves(arguments[:donated])))
+    return jax.jit(exported.call, donate_argnums=donate).lower(*shapes).compile()

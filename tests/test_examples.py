@@ -1,9 +1,11 @@
 """The programs in examples/, each run as a reader would run it."""
 
+import contextlib
 import os
 import re
 import runpy
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
@@ -146,6 +148,20 @@ def test_the_search_prunes_some_trials_early_and_finds_a_good_one(tmp_path):
     assert pruned
     assert min(pruned) < 20
     assert number("Accuracy: #%", output) > 90  # Chance is 50%.
+
+
+def test_mlflow_gets_the_settings_each_epoch_some_steps_and_the_parameters(tmp_path):
+    output = run("mlflow_tracking", tmp_path)
+    error = number("Squared error: #", output)
+    assert error < 0.2 * number("mean alone #", output)
+    with contextlib.closing(sqlite3.connect(tmp_path / "runs/mlflow/mlflow.db")) as store:
+        query = "SELECT step, value FROM metrics WHERE key = ? ORDER BY step"
+        epochs, batches = (dict(store.execute(query, [x])) for x in ("val_loss", "batch_loss"))
+        assert ("width", "32") in list(store.execute("SELECT key, value FROM params"))
+    assert list(epochs) == list(range(100, 1001, 100))
+    assert list(batches) == list(range(50, 1001, 50))
+    assert epochs[1000] == pytest.approx(error, abs=1e-3)
+    assert list(tmp_path.glob("runs/mlflow/artifacts/*/artifacts/wave.safetensors"))
 
 
 def test_the_listener_reads_morse_code(tmp_path):

@@ -23,6 +23,7 @@ _ONE_WAY = (
     "verbose",
     "full_batch",
     "profile",
+    "watch",
     "keep_text",
     "plain_text",
 )

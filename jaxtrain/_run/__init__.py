@@ -28,12 +28,12 @@ from jaxtrain._run._history import (
     update_stopper,
 )
 from jaxtrain._run._learnt import Learnt
+from jaxtrain._run._media import BINS, Histogram, is_media, released
 from jaxtrain._run._progress_bar import ProgressBar
 from jaxtrain._run._recording import recording_run
 from jaxtrain._run._run import Run, load_run, make_run
 from jaxtrain._run._stopper import EarlyStopping, better_direction
 from jaxtrain._run._storage import changing, exists, read_file, run_path, write_file
 from jaxtrain._run._team import Team
-from jaxtrain._run._tensorboard import is_media
 from jaxtrain._run._trees import named_arrays, with_arrays
 from jaxtrain._run._writer import LEFT_OUT, RunWriter, Snapshot, latest_snapshot

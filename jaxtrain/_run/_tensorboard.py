@@ -4,18 +4,16 @@ import io
 import json
 import socket
 import time
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from etils import epath
 
 from jaxtrain._base import flatten
 from jaxtrain._run._history import Record
+from jaxtrain._run._media import LONGEST_METRIC, Histogram, Png, rendered
 from jaxtrain._run._storage import GrowingFile
-
-
-def is_media(value: Any) -> bool:
-    """Tell Markdown text and Pillow images from metrics."""
-    return isinstance(value, str) or type(value).__module__.startswith("PIL.")
 
 
 class Board:
@@ -54,18 +52,32 @@ class Board:
             for part in self._summary.hparams(self._hyperparameters, scalars)[:2]:
                 self._write(record["step"], summary=part)
             self._hyperparameters = None
-        summary = self._summary.Summary
-        values = [summary.Value(tag=name, simple_value=value) for name, value in scalars.items()]
-        self._write(record["step"], summary=summary(value=values))
+        for name, value in record.items():
+            if isinstance(value, list) and np.size(value) <= LONGEST_METRIC:
+                scalars |= {f"{name}/{i}": float(x) for i, x in enumerate(np.ravel(value))}
+        self.add(scalars, record["step"])
 
     def show(self, name: str, item: Any, step: int) -> None:
+        """Add anything for which `is_media` is true."""
         if isinstance(item, str):
-            return self._write(step, summary=self._summary.text(name, item))
-        summary, png = self._summary.Summary, io.BytesIO()
-        item.save(png, "PNG", compress_level=1)
-        width, height = item.size
-        image = summary.Image(height=height, width=width, encoded_image_string=png.getvalue())
-        return self._write(step, summary=summary(value=[summary.Value(tag=name, image=image)]))
+            self._write(step, summary=self._summary.text(name, item))
+        else:
+            self.add({name: rendered(item)}, step)
+
+    def add(self, items: Mapping[str, float | Png | Histogram], step: int) -> None:
+        """Write one event that has all these, each under its tag."""
+        summary = self._summary.Summary()
+        for tag, item in items.items():
+            if isinstance(item, Png):
+                image = summary.Image(
+                    width=item.width, height=item.height, encoded_image_string=item.content
+                )
+                summary.value.add(tag=tag, image=image)
+            elif not isinstance(item, Histogram):
+                summary.value.add(tag=tag, simple_value=item)
+            elif item.counts.any():
+                summary.value.add(tag=tag, histo=_histogram_fields(item))
+        self._write(step, summary=summary)
 
     def close(self) -> None:
         self._file.close()
@@ -79,3 +91,18 @@ class Board:
         writer._writer = record
         writer.write(event)
         self._file.add(record.getvalue())
+
+
+def _histogram_fields(histogram: Histogram) -> dict[str, Any]:
+    low, high, counts = float(histogram.low), float(histogram.high), histogram.counts.tolist()
+    if low == high:
+        counts = [sum(counts)]
+    return {
+        "min": low,
+        "max": high,
+        "num": sum(counts),
+        "sum": float(histogram.total),
+        "sum_squares": float(histogram.squares),
+        "bucket_limit": np.linspace(low, high, len(counts) + 1)[1:].tolist(),
+        "bucket": counts,
+    }

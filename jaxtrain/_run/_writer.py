@@ -145,6 +145,10 @@ class RunWriter:
         for name, item in media.items():
             self._board.show(name, item, record["step"])
 
+    def log_layers(self, statistics: dict[str, Any], step: int) -> None:
+        if is_leader():
+            self._board.add(statistics, step)
+
     def keep_epoch(self, epoch: int, model: Model, variables: Arrays) -> None:
         notes = {LEFT_OUT: checksums} if (checksums := left_out(model, variables)) else {}
         stored = _stored({"latest": variables}, notes, set(constant_names(model)))

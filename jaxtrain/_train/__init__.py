@@ -11,7 +11,7 @@ the rows of a batch, which `_row_flow.py` finds.
 
 The extras are `_skipping.py`, which `fit` always uses, `_averaging.py`, `_variance_reduction.py`
 and `_ensemble.py`. At first, pass over `_changes.py`, `_code.py` and `_tracing.py`: they notice a
-user's edits to the model or the code.
+user's edits to the model or the code. `_watching.py` logs each layer's statistics.
 """
 
 from jaxtrain._train._ensemble import (

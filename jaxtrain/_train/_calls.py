@@ -36,7 +36,7 @@ def _on_this_device(function: Callable) -> Callable:
     jax.tree_util.register_dataclass,
     data_fields=["inputs", "weights", "first", "count", "data", "short"],
     meta_fields=["gather", "map_rows"],
-    drop_fields=["sizes"],
+    drop_fields=["sizes", "origins"],
 )
 @dataclasses.dataclass(frozen=True)
 class Call:
@@ -50,10 +50,20 @@ class Call:
     gather: Callable = _as_it_is
     sizes: Any = None  # The real rows over all devices, shape (steps, micro-batches). Host only.
     short: Shard | None = None  # As in a `Shard`.
+    origins: Any = None  # As in a `Lazy`, for a streamed batch. Host only.
     map_rows: Callable = _on_this_device  # Outside `pmap`, it runs the objective on the devices.
 
     def in_axes(self) -> "Call":
         return Call(inputs=0, weights=0, first=None, count=None, gather=self.gather)
+
+    def part(self, start: int, count: int) -> "Call":
+        """On the host, return a call of the same shapes that takes only some of these steps."""
+        part = dataclasses.replace(self, first=self.first + start, count=np.int32(count))
+        if not start:
+            return part
+        places = np.minimum(start + np.arange(len(self.sizes)), start + count - 1)
+        inputs, weights = self.inputs[:, places], self.weights[:, places]
+        return dataclasses.replace(part, inputs=inputs, weights=weights, sizes=self.sizes[places])
 
     def batch_shapes(self) -> Any:
         """Return the shapes of the batch that the objective gets."""
@@ -172,7 +182,8 @@ def call_of(batch: Lazy, size: int, devices: Devices, micro_batches: int, first:
     rows, real = (x[devices.share, None] for x in dealt)
     sizes = _micro_batch_sizes(np.array([batch.rows]), size, micro_batches)
     numbers = np.int32(first), np.int32(1)
-    return Call(batch.take(rows), real.astype(np.float32), *numbers, sizes=sizes)
+    weights = real.astype(np.float32)
+    return Call(batch.take(rows), weights, *numbers, sizes=sizes, origins=batch.origins)
 
 
 def _micro_batch_sizes(lengths: np.ndarray, size: int, micro_batches: int) -> np.ndarray:

@@ -12,7 +12,7 @@ import optax
 from jaxtrain._base import InputError, InputTypeError
 from jaxtrain._model import Arrays, Model, devices_for
 from jaxtrain._parallel import DeviceChoice, from_all_hosts, without_outer_mesh
-from jaxtrain._run import Record, Totals, add_totals, as_metric, is_media, means
+from jaxtrain._run import Record, Totals, add_totals, as_metric, is_media, means, released
 from jaxtrain._train._calls import Batches, Call, one_behind
 from jaxtrain._train._forward import Forward, check_same_batch
 from jaxtrain._train._mapping import over_devices
@@ -136,8 +136,10 @@ class Validation:
             more = found.get(index, {})
             if not isinstance(more, Mapping):
                 raise InputTypeError(f"evaluate must return a dict of metrics; got {more!r:.60}.")
-            media |= {name: value for name, value in more.items() if is_media(value)}
-            scores[index] |= _over_hosts({x: y for x, y in more.items() if x not in media})
+            more = {name: released(value) for name, value in more.items()}
+            suffix = f"/{index}" if len(self.models) > 1 else ""
+            media |= {f"{x}{suffix}": y for x, y in more.items() if is_media(y)}
+            scores[index] |= _over_hosts({x: y for x, y in more.items() if not is_media(y)})
         return scores, media
 
 

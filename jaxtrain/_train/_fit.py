@@ -61,6 +61,7 @@ from jaxtrain._train._objective import check_model
 from jaxtrain._train._plain_step import State
 from jaxtrain._train._step import FitStep
 from jaxtrain._train._variance_reduction import label_strata, with_strata
+from jaxtrain._train._watching import Watch
 from jaxtrain.data import Loader, Source, as_source, checksum, keeping_position, read_again
 from jaxtrain.optim import Estimator, NamedOptimizer, Optimizer, as_estimator, describe_optimizer
 
@@ -103,6 +104,7 @@ def fit(
     on_epoch: Callable[[Record], object] | None = None,
     progress: bool = True,
     profile: bool = False,
+    watch: bool = False,
     config: Mapping[str, Any] | None = None,
     kind: str = "custom",
 ) -> Run:
@@ -146,9 +148,9 @@ def fit(
             20 and a tenth of all steps were not finite.
         eval_every: Evaluate every N steps rather than every epoch. The stopper then counts
             evaluations.
-        evaluate: `evaluate(model)` returns more `val_` metrics, computed on the host. Any text
-            or Pillow image among them goes to TensorBoard. A `(value, weight)` pair is averaged
-            over the processes by its weight.
+        evaluate: `evaluate(model)` returns more `val_` metrics, computed on the host. Text, Pillow
+            images, Matplotlib figures and arrays other than short vectors go to TensorBoard
+            instead. A `(value, weight)` pair is averaged over the processes by its weight.
         evaluate_first: Also evaluate before the first step, as epoch 0. The stopper can then keep a
             pretrained model that training does not improve.
         on_step: Called with a dict of the step's metrics.
@@ -157,6 +159,8 @@ def fit(
             change the model, or raise `jt.Stop`.
         progress: Show progress on standard error.
         profile: Also write a JAX profiler trace of a few steps, to the run's `tensorboard` folder.
+        watch: Now and then, log the norms and histograms of each layer's weights, gradients and
+            updates to TensorBoard. The run's results stay the same.
         config: Your own settings, to be recorded and, apart from any under `"notes"`, checked on
             resuming.
         kind: A label for the run folder, which `load_run` can check.
@@ -182,7 +186,8 @@ def fit(
         raise InputError(f'resume must be True, False or "force"; got {resume!r:.60}.')
     if not isinstance(stopper, EarlyStopping | None):
         raise InputTypeError(f"stopper must be a jt.EarlyStopping; got {stopper!r:.60}.")
-    folder = _free_folder(workdir, bool(resume), overwrite, keep_every=keep_every, profile=profile)
+    needing = {"keep_every": keep_every, "profile": profile, "watch": watch}
+    folder = _free_folder(workdir, bool(resume), overwrite, **needing)
     check_model(model)
     if folder and resume and devices is None and mesh_of(model.get_parameters(False)) is None:
         devices = _devices_as_before(folder)
@@ -227,6 +232,7 @@ def fit(
         "config": plain(settings),
     }
     asked = {"workdir": folder, "evaluate": evaluate, "full_batch": full_batch, "profile": profile}
+    asked["watch"] = watch
     _resume.check_hosts_agree(info["config"] | {name: bool(x) for name, x in asked.items()})
     if folder and (checksums := _resume.list_checksums(sources)):  # Hosts may augment them apart.
         info["config"]["batch_lists"] = checksums
@@ -288,6 +294,7 @@ def fit(
             train=training,
             validation=validation,
             writer=writer,
+            watch=Watch(step, writer) if watch else None,
             bar=ProgressBar(progress and is_leader(), epochs, total, so_far.step),
             seeds=[(seed + index) % 2**32 for index in range(len(members))],
             max_epochs=max_epochs,

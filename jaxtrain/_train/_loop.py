@@ -31,6 +31,7 @@ from jaxtrain._train._plain_step import State
 from jaxtrain._train._resident_edits import ResidentEdits
 from jaxtrain._train._resume import take_snapshot
 from jaxtrain._train._step import FitStep
+from jaxtrain._train._watching import Watch
 from jaxtrain.data import checksum, epoch_rng, keeping_position
 
 _ADVICE = "Look for NaN in the data, lower the learning rate, or clip gradients."
@@ -74,6 +75,7 @@ class Loop:
     train: Batches
     validation: Validation
     writer: RunWriter | None
+    watch: Watch | None
     bar: ProgressBar
     seeds: Sequence[int]  # One for each member.
     max_epochs: Sequence[float]  # Likewise.
@@ -126,6 +128,8 @@ class Loop:
 
     def _train_epoch(self, epoch: int) -> None:
         calls = self._calls(epoch)
+        if self.watch:
+            calls = self.watch.cut(calls, self.progress)
         self._between_calls(epoch)
         while self._still_training() and (call := next(calls, None)) is not None:
             self._take_steps(call, epoch)
@@ -153,6 +157,8 @@ class Loop:
     def _take_steps(self, call: Call, epoch: int) -> None:
         progress, count = self.progress, int(call.count)
         self._resident.before_steps()
+        if self.watch:
+            self.watch.log_if_due(self.state, call, progress.step + 1, self._still_training())
         self.state, metrics = self.step.train_call(self.state, call)
         self._unread.append((metrics, call))
         progress.position += count
@@ -188,6 +194,7 @@ class Loop:
         if all(member.diverging for member in progress.each):
             raise DivergedError(
                 f"Training diverged. Every member's loss or gradient stayed non-finite. {_ADVICE}"
+                f"\n{self.step.reports.first[0]}"
             )
         with keeping_position(self.train.source):
             scores, media = self.validation(self.state, members, self._call_back)
@@ -197,7 +204,8 @@ class Loop:
             self._judge(index, member.next_record(epoch, scores[index]))
             if member.diverging:
                 member.diverged = True
-                LOG.warning("Member %d diverged in epoch %d, and stops. %s", index, epoch, _ADVICE)
+                advice = f"{_ADVICE}\n{self.step.reports.first[index]}"
+                LOG.warning("Member %d diverged in epoch %d, and stops. %s", index, epoch, advice)
         progress.sum_up(members)
         self._sync.make_due()
         return Evaluation(progress.history[-1], speed, media)
@@ -304,8 +312,9 @@ class Loop:
             streaks = [self.progress.each[index].add_steps(metrics[index]) for index in members]
             for index, streak in zip(members, streaks, strict=True):
                 member = self.progress.each[index]
+                steps = self.state, call, metrics[index], index, self._unread
                 if may_raise:
-                    self.step.check_masked_nan(self.state, call, metrics[index], index)
+                    self.step.reports.check_call(*steps)
                 if streak < self.max_nonfinite:
                     continue
                 if self.progress.is_ensemble:
@@ -314,7 +323,7 @@ class Loop:
                     raise DivergedError(
                         "Training diverged. The loss or its gradient was non-finite (NaN or "
                         f"infinite) in {streak} steps in a row, in epoch {member.epoch + 1}. Those "
-                        f"updates were skipped. {_ADVICE}"
+                        f"updates were skipped. {_ADVICE}\n{self.step.reports.explain_last(*steps)}"
                     )
 
     def _check_skipped_share(self, members: list[int]) -> None:
@@ -330,7 +339,8 @@ class Loop:
             if not self.progress.is_ensemble:
                 raise DivergedError(
                     f"{skipped} of {steps} steps were skipped, because their loss or gradient was "
-                    f"not finite. {_ADVICE} To train on the rest anyway, raise max_nonfinite."
+                    f"not finite. {_ADVICE} To train on the rest anyway, raise max_nonfinite.\n"
+                    f"{self.step.reports.first[index]}"
                 )
             member.diverging = True
 

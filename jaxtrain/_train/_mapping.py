@@ -89,16 +89,10 @@ def over_devices(
 
 def _of_one_size(call: Call) -> Iterator[tuple[tuple[int, ...], Call]]:
     """Cut a call wherever the batch's size changes, as it does at the end of an epoch."""
-    start, capacity = 0, call.weights.shape[1]
+    start = 0
     for sizes, steps in itertools.groupby(map(tuple, call.sizes[: call.count].tolist())):
         count = len(list(steps))
-        part = dataclasses.replace(call, first=call.first + start, count=np.int32(count))
-        if start:
-            places = np.minimum(start + np.arange(capacity), start + count - 1)
-            part = dataclasses.replace(
-                part, inputs=call.inputs[:, places], weights=call.weights[:, places]
-            )
-        yield sizes, part
+        yield sizes, call.part(start, count)
         start += count
 
 

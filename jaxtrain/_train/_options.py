@@ -27,7 +27,7 @@ _MOST_RATE_GAIN = 2.0
 # These say how to run a command, and not what it trains.
 _NOT_RECORDED = (
     *("devices", "shard", "resume", "force_resume", "overwrite"),
-    *("progress", "profile", "verbose"),
+    *("progress", "profile", "watch", "verbose"),
 )
 _LIMITS = {"batch_size": 10_000_000, "accumulate": 100_000}
 
@@ -114,6 +114,7 @@ class TrainOptions(Options):
     overwrite: bool = option(False, "Replace the run in the folder, if there is one.")
     progress: bool = option(True, "Show progress on standard error.")
     profile: bool = option(False, "Write a JAX profiler trace of a few steps to the run folder.")
+    watch: bool = option(False, "Log each layer's norms and histograms to TensorBoard.")
 
     def __post_init__(self) -> None:
         """`resume="force"` is kept as `force_resume`, so that it also reaches a refit."""
@@ -201,6 +202,7 @@ class TrainOptions(Options):
         """Return these options as arguments of `fit`."""
         same = "seed epochs accumulate precision keep_every devices overwrite progress profile"
         return {name: getattr(self, name) for name in same.split()} | {
+            "watch": self.watch,
             "resume": "force" if self.force_resume else self.resume,
             "optimizer": self.named_optimizer(),
             "stopper": self.stopper(),

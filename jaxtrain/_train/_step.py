@@ -1,8 +1,6 @@
 """`jt.Step`: the plain step with its extras, mapped over the devices, and tied to a model."""
 
-import collections
 import functools
-import math
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -36,13 +34,11 @@ from jaxtrain._parallel import (
     to_host,
     without_outer_mesh,
 )
-from jaxtrain._run import StepMetrics
 from jaxtrain._train._averaging import with_average
 from jaxtrain._train._calls import Call, PackedMetrics, call_of, for_each_batch
 from jaxtrain._train._changes import ChangeTracker
 from jaxtrain._train._editing import carried_over, with_edits
 from jaxtrain._train._mapping import over_devices
-from jaxtrain._train._masked_nan import MaskedNanCheck
 from jaxtrain._train._objective import PRECISIONS, Objective, check_model
 from jaxtrain._train._plain_step import (
     PureStep,
@@ -52,6 +48,7 @@ from jaxtrain._train._plain_step import (
     plain_step,
     train_step,
 )
+from jaxtrain._train._skip_reports import SkipReports
 from jaxtrain._train._skipping import with_skipping
 from jaxtrain._train._tracing import Trace
 from jaxtrain._train._variance_reduction import AnchorSample, with_anchors
@@ -64,8 +61,6 @@ from jaxtrain.optim import (
     learning_rate,
     with_nested_tree,
 )
-
-_MOST_SKIPS_TO_EXPLAIN = 4  # Of one call. A run that diverges skips hundreds.
 
 
 class ReadOnly(NamedTuple):
@@ -153,7 +148,8 @@ class Step:
         self._compiled: dict[Any, Callable] = {}  # Until the user changes something.
         # Each frozen parameter as a state has it, and as the model had it. Neither is a copy.
         self._frozen: dict[str, tuple[jax.Array, Any]] = {}
-        self._unchecked: collections.deque[tuple[Any, Any]] = collections.deque()  # Batch, metrics.
+        as_call = functools.partial(self._as_call, training=True)
+        self._reports = SkipReports(self._objective, self._devices, self._tracker, as_call)
 
     @without_outer_mesh
     def init(self, seed: int = 0) -> State:
@@ -188,7 +184,7 @@ class Step:
     def write(self, state: State) -> None:
         """Give the model this state's variables, and evaluation mode unless it was told `train`."""
         _check_state(state)
-        self._check_skipped_steps(state, wait=True)
+        self._reports.finish(state)
         self._tracker.write(self._unstacked(self._variables(state, self._for_the_model)))
 
     @without_outer_mesh
@@ -293,29 +289,8 @@ class Step:
         after, metrics = self._compiled[training](state, batch)
         if isinstance(metrics["loss"], jax.core.Tracer):  # The user's own `jit` is around this.
             return after, metrics
-        if "grad_norm" in metrics:
-            self._unchecked.append((batch, (metrics["loss"], metrics["grad_norm"])))
-        self._check_skipped_steps(state, wait=is_first)
+        self._reports.add_step(state, after, batch, metrics, is_first=is_first)
         return after, metrics
-
-    def _check_skipped_steps(self, state: State, *, wait: bool) -> None:
-        """Look at the steps that have ended, or with `wait` at all, for one with a masked NaN."""
-        while self._unchecked:
-            batch, (loss, norm) = self._unchecked[0]
-            if isinstance(state.step, jax.core.Tracer) or not (wait or norm.is_ready()):
-                return
-            self._unchecked.popleft()
-            if not math.isfinite(np.asarray(norm)):
-                call = self._as_call(batch, training=True)
-                self._check_masked_nan(state, call, (0,), float(loss))
-
-    def _check_masked_nan(self, state: State, call: Call, place: tuple, loss: float) -> None:
-        if MaskedNanCheck not in self._compiled:
-            self._compiled[MaskedNanCheck] = MaskedNanCheck(self._objective)
-        own = state.params, state.non_trainable, state.step
-        params, variables, step = jax.tree.map(lambda x: x[place[1:]], own)
-        rest = variables, self._tracker.others(), step
-        self._compiled[MaskedNanCheck](params, rest, call, place, loss)
 
     def _as_call(self, batch: Any, *, training: bool) -> Call:
         check_rows(batch, "batch")
@@ -435,6 +410,7 @@ class FitStep(Step):
         super().__init__(model, *arguments, **options)
         self.model, self.objective, self.optimizer = model, self._objective, self._optimizer
         self.devices, self.tracker, self.accumulate = self._devices, self._tracker, self._accumulate
+        self.reports = self._reports
 
     def train_call(self, state: State, call: Call) -> tuple[State, PackedMetrics]:
         """Run `train_step` on each of the call's batches. `state` can't be used again."""
@@ -444,12 +420,27 @@ class FitStep(Step):
         after, metrics = self.program(call, training=True)(rest, self._read_only(frozen), call)
         return _joined(after, frozen), metrics
 
-    def check_masked_nan(self, state: State, call: Call, metrics: StepMetrics, member: int) -> None:
-        """Raise if a NaN that is only masked is why one of this call's steps was skipped."""
-        totals, _ = metrics.sums["loss"]
-        for index in np.flatnonzero(metrics.logs["finite"] == 0)[:_MOST_SKIPS_TO_EXPLAIN]:
-            place = (index, member) if state.step.ndim else (index,)
-            self._check_masked_nan(state, call, place, totals[index])
+    def rehearse(self, state: State, call: Call, summary: Callable) -> Any:
+        """Return `summary(before, gradient, after)` of the call's first step, which is not kept."""
+
+        def on_each_device(state: State, given: ReadOnly, call: Call) -> Any:
+            def of_member(state: State, shard: Shard, rates: Any, frozen: Arrays) -> Any:
+                own = given._replace(rates=rates, frozen=frozen)
+                step = self._pure_step(own, call, cpu_may_loop=may_loop)
+                after, found = train_step(step, state, shard)
+                return summary(state, found, after)
+
+            shard = jax.tree.map(lambda x: x[0], Shard(call.inputs, call.weights, call.short))
+            return None, self._for_each_member(of_member)(state, shard, given.rates, given.frozen)
+
+        state, key = self._follow_changes(state), (summary, call.gather)
+        if key not in self._compiled:
+            may_loop = self.trace(call, training=True).may_loop("cpu")
+            self._compiled[key] = over_devices(
+                on_each_device, self.devices, self.objective, call, training=True, donate=False
+            )
+        rest, frozen = _split(state, self.tracker.constant)
+        return self._compiled[key](rest, self._read_only(frozen), call.part(0, 1))[1]
 
     def evaluate_call(self, state: State, call: Call) -> PackedMetrics:
         return self.program(call, training=False)(state, self._read_only(), call)[1]

@@ -82,7 +82,7 @@ def trace(
     rows, called = count_rows(batch), len(objective.pure.called)
     weights = jax.ShapeDtypeStruct((rows,), jnp.result_type(float))
     given = weights, objective.shapes(), jax.random.key(0)
-    axes = [(AXIS, devices), *_unused_axes(afresh)]
+    axes = [(AXIS, devices), *unused_axes(afresh)]
     make = jax.make_jaxpr(forward, axis_env=axes, return_shape=True)
     closed, (_, _, sums) = make(batch, *given, jnp.int32(0))
     if len(objective.pure.called) > called:  # Their arrays were constants this time.
@@ -111,7 +111,7 @@ def optimizer_digest(optimizer: Optimizer, params: Arrays, *, afresh: bool = Fal
         extra = extra_arguments(optimizer, loss, params, lambda params: (loss, params))
         return optax.with_extra_args_support(optimizer).update(params, state, params, **extra)
 
-    axes, params = _unused_axes(afresh), _as_in_a_state(params)
+    axes, params = unused_axes(afresh), _as_in_a_state(params)
     init, state = jax.make_jaxpr(optimizer.init, axis_env=axes, return_shape=True)(params)
     programs = [jax.make_jaxpr(update, axis_env=axes)(params, state, jnp.zeros(()))]
     if not injected_settings(state):  # Those are in the state, and a resume compares them by name.
@@ -124,7 +124,7 @@ def _as_in_a_state(arrays: Any) -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
 
 
-def _unused_axes(afresh: bool) -> list[tuple[str, int]]:
+def unused_axes(afresh: bool) -> list[tuple[str, int]]:
     """JAX keeps its traces by the axes around them, so it has none for an axis with a new name."""
     return [(next(_UNUSED_AXES), 1)] if afresh else []
 

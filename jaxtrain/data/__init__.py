@@ -1,6 +1,6 @@
 """Batch sources for `jt.fit`, and the strata that variance reduction draws from."""
 
-from jaxtrain.data._arrays import arrays
+from jaxtrain.data._arrays import arrays, take_rows
 from jaxtrain.data._batches import (
     as_batch,
     as_weights,

@@ -58,12 +58,12 @@ def arrays(
 
     def batches(rng: Rng) -> Iterator[Any]:
         for indices in np.split(order(rng), range(batch_size, rows, batch_size)):
-            yield Lazy(len(indices), partial(_take_within, data, indices))
+            yield Lazy(len(indices), partial(_take_within, data, indices), indices)
 
     if resident:
         return Resident(
             data=data,
-            gather=_take,
+            gather=take_rows,
             plan=lambda rng: in_batches(order(rng), batch_size),
             steps=steps,
             describe=describe,
@@ -74,12 +74,12 @@ def arrays(
     )
 
 
-def _take(data: Any, indices: Any) -> Any:
+def take_rows(data: Any, indices: Any) -> Any:
     return jax.tree.map(lambda x: x[indices], data)
 
 
 def _take_within(data: Any, indices: np.ndarray, places: np.ndarray) -> Any:
-    return _take(data, indices[places])
+    return take_rows(data, indices[places])
 
 
 def _population(data: Any) -> Population:

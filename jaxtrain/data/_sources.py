@@ -107,10 +107,12 @@ class Lazy:
 
     Attributes:
         take: `take(places)` gives a pytree of arrays whose shapes start with that of `places`.
+        origins: Each row's index in its data set, if that is known.
     """
 
     rows: int
     take: Callable[[np.ndarray], Any]
+    origins: np.ndarray | None = None
 
     @classmethod
     def of(cls, batch: Any) -> "Lazy":

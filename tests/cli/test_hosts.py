@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from events import logged
 from flax import nnx
 from lines import TINY, glyph_lines, write_lines
 from PIL import Image
@@ -66,8 +67,13 @@ except ValueError as error:
     print(error)
 
 from flax import nnx
-fit(whole := mlp(norm=nnx.BatchNorm))  # It needs the rows of both processes at once.
+whole = mlp(norm=nnx.BatchNorm)  # It needs the rows of both processes at once.
+fit(whole, workdir="watched", watch=True)
 np.savez(f"whole-{me}.npz", **snapshot(whole))
+
+bad = table(16)
+bad["x"][13] = np.nan  # Only the second process is given this row.
+fit(mlp(), train=[bad], epochs=1)
 """
 CACHED = """
 import sys, jax, jaxtrain as jt
@@ -174,11 +180,14 @@ def test_a_script_starts_from_the_first_hosts_parameters_and_weighs_its_metrics(
     fit(expected := mlp())
     assert_same(dict(np.load("0.npz")), dict(np.load("1.npz")))
     assert_same(dict(np.load("1.npz")), expected, 1e-5)
-    fit(expected := mlp(norm=nnx.BatchNorm), devices=1)
+    fit(expected := mlp(norm=nnx.BatchNorm), devices=1, workdir="alone", watch=True)
+    two, one = (logged(Path(x))["gradient_norm/head/kernel"] for x in ("watched", "alone"))
+    assert two == pytest.approx(one, rel=1e-3)
     assert_same(dict(np.load("whole-1.npz")), expected, 1e-4)
     assert all("differently in different" in out for out, _ in outputs)
     assert all("train.checksum" in out for out, _ in outputs)
     assert all("first batches of train differ" in out for out, _ in outputs)
+    assert "in batch['x']. Rows of the batch: 13." in outputs[0][1]
 
 
 @pytest.mark.parametrize("folders", [("a", "a"), ("a", "b")])

@@ -15,15 +15,17 @@ def forecasts_in(workdir):
     return {tag: x for tag, x in logged(workdir).items() if tag.startswith("forecast/")}
 
 
-def test_a_few_forecasts_are_drawn_and_that_does_not_change_the_run(tmp_path):
+def test_a_few_forecasts_are_drawn_and_neither_that_nor_watching_changes_the_run(tmp_path):
     options = LINEAR | {"ema": 0.9, "epochs": 5, "steps_per_epoch": 2, "quit": "fixed"}
     plain = jt.forecast.train(weekly_sales(), **options)
-    stored = jt.forecast.train(weekly_sales(), workdir=tmp_path, **options)
+    stored = jt.forecast.train(weekly_sales(), workdir=tmp_path, watch=True, **options)
     assert stored.run.history == plain.run.history
     assert stored.predict(weekly_sales()).equals(plain.predict(weekly_sales()))
     drawn = forecasts_in(tmp_path)
     assert [list(steps) for steps in drawn.values()] == [[2, 4, 10]] * 4
     assert {tag.split()[0] for tag in drawn} == {"forecast/a", "forecast/b", "forecast/c"}
+    assert any(tag.startswith("update_norm/") for tag in logged(tmp_path))
+    assert '"watch"' not in (tmp_path / "run.json").read_text()
 
 
 def test_a_groups_few_windows_are_drawn_as_when_all_are_forecast(tmp_path):

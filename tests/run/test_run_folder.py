@@ -1,13 +1,12 @@
 import json
-import struct
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from events import read_events
 from flax import nnx
 from regression import assert_same, fit, linear, scripted, snapshot, table
-from tensorboardX.proto import event_pb2
 
 import jaxtrain as jt
 from jaxtrain._run import _writer
@@ -164,16 +163,6 @@ def test_loading_names_a_missing_folder_without_making_it_and_refuses_a_newer_fo
     (tmp_path / "run.json").write_text('{"format": 99}')
     with pytest.raises(ValueError, match="format 99"):
         jt.load_run(tmp_path)
-
-
-def read_events(folder):
-    """Parse TFRecord files: a length, its checksum, an event, its checksum."""
-    for file in sorted(folder.glob("events*")):
-        content = file.read_bytes()
-        while content:
-            (size,) = struct.unpack("<Q", content[:8])
-            yield event_pb2.Event.FromString(content[12 : 12 + size])
-            content = content[16 + size :]
 
 
 def test_tensorboard_gets_every_epoch_of_a_resumed_run_and_the_configuration(tmp_path):
