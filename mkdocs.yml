@@ -20,6 +20,7 @@ nav:
       - variance-reduction.md
       - ensembles.md
       - devices.md
+      - exporting.md
   - Forecasting:
       - forecasting.md
       - series-data.md

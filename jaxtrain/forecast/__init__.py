@@ -9,6 +9,7 @@ from jaxtrain.forecast._backtest import Backtest, Rolling, backtest, run_backtes
 from jaxtrain.forecast._comparing import compare_backtests, comparison_table
 from jaxtrain.forecast._evaluate._metrics import DECILES, METRICS, SCORED_LEVELS
 from jaxtrain.forecast._evaluate._scores import Scores, score
+from jaxtrain.forecast._export._export import jax_export
 from jaxtrain.forecast._io._frames import column_of, long_frame
 from jaxtrain.forecast._io._options import COVARIATE_ROLES, DataOptions
 from jaxtrain.forecast._io._read import read, read_panel
@@ -64,6 +65,7 @@ __all__ = [
     "WindowBatch",
     "Windows",
     "backtest",
+    "jax_export",
     "load",
     "pretrain",
     "read",

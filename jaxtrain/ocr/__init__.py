@@ -4,6 +4,7 @@ from jaxtrain.ocr._codec import Codec
 from jaxtrain.ocr._ensemble import Ensemble
 from jaxtrain.ocr._input._find import line_files
 from jaxtrain.ocr._input._transcriptions import GT_SUFFIX
+from jaxtrain.ocr._jax_export import jax_export
 from jaxtrain.ocr._options import AlignOptions, OcrOptions, PredictOptions, ReadOptions, TestOptions
 from jaxtrain.ocr._predictions import Prediction
 from jaxtrain.ocr._recognizer import Recognizer
@@ -13,4 +14,14 @@ from jaxtrain.ocr._saved import load
 from jaxtrain.ocr._synth import SynthOptions, synth
 from jaxtrain.ocr._train import train
 
-__all__ = ["Codec", "Ensemble", "Prediction", "Recognizer", "Report", "load", "synth", "train"]
+__all__ = [
+    "Codec",
+    "Ensemble",
+    "Prediction",
+    "Recognizer",
+    "Report",
+    "jax_export",
+    "load",
+    "synth",
+    "train",
+]

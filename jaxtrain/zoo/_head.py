@@ -83,7 +83,10 @@ class Head:
         raise NotImplementedError(f"{type(self).__name__} must define loss(output, y).")
 
     def quantiles(self, parameters: np.ndarray, levels: np.ndarray) -> np.ndarray:
-        """Return shape (..., levels), for any levels. It runs on the host, in float64."""
+        """Return shape (..., levels), for any levels. It runs on the host, in float64.
+
+        `jt.forecast.jax_export` passes JAX's `parameters`, and refuses a head that needs NumPy's.
+        """
         raise NotImplementedError(
             f"{type(self).__name__} must define quantiles(parameters, levels)."
         )

@@ -1,0 +1,1 @@
+"""A forecaster as one JAX program: what prediction does on the host, for any number of steps."""
