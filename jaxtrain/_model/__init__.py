@@ -20,7 +20,13 @@ from jaxtrain._model._model import (
     statistics_held,
     unwritten_steps,
 )
-from jaxtrain._model._placing import devices_for, move, sharded, whole_array
+from jaxtrain._model._placing import (
+    devices_for,
+    move,
+    sharded,
+    warn_of_whole_variables,
+    whole_array,
+)
 from jaxtrain._model._pure import ForwardPass, PureModel
 from jaxtrain._model._variables import (
     Arrays,

@@ -8,8 +8,9 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
-from jaxtrain._base import InputError, InputTypeError, some
+from jaxtrain._base import LOG, InputError, InputTypeError, some
 from jaxtrain._model._variables import (
+    Arrays,
     as_jax_array,
     is_as_built,
     mark_as_built,
@@ -141,6 +142,20 @@ def move(module: nnx.Module, devices: Devices) -> None:
             _replace(variable, put(value, home))
 
 
+def warn_of_whole_variables(arrays: Arrays, devices: Devices) -> None:
+    """JAX splits an array only into equal parts, so some shapes stay whole on every device."""
+    whole = {name: x.nbytes for name, x in arrays.items() if not is_split(x)}
+    most = max(_MOST_WHOLE_SHARE * sum(x.nbytes for x in arrays.values()), _BYTES_WORTH_A_WARNING)
+    if devices.splits_all and sum(whole.values()) > most:
+        LOG.warning(
+            "Every device holds all of %s, since no axis is a multiple of %d. To split those %d MB "
+            "too, round a size up to one.",
+            some(sorted(whole, key=whole.__getitem__, reverse=True), 3),
+            devices.total,
+            sum(whole.values()) // 10**6,
+        )
+
+
 def placed_like(old: jax.Array, new: Any) -> jax.Array:
     """Return `new` on the mesh that `old` is on. If that is on none, `new` is not split either."""
     if isinstance(old, jax.core.Tracer) or isinstance(new, jax.core.Tracer):
@@ -161,7 +176,7 @@ def whole_array(array: Any) -> np.ndarray:
 
 def _on_default_device(array: jax.Array) -> jax.Array:
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
-        data = np.asarray(jax.random.key_data(array))
+        data = _on_default_device(jax.random.key_data(array))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
     return jax.device_put(np.asarray(array))
 

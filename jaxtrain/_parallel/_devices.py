@@ -32,7 +32,7 @@ class Devices:
         users_mesh: The mesh whose axes a module may name, if the user gave one.
     """
 
-    is_sharded = False
+    is_sharded = splits_all = False
     users_mesh: Mesh | None = None
 
     def __init__(self, choice: DeviceChoice = None, *, all_hosts: bool = False) -> None:

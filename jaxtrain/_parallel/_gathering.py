@@ -158,7 +158,8 @@ def _is_narrowing(shard: _Shard, dtype: Any) -> bool:
 def _scan(equation: Any, inputs: list[Any], is_repeated: bool) -> list[Any]:
     """Gather one layer of a stack in each turn of the loop."""
     body = equation.params["jaxpr"]
-    outer, inner, shapes = [], [], []
+    outer, shapes = [], []
+    inner: list[_Shard | None] = []
     for value, shape in zip(inputs, body.in_avals, strict=True):
         if isinstance(value, _Shard) and len(value.spec) > shape.ndim and not value.spec[0]:
             outer.append(value.array)

@@ -13,7 +13,8 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 from jax.sharding import Mesh
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 _SET_ASIDE: ContextVar[Mesh | None] = ContextVar("set_aside", default=None)
 

@@ -36,7 +36,7 @@ class ShardedDevices(Devices):
     is_sharded = True
 
     def __init__(self, mesh: Mesh, row_axis: str, *, splits_all: bool) -> None:
-        self.given_mesh, self._row_axis, self._splits_all = mesh, row_axis, splits_all
+        self.given_mesh, self._row_axis, self.splits_all = mesh, row_axis, splits_all
         # Explicit axes would ask every operation of the step to say how its result is split.
         self.mesh = Mesh(mesh.devices, mesh.axis_names)
         self.users_mesh = None if mesh.axis_names == (AXIS,) else self.mesh
@@ -58,7 +58,7 @@ class ShardedDevices(Devices):
         asked = next((self._specs[x] for x in endings if x in self._specs), PartitionSpec())
         axes = [self._usable(x, size) for x, size in zip(asked, shape, strict=False)]
         axes += [()] * (len(shape) - len(axes))
-        if self._splits_all and not any(self._row_axis in x for x in axes):
+        if self.splits_all and not any(self._row_axis in x for x in axes):
             left = [size // self._parts(x) for size, x in zip(shape, axes, strict=True)]
             if fitting := [size for size in left if size and size % self.total == 0]:
                 axes[left.index(max(fitting))] += (self._row_axis,)

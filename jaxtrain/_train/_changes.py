@@ -117,11 +117,10 @@ class ChangeTracker:
         self._remember(model.get_parameters(grad_only=False))
         objective.pure.warn_of_overruled_modes()
 
-    def start(self) -> None:
-        """Take the model's variables as they are, and in every process those of process 0."""
+    def start(self, *, moves: bool) -> None:
+        """Take the model's variables as they are. With `moves`, split them as the state will be."""
         self.refresh()
-        self._share(self.model)
-        move(self.model.module, self._devices)
+        self._share(self.model, moves=moves)
         self._remember(self.model.get_parameters(grad_only=False))
         self.is_ahead = False
 
@@ -189,9 +188,7 @@ class ChangeTracker:
         self.traces[training, call.gather] = found
         for label, other in self._objective.pure.others.items():
             if label not in known:
-                self._share(other)
-                if self._devices.is_sharded:
-                    move(other.module, self._devices)
+                self._share(other, moves=training and self._devices.is_sharded)
         self._watch_anew()
         if update_jax_copies(self.watch.arrays()):
             self.trace_again()
@@ -333,13 +330,15 @@ class ChangeTracker:
         self._others_at_write = _values(*self._other_variables.values())
         self._has_unread_statistics = False
 
-    def _share(self, model: Model) -> None:
+    def _share(self, model: Model, *, moves: bool) -> None:
         """Give the model, in every process that shares the step, the variables of process 0's."""
         arrays = model.get_parameters(grad_only=False)
         if self._devices.count > len(self._devices) and mesh_of(arrays) is None:
             arrays = to_host(arrays)
             if len(set(from_all_hosts(checksum(arrays)))) > 1:
                 assign(model, from_leader(None, arrays)[1])
+        if moves:
+            move(model.module, self._devices)
 
     def _check_layers(self, before: Arrays) -> None:
         if problems := mismatches(before, self.model.get_parameters(grad_only=False), "the state"):

@@ -95,6 +95,11 @@ class EnsembleStep(FitStep):
         return len(self.model.module)
 
     def _one_member(self, model: Any) -> Model:
+        if self._devices.is_sharded:
+            raise InputError(
+                "An ensemble trains small networks side by side, so it can't be sharded. Leave out "
+                "--shard (shard=True) and any mesh, or train the members one by one."
+            )
         return model.members[0]
 
     def _for_each_member(self, function: Callable) -> Callable:

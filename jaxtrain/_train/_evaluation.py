@@ -70,7 +70,7 @@ def evaluate(
         with keeping_position(source):
             check_same_batch(*next(_in_order(source))[:1])
     batches = for_evaluation(step, Batches.of(source, chosen))
-    return means(_totals(step, step.init(), batches, members=1)[0])
+    return means(_totals(step, step.state_to_evaluate(), batches, members=1)[0])
 
 
 @without_outer_mesh

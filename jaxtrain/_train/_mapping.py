@@ -134,7 +134,7 @@ def _for_each_device(call: Call, devices: Devices) -> Call:
             return jax.tree.map(lambda x: jnp.asarray(x)[None], function(*arguments))
 
         def run(arrays: Any, rows: Any, rest: Any) -> Any:
-            padded = _padded(*rows, devices.total)
+            padded = _padded(rows[0], rows[1], devices.total)
             sums, statistics = by_device(with_axis, devices)(arrays, padded, rest)
             return jax.tree.map(lambda x: x.sum(0), sums), jax.tree.map(lambda x: x[0], statistics)
 

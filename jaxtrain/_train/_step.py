@@ -25,6 +25,7 @@ from jaxtrain._model import (
     devices_for,
     lora_scales,
     parameter_paths,
+    warn_of_whole_variables,
 )
 from jaxtrain._parallel import (
     DeviceChoice,
@@ -158,7 +159,8 @@ class Step:
         With the number of the step, `seed` decides every dropout mask and `context.key`.
         """
         check_seed(seed)
-        self._tracker.start()
+        self._tracker.start(moves=True)
+        warn_of_whole_variables(self._tracker.arrays, self._devices)
         return self._first_state(self._stacked(self._tracker.arrays), seed)
 
     def __call__(self, state: State, batch: Any) -> tuple[State, Any]:
@@ -411,6 +413,11 @@ class FitStep(Step):
         self.model, self.objective, self.optimizer = model, self._objective, self._optimizer
         self.devices, self.tracker, self.accumulate = self._devices, self._tracker, self._accumulate
         self.reports = self._reports
+
+    def state_to_evaluate(self) -> State:
+        """Return a state like that of `init`, but leave the model's variables where they are."""
+        self.tracker.start(moves=False)
+        return self._first_state(self.tracker.arrays, seed=0)
 
     def train_call(self, state: State, call: Call) -> tuple[State, PackedMetrics]:
         """Run `train_step` on each of the call's batches. `state` can't be used again."""

@@ -6,15 +6,16 @@ what was taken, and raises at the end of its `with` block if anything is left.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import jax
 import numpy as np
 import safetensors
 
 from jaxtrain._base import InputError, some
-from jaxtrain._parallel import put_weights as put_weights
+from jaxtrain._parallel import put_weights
 
 _REQUIRED: Any = object()
 # What transformers may write into any config. None of it changes what a network computes.
@@ -108,6 +109,10 @@ class Tensors(_Account):
             if stored.get_dtype() not in ("F16", "BF16", "F32", "F64"):
                 raise self.misfit(f"{name} is quantised, as {stored.get_dtype()}")
             return tensors.get_tensor(name).astype(np.float32, copy=False)
+
+    def put(self, name: str, shape: tuple[int, ...], change: Callable = np.asarray) -> jax.Array:
+        """Put `change(tensor)` on a device at once, or inside `jt.sharded` split it over all."""
+        return put_weights(change(self.take(name, shape)))
 
     def _opened(self) -> Any:
         try:

@@ -4,6 +4,7 @@ Each token is a patch of steps of one series. Tokens have shape (groups, series,
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ import numpy as np
 from flax import nnx
 
 from jaxtrain.layers import rotated
-from jaxtrain.zoo._checkpoint import Tensors, put_weights
+from jaxtrain.zoo._checkpoint import Tensors
 from jaxtrain.zoo._hub import ModelFiles
 
 ARCHITECTURE = "Chronos2Model"
@@ -93,16 +94,16 @@ class _Source:
     def __truediv__(self, name: str) -> "_Source":
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
 
-    def read(self, name: str, *shape: int) -> np.ndarray:
-        return self.tensors.take(self.prefix + name, shape)
+    def read(self, name: str, *shape: int, change: Callable = np.asarray) -> jax.Array:
+        return self.tensors.put(self.prefix + name, shape, change)
 
     def linear(self, inputs: int, outputs: int, *, bias: bool = False) -> nnx.Linear:
         return nnx.Linear(
             inputs,
             outputs,
             use_bias=bias,
-            kernel_init=lambda *_: put_weights(self.read("weight", outputs, inputs).T),
-            bias_init=lambda *_: put_weights(self.read("bias", outputs)),
+            kernel_init=lambda *_: self.read("weight", outputs, inputs, change=np.transpose),
+            bias_init=lambda *_: self.read("bias", outputs),
             rngs=self.rngs,
         )
 
@@ -110,7 +111,7 @@ class _Source:
         return nnx.RMSNorm(
             self.config.width,
             epsilon=self.config.epsilon,
-            scale_init=lambda *_: put_weights(self.read("weight", self.config.width)),
+            scale_init=lambda *_: self.read("weight", self.config.width),
             rngs=self.rngs,
         )
 
@@ -123,8 +124,8 @@ class Encoder(nnx.Module):
         source, outputs = _Source(config, tensors, rngs), len(config.levels) * config.patch
         self.embed = _Residual(source / "input_patch_embedding", 3 * config.patch, config.width)
         if config.has_separator:
-            tokens = source.read("shared.weight", 2, config.width)
-            self.separator = nnx.Param(put_weights(tokens[1:]))
+            last = source.read("shared.weight", 2, config.width, change=lambda tokens: tokens[1:])
+            self.separator = nnx.Param(last)
         else:
             tensors.ignore("shared.weight")  # It has only the padding token, which is never used.
         blocks = (source / f"encoder.block.{index}.layer" for index in range(config.layers))

@@ -120,6 +120,7 @@ def test_copies_loads_evaluation_and_prediction_keep_the_sharding(tmp_path):
     expected = np.asarray(whole(X))
     np.testing.assert_allclose(jt.predict(model, Net.__call__, X), expected, atol=1e-5)
     assert jt.evaluate(model, objective, X)["loss"] == pytest.approx(((expected - 1) ** 2).mean())
+    jt.evaluate(model, objective, X, devices=1)
     assert [share(x.get_parameters()) for x in (model, deep, shallow, whole)] == [1 / 4] * 3 + [1]
 
 
@@ -190,3 +191,8 @@ def test_a_linen_modules_annotations_and_a_constraint_on_its_activations_are_fol
 def test_a_mesh_without_an_axis_for_the_rows_is_refused():
     with pytest.raises(jt.InputError, match='needs an axis called "data"'):
         jt.Step(jt.Model("q", Net()), objective, devices=jax.make_mesh((4,), ("batch",)))
+
+
+def test_an_ensemble_is_not_sharded():
+    with pytest.raises(jt.InputError, match="train the members one by one"):
+        jt.fit_ensemble(lambda _: jt.Model("q", Net()), objective, [X], members=2, shard=True)
