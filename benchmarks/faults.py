@@ -50,6 +50,8 @@ def recognition(folder: Path) -> list[str]:
 
 
 JOBS = {"forecast": forecasting, "ocr": recognition}
+# Between processes on a CPU, a sharded step spends most of its time on messages.
+SHORTER = {"forecast": "--epochs 8 --steps-per-epoch 4", "ocr": "--epochs 6 --batch-size 32"}
 
 
 def run(words: list[str], folder: Path, out: str, seconds: float | None = None) -> bool:
@@ -108,7 +110,9 @@ def measure(job: str, flags: argparse.Namespace) -> dict[str, Any]:
     counts = dict.fromkeys(["kills", "while training", "runs", "identical"], 0)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        words = JOBS[job](folder) + ["--shard"] * flags.shard
+        words = JOBS[job](folder)
+        if flags.shard:
+            words += ["--shard", *SHORTER[job].split()]
         run(words, folder, "cold")
         started = time.perf_counter()
         run(words, folder, "whole")
