@@ -5,10 +5,11 @@ This is XLA's own GPU compiler, without autotuning. Nothing is run.
 
 import dataclasses
 import importlib.metadata
+import math
 import re
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,9 @@ _TARGET = f"""
 """
 # These only name memory.
 _NO_KERNEL = {"after-all", "bitcast", "constant", "get-tuple-element", "parameter", "tuple"}
+_CONTROL = ("while", "conditional", "call")
+_COLLECTIVES = ("all-gather", "reduce-scatter", "all-reduce", "all-to-all", "collective-permute")
+_RESULT = re.compile(r"%(\S+) = (.*?) [a-z][a-z0-9-]*\(")
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
 _OPERATION = re.compile(r" = .*? ([a-z][a-z0-9-]*)\(")
 
@@ -80,7 +84,39 @@ def cost(function: Callable, *arguments: Any) -> Cost:
 
 
 def count_launches(program: str) -> int:
-    """Count the kernels and copies in optimised HLO. A conditional counts as its longest branch."""
+    """Count the kernels and copies in optimised HLO."""
+    return _total(program, lambda operation, _: operation not in _NO_KERNEL, _CONTROL)
+
+
+def count_bytes_sent(program: str) -> int:
+    """Count what each card sends in optimised HLO, by ring algorithms, or a little more."""
+    sizes = {name: _bytes_of(shape) for name, shape in _RESULT.findall(program)}
+
+    def sent(operation: str, line: str) -> int:
+        kind = operation.removesuffix("-start")
+        if kind not in _COLLECTIVES:
+            return 0
+        name, operands = re.search(rf"%(\S+) = .*? {operation}\((.*?)\)", line).groups()
+        given = sum(sizes[x] for x in re.findall(r"%([\w.-]+)", operands))
+        if kind == "all-gather":  # The result of a start also holds what it was given.
+            return sizes[name] - given * (1 if kind == operation else 2)
+        if kind == "reduce-scatter":
+            return given - sizes[name]
+        return 2 * given if kind == "all-reduce" else given
+
+    return _total(program, sent, (*_CONTROL, "async-start"))
+
+
+def _bytes_of(shape: str) -> int:
+    arrays = re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", shape)
+    return sum(
+        int(bits or 8) // 8 * math.prod(int(x) for x in sizes.split(",") if x)
+        for bits, sizes in arrays
+    )
+
+
+def _total(program: str, cost: Callable[[str, str], int], callers: Collection[str]) -> int:
+    """Add up `cost(operation, line)` over a run. A conditional counts as its dearest branch."""
     found = _COMPUTATION.findall(program)
     computations = {name: body.splitlines() for _, name, body in found}
 
@@ -89,8 +125,8 @@ def count_launches(program: str) -> int:
 
     def of_instruction(line: str) -> int:
         operation = _OPERATION.search(line)[1]
-        if operation not in ("while", "conditional", "call"):
-            return operation not in _NO_KERNEL
+        if operation not in callers:
+            return cost(operation, line)
         inner = [of_computation(x) for x in re.findall(r"%([\w.-]+)", line) if x in computations]
         if operation != "while":
             return max(inner)

@@ -42,6 +42,7 @@ class ShardedDevices(Devices):
         self.users_mesh = None if mesh.axis_names == (AXIS,) else self.mesh
         self.local, self.count, self.total = mesh.local_devices, mesh.size, mesh.shape[row_axis]
         self.platform = self.local[0].platform
+        self.compiler_options = _CPU_OPTIONS if self.platform == "cpu" else None
         by_rows = np.moveaxis(mesh.devices, mesh.axis_names.index(row_axis), 0)
         self.share = np.flatnonzero([set(np.ravel(x)) & set(self.local) != set() for x in by_rows])
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
@@ -75,7 +76,7 @@ class ShardedDevices(Devices):
         return new_buffers(placed) if copy else placed
 
     def jit(self, function: Callable, *, donate: bool = False) -> Callable:
-        options = _CPU_OPTIONS if self.platform == "cpu" else None
+        options = self.compiler_options
         inner = jax.jit(function)  # Only the outermost `jit` may have options.
         outermost = jax.jit(function, donate_argnums=(0,) * donate, compiler_options=options)
 

@@ -5,6 +5,8 @@ choice to make one follows from what all of them know.
 """
 
 import collections
+import itertools
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +26,7 @@ from jaxtrain._train._replay import Replay, Variables
 _MOST_WARNINGS = 3
 _MOST_REPLAYS = 50  # Those after the warnings look only for a masked NaN, which is an error.
 _MOST_REPLAYS_OF_A_CALL = 4  # A run that diverges skips hundreds of steps in one.
+_MOST_UNCHECKED, _SECONDS_BETWEEN_CHECKS = 16, 0.05
 _MOST_BYTES_TO_KEEP = 2**24  # Of the variables of each step that `Step` has not yet looked at.
 
 
@@ -53,7 +56,7 @@ class SkipReports:
         self._objective, self._devices, self._tracker = objective, devices, tracker
         self._as_call = as_call
         self._unchecked: collections.deque[_Unchecked] = collections.deque()
-        self._last_read: tuple[Any, int] = None, 0
+        self._next_check = 0.0
         self._is_small: bool | None = None
         self._replays: dict[Any, Replay] = {}
         self._shapes: set[tuple] = set()  # Of the calls that have been replayed.
@@ -74,27 +77,38 @@ class SkipReports:
         kept = self._variables(after) if self._is_small else None
         numbers = metrics["loss"], metrics["grad_norm"], (before.updates, after.updates), after.step
         self._unchecked.append(_Unchecked(batch, *numbers, kept))
-        while self._unchecked and (is_first or self._is_due()):
-            self._check_oldest(before, after)
+        if host_count() > 1:  # They must all look at the same step.
+            self._check(len(self._unchecked) - (not is_first), before, after)
+        elif is_first:
+            self._check(len(self._unchecked), before, after)
+        elif len(self._unchecked) > _MOST_UNCHECKED or time.monotonic() > self._next_check:
+            self._check(sum(x.grad_norm.is_ready() for x in self._unchecked), before, after)
 
     def finish(self, state: State) -> None:
         """Wait for all steps. Not among several processes, of which only one may be here."""
         if host_count() == 1 and not isinstance(state.step, jax.core.Tracer):
-            while self._unchecked:
-                self._check_oldest(state)
+            self._check(len(self._unchecked), state)
 
-    def _is_due(self) -> bool:
-        if host_count() > 1:
-            return len(self._unchecked) > 1
-        return self._unchecked[0].grad_norm.is_ready()
-
-    def _check_oldest(self, *states: State) -> None:
-        batch, loss, grad_norm, updates, step, kept = self._unchecked.popleft()
-        try:
-            if self._read(updates[0]) != self._read(updates[1]):
-                return
-        except RuntimeError:  # The user has donated one of the two states.
+    def _check(self, count: int, *states: State) -> None:
+        """Look at the oldest steps. Reading a counter takes a tenth of a small network's step."""
+        self._next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
+        steps = [self._unchecked.popleft() for _ in range(count)]
+        is_one_run = all(x.updates[1] is y.updates[0] for x, y in itertools.pairwise(steps))
+        if steps and is_one_run and self._all_were_used(steps):
             return
+        for step in steps:
+            if not self._all_were_used([step]):
+                self._explain(step, states)
+
+    def _all_were_used(self, steps: list[_Unchecked]) -> bool:
+        try:
+            first, last = _read(steps[0].updates[0]), _read(steps[-1].updates[1])
+        except RuntimeError:  # The user has donated one of the two states.
+            return True
+        return last - first == len(steps)
+
+    def _explain(self, skipped: _Unchecked, states: Sequence[State]) -> None:
+        batch, loss, grad_norm, _, step, kept = skipped
         has_no_weight = np.isnan(np.asarray(loss)) and np.asarray(grad_norm) == 0
         if has_no_weight or self._skips[0] >= _MOST_REPLAYS:
             return
@@ -102,13 +116,6 @@ class SkipReports:
         own = [x for x in states if x.step is step]
         variables = kept or self._variables((own or states)[0])
         self._notice(Skip(call, 0, None, int(step) - 1, float(loss), variables, bool(kept or own)))
-
-    def _read(self, count: Any) -> int:
-        """Return a state's counter. This runs at each step, so read it once, from one device."""
-        if count is not self._last_read[0]:
-            is_shared = len(self._devices) > 1 and isinstance(count, jax.Array)
-            self._last_read = count, np.asarray(first_replica(count) if is_shared else count).item()
-        return self._last_read[1]
 
     # In `fit`.
 
@@ -196,3 +203,9 @@ class SkipReports:
 
     def _variables(self, state: State) -> Variables:
         return Variables(state.params, state.non_trainable, state.seed, self._tracker.others())
+
+
+def _read(counter: Any) -> int:
+    """Return a state's counter, from one device."""
+    is_shared = isinstance(counter, jax.Array) and len(counter.sharding.device_set) > 1
+    return np.asarray(first_replica(counter) if is_shared else counter).item()
