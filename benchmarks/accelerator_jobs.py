@@ -296,7 +296,7 @@ def run(network: str, sizes: dict[str, Any], folder: str, out: str, die: bool) -
     import faults
 
     from jaxtrain._run._folder import RunFolder
-    from jaxtrain._run._orbax import numbers_in
+    from jaxtrain._run._series import numbers_in
 
     workdir, epochs = Path(folder, out), []
 

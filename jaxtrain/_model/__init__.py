@@ -25,7 +25,6 @@ from jaxtrain._model._placing import (
     move,
     sharded,
     warn_of_whole_variables,
-    whole_array,
 )
 from jaxtrain._model._pure import ForwardPass, PureModel
 from jaxtrain._model._variables import (
@@ -40,4 +39,5 @@ from jaxtrain._model._variables import (
     stored,
     under,
     values_of,
+    whole_array,
 )

@@ -15,6 +15,7 @@ from jaxtrain._model._variables import (
     is_as_built,
     mark_as_built,
     stored,
+    whole_array,
 )
 from jaxtrain._parallel import (
     AXIS,
@@ -165,13 +166,6 @@ def placed_like(old: jax.Array, new: Any) -> jax.Array:
     if is_split(new) or not getattr(new, "is_fully_addressable", True):
         new = whole_array(new)
     return as_jax_array(new)
-
-
-def whole_array(array: Any) -> np.ndarray:
-    """Return all of an array on the host. Any process that has a part must call this too."""
-    if is_split(array) and not array.is_fully_addressable:
-        array = jax.device_put(array, NamedSharding(array.sharding.mesh, jax.P()))
-    return np.asarray(array)
 
 
 def _on_default_device(array: jax.Array) -> jax.Array:

@@ -192,7 +192,7 @@ def digest_of(array: Any) -> str:
     """
     if id(array) in _DIGESTS:
         return _DIGESTS[id(array)]
-    content = np.ascontiguousarray(_whole(array)).reshape(-1).view(np.uint8)
+    content = np.ascontiguousarray(whole_array(array)).reshape(-1).view(np.uint8)
     digest = f"{zlib.crc32(content.data, zlib.crc32(signature(array).encode())):08x}"
     if isinstance(array, jax.Array):
         _DIGESTS[id(array)] = digest
@@ -200,13 +200,13 @@ def digest_of(array: Any) -> str:
     return digest
 
 
-def _whole(array: Any) -> Any:
-    """Gather a split array into a new one. JAX would keep its own copy on the host for good."""
+def whole_array(array: Any) -> np.ndarray:
+    """Return all of an array on the host. Any process that has a part must call this too."""
     mesh = getattr(array.sharding, "mesh", None) if is_split(array) else None
-    if mesh is None:
-        return array
-    with jax.set_mesh(mesh):
-        return jax.jit(_same, out_shardings=NamedSharding(mesh, PartitionSpec()))(array)
+    if mesh is not None:  # JAX keeps the host's copy while an array lives, so use a new one.
+        with jax.set_mesh(mesh):
+            array = jax.jit(_same, out_shardings=NamedSharding(mesh, PartitionSpec()))(array)
+    return np.asarray(array)
 
 
 def _same(array: jax.Array) -> jax.Array:

@@ -18,6 +18,7 @@ import safetensors.numpy
 from jaxtrain._base import HostError, JaxtrainError, error_named, is_leader
 
 _BYTES_AT_ONCE = 2**21
+_MAIN = "jaxtrain"
 
 
 def leave(status: int) -> NoReturn:
@@ -46,11 +47,14 @@ def host_count() -> int:
     return _service.process_count()
 
 
-def from_all_hosts(value: Any) -> list[Any]:
-    """Return every process's JSON data, in order. All must call this at the same point."""
+def from_all_hosts(value: Any, channel: str = _MAIN) -> list[Any]:
+    """Return every process's JSON data, in order. All must call this at the same point.
+
+    A background thread needs a `channel` of its own.
+    """
     if host_count() == 1:
         return [value]
-    return [json.loads(x) for x in _exchange(json.dumps(value).encode())]
+    return [json.loads(x) for x in _exchange(json.dumps(value).encode(), channel)]
 
 
 def on_leader(action: Callable[[], Any]) -> Any:
@@ -113,11 +117,11 @@ class HostSync:
         return list(values)
 
 
-def _exchange(content: bytes) -> list[bytes]:
+def _exchange(content: bytes, channel: str = _MAIN) -> list[bytes]:
     from jaxtrain._parallel import _service
 
     try:
-        return _service.exchange(content)
+        return _service.exchange(content, channel)
     except jax.errors.JaxRuntimeError as error:
         raise host_lost(error) from error
 

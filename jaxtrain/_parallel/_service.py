@@ -4,13 +4,14 @@ This is the only file that uses `jax._src`, and only a run on many hosts imports
 JAX that moves these names can't break training on one host.
 """
 
+import collections
 import functools
 import itertools
 
 from jax._src import distributed, xla_bridge
 
 _PATIENCE_MS = 24 * 3600 * 1000
-_ROUNDS = itertools.count()
+_ROUNDS: dict[str, itertools.count] = collections.defaultdict(itertools.count)  # By channel.
 
 
 def has_jax_started() -> bool:
@@ -25,15 +26,15 @@ def process_count() -> int:
     return distributed.global_state.num_processes
 
 
-def exchange(content: bytes) -> list[bytes]:
+def exchange(content: bytes, channel: str) -> list[bytes]:
     """Return every process's bytes, in order."""
-    client, number, me = distributed.global_state.client, next(_ROUNDS), process_id()
+    client, number, me = distributed.global_state.client, next(_ROUNDS[channel]), process_id()
     assert client is not None
-    client.key_value_set_bytes(f"jaxtrain/{number}/{me:06}", b"." + content)
-    client.wait_at_barrier(f"jaxtrain/{number}", _PATIENCE_MS)
-    found = sorted(client.key_value_dir_get_bytes(f"jaxtrain/{number}/"))
+    client.key_value_set_bytes(f"{channel}/{number}/{me:06}", b"." + content)
+    client.wait_at_barrier(f"{channel}/{number}", _PATIENCE_MS)
+    found = sorted(client.key_value_dir_get_bytes(f"{channel}/{number}/"))
     # Everyone has passed this round's barrier, and so has read the last round.
-    client.key_value_delete(f"jaxtrain/{number - 1}/{me:06}")
+    client.key_value_delete(f"{channel}/{number - 1}/{me:06}")
     return [value[1:] for _, value in found]
 
 

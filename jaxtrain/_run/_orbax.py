@@ -16,7 +16,7 @@ from jax.sharding import Sharding
 
 from jaxtrain._base import JaxtrainError, StorageError
 from jaxtrain._model import Arrays
-from jaxtrain._parallel import host_count
+from jaxtrain._parallel import from_all_hosts, host_count
 from jaxtrain._run import _storage
 from jaxtrain._run._series import TRASH
 from jaxtrain._run._shards import checksum_of, goes_by_shards
@@ -37,6 +37,10 @@ class Stored(NamedTuple):
     constant: Mapping[str, str] = {}
 
 
+class _FailedElsewhereError(Exception):
+    """Another process could not write its part."""
+
+
 @contextlib.contextmanager
 def open_manager(series: Path, to_keep: Callable, team: Team) -> Iterator[Any]:
     """Give Orbax's writer. After each save it deletes all but the numbers in `to_keep(numbers)`."""
@@ -52,7 +56,9 @@ def open_manager(series: Path, to_keep: Callable, team: Team) -> Iterator[Any]:
             in_place = ocp.options.AtomicityOptions(ocp.options.AtomicityMode.COMMIT_FILE)
             settings = {"atomicity_options": in_place}
         processes = _processes(ocp, team)
-        background = ocp.AsyncOptions(create_directories_asynchronously=not team.all_hosts)
+        manager_type, background = ocp.CheckpointManager, ocp.AsyncOptions()
+        if team.all_hosts:
+            manager_type, background = _failing_together(ocp, processes.barrier_sync_key_prefix)
         options = ocp.CheckpointManagerOptions(
             preservation_policy=types.SimpleNamespace(should_preserve=should_preserve),
             cleanup_tmp_directories=True,
@@ -69,7 +75,7 @@ def open_manager(series: Path, to_keep: Callable, team: Team) -> Iterator[Any]:
             save_device_host_concurrent_gb=_GB_ON_THE_HOST,
             type_handler_registry=_fetching_later(ocp),
         )
-        with ocp.CheckpointManager(series, options=options, handler_registry=handlers) as manager:
+        with manager_type(series, options=options, handler_registry=handlers) as manager:
             yield manager
 
 
@@ -163,6 +169,33 @@ def _processes(ocp: Any, team: Team) -> Any:
     members = set(range(host_count())) if team.all_hosts else {jax.process_index()}
     prefix = team.once(lambda: f"jaxtrain-{uuid.uuid4().hex}")  # Two series may save at once.
     return ocp.options.MultiprocessingOptions(min(members), members, prefix)
+
+
+def _failing_together(ocp: Any, channel: str) -> tuple[type, Any]:
+    """Return a kind of manager, and its options, whose save fails in all processes if in one.
+
+    In Orbax a process whose write fails stays away from the next barrier, where the others wait for
+    twenty minutes. Here it comes, and tells them.
+    """
+
+    def barrier(**_: Any) -> None:
+        for number, problem in enumerate(from_all_hosts(None, channel)):
+            if problem is not None:
+                raise _FailedElsewhereError(f"in process {number}: {problem}")
+
+    class Manager(ocp.CheckpointManager):
+        def _wait_for_checkpointers(self) -> None:
+            try:
+                super()._wait_for_checkpointers()
+            except _FailedElsewhereError:
+                raise
+            except Exception as error:
+                from_all_hosts(f"{error!s:.200}", channel)
+                raise
+
+    # To make folders in the background, Orbax needs all processes to have made as many saves.
+    options = ocp.AsyncOptions(barrier_sync_fn=barrier, create_directories_asynchronously=False)
+    return Manager, options
 
 
 def _fetching_later(ocp: Any) -> Any:

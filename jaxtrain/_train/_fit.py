@@ -242,7 +242,13 @@ def fit(
 
     force = resume == "force"
     opening = _resume.opened(
-        folder, info, resume=bool(resume), overwrite=overwrite, force=force, will_train=will_train
+        folder,
+        info,
+        step.devices,
+        resume=bool(resume),
+        overwrite=overwrite,
+        force=force,
+        will_train=will_train,
     )
     with (
         opening as (checkpoints, resumed, info),
@@ -268,11 +274,13 @@ def fit(
             )
             if not resumed.notes.get("program"):
                 note(f"{folder} has no record of its code, so that can't be checked.", progress)
-        state = step.init(seed)
-        so_far = Progress(members=[Progress() for _ in members] if ensemble else [])
         if resumed:
-            state, so_far = _resume.restored(step, state, resumed, force=force), resumed.progress
+            state = _resume.restored(step, seed, resumed, force=force)
+            so_far, best = resumed.progress, resumed.best
             so_far.forgive_divergence(max_nonfinite)
+        else:
+            state, best = step.init(seed), {}
+            so_far = Progress(members=[Progress() for _ in members] if ensemble else [])
 
         # 4. Train.
         info["status"] = "running"
@@ -282,7 +290,9 @@ def fit(
             LOG.warning("%s had already finished %s, so nothing was trained.", folder, place)
         elif resumed:
             note(f"Resuming {folder} {place}.", progress)
-        writer = RunWriter(folder, checkpoints, info, so_far) if folder and is_leader() else None
+        team, writer = _resume.team_of(step.devices), None
+        if folder and team.includes_me:
+            writer = RunWriter(folder, checkpoints, info, so_far, team)
         if folder and profile:
             _write_profile(step, state, training, str(folder.tensorboard))
         total = None if None in lengths else max(lengths)
@@ -290,7 +300,7 @@ def fit(
             step=step,
             state=state,
             progress=so_far,
-            best=resumed.best if resumed else {},
+            best=best,
             train=training,
             validation=validation,
             writer=writer,
@@ -310,6 +320,7 @@ def fit(
             on_step_every=on_step_every,
             on_epoch=on_epoch,
         )
+        del resumed, best, state  # They would take up the devices' memory for the whole run.
         snapshot = loop.run()
 
     run = make_run(info | {"status": "finished"}, snapshot, folder)

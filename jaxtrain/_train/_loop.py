@@ -10,11 +10,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxtrain._base import LOG, Abandoned, DivergedError, InputError, Signals
 from jaxtrain._model import Arrays, assign, mismatches
-from jaxtrain._parallel import HostSync, from_all_hosts, host_count, wait_for_all_hosts
+from jaxtrain._parallel import HostSync, from_all_hosts, host_count, is_split, wait_for_all_hosts
 from jaxtrain._run import (
     EarlyStopping,
     Progress,
@@ -29,7 +30,7 @@ from jaxtrain._train._ensemble import side_by_side
 from jaxtrain._train._evaluation import Validation
 from jaxtrain._train._plain_step import State
 from jaxtrain._train._resident_edits import ResidentEdits
-from jaxtrain._train._resume import take_snapshot
+from jaxtrain._train._resume import take_snapshot, team_of
 from jaxtrain._train._step import FitStep
 from jaxtrain._train._watching import Watch
 from jaxtrain.data import checksum, epoch_rng, keeping_position
@@ -117,7 +118,10 @@ class Loop:
                 self._stop_if_asked()
             except BaseException as error:
                 status = "failed" if isinstance(error, Exception) else "interrupted"
-                self._finish(status, save=not isinstance(error, Abandoned))
+                # A snapshot of shards takes all processes, and the others may be training on.
+                is_in_all = self._all_interrupted or isinstance(error, DivergedError)
+                is_alone = team_of(self.step.devices).all_hosts and not is_in_all
+                self._finish(status, save=not isinstance(error, Abandoned), is_alone=is_alone)
                 if self._all_interrupted:
                     wait_for_all_hosts()  # No process leaves before the save is done.
                 raise
@@ -268,11 +272,12 @@ class Loop:
             self._signals.received, self._all_interrupted = max(filter(None, signals)), True
             self._signals.check()
 
-    def _finish(self, status: str, *, save: bool) -> Snapshot | None:
+    def _finish(self, status: str, *, save: bool, is_alone: bool = False) -> Snapshot | None:
         self.bar.close()
         snapshot = None
         try:
-            if not self.state.step.is_deleted():  # It is, if a call failed after taking it over.
+            # The state is deleted if a call failed after taking it over.
+            if not (is_alone or self.state.step.is_deleted()):
                 self._read_metrics(may_raise=False)
                 snapshot = self._snapshot()
         finally:
@@ -363,7 +368,8 @@ class Loop:
         self.state = self.state._replace(rate_scale=self.step.devices.replicate(scales))
 
     def _check_hosts_agree(self) -> None:
-        digest = checksum((self.step.host_variables(self.state), self.step.tracker.others()))
+        arrays = jax.tree.leaves((self.step.host_variables(self.state), self.step.tracker.others()))
+        digest = checksum([x for x in arrays if not is_split(x)])  # A split one has a single value.
         if len(set(from_all_hosts(digest))) > 1:
             raise InputError(
                 "A callback changed a model differently in different processes, which would train "

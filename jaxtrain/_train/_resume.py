@@ -21,7 +21,7 @@ from jaxtrain._model import (
     left_out,
     mismatches,
 )
-from jaxtrain._parallel import from_all_hosts, host_count, on_leader, to_host
+from jaxtrain._parallel import Devices, from_all_hosts, host_count, on_leader, to_host
 from jaxtrain._run import (
     LEFT_OUT,
     Checkpoints,
@@ -30,6 +30,7 @@ from jaxtrain._run import (
     Snapshot,
     Team,
     cant_resume,
+    latest_snapshot,
     named_arrays,
     with_arrays,
 )
@@ -51,6 +52,7 @@ _INDEX = re.compile(r"\[(\d+)\]")
 def opened(
     folder: RunFolder | None,
     info: Info,
+    devices: Devices,
     *,
     resume: bool,
     overwrite: bool,
@@ -68,17 +70,24 @@ def opened(
             folder.check_free(resume=resume, overwrite=overwrite)  # No other trainer can slip in.
             return resume and folder.holds_run()
 
-        checkpoints, snapshot = Checkpoints(folder.checkpoints, keep=2), None
-        if on_leader(claim):
-            snapshot = Snapshot.of(
-                checkpoints._read(lambda x: dict.fromkeys(x.arrays), Team(), best=False)
-            )
-        if snapshot is not None:
-            trains = will_train(snapshot)
-            info = on_leader(lambda: _to_resume(folder, info, snapshot, force=force, trains=trains))
-        elif resume:
-            on_leader(lambda: _check_nothing_is_lost(folder, info))
-        yield checkpoints, snapshot, info
+        def resumed() -> tuple[Snapshot | None, Info]:
+            may_resume, team = on_leader(claim), team_of(devices)
+            team.check_all_share(folder.path)
+            snapshot = latest_snapshot(checkpoints, devices, team) if may_resume else None
+            if snapshot is None:
+                if resume:
+                    on_leader(lambda: _check_nothing_is_lost(folder, info))
+                return None, info
+            options = {"force": force, "trains": will_train(snapshot)}
+            return snapshot, on_leader(lambda: _to_resume(folder, info, snapshot, **options))
+
+        checkpoints = Checkpoints(folder.checkpoints, keep=2)
+        yield checkpoints, *resumed()  # No name here may keep the snapshot on the devices.
+
+
+def team_of(devices: Devices) -> Team:
+    """Return the processes that it takes to save a run: all of them, if each has only shards."""
+    return Team(all_hosts=devices.is_sharded and host_count() > 1)
 
 
 def list_checksums(sources: dict[str, Source]) -> dict[str, str]:
@@ -125,6 +134,8 @@ def restore_model(
     The snapshot that is returned shares those with the model. The other arguments are those of
     `RunCode.resume`.
     """
+    if step.devices.is_sharded:  # This splits the model, so that it takes its values as shards.
+        step.tracker.start(moves=True)
     frozen = snapshot.notes.get("frozen", frozen_names(step.model))
     saved = snapshot.notes.get("program")
     step.tracker.code.resume(saved, frozen, run, force=force, will_train=will_train)
@@ -141,12 +152,12 @@ def restore_model(
     return dataclasses.replace(snapshot, latest=latest, best=best)
 
 
-def restored(step: FitStep, fresh: State, snapshot: Snapshot, *, force: bool) -> State:
+def restored(step: FitStep, seed: int, snapshot: Snapshot, *, force: bool) -> State:
     """Return the saved state, and give the other models that the objective calls theirs.
 
     With `force`, the optimiser keeps the settings that it has now.
     """
-    latest = step.from_host(snapshot.latest)
+    fresh, latest = step.init(seed), step.from_host(snapshot.latest)
     model_params = {name: latest[name] for name in fresh.params}
     expected, saved = _trainer(step, fresh), snapshot.trainer
     if expected.params:  # Unless they were saved apart, the trained parameters are the model's.
@@ -171,7 +182,9 @@ def restored(step: FitStep, fresh: State, snapshot: Snapshot, *, force: bool) ->
     )
 
     for label, other in step.objective.pure.others.items():
-        arrays = to_host(trainer.companions[label])
+        arrays = trainer.companions[label]
+        if not step.devices.is_sharded:
+            arrays = to_host(arrays)
         if isinstance(step, EnsembleStep):
             arrays = jax.tree.map(lambda x: x[0], arrays)
         assign(other, arrays)
@@ -186,6 +199,8 @@ def restored(step: FitStep, fresh: State, snapshot: Snapshot, *, force: bool) ->
         seed=trainer.seed,
         extras={name: extras.get(name, x) for name, x in fresh.extras.items()},
     )
+    del expected
+    fresh = fresh._replace(params={}, optimizer=None, extras={})  # Make room on the devices.
     return step.placed(state, fresh)
 
 

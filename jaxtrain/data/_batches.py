@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxtrain._base import LOG, InputError, InputTypeError, some
+from jaxtrain._model import whole_array
 
 _VALUES_TO_SAMPLE = 2**20
 
@@ -101,7 +102,8 @@ def checksum(tree: Any) -> str:
     """Return a short digest of the values in a pytree of arrays."""
     crc = 0
     for leaf in jax.tree.leaves(tree):
-        crc = zlib.crc32(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data, crc)
+        array = np.ascontiguousarray(whole_array(leaf))
+        crc = zlib.crc32(array.reshape(-1).view(np.uint8).data, crc)
     return f"{crc:08x}"
 
 
