@@ -98,10 +98,9 @@ def count_bytes_sent(program: str) -> int:
             return 0
         name, operands = re.search(rf"%(\S+) = .*? {operation}\((.*?)\)", line).groups()
         given = sum(sizes[x] for x in re.findall(r"%([\w.-]+)", operands))
-        if kind == "all-gather":  # The result of a start also holds what it was given.
-            return sizes[name] - given * (1 if kind == operation else 2)
-        if kind == "reduce-scatter":
-            return given - sizes[name]
+        if kind in ("all-gather", "reduce-scatter"):
+            result = sizes[name] - given * (kind != operation)  # A start also returns its input.
+            return abs(result - given)
         return 2 * given if kind == "all-reduce" else given
 
     return _total(program, sent, (*_CONTROL, "async-start"))

@@ -27,6 +27,7 @@ from jaxtrain._model._variables import (
     signature,
     write_parameters,
 )
+from jaxtrain._parallel import mesh_of
 
 
 @dataclasses.dataclass(eq=False)
@@ -145,7 +146,10 @@ class Model:
         return _variables.values_of(arrays)
 
     def save_parameters(self, path: PathLike) -> None:
-        """Write all parameters and statistics to one safetensors file."""
+        """Write all parameters and statistics to one safetensors file.
+
+        A sharded model is gathered on the host for this, and all of its processes must call it.
+        """
         write_parameters(path, self.get_parameters(grad_only=False), lora_scales(self.module))
 
     def load_parameters(self, path: PathLike, *, strict: bool = True) -> Loaded:
@@ -167,8 +171,8 @@ class Model:
             >>> wider.load_parameters("old.weights", strict=False)
             Loaded(loaded=['bias'], missing=[], unused=[], mismatched=['kernel'])
         """
-        given = rescaled_for(self.module, *read_parameters(path))
         own = self.get_parameters(grad_only=False)
+        given = rescaled_for(self.module, *read_parameters(path, like=own))
         shared = [name for name in own if name in given]
         fitting = {x: given[x] for x in shared if signature(given[x]) == signature(own[x])}
         assign(self, given if strict else own | fitting, source=str(path))
@@ -194,6 +198,8 @@ class Model:
         _check_fit(self, mine, theirs, f"Model {source.scope_name!r}")
         theirs = rescaled_for(self.module, theirs, lora_scales(source.module))
         if tau > 0:
+            if mesh_of(mine) != mesh_of(theirs):
+                theirs = jax.tree.map(placed_like, mine, theirs)
             blend = jax.tree.map(jnp.copy, theirs) if tau == 1 else _blend(theirs, mine, tau)
             assign(self, blend)
             count_load(self, blend)

@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxtrain._base import InputError, MissingFileError, PathLike, local_path, write_whole
 from jaxtrain._migrations import migrate_parameters
-from jaxtrain._parallel import AXIS, is_split
+from jaxtrain._parallel import AXIS, is_split, put
 
 _FILE_FORMAT = 1
 _DIGESTS: dict[int, str] = {}  # By the id of each array that is still alive.
@@ -245,14 +245,22 @@ def under(prefix: object, arrays: Arrays) -> Arrays:
 
 
 def write_parameters(path: PathLike, arrays: Arrays, lora_scales: dict[str, float]) -> None:
-    tensors = {name: np.array(array, order="C") for name, array in arrays.items()}
+    tensors = {name: np.asarray(whole_array(array), order="C") for name, array in arrays.items()}
     metadata = {"jaxtrain_format": str(_FILE_FORMAT), "lora_scales": json.dumps(lora_scales)}
     content = safetensors.numpy.save(tensors, metadata=metadata)
     write_whole(local_path(path), content)
 
 
-def read_parameters(path: PathLike) -> tuple[Arrays, dict[str, float]]:
-    """Return the arrays, and the scales of any LoRA among them."""
+def read_parameters(path: PathLike, like: Arrays) -> tuple[Arrays, dict[str, float]]:
+    """Return the arrays, and the scales of any LoRA among them.
+
+    An array that is split in `like` is split as it is read, so that the host never has them all.
+    """
+
+    def placed(name: str, array: np.ndarray) -> Any:
+        fits = is_split(like.get(name)) and signature(like[name]) == signature(array)
+        return put(array, like[name].sharding) if fits else array
+
     file = local_path(path)
     if file.is_dir():
         raise InputError(
@@ -265,7 +273,8 @@ def read_parameters(path: PathLike) -> tuple[Arrays, dict[str, float]]:
         with safetensors.safe_open(file, framework="numpy") as tensors:
             metadata = tensors.metadata() or {}
             version = int(metadata.get("jaxtrain_format", _FILE_FORMAT))
-            arrays = {name: tensors.get_tensor(name) for name in tensors.keys()}  # noqa: SIM118
+            names = tensors.keys()
+            arrays = {name: placed(name, tensors.get_tensor(name)) for name in names}
     except (safetensors.SafetensorError, OSError) as error:
         raise InputError(
             f"{path} is damaged, or is not a safetensors file ({error}). "

@@ -29,6 +29,7 @@ from jaxtrain._model import (
 )
 from jaxtrain._parallel import (
     DeviceChoice,
+    explaining_device_errors,
     first_replica,
     host_count,
     sum_over_devices,
@@ -161,7 +162,8 @@ class Step:
         check_seed(seed)
         self._tracker.start(moves=True)
         warn_of_whole_variables(self._tracker.arrays, self._devices)
-        return self._first_state(self._stacked(self._tracker.arrays), seed)
+        with explaining_device_errors(self._accumulate, self._devices):
+            return self._first_state(self._stacked(self._tracker.arrays), seed)
 
     def __call__(self, state: State, batch: Any) -> tuple[State, Any]:
         """Train on one batch. Each new shape of batch compiles once.
@@ -288,7 +290,8 @@ class Step:
         is_first = training not in self._compiled
         if is_first:
             self._compiled[training] = self._batch_program(batch, training=training)
-        after, metrics = self._compiled[training](state, batch)
+        with explaining_device_errors(self._accumulate, self._devices):
+            after, metrics = self._compiled[training](state, batch)
         if isinstance(metrics["loss"], jax.core.Tracer):  # The user's own `jit` is around this.
             return after, metrics
         self._reports.add_step(state, after, batch, metrics, is_first=is_first)

@@ -1,5 +1,8 @@
 """A model and its state, split over the devices. tests/laws has the equality with a plain loop."""
 
+import functools
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -196,3 +199,57 @@ def test_a_mesh_without_an_axis_for_the_rows_is_refused():
 def test_an_ensemble_is_not_sharded():
     with pytest.raises(jt.InputError, match="train the members one by one"):
         jt.fit_ensemble(lambda _: jt.Model("q", Net()), objective, [X], members=2, shard=True)
+
+
+class Stack(nnx.Module):
+    """Twelve square layers, in a list or in a scan."""
+
+    def __init__(self, scanned):
+        def layer(key):
+            return nnx.Linear(64, 64, rngs=nnx.Rngs(key))
+
+        self.scanned, keys = scanned, jax.random.split(jax.random.key(0), 12)
+        self.layers = nnx.vmap(layer)(keys) if scanned else nnx.List(map(layer, keys))
+
+    def __call__(self, x):
+        def apply(x, layer):
+            return x + jnp.tanh(layer(x))
+
+        if not self.scanned:
+            return functools.reduce(apply, self.layers, x)
+        scan = nnx.scan(nnx.remat(apply), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+        return scan(x, self.layers)
+
+
+@pytest.mark.parametrize("scanned", [False, True])
+def test_each_weight_is_gathered_where_it_is_used_and_again_for_the_backward_pass(scanned):
+    x, whole, split = (
+        np.ones((4, 64), np.float32),
+        Stack(scanned),
+        jt.sharded(lambda: Stack(scanned)),
+    )
+    step = jt.Step(jt.Model("q", split), objective, optax.sgd(1e-3))
+    state = step.init()
+    program = jax.jit(step).lower(state, x).as_text()
+    gathered = re.findall(r"all_gather.*-> tensor<([\dx]+)xf32>", program)
+    assert set(gathered) == {"64", "64x64"}
+    assert gathered.count("64x64") >= 2 * (1 if scanned else 11)
+
+    grads = nnx.jit(nnx.grad(lambda net: objective(net, x).values.mean()))(whole)
+    nnx.update(whole, jax.tree.map(lambda x, y: x - 1e-3 * y, nnx.state(whole), grads))
+    step.write(step(state, x)[0])
+    assert_same(jt.Model("split", split), jt.Model("whole", whole), 1e-5)
+
+
+def test_weights_that_no_axis_lets_be_split_are_warned_of(monkeypatch, caplog):
+    monkeypatch.setattr("jaxtrain._model._placing._BYTES_WORTH_A_WARNING", 0)
+    jt.Step(jt.Model("q", nnx.Linear(3, 5, rngs=nnx.Rngs(0))), objective, shard=True).init()
+    assert "Every device holds all of kernel, bias, since no axis is a multiple of 4" in caplog.text
+
+
+def test_a_device_that_is_out_of_memory_suggests_sharding():
+    def fail(_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Failed to allocate 90 GiB")
+
+    with pytest.raises(jt.JaxtrainError, match=r"90 GiB.*accumulate=2.*shard=True"):
+        fitted(jt.Model("q", Net()), on_step=fail)
