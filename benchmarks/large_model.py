@@ -17,7 +17,7 @@ from flax import nnx
 
 import jaxtrain as jt
 from jaxtrain._train._calls import call_of
-from jaxtrain._train._step import FitStep
+from jaxtrain._train._fit_step import FitStep
 from jaxtrain.data import Lazy
 
 CARDS, HEAD_WIDTH = 8, 128

@@ -19,7 +19,7 @@ from flax import nnx
 
 import jaxtrain as jt
 from jaxtrain._train._calls import call_of
-from jaxtrain._train._step import FitStep
+from jaxtrain._train._fit_step import FitStep
 from jaxtrain.data import Lazy
 
 ADAMW, TURNS, STEPS_IN_A_TURN = optax.adamw(1e-3), 7, 3

@@ -1,5 +1,6 @@
 """`Model`: scopes, copies, variables, the Linen bridge, and a model as a pure function."""
 
+from jaxtrain._model._building import sharded
 from jaxtrain._model._linen import LinenModule
 from jaxtrain._model._lora_scales import LoraScales, lora_scales, rescaled_for
 from jaxtrain._model._model import (
@@ -23,7 +24,6 @@ from jaxtrain._model._model import (
 from jaxtrain._model._placing import (
     devices_for,
     move,
-    sharded,
     warn_of_whole_variables,
 )
 from jaxtrain._model._pure import ForwardPass, PureModel

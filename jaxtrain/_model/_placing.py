@@ -1,7 +1,6 @@
-"""Splitting a model's variables over devices: as it is built, or later."""
+"""Choosing a model's devices, and splitting its variables over them."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,80 +18,15 @@ from jaxtrain._model._variables import (
 )
 from jaxtrain._parallel import (
     AXIS,
-    DeviceChoice,
     Devices,
     ShardedDevices,
-    building_on,
     is_split,
     mesh_of,
     put,
-    without_outer_mesh,
 )
-
-Module = TypeVar("Module", bound=nnx.Module)
 
 _ROW_AXIS = "data"
 _MOST_WHOLE_SHARE, _BYTES_WORTH_A_WARNING = 0.1, 2**26
-
-
-@without_outer_mesh
-def sharded(build: Callable[[], Module], *, devices: DeviceChoice = None) -> Module:
-    """Return the module that `build()` makes, split over the devices from the start.
-
-    Each device makes only its own shards, so the module may be larger than a device or a host.
-    Its values are those that `build()` gives on one device.
-
-    Args:
-        build: Returns a Flax NNX module. It is traced, as under `jax.jit`.
-        devices: As for `jt.fit` with `shard=True`.
-
-    Examples:
-        >>> model = jt.Model("q", jt.sharded(lambda: nnx.Linear(64, 8, rngs=nnx.Rngs(0))))
-        >>> kernel = model.get_parameters()["kernel"]
-        >>> kernel.addressable_data(0).size == kernel.size // jax.device_count()
-        True
-    """
-    if isinstance(build, nnx.Module) or not callable(build):
-        raise InputTypeError(
-            "jt.sharded needs a function that builds the module, as in jt.sharded(lambda: Net()). "
-            "To split a module that is already built, pass shard=True to jt.fit or jt.Step."
-        )
-    chosen = devices_for(nnx.Module(), devices, shard=True, all_hosts=True)
-    if not isinstance(chosen, ShardedDevices):
-        return build()
-    built: list[Any] = []
-
-    def make() -> list[jax.Array]:
-        with jax.sharding.use_abstract_mesh(chosen.mesh.abstract_mesh), building_on(chosen):
-            module = build()
-        if not isinstance(module, nnx.Module):
-            raise InputTypeError(f"build must return a Flax NNX module; got {module!r:.60}.")
-        _follow_annotations(stored(module), chosen)
-        homes = {
-            id(x.get_raw_value()): chosen.sharding_of(name, np.shape(x.get_raw_value()))
-            for name, x in stored(module).items()
-        }
-        graph, state = nnx.split(module)
-        leaves, tree = jax.tree.flatten(state)
-        built.extend([graph, tree, leaves, homes])
-        return [
-            jax.lax.with_sharding_constraint(x, homes.get(id(x), chosen.replicated))
-            for x in leaves
-            if isinstance(x, jax.core.Tracer)
-        ]
-
-    made = iter(chosen.jit(make)())
-    graph, tree, leaves, homes = built
-
-    def value_of(leaf: Any) -> Any:
-        """Pretrained weights were not traced. Random state and constants stay off the mesh."""
-        if not isinstance(leaf, jax.core.Tracer):
-            return leaf
-        return next(made) if id(leaf) in homes else _on_default_device(next(made))
-
-    module = nnx.merge(graph, jax.tree.unflatten(tree, map(value_of, leaves)))
-    move(module, chosen)
-    return module
 
 
 def devices_for(
@@ -123,7 +57,7 @@ def devices_for(
         if whole.count == 1 or not (shard or present is not None):
             return whole
         devices = ShardedDevices(whole.mesh, AXIS, splits_all=True)
-    _follow_annotations(variables, devices)
+    follow_annotations(variables, devices)
     return devices
 
 
@@ -135,7 +69,7 @@ def move(module: nnx.Module, devices: Devices) -> None:
             for variable in variables.values():
                 _replace(variable, jax.device_put(whole_array(variable.get_raw_value())))
         return
-    _follow_annotations(variables, devices)
+    follow_annotations(variables, devices)
     for name, variable in variables.items():
         value = variable.get_raw_value()
         home = NamedSharding(devices.given_mesh, devices.sharding_of(name, np.shape(value)).spec)
@@ -168,13 +102,6 @@ def placed_like(old: jax.Array, new: Any) -> jax.Array:
     return as_jax_array(new)
 
 
-def _on_default_device(array: jax.Array) -> jax.Array:
-    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
-        data = _on_default_device(jax.random.key_data(array))
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
-    return jax.device_put(np.asarray(array))
-
-
 def _replace(variable: nnx.Variable, value: jax.Array) -> None:
     """Give a variable the same values in another place."""
     was_as_built = is_as_built(variable.get_raw_value())
@@ -183,18 +110,20 @@ def _replace(variable: nnx.Variable, value: jax.Array) -> None:
         mark_as_built(variable)
 
 
-def _follow_annotations(variables: dict[str, nnx.Variable], devices: ShardedDevices) -> None:
+def follow_annotations(variables: dict[str, nnx.Variable], devices: ShardedDevices) -> None:
     """On a user's mesh, a variable is split as it is now, or else as Flax's annotation says."""
     if devices.users_mesh is None:
         return
     for name, variable in variables.items():
         value = variable.get_raw_value()
         spec = nnx.get_partition_spec(variable).get_raw_value()
-        if is_split(value) and set(jax.tree.leaves(tuple(value.sharding.spec))) <= set(
-            devices.mesh.axis_names
-        ):
+        if is_split(value) and _axes_of(value) <= set(devices.mesh.axis_names):
             spec = value.sharding.spec
         devices.follow(name, np.shape(value), spec or jax.P())
+
+
+def _axes_of(array: jax.Array) -> set[str]:
+    return set(jax.tree.leaves(tuple(getattr(array.sharding, "spec", ()))))
 
 
 def _jax_values(variables: dict[str, nnx.Variable]) -> dict[str, jax.Array]:

@@ -2,7 +2,7 @@
 
 1. `_plain_step.py`: what one step computes. `_objective.py` calls the user's function for it.
 2. `_step.py`: `Step` adds the extras, maps that over the devices, and ties it to a model. Its
-   subclass `FitStep` takes several batches in one dispatch, which `_calls.py` prepares.
+   subclass in `_fit_step.py` takes several batches in one dispatch, which `_calls.py` prepares.
 3. `_loop.py`: the loop that `fit` runs over that step, with the stopper of `_run/_stopper.py` and
    the counters of `_run/_history.py`. `_fit.py` sets it up, and `_resume.py` restores it.
 

@@ -21,8 +21,8 @@ from jaxtrain._base import InputError
 from jaxtrain._model import Model, frozen_names, has_chosen_mode, set_frozen
 from jaxtrain._parallel import is_split
 from jaxtrain._sameness import PYTHON, Holder, libraries_fingerprint, own_fingerprint
+from jaxtrain._train._fit_step import FitStep
 from jaxtrain._train._fixed_weights import weight_digests
-from jaxtrain._train._step import FitStep
 from jaxtrain._train._tracing import trace
 
 Traces = dict[str, Any]

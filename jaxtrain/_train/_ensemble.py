@@ -18,9 +18,9 @@ from jaxtrain._base import (
 )
 from jaxtrain._model import Arrays, Model, describe_model, stored, under
 from jaxtrain._train._calls import Call
+from jaxtrain._train._fit_step import FitStep
 from jaxtrain._train._objective import Objective
 from jaxtrain._train._plain_step import State
-from jaxtrain._train._step import FitStep
 from jaxtrain._train._tracing import Trace, trace
 from jaxtrain.data import Resident, Source
 from jaxtrain.optim import Estimator, NamedOptimizer, proportional_rate

@@ -14,12 +14,12 @@ from jaxtrain._model import Arrays, Model, devices_for
 from jaxtrain._parallel import DeviceChoice, from_all_hosts, without_outer_mesh
 from jaxtrain._run import Record, Totals, add_totals, as_metric, is_media, means, released
 from jaxtrain._train._calls import Batches, Call, one_behind
+from jaxtrain._train._fit_step import FitStep
 from jaxtrain._train._forward import Forward, check_same_batch
 from jaxtrain._train._mapping import over_devices
 from jaxtrain._train._objective import Objective, check_model, divided
 from jaxtrain._train._plain_step import Shard, State, plain_step
 from jaxtrain._train._row_flow import row_use
-from jaxtrain._train._step import FitStep
 from jaxtrain.data import (
     Lazy,
     Resident,

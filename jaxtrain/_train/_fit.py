@@ -56,10 +56,10 @@ from jaxtrain._train._ensemble import (
     side_by_side,
 )
 from jaxtrain._train._evaluation import FullBatch, Validation, for_evaluation
+from jaxtrain._train._fit_step import FitStep
 from jaxtrain._train._loop import Loop
 from jaxtrain._train._objective import check_model
 from jaxtrain._train._plain_step import State
-from jaxtrain._train._step import FitStep
 from jaxtrain._train._variance_reduction import label_strata, with_strata
 from jaxtrain._train._watching import Watch
 from jaxtrain.data import Loader, Source, as_source, checksum, keeping_position, read_again

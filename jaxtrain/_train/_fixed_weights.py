@@ -13,7 +13,7 @@ from jaxtrain._model import Arrays, digest_of, frozen_names, is_as_built
 from jaxtrain._parallel import is_split, on_leader
 from jaxtrain._run import Snapshot
 from jaxtrain._train._ensemble import EnsembleStep
-from jaxtrain._train._step import FitStep
+from jaxtrain._train._fit_step import FitStep
 
 Digests = dict[str, dict[str, str]]
 """A checksum for each variable of each model. Other models are known by their labels."""

@@ -28,10 +28,10 @@ from jaxtrain._run import (
 from jaxtrain._train._calls import Batches, Call, PackedMetrics
 from jaxtrain._train._ensemble import side_by_side
 from jaxtrain._train._evaluation import Validation
+from jaxtrain._train._fit_step import FitStep
 from jaxtrain._train._plain_step import State
 from jaxtrain._train._resident_edits import ResidentEdits
 from jaxtrain._train._resume import take_snapshot, team_of
-from jaxtrain._train._step import FitStep
 from jaxtrain._train._watching import Watch
 from jaxtrain.data import checksum, epoch_rng, keeping_position
 

@@ -35,9 +35,9 @@ from jaxtrain._run import (
     with_arrays,
 )
 from jaxtrain._train._ensemble import EnsembleStep, members_of
+from jaxtrain._train._fit_step import FitStep
 from jaxtrain._train._fixed_weights import check_fixed_weights
 from jaxtrain._train._plain_step import State
-from jaxtrain._train._step import FitStep
 from jaxtrain.data import Loader, Source, as_batch, checksum
 from jaxtrain.optim import has_evaluation_point, injected_settings
 

@@ -33,7 +33,6 @@ from jaxtrain._parallel import (
     first_replica,
     host_count,
     sum_over_devices,
-    to_host,
     without_outer_mesh,
 )
 from jaxtrain._train._averaging import with_average
@@ -52,7 +51,6 @@ from jaxtrain._train._plain_step import (
 )
 from jaxtrain._train._skip_reports import SkipReports
 from jaxtrain._train._skipping import with_skipping
-from jaxtrain._train._tracing import Trace
 from jaxtrain._train._variance_reduction import AnchorSample, with_anchors
 from jaxtrain.data import Lazy, as_batch, can_go_as_it_is, check_rounding, check_rows
 from jaxtrain.optim import (
@@ -205,12 +203,12 @@ class Step:
         if loaded:
             before = before | {x: y for x, y in self._variables(state, dict).items() if x in loaded}
         same = [name for name in self._tracker.constant if before[name] is after[name]]
-        state, frozen = _split(state, same)
+        state, frozen = split_frozen(state, same)
         before, after = (
             {x: y for x, y in each.items() if x not in frozen} for each in (before, after)
         )
         placed = self._devices.place((before, after), copy=False)
-        return _joined(self._apply_to_state(with_edits, state, *placed), frozen)
+        return with_frozen(self._apply_to_state(with_edits, state, *placed), frozen)
 
     # What each device runs.
 
@@ -321,10 +319,10 @@ class Step:
         def run(state: State, batch: Any) -> tuple[State, Any]:
             if not training:
                 return state, program(state, self._read_only(), batch)[1]
-            rest, frozen = _split(state, self._tracker.constant)
+            rest, frozen = split_frozen(state, self._tracker.constant)
             after, metrics = program(rest, self._read_only(frozen), batch)
             after = after._replace(seed=state.seed, rate_scale=state.rate_scale)
-            return _joined(after, frozen), metrics
+            return with_frozen(after, frozen), metrics
 
         return run
 
@@ -340,8 +338,10 @@ class Step:
             raise InputError("This state is another network's. Use one from this step's init().")
         still_trained = {name: x for name, x in state.params.items() if name in trainable}
         fresh = self._first_state(self._variables(state, self._for_the_model) | still_trained, 0)
-        fresh, frozen = _split(fresh, self._tracker.constant)
-        return _joined(self._apply_to_state(with_edits, carried_over(state, fresh), {}, {}), frozen)
+        fresh, frozen = split_frozen(fresh, self._tracker.constant)
+        return with_frozen(
+            self._apply_to_state(with_edits, carried_over(state, fresh), {}, {}), frozen
+        )
 
     def _variables(self, state: State, fetch: Callable[[Arrays], Arrays]) -> Arrays:
         """Return the variables to evaluate and keep. `fetch` gets all but the model's own ones."""
@@ -350,7 +350,7 @@ class Step:
             for name, (placed, given) in self._frozen.items()
             if state.non_trainable.get(name) is placed
         }
-        return fetch(self._apply_to_state(_eval_variables, _split(state, own)[0])) | own
+        return fetch(self._apply_to_state(_eval_variables, split_frozen(state, own)[0])) | own
 
     def _for_the_model(self, arrays: Arrays) -> Arrays:
         return arrays if self._devices.is_sharded else first_replica(arrays)
@@ -376,7 +376,7 @@ class Step:
             state = state._replace(
                 extras=state.extras | {"lora": LoraScales(tuple(scales.items()))}
             )
-        return _joined(state, frozen)
+        return with_frozen(state, frozen)
 
     def _apply_to_state(self, function: Callable, *arguments: Any) -> Any:
         """Run `function(pure_step, *arguments)`. Its result shares no memory, so may be donated."""
@@ -408,88 +408,7 @@ class Step:
         return arrays
 
 
-class FitStep(Step):
-    """A step as `fit` drives it: on a `Call` of several batches, and writing over the old state."""
-
-    def __init__(self, model: Model, *arguments: Any, **options: Any) -> None:
-        super().__init__(model, *arguments, **options)
-        self.model, self.objective, self.optimizer = model, self._objective, self._optimizer
-        self.devices, self.tracker, self.accumulate = self._devices, self._tracker, self._accumulate
-        self.reports = self._reports
-
-    def state_to_evaluate(self) -> State:
-        """Return a state like that of `init`, but leave the model's variables where they are."""
-        self.tracker.start(moves=False)
-        return self._first_state(self.tracker.arrays, seed=0)
-
-    def train_call(self, state: State, call: Call) -> tuple[State, PackedMetrics]:
-        """Run `train_step` on each of the call's batches. `state` can't be used again."""
-        state = self._follow_changes(state)
-        self.tracker.check_in_step()
-        rest, frozen = _split(state, self.tracker.constant)
-        after, metrics = self.program(call, training=True)(rest, self._read_only(frozen), call)
-        return _joined(after, frozen), metrics
-
-    def rehearse(self, state: State, call: Call, summary: Callable) -> Any:
-        """Return `summary(before, gradient, after)` of the call's first step, which is not kept."""
-
-        def on_each_device(state: State, given: ReadOnly, call: Call) -> Any:
-            def of_member(state: State, shard: Shard, rates: Any, frozen: Arrays) -> Any:
-                own = given._replace(rates=rates, frozen=frozen)
-                step = self._pure_step(own, call, cpu_may_loop=may_loop)
-                after, found = train_step(step, state, shard)
-                return summary(state, found, after)
-
-            shard = jax.tree.map(lambda x: x[0], Shard(call.inputs, call.weights, call.short))
-            return None, self._for_each_member(of_member)(state, shard, given.rates, given.frozen)
-
-        state, key = self._follow_changes(state), (summary, call.gather)
-        if key not in self._compiled:
-            may_loop = self.trace(call, training=True).may_loop("cpu")
-            self._compiled[key] = over_devices(
-                on_each_device, self.devices, self.objective, call, training=True, donate=False
-            )
-        rest, frozen = _split(state, self.tracker.constant)
-        return self._compiled[key](rest, self._read_only(frozen), call.part(0, 1))[1]
-
-    def evaluate_call(self, state: State, call: Call) -> PackedMetrics:
-        return self.program(call, training=False)(state, self._read_only(), call)[1]
-
-    def program(self, call: Call, *, training: bool) -> Callable:
-        key = training, call.gather
-        if key not in self._compiled:
-            self._compiled[key] = self._pmap(call, training=training, donate=training)
-        return self._compiled[key]
-
-    def trace(self, call: Call, *, training: bool) -> Trace:
-        return self.tracker.trace(call, training=training)
-
-    def set_schedule(self, steps: Any) -> None:
-        """Tell a named optimiser the length of the run."""
-        if isinstance(self.optimizer, NamedOptimizer):
-            self._rates = self.devices.replicate(self.optimizer.rates(steps))
-
-    def set_anchor_sample(self, sample: AnchorSample) -> None:
-        self._sample = sample
-
-    def eval_variables(self, state: State) -> Arrays:
-        """Return what `write` would give the model, but on the devices and stacked."""
-        return self._variables(state, dict)
-
-    def host_variables(self, state: State) -> Arrays:
-        """Return what `write` would give the model, as NumPy arrays unless frozen or sharded."""
-        return self._unstacked(self._variables(state, dict if self.devices.is_sharded else to_host))
-
-    def placed(self, state: State, fresh: State) -> State:
-        """Put a state on the devices, with the frozen parameters that `fresh` has."""
-        _, frozen = _split(fresh, self.tracker.constant)
-        return _joined(self.devices.place(_split(state, frozen)[0]), frozen)
-
-    def from_host(self, variables: Arrays) -> Arrays:
-        return self._stacked(variables)
-
-
-def _split(state: State, names: Collection[str]) -> tuple[State, Arrays]:
+def split_frozen(state: State, names: Collection[str]) -> tuple[State, Arrays]:
     """Take frozen parameters out of a state, so that no program copies them or writes over them."""
     if not names:
         return state, {}
@@ -498,7 +417,7 @@ def _split(state: State, names: Collection[str]) -> tuple[State, Arrays]:
     return state._replace(non_trainable=rest), frozen
 
 
-def _joined(state: State, frozen: Arrays) -> State:
+def with_frozen(state: State, frozen: Arrays) -> State:
     return state._replace(non_trainable=state.non_trainable | frozen) if frozen else state
 
 

@@ -18,8 +18,8 @@ import numpy as np
 from jaxtrain._parallel import from_all_hosts
 from jaxtrain._run import BINS, Histogram, Progress, RunWriter
 from jaxtrain._train._calls import Call
+from jaxtrain._train._fit_step import FitStep
 from jaxtrain._train._plain_step import Gradient, State
-from jaxtrain._train._step import FitStep
 
 _KINDS = ("weight", "gradient", "update")
 _SHARE_OF_TIME = 0.02
