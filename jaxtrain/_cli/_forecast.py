@@ -88,6 +88,7 @@ def _set_up_cpu(options: dict[str, Any], threads: int | None, resuming: str | No
         resuming=resuming,
         most_by_default=most,
         one_thread=one_thread,
+        shard=options["shard"],
     )
 
 
@@ -133,7 +134,9 @@ def pretrain(
     if not data and not synthetic:
         raise click.UsageError("Give at least one file or folder of series, or --synthetic.")
     resuming = out if options["resume"] else None
-    set_up_cpu(devices=options["devices"], threads=threads, resuming=resuming)
+    set_up_cpu(
+        devices=options["devices"], threads=threads, resuming=resuming, shard=options["shard"]
+    )
     sources = [*data, library.synthetic()] if synthetic else list(data)
     run = library.pretrain(sources, workdir=out, **given_flags(options))
     print_summary(run_summary(run), as_json)
@@ -314,7 +317,7 @@ def backtest(
     names = experiments.folder_names(models) if workdir else {}
     workdirs = {label: f"{workdir}/{name}" for label, name in names.items()}
     resuming = f"{next(iter(workdirs.values()))}/window-1" if flags["resume"] and workdir else None
-    set_up_cpu(devices=flags["devices"], threads=threads, resuming=resuming)
+    set_up_cpu(devices=flags["devices"], threads=threads, resuming=resuming, shard=flags["shard"])
     scores = library.compare_backtests(data, rolling, models, workdirs)
     if is_leader():
         _report_comparison(scores, per_series, as_json)

@@ -86,6 +86,7 @@ def train(
         threads=threads,
         resuming=out if options["resume"] else None,
         most_by_default=max(options["batch_size"] or _USUAL_BATCH, 1),
+        shard=options["shard"],
     )
     lines = [*inputs, *training_data]
     run = library.train(lines, valid=valid or None, workdir=out, **given_flags(options)).run

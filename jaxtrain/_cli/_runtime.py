@@ -13,7 +13,7 @@ from jaxtrain._cli._programs import follow_threads
 from jaxtrain._parallel import from_all_hosts, host_count, is_coordinator
 from jaxtrain._run import RunFolder
 
-_MOST_DEVICES_TO_PREDICT_ON = 8
+_MOST_DEVICES_TO_PREDICT_ON = _MOST_DEVICES_TO_SHARD_OVER = 8
 _MOST_DEVICES_OR_THREADS = 1024
 
 
@@ -24,6 +24,7 @@ def set_up_cpu(
     resuming: str | None = None,
     most_by_default: int = 1,
     one_thread: bool = False,
+    shard: bool = False,
 ) -> None:
     """Choose how many devices the CPU is split into, unless the environment or a caller has.
 
@@ -33,6 +34,7 @@ def set_up_cpu(
         resuming: A run folder, whose recorded number of devices is then the default.
         most_by_default: Otherwise each core is a device, up to this many over all hosts.
         one_thread: The step is too small to gain from more.
+        shard: The network is to be split, so the default is several devices.
     """
     set_by_user = "PJRT_NPROC" in os.environ
     if threads is not None:
@@ -43,7 +45,9 @@ def set_up_cpu(
     elif resuming is not None:
         own = RunFolder(resuming).recorded_devices() if is_coordinator() else None
         recorded = from_all_hosts(own)[0] or 0
-        devices = -(-recorded // host_count())
+        devices = None if shard and recorded == 1 else -(-recorded // host_count())
+    if shard:
+        most_by_default = max(most_by_default, _MOST_DEVICES_TO_SHARD_OVER)
     cores, flags = threads or usable_cores(), os.environ.get("XLA_FLAGS", "")
     usual = min(from_all_hosts(min(cores, -(-most_by_default // host_count()))))
     if jax.config.values["jax_num_cpu_devices"] < 0 and "host_platform_device_count" not in flags:

@@ -1,11 +1,11 @@
 """The CTC objective."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from jaxtrain._base import InputError
 from jaxtrain._parallel import jit
@@ -22,15 +22,17 @@ def read(net: Any, batch: dict[str, jax.Array]) -> tuple[jax.Array, jax.Array]:
 
 
 def frames_given(
-    net: nnx.Module, widths: np.ndarray, shape: tuple[int, int], classes: int
+    build: Callable[[], Any], widths: np.ndarray, shape: tuple[int, int], classes: int
 ) -> np.ndarray:
-    """Return how many frames `net` makes of lines of these widths, and of (height, channels)."""
+    """Return how many frames a network makes of lines of these widths and (height, channels)."""
     distinct, places = np.unique(widths, return_inverse=True)
     size = (_WIDTHS_AT_ONCE, shape[0], -(-int(distinct[-1]) // 16) * 16, shape[1])
 
     @jit  # The compiler drops all but the arithmetic on the widths.
     def count(widths: jax.Array) -> jax.Array:
-        result = nnx.clone(net)(jnp.zeros(size), widths)
+        net = build()
+        net.eval()
+        result = net(jnp.zeros(size), widths)
         found = jax.tree.map(jnp.shape, result)
         fits = isinstance(result, tuple) and len(result) == 2 and found[1] == size[:1]
         if not fits or len(found[0]) != 3 or found[0][::2] != (size[0], classes):

@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 
 from jaxtrain._base import InputError, some
-from jaxtrain._model import Model, assign
+from jaxtrain._model import assign, stored, whole_array
 from jaxtrain._run import Learnt
 from jaxtrain.ocr._bidi import usual_direction
 from jaxtrain.ocr._codec import Codec, extended, reduced
@@ -43,7 +43,7 @@ class Design:
         self._codec = _as_codec(options.codec, options.encoding)
         self.loaded: Recognizer | None = options.load
         if options.load is not None and not isinstance(options.load, Recognizer):
-            self.loaded = load(options.load)
+            self.loaded = load(options.load, devices=options.devices, shard=options.shard)
         if isinstance(self.loaded, Ensemble):
             self.loaded = self.loaded.members[self.loaded.best]
         self._kept_layers: list[str] = []
@@ -105,28 +105,30 @@ class Design:
 
     def recognizer(self, recipe: Recipe, seed: int) -> Recognizer:
         """Build the network, with whatever weights it inherits."""
-        recognizer = Recognizer(recipe, seed=seed, devices=self._options.devices)
+        devices, shard = self._options.devices, self._options.shard
+        recognizer = Recognizer(recipe, seed=seed, devices=devices, shard=shard)
         if self.loaded is None:
             return recognizer
         old, arrays = (x.model.get_parameters(grad_only=False) for x in (self.loaded, recognizer))
         if self._options.append is not None:
             arrays |= {name: old[name] for name in self.backbone(recipe)}
         else:
-            axes, (places, origins) = _class_axes(recipe), _origins(recipe, self.loaded._recipe)
+            places, origins = _origins(recipe, self.loaded._recipe)
             fresh, arrays = arrays, dict(old)
-            for name, axis in axes.items():
-                by_class = np.moveaxis(np.array(fresh[name]), axis, 0)
-                by_class[places] = np.moveaxis(np.asarray(old[name]), axis, 0)[origins]
+            for name, axis in _class_axes(recipe, shard).items():
+                by_class = np.moveaxis(whole_array(fresh[name]).copy(), axis, 0)
+                by_class[places] = np.moveaxis(whole_array(old[name]), axis, 0)[origins]
                 arrays[name] = np.moveaxis(by_class, 0, axis)
         assign(recognizer.model, arrays)
         return recognizer
 
     def backbone(self, recipe: Recipe) -> list[str]:
         """Return the variables of the layers before the appended ones, or before the output."""
+        names = _shapes(recipe, self._options.shard)
         if self._options.append is not None:
-            return [name for name in _shapes(recipe) if name.split("/")[1] in self._kept_layers]
-        axes = _class_axes(recipe)
-        return [name for name in _shapes(recipe) if name not in axes]
+            return [name for name in names if name.split("/")[1] in self._kept_layers]
+        axes = _class_axes(recipe, self._options.shard)
+        return [name for name in names if name not in axes]
 
     def _choose_network(self) -> tuple[dict[str, Any], ImageSettings]:
         options = self._options
@@ -146,7 +148,7 @@ class Design:
             return self.loaded._recipe.network, self.loaded._recipe.image
         else:
             spec, image = self._appended(self.loaded), self.loaded._recipe.image
-        VGSL(2, vgsl=spec, rngs=nnx.Rngs(0))  # Checks the shapes.
+        nnx.eval_shape(lambda: VGSL(2, vgsl=spec, rngs=nnx.Rngs(0)))  # Checks the shapes.
         return {"spec": str(spec)}, image
 
     def _appended(self, loaded: Recognizer) -> Spec:
@@ -200,17 +202,17 @@ def _sized(network: dict[str, Any], classes: int) -> dict[str, Any]:
     )
 
 
-def _shapes(recipe: Recipe) -> dict[str, tuple[int, ...]]:
-    arrays = Model("trial", recipe.build()).get_parameters(grad_only=False)
-    return {name: array.shape for name, array in arrays.items()}
+def _shapes(recipe: Recipe, shard: bool) -> dict[str, tuple[int, ...]]:
+    network = nnx.eval_shape(recipe.build) if shard else recipe.build()
+    return {name: np.shape(variable.get_value()) for name, variable in stored(network).items()}
 
 
-def _class_axes(recipe: Recipe) -> dict[str, int]:
+def _class_axes(recipe: Recipe, shard: bool) -> dict[str, int]:
     """Find the output layer of any network: the axes that grow with the number of classes."""
-    larger = _shapes(dataclasses.replace(recipe, classes=recipe.classes + 1))
+    larger = _shapes(dataclasses.replace(recipe, classes=recipe.classes + 1), shard)
     return {
         name: int(np.flatnonzero(np.subtract(larger[name], shape))[0])
-        for name, shape in _shapes(recipe).items()
+        for name, shape in _shapes(recipe, shard).items()
         if shape != larger[name]
     }
 

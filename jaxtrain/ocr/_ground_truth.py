@@ -57,7 +57,7 @@ def gather(
         )
     text = design.text_settings([line.text or "" for line in lines])
     displayed = as_displayed(lines, text)
-    checked = with_room(displayed, design.recipe(displayed, image, text))
+    checked = with_room(displayed, design.recipe(displayed, image, text), shard=options.shard)
     failed = [line for line in found if line.problem]
     usable([*failed, *checked, *own_share], "training")
     check_most_usable(checked, "training")
@@ -149,11 +149,11 @@ def as_displayed(lines: Iterable[Line], settings: TextSettings) -> dict[Line, st
     return {line: settings.for_line(line).to_display(line.text or "") for line in lines}
 
 
-def with_room(texts: Mapping[Line, str], recipe: Recipe) -> list[Line]:
+def with_room(texts: Mapping[Line, str], recipe: Recipe, *, shard: bool) -> list[Line]:
     """Fail the lines whose text can't be aligned with the frames that the network makes of them."""
-    (network := recipe.build()).eval()
+    build = recipe.trial(shard=shard)
     shape = recipe.image.height, recipe.image.channels
-    frames = _ctc.frames_given(network, widths_of(list(texts)), shape, recipe.classes)
+    frames = _ctc.frames_given(build, widths_of(list(texts)), shape, recipe.classes)
 
     def check(line: Line, frames: int) -> Line:
         needed = frames_needed(labels_of(texts[line], recipe))

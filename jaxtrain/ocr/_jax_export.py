@@ -10,6 +10,8 @@ import numpy as np
 from flax import nnx
 
 from jaxtrain._base import InputError, InputTypeError, note
+from jaxtrain._model import move
+from jaxtrain._parallel import Devices, without_outer_mesh
 from jaxtrain.ocr import _bidi, _ctc
 from jaxtrain.ocr._batches import ladder_width
 from jaxtrain.ocr._ensemble import Ensemble
@@ -17,6 +19,7 @@ from jaxtrain.ocr._input._prepare import _LEAST_WIDTH, ImageSettings
 from jaxtrain.ocr._recognizer import Recognizer
 
 
+@without_outer_mesh
 def jax_export(
     recognizer: Recognizer,
     *,
@@ -63,6 +66,7 @@ def jax_export(
             "--no-dewarp, or pass dewarp=False if test(..., dewarp=False) scores well enough."
         )
     network.eval()
+    move(network, Devices(1))  # The program has all the weights, and runs on one device.
     lines, width = jax.export.symbolic_shape("lines, width")
     shape = lines, settings.height, settings.width or width, settings.channels
     inputs = jax.ShapeDtypeStruct(shape, np.uint8), jax.ShapeDtypeStruct((lines,), np.int32)

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+from jax.sharding import Mesh
+
 from jaxtrain._base import InputError, check_choice, check_count, check_limit, check_number
 from jaxtrain._run import EarlyStopping
 from jaxtrain._text import ENCODING_HELP, check_encoding
@@ -189,6 +191,11 @@ class OcrOptions(ScoreOptions, TrainOptions):
             raise InputError("augment is True or False. It can't be a function of your own.")
         check_number("partition", self.partition, 0, 1, strict=True)
         check_limit("ensemble", self.ensemble, _MOST_MEMBERS)
+        if self.ensemble > 1 and (self.shard or isinstance(self.devices, Mesh)):
+            raise InputError(
+                "An ensemble is of small networks, so it can't be sharded. Leave out --shard "
+                "(shard=True) and any mesh, or train one network."
+            )
         check_count("freeze_backbone", self.freeze_backbone, 0)
         for name in ("append", "resize"):
             if getattr(self, name) is not None and self.load is None:

@@ -1,6 +1,8 @@
 """All that a recogniser is, apart from its weights. A run records it as `config.task`."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from flax import nnx
@@ -32,7 +34,12 @@ class Recipe:
         if "spec" in self.network:
             return VGSL(spec, vgsl=self.network["spec"], rngs=nnx.Rngs(seed))
         network = find_recognizer(self.network["model"], self.network.get("path"))
-        return network(spec, rngs=nnx.Rngs(seed), **self.network["options"])
+        with nnx.use_eager_sharding(False):  # An annotated network also runs without its mesh.
+            return network(spec, rngs=nnx.Rngs(seed), **self.network["options"])
+
+    def trial(self, *, shard: bool) -> Callable[[], nnx.Module]:
+        """Return what gives a trace the network. With `shard`, its weights are never computed."""
+        return self.build if shard else functools.partial(nnx.clone, self.build())
 
     def to_config(self) -> dict[str, Any]:
         return vars(self) | {"codec": list(self.codec.labels.items())}

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from rapidfuzz.distance import Levenshtein
 
 from jaxtrain._base import LOG, InputError, PathLike, check_not_inputs, local_path
-from jaxtrain._model import Model
-from jaxtrain._parallel import DeviceChoice, Devices
+from jaxtrain._model import Model, devices_for, sharded
+from jaxtrain._parallel import DeviceChoice, Devices, without_outer_mesh
 from jaxtrain._run import Learnt, Run
 from jaxtrain._text import read_text
 from jaxtrain._train import Forward
@@ -77,8 +78,12 @@ class Recognizer:
         >>> recognizer.export("for-kraken.safetensors")
     """
 
-    def __init__(self, recipe: Recipe, *, seed: int = 0, devices: DeviceChoice = None) -> None:
-        self._recipe, network = recipe, recipe.build(seed)
+    @without_outer_mesh
+    def __init__(
+        self, recipe: Recipe, *, seed: int = 0, devices: DeviceChoice = None, shard: bool = False
+    ) -> None:
+        chosen: Any = devices_for(nnx.Module(), devices, shard=shard, all_hosts=bool(shard))
+        self._recipe, network = recipe, sharded(lambda: recipe.build(seed), devices=chosen)
         network.eval()
         self.model = Model("recognizer", network)
         self.run: Run | None = None
@@ -179,6 +184,7 @@ class Recognizer:
             report.write_per_line(per_line)
         return report
 
+    @without_outer_mesh
     def export(self, file: PathLike, *, overwrite: bool = False) -> None:
         """Write a `.safetensors` file for kraken 7. Raises if kraken would misread the model.
 
@@ -311,8 +317,8 @@ class Recognizer:
 
 def _lines_in_a_batch(devices: Devices, width: int) -> int:
     if devices.platform == "cpu":
-        return _LINES_PER_CPU * len(devices)
-    return max(_COLUMNS_PER_ACCELERATOR // width, 1) * len(devices)
+        return _LINES_PER_CPU * devices.total
+    return max(_COLUMNS_PER_ACCELERATOR // width, 1) * devices.total
 
 
 def _likeliest(net: Any, batch: dict[str, jax.Array]) -> tuple[jax.Array, jax.Array, jax.Array]:

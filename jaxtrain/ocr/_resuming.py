@@ -2,15 +2,16 @@
 
 import dataclasses
 import os
+import tempfile
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from flax import serialization
 
-from jaxtrain._base import InputError, is_leader, local_path, plain
-from jaxtrain._model import assign
-from jaxtrain._parallel import from_leader, on_leader
+from jaxtrain._base import InputError, is_leader, local_path, plain, writing
+from jaxtrain._model import assign, whole_array
+from jaxtrain._parallel import DeviceChoice, from_leader, is_split, on_leader
 from jaxtrain._run import LOADED, Learnt, RunFolder, exists, read_file, run_path
 from jaxtrain._train import recorded_options
 from jaxtrain.ocr._recipe import Recipe
@@ -47,7 +48,7 @@ def with_recorded(given: dict[str, Any], folder: RunFolder | None) -> Request:
         raise InputError(f"{folder} began with --ensemble {task['members']}. Give that, or none.")
     keywords = given | recorded | named
     if "loaded" in task and not _is_at_hand(named.get("load")):
-        keywords["load"] = _read_loaded(folder)
+        keywords["load"] = _read_loaded(folder, given.get("devices"), bool(given.get("shard")))
     held_out = task["validation"]["lines"]
     if keywords.get("partition") != recorded.get("partition", keywords.get("partition")):
         held_out = None  # So the split changes, and the resume is refused.
@@ -84,12 +85,26 @@ def as_paths(inputs: Any) -> list[str] | None:
 def include_loaded(loaded: Recognizer, folder: RunFolder) -> None:
     """Have the run keep a copy of the model that it starts from, which may be deleted later."""
     arrays = loaded.model.get_parameters(grad_only=False)
-    content = {
-        "recipe": plain(loaded._recipe.to_config()),
-        "arrays": {name: np.asarray(array) for name, array in arrays.items()},
-        "learnt": loaded._learnt.as_data(),
-    }
-    folder.include(LOADED, serialization.msgpack_serialize(content))
+    notes = {"recipe": plain(loaded._recipe.to_config()), "learnt": loaded._learnt.as_data()}
+    pack = serialization.msgpack_serialize
+    if not any(map(is_split, arrays.values())):
+        whole = {name: np.asarray(array) for name, array in arrays.items()}
+        folder.include(LOADED, pack(notes | {"arrays": whole}))
+        return
+    # The same content, but it goes to disk one array at a time, and waits there.
+    with writing(tempfile.gettempdir()), tempfile.TemporaryFile() as file:
+        file.write(_start_of_a_map(len(notes) + 1))
+        file.writelines(pack(key) + pack(value) for key, value in notes.items())
+        file.write(pack("arrays") + _start_of_a_map(len(arrays)))
+        file.writelines(pack(name) + pack(whole_array(x)) for name, x in arrays.items())
+        file.flush()
+        content: Any = np.memmap(file, mode="r").data
+    folder.include(LOADED, content)
+
+
+def _start_of_a_map(entries: int) -> bytes:
+    """In MessagePack, each key and its value follow this."""
+    return b"\xdf" + entries.to_bytes(4)
 
 
 def _is_at_hand(model: Any) -> bool:
@@ -98,7 +113,7 @@ def _is_at_hand(model: Any) -> bool:
     return on_leader(lambda: exists(run_path(model)))
 
 
-def _read_loaded(folder: RunFolder) -> Recognizer:
+def _read_loaded(folder: RunFolder, devices: DeviceChoice, shard: bool) -> Recognizer:
     file = folder.path / LOADED
     mend = (
         "To resume it, name that model with --load (load=...). If it is gone, go on in a new run, "
@@ -116,7 +131,7 @@ def _read_loaded(folder: RunFolder) -> Recognizer:
         raise InputError(
             f"{file}, the model that the run started from, is damaged ({error}). {mend}"
         ) from error
-    recognizer = Recognizer(recipe)
+    recognizer = Recognizer(recipe, devices=devices, shard=shard)
     assign(recognizer.model, arrays, source=str(file))
     recognizer._learnt = learnt
     return recognizer

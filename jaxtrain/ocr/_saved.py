@@ -2,7 +2,7 @@
 
 from jaxtrain._base import LOG, MissingFileError, PathLike, local_path
 from jaxtrain._model import assign
-from jaxtrain._parallel import DeviceChoice
+from jaxtrain._parallel import DeviceChoice, without_outer_mesh
 from jaxtrain._run import (
     TRAINING_TEXT,
     Learnt,
@@ -21,12 +21,14 @@ from jaxtrain.ocr._recipe import Recipe
 from jaxtrain.ocr._recognizer import Recognizer
 
 
-def load(model: PathLike, *, devices: DeviceChoice = None) -> Recognizer:
+@without_outer_mesh
+def load(model: PathLike, *, devices: DeviceChoice = None, shard: bool = False) -> Recognizer:
     """Open the best epoch of a run folder, or kraken's `.safetensors` or `.mlmodel` file.
 
     Args:
         model: The folder or the file.
         devices: The devices to predict on, or how many. By default, all.
+        shard: Split the network over them, however it was trained.
 
     Examples:
         >>> lines = jt.ocr.synth(["one line"], "lines", count=2)
@@ -41,21 +43,21 @@ def load(model: PathLike, *, devices: DeviceChoice = None) -> Recognizer:
     if path.is_dir():
         run = load_run(model, kind="ocr")
         if "members" in run.config["task"]:
-            return _ensemble_of(run, devices)
-        recognizer = _recognizer_of(run, devices)
+            return _ensemble_of(run, devices, shard)
+        recognizer = _recognizer_of(run, devices, shard)
         if run.status != "finished":
             message = "%s has not finished (its status is %s), so this is its best epoch so far."
             LOG.warning(message, model, run.status)
         return recognizer
     recipe, arrays, learnt = read_model(local_path(model))
-    recognizer = Recognizer(recipe, devices=devices)
+    recognizer = Recognizer(recipe, devices=devices, shard=shard)
     assign(recognizer.model, arrays, source=str(model))
     recognizer._file, recognizer._learnt = local_path(model).absolute(), learnt
     return recognizer
 
 
-def _recognizer_of(run: Run, devices: DeviceChoice) -> Recognizer:
-    recognizer = Recognizer(Recipe.from_config(run.config["task"]), devices=devices)
+def _recognizer_of(run: Run, devices: DeviceChoice, shard: bool) -> Recognizer:
+    recognizer = Recognizer(Recipe.from_config(run.config["task"]), devices=devices, shard=shard)
     run.restore(recognizer.model)
     assert run.workdir is not None
     learnt, text = Learnt.read(RunFolder(run.workdir)), _training_text(run)
@@ -72,7 +74,7 @@ def _training_text(run: Run) -> bytes | None:
     return read_file(file) if exists(file) else None
 
 
-def _ensemble_of(run: Run, devices: DeviceChoice) -> Ensemble:
+def _ensemble_of(run: Run, devices: DeviceChoice, shard: bool) -> Ensemble:
     """The last member to have begun votes only once it has finished, or if it is the only one."""
     wanted = run.config["task"]["members"]
     if not run.members:
@@ -81,5 +83,5 @@ def _ensemble_of(run: Run, devices: DeviceChoice) -> Ensemble:
     if len(ready) < wanted:
         message = "Only %d of the %d members of %s have finished. Resume it to train the rest."
         LOG.warning(message, len(ready), wanted, run.workdir)
-    members = [_recognizer_of(member, devices) for member in ready or run.members[:1]]
+    members = [_recognizer_of(member, devices, shard) for member in ready or run.members[:1]]
     return Ensemble(members, run, _training_text(run))

@@ -17,7 +17,7 @@ from jaxtrain._base import (
     note,
     usable_cores,
 )
-from jaxtrain._parallel import Devices, on_leader
+from jaxtrain._parallel import Devices, mesh_of, on_leader, without_outer_mesh
 from jaxtrain._run import TRAINING_TEXT, Learnt, Run, RunFolder, has_blown_up, recording_run
 from jaxtrain._train import fit
 from jaxtrain.data import as_weights, checksum
@@ -46,6 +46,7 @@ _BYTES_A_PIXEL = 8  # In a batch, before any layer has worked on it.
 _STEPS_TO_KEEP = 10_000  # A batch grows to fill an accelerator only while a run has this many.
 
 
+@without_outer_mesh
 def train(
     inputs: Any,
     *,
@@ -186,7 +187,10 @@ def _train_one(job: _Job, chosen: OcrOptions, folder: RunFolder | None) -> Recog
         keywords["optimizer"] = dataclasses.replace(keywords["optimizer"], **changes)
 
     def evaluate(_: object) -> dict[str, Any]:
-        if not (own := held_out[jax.process_index() :: jax.process_count()]):
+        own = held_out  # All processes of a sharded model read each batch together.
+        if mesh_of(recognizer.model.get_parameters(grad_only=False)) is None:
+            own = held_out[jax.process_index() :: jax.process_count()]
+        if not own:
             return {}
         report = recognizer._score(own, ReadOptions())
         rates = {"cer": (report["cer"], report["chars"]), "wer": (report["wer"], report["words"])}

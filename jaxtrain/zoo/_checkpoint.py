@@ -114,6 +114,15 @@ class Tensors(_Account):
         """Put `change(tensor)` on a device at once, or inside `jt.sharded` split it over all."""
         return put_weights(change(self.take(name, shape)))
 
+    def put_all(self) -> dict[str, jax.Array]:
+        """`put` every tensor, in its own shape and dtype."""
+        arrays = {}
+        for name in sorted(self._left):
+            with self._opened() as tensors:
+                arrays[name] = put_weights(tensors.get_tensor(name))
+        self._left.clear()
+        return arrays
+
     def _opened(self) -> Any:
         try:
             return safetensors.safe_open(self._file, framework="numpy")

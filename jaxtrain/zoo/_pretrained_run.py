@@ -11,7 +11,8 @@ import numpy as np
 from flax import nnx
 
 from jaxtrain._base import InputError, MissingFileError, suggest
-from jaxtrain._model import Model
+from jaxtrain._migrations import migrate_parameters
+from jaxtrain._model import Model, assign
 from jaxtrain._run import CONFIG, LEARNT, PRETRAINING, WEIGHTS, Learnt, RunFolder
 from jaxtrain.zoo._forecasting import (
     ForecastSpec,
@@ -55,7 +56,9 @@ class PretrainedRun(PretrainedNet):
         self.spec, self.head = card.spec, nnx.static(card.head)
         self.errors = card.errors and tuple(map(tuple, card.errors))
         self.inner = card.network(card.spec, rngs=rngs, **card.model_options)
-        Model("pretrained", self.inner).load_parameters(files.folder / WEIGHTS)
+        with files.tensors(card.network.__name__) as tensors:
+            arrays, _ = migrate_parameters(tensors.put_all(), {})
+        assign(Model("pretrained", self.inner), arrays, source=str(files.folder / WEIGHTS))
         self.dtype: Any = None  # `fit` sets this for mixed precision.
 
     @staticmethod

@@ -6,8 +6,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 
 from jaxtrain._base import InputError, InputTypeError, check_choice, note, some
+from jaxtrain._model import Model, move
+from jaxtrain._parallel import Devices, without_outer_mesh
 from jaxtrain.forecast._evaluate._metrics import DECILES
 from jaxtrain.forecast._export._quantiles import forecast
 from jaxtrain.forecast._io._frames import check_levels
@@ -21,6 +24,7 @@ from jaxtrain.forecast._transforms._support import Support
 from jaxtrain.forecast._windows._prediction import SEASONAL_NAIVE
 
 
+@without_outer_mesh
 def jax_export(
     forecaster: Forecaster,
     *,
@@ -75,7 +79,7 @@ def jax_export(
     is_dated = config.schema.get("step") is None
     if is_dated:
         inputs.append(jax.ShapeDtypeStruct((series, steps + config.horizon), np.int32))
-    program = functools.partial(forecast, network, np.array(levels), keeps_outliers)
+    program = functools.partial(forecast, _gathered(network), np.array(levels), keeps_outliers)
     exported = jax.export.export(jax.jit(program), platforms=platforms)(*inputs)
     if isinstance(forecaster.predictor, Adaptive):
         note(
@@ -96,6 +100,16 @@ def _network_of(forecaster: Forecaster) -> NetworkPredictor:
     while not isinstance(predictor, NetworkPredictor):
         predictor = predictor.inner
     return predictor
+
+
+def _gathered(network: NetworkPredictor) -> NetworkPredictor:
+    """The program has all the weights, and runs on one device. A sharded forecaster stays so."""
+    members = []
+    for member in network.members:
+        module = nnx.clone(member.model.module)
+        move(module, Devices(1))
+        members.append(member._replace(model=Model("exported", module)))
+    return network.with_members(members)
 
 
 def _obstacles(network: NetworkPredictor) -> list[str]:

@@ -1,10 +1,13 @@
 """Making a forecaster's `jt.Model` from its configuration."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from flax import nnx
 
-from jaxtrain._model import Model
+from jaxtrain._model import Model, devices_for, move, sharded
+from jaxtrain._parallel import DeviceChoice
 from jaxtrain._train import EnsembleModel
 from jaxtrain.forecast._model._config import ForecasterConfig
 from jaxtrain.forecast._model._covariates_as_series import SeriesWrapper
@@ -12,16 +15,34 @@ from jaxtrain.forecast._model._wrapper import Wrapper
 from jaxtrain.layers import add_lora
 
 
-def build_model(config: ForecasterConfig, network: Any, seed: int = 0, members: int = 1) -> Model:
+def build_model(
+    config: ForecasterConfig,
+    network: Any,
+    seed: int = 0,
+    members: int = 1,
+    *,
+    devices: DeviceChoice = None,
+    shard: bool = False,
+) -> Model:
     """Return the model, or an ensemble of `members`, in evaluation mode."""
     wrapper = SeriesWrapper if config.covariates_as_series else Wrapper
     models = []
     for index in range(members):
-        model = Model("forecaster", wrapper(config, network, nnx.Rngs((seed + index) % 2**32)))
+        build = functools.partial(wrapper, config, network)
+        model = Model("forecaster", built(build, (seed + index) % 2**32, devices, shard=shard))
         if config.lora_rank:
             model.freeze(store=False)
             add_lora(model, *network.lora_layers, rank=config.lora_rank, seed=seed)
+            move(model.module, devices_for(model.module, devices, all_hosts=False))
         models.append(model)
     model = EnsembleModel(models) if members > 1 else models[0]
     model.module.eval()
     return model
+
+
+def built(
+    build: Callable[[nnx.Rngs], Wrapper], seed: int, devices: DeviceChoice, *, shard: bool
+) -> Wrapper:
+    """With `shard`, or on a mesh, each device makes only its own part of the module."""
+    chosen: Any = devices_for(nnx.Module(), devices, shard=shard, all_hosts=bool(shard))
+    return sharded(lambda: build(nnx.Rngs(seed)), devices=chosen)

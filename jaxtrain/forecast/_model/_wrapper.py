@@ -64,7 +64,8 @@ class Wrapper(nnx.Module):
         self.spec, self.scaling, self.profile = config.spec, config.scaling, config.profile
         self.head = nnx.static(config.head)
         self.multivariate = config.slots is not None
-        self.net = network(self.spec, rngs=rngs, **config.model_options)
+        with nnx.use_eager_sharding(False):  # An annotated network also runs without its mesh.
+            self.net = network(self.spec, rngs=rngs, **config.model_options)
         if not config.covariates_as_series:
             self.known, self.past, self.static = (
                 _Embeddings(config.encodings[role], rngs) for role in ("known", "past", "static")

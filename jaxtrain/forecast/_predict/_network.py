@@ -41,7 +41,7 @@ class _Programs:
         self._model, self._choice = model, devices
         self.parameters = Forward(model, lambda net, x: net.parameters(x), devices, by_row=True)
         self.devices = self.parameters.devices
-        self.rows = _ROWS if self.devices.platform == "cpu" else _ROWS * len(self.devices)
+        self.rows = _ROWS if self.devices.platform == "cpu" else _ROWS * self.devices.total
         self._samplers: dict[int, Forward] = {}
 
     def sampler(self, paths: int) -> tuple[Forward, int]:
@@ -51,7 +51,7 @@ class _Programs:
                 self._model, lambda net, x: net.sample(*x, paths), self._choice, by_row=True
             )
         at_once = _PATHS_PER_CPU if self.devices.platform == "cpu" else _PATHS_PER_ACCELERATOR
-        return self._samplers[paths], min(max(at_once * len(self.devices) // paths, 1), self.rows)
+        return self._samplers[paths], min(max(at_once * self.devices.total // paths, 1), self.rows)
 
 
 @dataclasses.dataclass(frozen=True)

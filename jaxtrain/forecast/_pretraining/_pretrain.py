@@ -2,7 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
+import hashlib
 import itertools
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,11 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
-from flax import nnx
 
 from jaxtrain._base import DivergedError, InputError, PathLike, note, plain, writing
-from jaxtrain._model import Model
-from jaxtrain._parallel import on_leader
+from jaxtrain._model import Model, whole_array
+from jaxtrain._parallel import DeviceChoice, is_split, on_leader, without_outer_mesh
 from jaxtrain._run import (
     CONFIG,
     LEARNT,
@@ -25,13 +27,13 @@ from jaxtrain._run import (
     RunFolder,
     exists,
     has_blown_up,
-    read_file,
     write_file,
 )
-from jaxtrain._train import Loss, fit, recorded_options
+from jaxtrain._train import Forward, Loss, fit, recorded_options
 from jaxtrain.forecast._features._covariates import Columns
 from jaxtrain.forecast._io._options import COVARIATE_ROLES
 from jaxtrain.forecast._model._batch import Batch, Features
+from jaxtrain.forecast._model._building import built
 from jaxtrain.forecast._model._config import ForecasterConfig, as_head, describe_head
 from jaxtrain.forecast._model._head_check import check_head
 from jaxtrain.forecast._model._wrapper import Scaling, Wrapper
@@ -60,8 +62,10 @@ _WARMUP_SHARE, _LONGEST_WARMUP = 0.05, 1000
 # In the scale of its history. Clipping a target moves no quantile that lies within this.
 _FURTHEST_TARGET = 50.0
 _WINDOWS_FOR_ERRORS = 4096
+_BYTES_AT_ONCE = 2**24
 
 
+@without_outer_mesh
 def pretrain(
     sources: Any,
     *,
@@ -118,7 +122,8 @@ def pretrain(
         network=network, model_options=config.model_options, spec=config.spec, head=config.head
     )
     card.to_json()  # It raises for what can't be stored.
-    trainee = Model("pretrained", _Trainee(config, network, nnx.Rngs(chosen.seed)))
+    build = functools.partial(_Trainee, config, network)
+    trainee = Model("pretrained", built(build, chosen.seed, chosen.devices, shard=chosen.shard))
 
     with contextlib.ExitStack() as stack:
         on_leader(lambda: stack.enter_context(folder.claim()))
@@ -148,8 +153,10 @@ def pretrain(
             )
 
         # 4. Write the files that make the folder a model.
-        card = dataclasses.replace(card, data=batches.data, errors=_errors_of(trainee, batches))
-        on_leader(lambda: _write_model(folder, card, trainee, learnt))
+        errors = _errors_of(trainee, batches, chosen.devices)
+        card = dataclasses.replace(card, data=batches.data, errors=errors)
+        content = _weights_file(Model("network", trainee.module.net))
+        on_leader(lambda: _write_model(folder, card, content, learnt))
     note(f"To forecast with it, train with --model {workdir}.", chosen.progress)
     return run
 
@@ -271,14 +278,15 @@ def _read(
     return batches, record.learnt()
 
 
-def _errors_of(trainee: Model, batches: Windows) -> list[list[float]] | None:
+def _errors_of(trainee: Model, batches: Windows, devices: DeviceChoice) -> list[list[float]] | None:
     """For a head of one value, return the quantiles of its errors around it, at each step."""
     if trainee.module.head.calibration != "residuals":
         return None
     endless = itertools.chain.from_iterable(itertools.repeat(batches.valid or batches))
-    forward, errors = nnx.jit(_Trainee.__call__), []
+    forward, errors = Forward(trainee, _Trainee.__call__, devices, by_row=True), []
     for batch in itertools.islice(endless, -(-_WINDOWS_FOR_ERRORS // batches.batch_size)):
-        value, scale = np.moveaxis(np.asarray(forward(trainee.module, batch)), -1, 0)
+        (parameters,) = forward([batch], batches.batch_size)
+        value, scale = np.moveaxis(parameters, -1, 0)
         errors.append(np.where(batch.mask > 0, (batch.future - value) / scale, np.nan))
     table = [np.zeros(len(LEVELS))]
     for step in np.concatenate(errors).T:
@@ -287,14 +295,36 @@ def _errors_of(trainee: Model, batches: Windows) -> list[list[float]] | None:
     return np.round(table[1:], 5).tolist()
 
 
-def _write_model(folder: RunFolder, card: ModelCard, trainee: Model, learnt: Learnt) -> None:
-    arrays = Model("network", trainee.module.net).get_parameters(grad_only=False)
-    # Metadata is written in no fixed order, which would give the same weights another checksum.
-    weights = safetensors.numpy.save({name: np.array(x, order="C") for name, x in arrays.items()})
+def _weights_file(model: Model) -> Any:
+    """Return its bytes. A sharded model's are mapped from disk, and all processes must ask.
+
+    Metadata is written in no fixed order, which would give the same weights another checksum.
+    """
+    arrays = model.get_parameters(grad_only=False)
+    if not any(map(is_split, arrays.values())):
+        return safetensors.numpy.save({name: np.array(x, order="C") for name, x in arrays.items()})
+    with tempfile.TemporaryDirectory() as scratch, writing(scratch):
+        tensors: dict[str, np.ndarray] = {}
+        for number, (name, array) in enumerate(arrays.items()):
+            if is_split(array):
+                file = f"{scratch}/{number}"
+                whole_array(array).tofile(file)
+                tensors[name] = np.memmap(file, array.dtype, "r", shape=array.shape)
+            else:
+                tensors[name] = np.array(array, order="C")
+        safetensors.numpy.save_file(tensors, f"{scratch}/{WEIGHTS}")
+        return np.memmap(f"{scratch}/{WEIGHTS}", mode="r").data
+
+
+def _write_model(folder: RunFolder, card: ModelCard, weights: bytes, learnt: Learnt) -> None:
     config = folder.path / CONFIG
-    is_whole = all(exists(folder.path / name) for name in (CONFIG, WEIGHTS, LEARNT))
-    if is_whole and read_file(folder.path / WEIGHTS) == weights:
-        return  # It had finished already, and other runs may have its checksum.
+    if all(exists(folder.path / name) for name in (CONFIG, WEIGHTS, LEARNT)):
+        found = hashlib.sha256()
+        with writing(config), (folder.path / WEIGHTS).open("rb") as file:
+            for part in iter(lambda: file.read(_BYTES_AT_ONCE), b""):
+                found.update(part)
+        if found.digest() == hashlib.sha256(weights).digest():
+            return  # It had finished already, and other runs may have its checksum.
     # The config says that the other two belong together, so it goes first and comes last.
     with writing(config):
         config.unlink(missing_ok=True)

@@ -48,7 +48,7 @@ def train(raw: Panel, job: Job, folder: RunFolder | None) -> Forecaster:
     # Unless it asks, its forecasts are left as its makers' code gives them.
     data = prepare(raw, job, Support(pinned.non_negative), validates=options.epochs is not None)
     config = _config_of(job, data, pinned)
-    model = build_model(config, network, options.seed)
+    model = build_model(config, network, options.seed, **options.placement)
     predictor = NetworkPredictor.of(config, model, options.devices)
     learnt = job.learnt | learnt_from(raw, data.lengths)
     if folder is not None:

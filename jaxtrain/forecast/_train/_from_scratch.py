@@ -78,7 +78,7 @@ def _train(raw: Panel, job: Job, options: ForecastOptions, folder: RunFolder | N
     options = _with_epoch_length(options, len(training), trait(network, "fewest_steps"))
 
     # 3. Build the model, and train it until the stopper has chosen an epoch.
-    model = build_model(config, network, options.seed, options.ensemble)
+    model = build_model(config, network, options.seed, options.ensemble, **options.placement)
     if job.start:
         _updating.warn_of_unknown_training(job.start, len(training), options)
         _updating.copy_parameters(job.start, model)

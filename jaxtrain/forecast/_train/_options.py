@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import optax
+from jax.sharding import Mesh
 
 from jaxtrain._base import (
     InputError,
@@ -156,6 +157,11 @@ class ForecastOptions(TrainOptions, DataOptions):
         estimator = self._estimator()
         if self.ensemble > 1:
             check_ensemble(estimator)
+            if self.shard or isinstance(self.devices, Mesh):
+                raise InputError(
+                    "An ensemble trains small networks side by side, so it can't be sharded. Leave "
+                    "out --shard (shard=True) and any mesh, or train one network."
+                )
 
     def _check_functions(self) -> None:
         for name in FUNCTIONS:
@@ -172,6 +178,11 @@ class ForecastOptions(TrainOptions, DataOptions):
     @property
     def grouping_columns(self) -> list[str]:
         return [self.together] if isinstance(self.together, str) else []
+
+    @property
+    def placement(self) -> dict[str, Any]:
+        """The keywords that say where a network is built or loaded."""
+        return {"devices": self.devices, "shard": self.shard}
 
     def stopper_mode(self) -> str:
         return self.monitor_mode or ("auto" if better_direction(self.monitor) else "min")

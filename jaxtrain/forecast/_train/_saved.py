@@ -13,7 +13,7 @@ from typing import Any
 from jaxtrain._base import LOG, InputError, JaxtrainError, PathLike, writing
 from jaxtrain._migrations import migrate_calibration
 from jaxtrain._model import Model
-from jaxtrain._parallel import DeviceChoice, on_leader
+from jaxtrain._parallel import DeviceChoice, on_leader, without_outer_mesh
 from jaxtrain._run import (
     CALIBRATION,
     CONFIG,
@@ -40,12 +40,14 @@ from jaxtrain.zoo import find_network
 KIND = "forecast"
 
 
-def load(workdir: PathLike, *, devices: DeviceChoice = None) -> Forecaster:
+@without_outer_mesh
+def load(workdir: PathLike, *, devices: DeviceChoice = None, shard: bool = False) -> Forecaster:
     """Open a run that `jt.forecast.train` wrote: its refit if it has one, else its best epoch.
 
     Args:
         workdir: The run folder.
         devices: The devices to predict on, or how many. By default, all.
+        shard: Split the network over them as it is read, however it was trained.
 
     Examples:
         >>> sales = np.tile([10.0, 20.0, 30.0, 40.0], 16)
@@ -55,7 +57,7 @@ def load(workdir: PathLike, *, devices: DeviceChoice = None) -> Forecaster:
         [10.0, 20.0, 30.0, 40.0]
     """
     _refuse_pretrained(RunFolder(workdir))
-    return _forecaster_in(load_run(workdir, kind=KIND), devices)
+    return _forecaster_in(load_run(workdir, kind=KIND), devices, shard)
 
 
 def _refuse_pretrained(folder: RunFolder) -> None:
@@ -107,22 +109,21 @@ def has_pretrained(workdir: PathLike) -> bool:
     return any(isinstance(x, dict) and x.get("recipe", {}).get("any_length") for x in tasks)
 
 
-def _forecaster_in(run: Run, devices: DeviceChoice) -> Forecaster:
+def _forecaster_in(run: Run, devices: DeviceChoice, shard: bool) -> Forecaster:
     assert run.workdir is not None
     folder = RunFolder(run.workdir)
     if "members" not in run.config["task"]:
-        return _network_in(folder, run, devices)
+        return _network_in(folder, run, devices, shard)
     weights, runs = _weighted_members(folder), {str(x.workdir): x for x in run.members}
-    members = [_forecaster_in(runs[str(place.shown)], devices) for place in weights]
+    members = [_forecaster_in(runs[str(place.shown)], devices, shard) for place in weights]
     fields = {"run": run, "errors": _read_errors(folder), "learnt": Learnt.read(folder)}
     return combination_of(members, list(weights.values()), **fields)
 
 
-def _network_in(folder: RunFolder, run: Run, devices: DeviceChoice) -> Forecaster:
+def _network_in(folder: RunFolder, run: Run, devices: DeviceChoice, shard: bool) -> Forecaster:
     config, options = ForecasterConfig.from_json(run.config["task"]), run.config["task"]["options"]
-    model = build_model(
-        config, find_network(**config.network), members=run.config.get("members", 1)
-    )
+    network, members = find_network(**config.network), run.config.get("members", 1)
+    model = build_model(config, network, members=members, devices=devices, shard=shard)
     if has_trained(run.config):
         run.restore(model)
     predictor = NetworkPredictor.of(config, model, devices)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrain._base import InputError, MissingFileError, PathLike, note, suggest, warning_once
-from jaxtrain._parallel import on_leader
+from jaxtrain._parallel import on_leader, without_outer_mesh
 from jaxtrain._run import Learnt, RunFolder
 from jaxtrain.forecast._evaluate._metrics import METRICS
 from jaxtrain.forecast._io._options import COVARIATE_ROLES
@@ -104,8 +104,10 @@ def check_options(keywords: dict[str, Any], workdir: PathLike | None) -> Forecas
     options = ForecastOptions.from_keywords(keywords)
     models = networks_in(options.model)
     if len(models) > 1:
-        for member in _options_of_members(options):
+        for index, member in enumerate(_options_of_members(options)):
             _checked(member).check(None)
+            if not resumed:
+                _with_base(member, index)  # It raises for an ensemble that would be sharded.
     else:
         options = dataclasses.replace(options, model=models[0])
         options = _checked(options if resumed else _with_base(options, 0))
@@ -207,6 +209,7 @@ def is_multivariate(options: ForecastOptions) -> bool:
     return any(trait(find_network(model), "multivariate") for model in networks_in(options.model))
 
 
+@without_outer_mesh
 def train_on(panel: Panel, options: ForecastOptions, workdir: PathLike | None) -> Forecaster:
     """Train with options that `check_options` has returned."""
     folder = None if workdir is None else RunFolder(workdir)
@@ -268,7 +271,7 @@ def _job(options: ForecastOptions, folder: RunFolder | None, resumed: dict[str, 
         recorded = on_leader(lambda: Learnt.read(folder).as_data())
         return job._replace(learnt=Learnt.from_data(recorded))
     if options.load is not None:
-        start = _saved.load(options.load, devices=options.devices)
+        start = _saved.load(options.load, **options.placement)
         return job._replace(start=start, learnt=start.learnt)
     return job._replace(learnt=_learnt_in_pretraining(options.model, options))
 
@@ -280,13 +283,14 @@ def _learnt_in_pretraining(model: Any, options: ForecastOptions) -> Learnt:
     return network.pin(**options_of(network, options.model_options)).learnt or Learnt()
 
 
+@without_outer_mesh
 def learnt_before(options: ForecastOptions, panel: Panel, origins: Origins) -> np.ndarray:
     """Return how many points of each series can't be scored, whatever training then adds."""
     if options.allow_learnt:
         return np.zeros(len(panel), int)
     if options.load is not None:
         try:
-            start = _saved.load(options.load, devices=options.devices)
+            start = _saved.load(options.load, **options.placement)
         except MissingFileError:
             if not options.resume:
                 raise

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrain._base import LOG, InputError, PathLike, plain
-from jaxtrain._model import Model, assign
+from jaxtrain._model import Model, assign, whole_array
 from jaxtrain._parallel import on_leader
 from jaxtrain._run import RunFolder
 from jaxtrain.forecast._features._covariates import Encoding, embedding_size, learn_encodings
@@ -225,5 +225,5 @@ def copy_parameters(start: Forecaster, target: Model) -> None:
     given, own = (model.get_parameters(grad_only=False) for model in (start.model, target))
     for name in given.keys() & own.keys():
         rows = len(own[name]) - len(given[name]) if own[name].ndim else 0
-        own[name] = np.pad(given[name], [(0, rows), (0, 0)]) if rows else given[name]
+        own[name] = np.pad(whole_array(given[name]), [(0, rows), (0, 0)]) if rows else given[name]
     assign(target, own)

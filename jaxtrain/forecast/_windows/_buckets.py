@@ -55,9 +55,9 @@ def _by_length(
     for rows in _groups(panel, origins, config.together):
         series = rows.shape[1] * (1 + spec.known + spec.past)
         longest = np.where(rows >= 0, lengths[rows], 0).max(1)
-        compiling = _BATCHES_PER_COMPILATION * steps * len(devices) / series
+        compiling = _BATCHES_PER_COMPILATION * steps * devices.total / series
         for history, chosen in _by_padded_size(longest, compiling):
-            at_once = max(steps // (series * (history + spec.horizon)), 1) * len(devices)
+            at_once = max(steps // (series * (history + spec.horizon)), 1) * devices.total
             own = rows[chosen] if rows.shape[1] > 1 else rows[chosen, 0]
             batches = np.array_split(own, math.ceil(len(own) / at_once))
             yield Bucket(history, len(batches[0]), batches)

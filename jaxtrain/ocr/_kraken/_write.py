@@ -12,7 +12,7 @@ from flax import nnx
 
 from jaxtrain._base import InputError, OccupiedError, PathLike, local_path, write_whole
 from jaxtrain._migrations import FORMAT
-from jaxtrain._model import Arrays
+from jaxtrain._model import Arrays, whole_array
 from jaxtrain._run import Learnt, Run
 from jaxtrain.ocr._input._prepare import ImageSettings
 from jaxtrain.ocr._kraken._weights import paths, to_kraken
@@ -38,7 +38,7 @@ def write_model(
         raise InputError(f"{file}: kraken 7's format is safetensors. End the name in .safetensors.")
     if path.exists() and not overwrite:
         raise OccupiedError(f"{file} exists. Pass --overwrite (overwrite=True) to replace it.")
-    spec, weights = _checked_spec(recipe), {name: np.array(x) for name, x in arrays.items()}
+    spec, weights = _checked_spec(recipe), {name: whole_array(x) for name, x in arrays.items()}
     if recipe.image.may_dewarp and not recipe.image.dewarp:
         spec, weights = _in_colour(spec, weights)
     _check_branches(spec.body)
@@ -62,7 +62,8 @@ def write_model(
 def _checked_spec(recipe: Recipe) -> Spec:
     if "spec" not in recipe.network:
         raise _refusal(f"it builds only VGSL networks, and this is {recipe.network['model']}")
-    network = VGSL(recipe.classes, vgsl=recipe.network["spec"], rngs=nnx.Rngs(0))
+    vgsl = recipe.network["spec"]
+    network = nnx.eval_shape(lambda: VGSL(recipe.classes, vgsl=vgsl, rngs=nnx.Rngs(0)))
     for block in blocks(network.spec.body):
         if problem := _problem(block, network.layers[block.name].shape.height):
             raise _refusal(f"at {block}, {problem}")
