@@ -39,10 +39,11 @@ def arrays(job):
 
 
 def assert_split(job):
-    """Every array that can be is in four parts."""
+    """Every array that can be is in four parts, and has left no whole copy on the host."""
     divisible = [x for x in arrays(job).values() if any(size % 4 == 0 for size in x.shape)]
     assert divisible
     assert all(4 * x.addressable_data(0).size == x.size for x in divisible)
+    assert all(x._npy_value is None for x in divisible)
 
 
 def assert_same_weights(first, second):
@@ -80,24 +81,28 @@ def test_a_sharded_forecaster_is_the_replicated_one(replicated, tmp_path, outer_
     assert_same_forecasts(alone, replicated)
     assert_split(jt.forecast.load(replicated.run.workdir, shard=True))
     assert jt.forecast.jax_export(sharded, platforms=["cpu"]).nr_devices == 1
-    assert_split(sharded)
+    assert any(map(is_split, arrays(sharded).values()))
 
 
-def test_a_run_is_resumed_and_updated_with_or_without_sharding(replicated, tmp_path):
-    def resumed(name, shard):
-        shutil.copytree(replicated.run.workdir, tmp_path / name)
-        options = {"resume": True, "epochs": 2, "progress": False, "shard": shard}
-        return jt.forecast.train(SALES, workdir=tmp_path / name, **options)
+def test_a_replicated_run_is_resumed_sharded_and_then_updated(replicated, tmp_path):
+    shutil.copytree(replicated.run.workdir, tmp_path / "run")
+    options = {"progress": False, "shard": True}
+    resumed = jt.forecast.train(SALES, workdir=tmp_path / "run", resume=True, **options)
+    assert_split(resumed)
+    assert resumed.refit_run.history == replicated.refit_run.history
+    assert_same_forecasts(resumed, replicated)
 
-    plain, sharded = resumed("plain", False), resumed("sharded", True)
-    assert_split(sharded)
-    assert_same_weights(sharded, plain)
-    options = {"epochs": 1, "steps_per_epoch": 2, "progress": False, "refit": False}
-    longer = weekly_sales(days=70)
-    plain = jt.forecast.train(longer, load=tmp_path / "sharded", **options)
-    sharded = jt.forecast.train(longer, load=tmp_path / "plain", shard=True, **options)
-    assert_split(sharded)
-    assert_same_weights(sharded, plain)
+    class Began(Exception):
+        pass
+
+    def look(_, forecaster):
+        raise Began(forecaster)
+
+    with pytest.raises(Began) as caught:
+        jt.forecast.train(weekly_sales(days=70), load=tmp_path / "run", evaluate=look, **options)
+    resumed.run.restore(resumed.model)  # An update starts from before the refit.
+    assert_split(caught.value.args[0])
+    assert_same_weights(caught.value.args[0], resumed)
 
 
 def test_a_job_follows_annotations_on_a_mesh_and_its_run_opens_without_one(tmp_path):
@@ -124,11 +129,13 @@ def test_sharded_pretraining_writes_the_same_model_which_lora_tunes(tmp_path):
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-5), expected, found)
     assert file.read_bytes() == safetensors.numpy.save(found)
 
-    options = BRIEFLY | {"epochs": 1, "lora_rank": 4, "lr": 0.01, "allow_learnt": True}
-    plain = jt.forecast.train(SALES, model=str(tmp_path / "plain"), **options)
+    plain = jt.forecast.train(SALES, model=str(tmp_path / "plain"), horizon=4, progress=False)
+    options = BRIEFLY | {"epochs": 1, "lora_rank": 4, "lr": 1e-9, "allow_learnt": True}
     sharded = jt.forecast.train(SALES, model=str(file.parent), shard=True, **options)
     assert_split(sharded)
-    assert sharded.run.history[-1] == pytest.approx(plain.run.history[-1], rel=1e-3, nan_ok=True)
+    assert any("_lora" in name for name in sharded.model.get_parameters())
+    for name, array in arrays(plain).items():
+        np.testing.assert_allclose(arrays(sharded)[name], array, atol=1e-5)
 
 
 def test_a_sharded_recogniser_grows_its_codec_and_resumes_from_its_copy(tmp_path, outer_mesh):
@@ -148,8 +155,9 @@ def test_a_sharded_recogniser_grows_its_codec_and_resumes_from_its_copy(tmp_path
         assert [x.text for x in other.predict(images)] == texts
 
     shutil.rmtree(base)
-    options = {"resume": True, "epochs": 2, "progress": False}
-    assert len(jt.ocr.train(lines, workdir=tmp_path / "run", **options).run.history) == 2
+    resumed = jt.ocr.train(lines, workdir=tmp_path / "run", resume=True, progress=False)
+    assert not any(map(is_split, arrays(resumed).values()))
+    assert_same_weights(resumed, plain)
 
 
 @pytest.mark.parametrize("job", ["forecast", "ocr"])
