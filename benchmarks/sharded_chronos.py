@@ -20,8 +20,8 @@ import jax.extend
 import psutil
 
 import jaxtrain as jt
+from jaxtrain._train._fit_step import FitStep
 from jaxtrain._train._loop import Loop
-from jaxtrain._train._step import FitStep
 
 DEVICES = 8
 SPARE = 1.25  # A process also holds the model, the best epoch, the data and the compiler.
