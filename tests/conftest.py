@@ -22,11 +22,17 @@ if has_accelerator() and os.environ.get("JAX_PLATFORMS") != "cpu":
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Processes share the card.
 else:
     # The tests' programs are tiny, so optimising their machine code takes longer than it saves.
-    flags = ["--xla_backend_optimization_level=0"]
+    jax.config.update("jax_disable_most_optimizations", True)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "true"
+    flags = ["--xla_cpu_parallel_codegen_split_count=1"]  # So does sharing it out among threads.
     if jax.__version__.startswith("0.10."):  # Its older code generator takes half the time.
         flags.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
 gc.set_threshold(50_000, 20, 20)  # Tracing makes millions of objects, and few are garbage.
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # Or pytest and Python each search all that JAX has traced for garbage.
 
 
 def pytest_runtest_setup(item):

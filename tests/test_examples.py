@@ -30,6 +30,13 @@ print("Rows read:", len(reads))
 """
 
 
+@pytest.fixture
+def optimized_code(monkeypatch):
+    """For an example that trains a recurrent network for so long that optimising its code pays."""
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=1", prepend=" ")
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "false")
+
+
 def start(name, folder, *python_options):
     folder.mkdir(exist_ok=True)
     return subprocess.Popen(
@@ -117,6 +124,7 @@ def test_the_contrastive_loss_leaves_padding_out():
     assert scores["loss"] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.usefixtures("optimized_code")
 def test_the_language_model_learns_and_a_kill_changes_nothing(tmp_path):
     output = run("language_model", tmp_path / "unbroken")
     unbroken = jt.load_run(tmp_path / "unbroken/runs/language_model")
@@ -164,6 +172,7 @@ def test_mlflow_gets_the_settings_each_epoch_some_steps_and_the_parameters(tmp_p
     assert list(tmp_path.glob("runs/mlflow/artifacts/*/artifacts/wave.safetensors"))
 
 
+@pytest.mark.usefixtures("optimized_code")
 def test_the_listener_reads_morse_code(tmp_path):
     output = run("morse", tmp_path)
     assert number("Letter error rate: #%", output) < 10 < 50 < number("untrained #%", output)
