@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Build .venv in the checkout from the tested versions. Quick when it is already up to date.
-# PYTHON names another interpreter, and VENV another folder.
+# PYTHON names another interpreter, VENV another folder, and UV a uv to use in place of pip.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 venv=${VENV:-.venv}
@@ -24,7 +24,10 @@ fi
 
 echo "Installing jaxtrain into $venv with $("$python" --version)" >&2
 "$python" -m venv "$venv"
+install=("$venv/bin/python" -m pip install)
+if [ -n "${UV:-}" ]; then
+  install=("$UV" pip install --python "$venv/bin/python")
+fi
 # Compiling every module would double the time, and most of them are never imported.
-"$venv/bin/python" -m pip install --quiet --no-compile --constraint scripts/constraints.txt \
-  --editable '.[dev]' >&2
+"${install[@]}" --quiet --no-compile --constraint scripts/constraints.txt --editable '.[dev]' >&2
 echo "$wanted" >"$venv/installed"
