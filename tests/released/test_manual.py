@@ -61,9 +61,14 @@ def program_in(path, text):
 
 
 def is_in_todays_manual(path):
+    """Comments and layout may differ."""
+
+    def syntax(text):
+        return (ast.dump(ast.parse(piece)) for piece in program_in(path, text))
+
     file = ROOT / path
-    todays = iter(program_in(path, file.read_text()) if file.exists() else [])
-    return all(piece in todays for piece in program_in(path, released()[path]))
+    todays = syntax(file.read_text()) if file.exists() else ()
+    return all(piece in todays for piece in syntax(released()[path]))
 
 
 def upgraded(code):

@@ -11,8 +11,8 @@ from regression import assert_same, fit, linear, lowered, mlp, snapshot, squared
 import jaxtrain as jt
 from jaxtrain._train import _loop, _skipping
 from jaxtrain._train._calls import Batches, deal
-from jaxtrain._train._skipping import only_if
 from jaxtrain._train._fit_step import FitStep
+from jaxtrain._train._skipping import only_if
 
 
 def least_squares_step(params, x, y, weights, lr, clip=np.inf):
