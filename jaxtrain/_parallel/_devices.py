@@ -57,7 +57,7 @@ class Devices:
 
         def transform(of_leaves: Callable, arguments: tuple, donated: range) -> Callable:
             return jax.pmap(
-                lambda *leaves: of_leaves(*map(_anew_if_empty, leaves)),
+                lambda *leaves: of_leaves(*map(anew_if_empty, leaves)),
                 AXIS,
                 in_axes=for_each_leaf(in_axes, arguments),
                 out_axes=out_axes,
@@ -77,7 +77,7 @@ class Devices:
 
         def transform(of_leaves: Callable, arguments: tuple, donated: range) -> Callable:
             return jax.jit(
-                lambda *leaves: of_leaves(*map(_anew_if_empty, leaves)),
+                lambda *leaves: of_leaves(*map(anew_if_empty, leaves)),
                 out_shardings=whole,
                 donate_argnums=donated,
             )
@@ -190,9 +190,9 @@ def explaining_device_errors(accumulate: int, devices: Devices) -> Iterator[None
         raise
 
 
-def _anew_if_empty(x: jax.Array) -> jax.Array:
+def anew_if_empty(x: jax.Array) -> jax.Array:
     """On several devices, JAX 0.11.2's compiler can crash on an input that has no elements."""
-    return x if x.size else jnp.zeros_like(x)
+    return x if np.size(x) else jnp.zeros_like(x)
 
 
 def for_each_leaf(axes: Any, arguments: tuple) -> tuple[int | None, ...]:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax.extend.core import Literal
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxtrain._parallel._devices import AXIS, Devices, as_one_device
+from jaxtrain._parallel._devices import AXIS, Devices, anew_if_empty, as_one_device
 
 # For their gradients these keep only their inputs, so a weight can be gathered again for nothing.
 _PRODUCTS = ("dot_general", "conv_general_dilated")
@@ -97,6 +97,7 @@ def _gathering_late(
         return _Shard(array, spec, array.dtype, collectives) if any(spec) else array
 
     def run(shards: Any, rows: Any, rest: Any) -> Any:
+        shards, rows, rest = jax.tree.map(anew_if_empty, (shards, rows, rest))
         program, result = jax.make_jaxpr(function, return_shape=True)(shapes, rows, rest)
         # Or XLA would gather all weights once, ahead of a loop over batches.
         shards, rows = jax.lax.optimization_barrier((shards, rows))
@@ -110,7 +111,7 @@ def _gathering_late(
 def _evaluate(program: Any, arguments: Sequence[Any], *, is_repeated: bool = False) -> list[Any]:
     """Run a traced program. With `is_repeated`, the backward pass runs all of it again anyway."""
     jaxpr = getattr(program, "jaxpr", program)
-    given = [*getattr(program, "consts", ()), *arguments]
+    given = [*map(anew_if_empty, getattr(program, "consts", ())), *arguments]
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
     inputs = (x for equation in jaxpr.eqns for x in equation.invars)
     uses = collections.Counter(x for x in inputs if not isinstance(x, Literal))

@@ -65,7 +65,7 @@ def write_file(path: epath.Path, content: bytes) -> None:
     """Replace a file so that a failure leaves the old one whole."""
     with changing(path):
         if is_bucket(path):
-            path.write_bytes(content)
+            path.write_bytes(bytes(content))  # Not every client takes a mapped file.
             return
         partial = path.parent / f".{path.name}.partial"
         try:

@@ -154,6 +154,17 @@ def test_two_hosts_recognise_like_one(jaxtrain):
     assert_same(one.model, jt.ocr.load("two", devices=1).model, 1e-3)
 
 
+def test_two_hosts_validate_a_sharded_recogniser_together(jaxtrain):
+    write_lines(Path("lines"), glyph_lines(12))
+    line = ["ocr", "train", "lines", "--spec", "[1,8,0,1 Mp2,2 S1(1x0)1,3]", "--partition", "0.75"]
+    with hosts([*line, "--epochs", "1", "--shard", "--out", "run"]) as processes:
+        finish(processes)
+    recognizer = jt.ocr.load("run", devices=1)
+    report = recognizer.test("lines")  # It leaves out all but the validation lines.
+    assert report["lines"] == 3
+    assert recognizer.run.history[-1]["val_cer"] == pytest.approx(report["cer"])
+
+
 def test_a_signal_stops_both_a_death_ends_the_other_and_a_restart_resumes(jaxtrain):
     weekly_sales().to_csv("sales.csv", index=False)
     line = f"{FORECAST} --gradient plain --quit fixed --schedule constant"
