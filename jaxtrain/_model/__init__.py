@@ -39,5 +39,4 @@ from jaxtrain._model._variables import (
     stored,
     under,
     values_of,
-    whole_array,
 )

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import flax.errors
 import jax
 import numpy as np
 from flax import nnx
 
-from jaxtrain._base import InputTypeError
+from jaxtrain._base import InputError, InputTypeError
 from jaxtrain._model._placing import devices_for, follow_annotations, move
 from jaxtrain._model._variables import (
     stored,
@@ -47,14 +48,12 @@ def sharded(build: Callable[[], Module], *, devices: DeviceChoice = None) -> Mod
         )
     chosen = devices_for(nnx.Module(), devices, shard=True, all_hosts=True)
     if not isinstance(chosen, ShardedDevices):
-        return build()
+        return _built(build)
     traced: list[Any] = []
 
     def make() -> list[jax.Array]:
         with jax.sharding.use_abstract_mesh(chosen.mesh.abstract_mesh), building_on(chosen):
-            module = build()
-        if not isinstance(module, nnx.Module):
-            raise InputTypeError(f"build must return a Flax NNX module; got {module!r:.60}.")
+            module = _built(build)
         follow_annotations(stored(module), chosen)
         homes = {
             id(x.get_raw_value()): chosen.sharding_of(name, np.shape(x.get_raw_value()))
@@ -80,6 +79,25 @@ def sharded(build: Callable[[], Module], *, devices: DeviceChoice = None) -> Mod
 
     module = nnx.merge(graph, jax.tree.unflatten(tree, map(value_of, leaves)))
     move(module, chosen)
+    return module
+
+
+def _built(build: Callable[[], Module]) -> Module:
+    try:
+        with nnx.use_eager_sharding(False):  # Flax would refuse an axis that the mesh lacks.
+            module = build()
+    except flax.errors.TraceContextError as error:
+        raise InputError(
+            "build changes something that was made outside it, such as an nnx.Rngs. Make that "
+            "inside, as in jt.sharded(lambda: Net(rngs=nnx.Rngs(0)))."
+        ) from error
+    if not isinstance(module, nnx.Module):
+        raise InputTypeError(f"build must return a Flax NNX module; got {module!r:.60}.")
+    # Flax takes a plain array for data, but a traced one for a static attribute.
+    for _, layer in nnx.iter_modules(module):
+        for name, value in list(vars(layer).items()):
+            if isinstance(value, jax.core.Tracer):
+                setattr(layer, name, nnx.data(value))
     return module
 
 

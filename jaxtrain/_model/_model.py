@@ -27,7 +27,6 @@ from jaxtrain._model._variables import (
     signature,
     write_parameters,
 )
-from jaxtrain._parallel import mesh_of
 
 
 @dataclasses.dataclass(eq=False)
@@ -198,8 +197,7 @@ class Model:
         _check_fit(self, mine, theirs, f"Model {source.scope_name!r}")
         theirs = rescaled_for(self.module, theirs, lora_scales(source.module))
         if tau > 0:
-            if mesh_of(mine) != mesh_of(theirs):
-                theirs = jax.tree.map(placed_like, mine, theirs)
+            theirs = jax.tree.map(placed_like, mine, theirs)
             blend = jax.tree.map(jnp.copy, theirs) if tau == 1 else _blend(theirs, mine, tau)
             assign(self, blend)
             count_load(self, blend)

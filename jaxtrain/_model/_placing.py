@@ -14,7 +14,6 @@ from jaxtrain._model._variables import (
     is_as_built,
     mark_as_built,
     stored,
-    whole_array,
 )
 from jaxtrain._parallel import (
     AXIS,
@@ -22,7 +21,9 @@ from jaxtrain._parallel import (
     ShardedDevices,
     is_split,
     mesh_of,
+    outer_mesh,
     put,
+    whole_array,
 )
 
 _ROW_AXIS = "data"
@@ -45,25 +46,28 @@ def devices_for(
                 f'The mesh needs an axis called "{_ROW_AXIS}", over which the rows of a batch are '
                 f"split; it has {some(choice.axis_names)}. That axis may be of size 1."
             )
-        devices = ShardedDevices(choice, _ROW_AXIS, splits_all=bool(shard))
+        devices = ShardedDevices(choice, _ROW_AXIS, shard=shard)
     elif choice is None and present is not None and present.axis_names != (AXIS,):
         rows = _ROW_AXIS if _ROW_AXIS in present.axis_names else present.axis_names[0]
-        devices = ShardedDevices(present, rows, splits_all=bool(shard))
+        devices = ShardedDevices(present, rows, shard=shard)
     elif choice is None and present is not None:
-        devices = ShardedDevices(present, AXIS, splits_all=True)
+        devices = ShardedDevices(present, AXIS, shard=True)
     else:
         all_hosts |= present is not None and present.size > len(present.local_devices)
         whole = Devices(choice, all_hosts=all_hosts)
         if whole.count == 1 or not (shard or present is not None):
             return whole
-        devices = ShardedDevices(whole.mesh, AXIS, splits_all=True)
+        devices = ShardedDevices(whole.mesh, AXIS, shard=True)
     follow_annotations(variables, devices)
     return devices
 
 
-def move(module: nnx.Module, devices: Devices) -> None:
-    """Split a module's variables as `devices` do, one at a time. Or gather those that are split."""
-    variables = stored(module)
+def move(module: nnx.Module, devices: Devices, label: str = "") -> None:
+    """Split a module's variables as `devices` do, one at a time. Or gather those that are split.
+
+    A step knows the other models that it calls by their `label`.
+    """
+    variables = {f"{label} {name}": x for name, x in stored(module).items()}
     if not isinstance(devices, ShardedDevices):
         if mesh_of(_jax_values(variables)) is not None:
             for variable in variables.values():
@@ -72,8 +76,11 @@ def move(module: nnx.Module, devices: Devices) -> None:
     follow_annotations(variables, devices)
     for name, variable in variables.items():
         value = variable.get_raw_value()
-        home = NamedSharding(devices.given_mesh, devices.sharding_of(name, np.shape(value)).spec)
-        if getattr(value, "sharding", None) != home:
+        home = devices.sharding_of(name, np.shape(value))
+        # Explicit axes are for a user who works with them. Under any others, every call works.
+        if devices.given_mesh in (outer_mesh(), getattr(_sharding(value), "mesh", None)):
+            home = NamedSharding(devices.given_mesh, home.spec)
+        if _sharding(value) != home:
             _replace(variable, put(value, home))
 
 
@@ -117,13 +124,17 @@ def follow_annotations(variables: dict[str, nnx.Variable], devices: ShardedDevic
     for name, variable in variables.items():
         value = variable.get_raw_value()
         spec = nnx.get_partition_spec(variable).get_raw_value()
-        if is_split(value) and _axes_of(value) <= set(devices.mesh.axis_names):
-            spec = value.sharding.spec
+        if is_split(value):
+            present = tuple(getattr(value.sharding, "spec", ()))
+            if set(jax.tree.leaves(present)) <= set(devices.mesh.axis_names):
+                spec = jax.P(*present)
+            elif not spec:  # It is on another mesh, and may be too large to be gathered.
+                spec = jax.P(*(x and devices.by_rows.spec[0] for x in present))
         devices.follow(name, np.shape(value), spec or jax.P())
 
 
-def _axes_of(array: jax.Array) -> set[str]:
-    return set(jax.tree.leaves(tuple(getattr(array.sharding, "spec", ()))))
+def _sharding(value: Any) -> Any:
+    return getattr(value, "sharding", None)
 
 
 def _jax_values(variables: dict[str, nnx.Variable]) -> dict[str, jax.Array]:

@@ -18,6 +18,7 @@ from flax import nnx
 from jaxtrain._base import LOG, some
 from jaxtrain._model._model import Model, has_chosen_mode, same_scope, standing_in
 from jaxtrain._model._variables import Arrays, RecurrentState, RowMask, is_frozen, named, stored
+from jaxtrain._parallel import on_auto_axes
 
 _MODE_FLAGS = ("deterministic", "use_running_average")  # What Flax's `eval()` sets.
 _OTHER_MODELS_STREAM = 2**30  # Folded into a key. The model's own random streams count from 0.
@@ -81,7 +82,8 @@ class PureModel:
             own = dataclasses.replace(
                 forward, key=jax.random.fold_in(forward.key, _OTHER_MODELS_STREAM + index)
             )
-            return _fill(module, values or other.get_parameters(False), own)
+            values = values or jax.tree.map(on_auto_axes, other.get_parameters(False))
+            return _fill(module, values, own)
 
         # Known models are built out here, since the function may call them inside a scan.
         built = {self.model: net} | {other: rebuild(other) for other in self.called}

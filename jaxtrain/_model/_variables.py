@@ -11,11 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 from flax import nnx
-from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxtrain._base import InputError, MissingFileError, PathLike, local_path, write_whole
 from jaxtrain._migrations import migrate_parameters
-from jaxtrain._parallel import AXIS, is_split, put
+from jaxtrain._parallel import AXIS, is_split, put, whole_array
 
 _FILE_FORMAT = 1
 _DIGESTS: dict[int, str] = {}  # By the id of each array that is still alive.
@@ -198,19 +197,6 @@ def digest_of(array: Any) -> str:
         _DIGESTS[id(array)] = digest
         weakref.finalize(array, _DIGESTS.pop, id(array), None)
     return digest
-
-
-def whole_array(array: Any) -> np.ndarray:
-    """Return all of an array on the host. Any process that has a part must call this too."""
-    mesh = getattr(array.sharding, "mesh", None) if is_split(array) else None
-    if mesh is not None:  # JAX keeps the host's copy while an array lives, so use a new one.
-        with jax.set_mesh(mesh):
-            array = jax.jit(_same, out_shardings=NamedSharding(mesh, PartitionSpec()))(array)
-    return np.asarray(array)
-
-
-def _same(array: jax.Array) -> jax.Array:
-    return array
 
 
 def mark_as_built(module: nnx.Module | nnx.Variable) -> None:

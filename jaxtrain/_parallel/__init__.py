@@ -1,5 +1,6 @@
 """Devices, with the only `pmap` and `shard_map`, and the hosts that share a run."""
 
+from jaxtrain._parallel._arrays import is_split, mesh_of, on_auto_axes, put, whole_array
 from jaxtrain._parallel._connect import connect_hosts
 from jaxtrain._parallel._devices import (
     AXIS,
@@ -24,13 +25,11 @@ from jaxtrain._parallel._hosts import (
     on_leader,
     wait_for_all_hosts,
 )
-from jaxtrain._parallel._outer_mesh import with_outer_mesh, without_outer_mesh
-from jaxtrain._parallel._programs import jit, short_run
-from jaxtrain._parallel._sharding import (
-    ShardedDevices,
-    building_on,
-    is_split,
-    mesh_of,
-    put,
-    put_weights,
+from jaxtrain._parallel._outer_mesh import (
+    is_tracing,
+    outer_mesh,
+    with_outer_mesh,
+    without_outer_mesh,
 )
+from jaxtrain._parallel._programs import jit, short_run
+from jaxtrain._parallel._sharding import ShardedDevices, building_on, put_weights

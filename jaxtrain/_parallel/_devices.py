@@ -11,6 +11,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxtrain._base import InputError, OutOfMemoryError, check_count
+from jaxtrain._parallel._arrays import is_split, whole_array
 from jaxtrain._parallel._hosts import from_all_hosts, host_count, host_lost
 from jaxtrain._parallel._programs import Program, jit
 
@@ -124,7 +125,10 @@ class Devices:
 
     def place(self, tree: Any, *, copy: bool = True) -> Any:
         """Like `replicate`, for a state or a model's variables, which other devices may split."""
-        return self.replicate(tree, copy=copy)
+        gathered = jax.tree.map(
+            lambda x: self.replicate(whole_array(x)) if is_split(x) else x, tree
+        )
+        return self.replicate(gathered, copy=copy)
 
     def sharding_of(self, name: str, shape: tuple[int, ...]) -> NamedSharding:
         """Return where an array of the state belongs. `name` ends with that of its variable."""

@@ -22,7 +22,7 @@ _SET_ASIDE: ContextVar[Mesh | None] = ContextVar("set_aside", default=None)
 def without_outer_mesh(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     @functools.wraps(function)
     def run(*arguments: Any, **keywords: Any) -> Result:
-        if jax.sharding.get_abstract_mesh().empty or _is_tracing():
+        if jax.sharding.get_abstract_mesh().empty or is_tracing():
             return function(*arguments, **keywords)
         token = _SET_ASIDE.set(jax.sharding.get_mesh())
         try:
@@ -34,11 +34,16 @@ def without_outer_mesh(function: Callable[Arguments, Result]) -> Callable[Argume
     return run
 
 
+def outer_mesh() -> Mesh | None:
+    """Return the mesh that has been set aside."""
+    return _SET_ASIDE.get()
+
+
 def with_outer_mesh() -> contextlib.AbstractContextManager:
-    mesh = _SET_ASIDE.get()
+    mesh = outer_mesh()
     return contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh)
 
 
-def _is_tracing() -> bool:
-    """The mesh of a user's own `jit` can't be changed."""
+def is_tracing() -> bool:
+    """Say whether this runs inside a user's own `jit`, whose mesh can't be changed."""
     return isinstance(jax.lax.iota(int, 0), jax.core.Tracer)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxtrain._parallel._arrays import put
 from jaxtrain._parallel._devices import AXIS, Devices, for_each_leaf, new_buffers
 
 Shape = tuple[int, ...]
@@ -30,13 +31,17 @@ class ShardedDevices(Devices):
     Args:
         mesh: Its axis `row_axis` shares the rows of a batch out. One whose only axis is `AXIS` is
             jaxtrain's own, and any other is a user's.
-        splits_all: Also split every array of the state over `row_axis`, if its shape allows.
+        shard: True also splits every array of the state over `row_axis`, if its shape allows.
+            False splits none over it.
     """
 
     is_sharded = True
 
-    def __init__(self, mesh: Mesh, row_axis: str, *, splits_all: bool) -> None:
-        self.given_mesh, self._row_axis, self.splits_all = mesh, row_axis, splits_all
+    def __init__(self, mesh: Mesh, row_axis: str, *, shard: bool | None) -> None:
+        self.given_mesh, self._row_axis, self.splits_all = mesh, row_axis, bool(shard)
+        self._usable_axes = {x for x, size in mesh.shape.items() if size > 1}
+        if shard is False:
+            self._usable_axes.discard(row_axis)
         # Explicit axes would ask every operation of the step to say how its result is split.
         self.mesh = Mesh(mesh.devices, mesh.axis_names)
         self.users_mesh = None if mesh.axis_names == (AXIS,) else self.mesh
@@ -122,33 +127,11 @@ class ShardedDevices(Devices):
 
     def _usable(self, asked: Any, size: int) -> tuple[str, ...]:
         """Return the axes that split a dimension, of those that the mesh has, if they divide it."""
-        axes = tuple(x for x in jax.tree.leaves(asked) if self.mesh.shape.get(x, 1) > 1)
+        axes = tuple(x for x in jax.tree.leaves(asked) if x in self._usable_axes)
         return axes if size % self._parts(axes) == 0 else ()
 
     def _parts(self, axes: tuple[str, ...]) -> int:
         return math.prod(self.mesh.shape[x] for x in axes)
-
-
-def is_split(array: Any) -> bool:
-    """Say whether no device has all of an array."""
-    sharding = getattr(array, "sharding", None) if not isinstance(array, jax.core.Tracer) else None
-    return sharding is not None and not sharding.is_fully_replicated
-
-
-def mesh_of(arrays: Mapping[str, Any]) -> Mesh | None:
-    """Return the mesh that some of these arrays are split over, or that spans their processes."""
-    for array in arrays.values():
-        if is_split(array) or not array.is_fully_addressable:
-            return getattr(array.sharding, "mesh", None)
-    return None
-
-
-def put(array: Any, sharding: jax.sharding.Sharding) -> jax.Array:
-    """`jax.device_put`, which sends nothing between processes for an array that each one has."""
-    if sharding.is_fully_addressable or not getattr(array, "is_fully_addressable", True):
-        return jax.device_put(array, sharding)
-    whole = np.asarray(array)
-    return jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxtrain._model import whole_array
+from jaxtrain._parallel import whole_array
 
 LONGEST_METRIC = 16  # A longer vector would swamp the history, and makes a histogram.
 BINS = 30

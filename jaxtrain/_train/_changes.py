@@ -34,6 +34,7 @@ from jaxtrain._parallel import (
     from_leader,
     mesh_of,
     to_host,
+    whole_array,
     with_outer_mesh,
 )
 from jaxtrain._sameness import Watch, is_variable, update_jax_copies
@@ -120,7 +121,9 @@ class ChangeTracker:
     def start(self, *, moves: bool) -> None:
         """Take the model's variables as they are. With `moves`, split them as the state will be."""
         self.refresh()
-        self._share(self.model, moves=moves)
+        self._share(self.model)
+        if moves:
+            move(self.model.module, self._devices)
         self._remember(self.model.get_parameters(grad_only=False))
         self.is_ahead = False
 
@@ -188,7 +191,10 @@ class ChangeTracker:
         self.traces[training, call.gather] = found
         for label, other in self._objective.pure.others.items():
             if label not in known:
-                self._share(other, moves=training and self._devices.is_sharded)
+                self._share(other)
+                if training and self._devices.is_sharded:
+                    move(other.module, self._devices, label)
+                self._warn_if_gathered(other)
         self._watch_anew()
         if update_jax_copies(self.watch.arrays()):
             self.trace_again()
@@ -224,7 +230,8 @@ class ChangeTracker:
             edited = [
                 name
                 for name, new, old in zip(self._variables, now, self._remembered, strict=True)
-                if new is not old and not jnp.array_equal(new, old, equal_nan=True)
+                if new is not old
+                and not np.array_equal(whole_array(new), whole_array(old), equal_nan=True)
             ]
             if self.is_ahead:  # Then loading the values that the model had is a rollback.
                 edited = sorted({*edited, *loaded})
@@ -330,15 +337,13 @@ class ChangeTracker:
         self._others_at_write = _values(*self._other_variables.values())
         self._has_unread_statistics = False
 
-    def _share(self, model: Model, *, moves: bool) -> None:
+    def _share(self, model: Model) -> None:
         """Give the model, in every process that shares the step, the variables of process 0's."""
         arrays = model.get_parameters(grad_only=False)
         if self._devices.count > len(self._devices) and mesh_of(arrays) is None:
             arrays = to_host(arrays)
             if len(set(from_all_hosts(checksum(arrays)))) > 1:
                 assign(model, from_leader(None, arrays)[1])
-        if moves:
-            move(model.module, self._devices)
 
     def _check_layers(self, before: Arrays) -> None:
         if problems := mismatches(before, self.model.get_parameters(grad_only=False), "the state"):
@@ -387,6 +392,13 @@ class ChangeTracker:
             variable.set_raw_value(value)
             self._watch_anew()
         return any(constant is copy for constant in again.constants)
+
+    def _warn_if_gathered(self, other: Model) -> None:
+        if not self._devices.is_sharded and mesh_of(other.get_parameters(grad_only=False)):
+            self._warn(
+                f"Model {other.scope_name!r} is sharded, but this step is not, so each device gets "
+                "a whole copy of it. To keep it split, pass shard=True."
+            )
 
     def _warn(self, message: str) -> None:
         if message not in self._said:

@@ -22,10 +22,11 @@ import numpy as np
 
 from jaxtrain._base import InputError
 from jaxtrain._parallel import Devices, by_device, by_xla
+from jaxtrain._train._backward_rules import from_the_mean
 from jaxtrain._train._calls import Call
 from jaxtrain._train._objective import Objective
 from jaxtrain._train._plain_step import Shard
-from jaxtrain._train._row_flow import row_use
+from jaxtrain._train._row_flow import RowUse, row_use
 
 
 def over_devices(
@@ -64,7 +65,7 @@ def over_devices(
             call = _joined(call, sizes)
             if sizes is None and devices.users_mesh is None:
                 return function(state, given, _for_each_device(call, devices))
-            return function(state, given, _for_xla(call, devices))
+            return function(state, given, _for_xla(call, devices, use))
 
         return devices.jointly(on_all_rows, in_axes=in_axes, donate=donate)
 
@@ -117,13 +118,17 @@ def _joined(call: Call, sizes: tuple[int, ...] | None) -> Call:
     return dataclasses.replace(call, inputs=inputs, weights=weights, short=short)
 
 
-def _for_xla(call: Call, devices: Devices) -> Call:
+def _for_xla(call: Call, devices: Devices, use: RowUse) -> Call:
     """The objective sees all rows, and XLA is asked to share them out."""
 
     def gather(data: Any, inputs: Any) -> Any:
         return devices.spread(call.gather(data, inputs))
 
-    return dataclasses.replace(call, gather=gather, map_rows=lambda x: by_xla(x, devices))
+    def map_rows(function: Callable) -> Callable:
+        mapped = by_xla(function, devices)
+        return from_the_mean(mapped) if use.needs_mean else mapped
+
+    return dataclasses.replace(call, gather=gather, map_rows=map_rows)
 
 
 def _for_each_device(call: Call, devices: Devices) -> Call:

@@ -19,6 +19,7 @@ import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
 from jaxtrain._parallel import AXIS
+from jaxtrain._train._backward_rules import has_nonlinear_rule
 from jaxtrain._train._jaxprs import equations, shape_of
 from jaxtrain._train._objective import Objective
 from jaxtrain.data import count_rows
@@ -38,10 +39,12 @@ class RowUse:
             batch is shared out or padded.
         compares: One row's result surely depends on other rows, and not only through statistics
             that the model keeps.
+        needs_mean: Its backward pass is not linear, so it must start from the whole batch's mean.
     """
 
     needs_whole_batch: bool
     compares: bool
+    needs_mean: bool = False
 
 
 class Mark(enum.Enum):
@@ -71,6 +74,14 @@ _BY_ROW: Marks = frozenset({Mark.ROWS, Mark.REAL})
 
 def row_use(objective: Objective, batch: Any, *, training: bool) -> RowUse:
     """Return how an objective uses the rows of batches like `batch`."""
+    use, program = _forward_use(objective, batch, training)
+    if training and has_nonlinear_rule(program):
+        return RowUse(needs_whole_batch=True, compares=use.compares, needs_mean=True)
+    return use
+
+
+def _forward_use(objective: Objective, batch: Any, training: bool) -> tuple[RowUse, Any]:
+    """Also return the traced program."""
     arrays = jax.tree.leaves(objective.shapes())
     sizes = {size for x in jax.tree.leaves(batch) for size in x.shape[1:]}
     sizes |= {size for x in arrays for size in x.shape}
@@ -79,14 +90,17 @@ def row_use(objective: Objective, batch: Any, *, training: bool) -> RowUse:
         traced = _trace(objective, batch, rows, training)
         found = _row_use(batch, traced, _Follower(rows))
         if found.needs_whole_batch:
-            return found
+            return found, traced[0]
         again, _ = _trace(objective, batch, other, training)
         varying = _constants(traced[0], rows) - _constants(again, other)
-        return _row_use(batch, traced, _Follower(rows, varying)) if varying else found
+        if varying:
+            found = _row_use(batch, traced, _Follower(rows, varying))
+        return found, traced[0]
     # Other axes may be of the batch's own size, so what is found there is never sure.
     rows = count_rows(batch)
-    found = _row_use(batch, _trace(objective, batch, rows, training), _Follower(rows))
-    return RowUse(found.needs_whole_batch, compares=False)
+    traced = _trace(objective, batch, rows, training)
+    found = _row_use(batch, traced, _Follower(rows))
+    return RowUse(found.needs_whole_batch, compares=False), traced[0]
 
 
 def _trace(objective: Objective, batch: Any, rows: int, training: bool) -> tuple[Any, int]:

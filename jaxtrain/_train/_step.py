@@ -32,6 +32,7 @@ from jaxtrain._parallel import (
     explaining_device_errors,
     first_replica,
     host_count,
+    is_tracing,
     sum_over_devices,
     without_outer_mesh,
 )
@@ -158,10 +159,26 @@ class Step:
         With the number of the step, `seed` decides every dropout mask and `context.key`.
         """
         check_seed(seed)
+        if self._devices.is_sharded and is_tracing():
+            raise InputError(
+                "Under jax.eval_shape or jax.jit a sharded state would lose its sharding. Call "
+                "init directly, or use step.abstract_state() for the shapes."
+            )
         self._tracker.start(moves=True)
         warn_of_whole_variables(self._tracker.arrays, self._devices)
         with explaining_device_errors(self._accumulate, self._devices):
             return self._first_state(self._stacked(self._tracker.arrays), seed)
+
+    @without_outer_mesh
+    def abstract_state(self) -> State:
+        """Return a state's shapes, dtypes and shardings, for `jt.Checkpoints` to restore into."""
+        self._tracker.start(moves=True)
+        shapes = jax.eval_shape(self._new_state, self._objective.shapes()[0], np.uint32(0))
+        return jax.tree.map(
+            lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+            shapes,
+            self._devices.shardings_of(shapes),
+        )
 
     def __call__(self, state: State, batch: Any) -> tuple[State, Any]:
         """Train on one batch. Each new shape of batch compiles once.
@@ -365,12 +382,15 @@ class Step:
         return ReadOnly(self._tracker.others(), self._rates, self._sample, frozen or {})
 
     def _first_state(self, arrays: Arrays, seed: int) -> State:
+        placed, seeds = self._devices.place((arrays, self._seeds(seed)), copy=False)
+        self._frozen = {name: (placed[name], arrays[name]) for name in self._tracker.constant}
+        return self._new_state(placed, seeds)
+
+    def _new_state(self, arrays: Arrays, seeds: Any) -> State:
         trainable = self._tracker.trainable
         params = {name: x for name, x in arrays.items() if name in trainable}
         rest = {name: x for name, x in arrays.items() if name not in trainable}
-        params, rest, seeds = self._devices.place((params, rest, self._seeds(seed)), copy=False)
         frozen = {name: rest.pop(name) for name in self._tracker.constant}
-        self._frozen = {name: (placed, arrays[name]) for name, placed in frozen.items()}
         state = self._apply_to_state(_init, params, rest, seeds)
         if scales := lora_scales(self._objective.pure.model.module):  # For `jt.Checkpoints`.
             state = state._replace(

@@ -89,7 +89,7 @@ def trace(
         return trace(objective, batch, devices, training=training, afresh=afresh)
     jaxpr = closed.jaxpr
     digests = [program_digest(closed).text, *sums]
-    if training and any(map(_has_a_users_derivative, equations(jaxpr))):
+    if training and any(map(has_a_users_derivative, equations(jaxpr))):
         backward = jax.make_jaxpr(gradient, axis_env=axes)(batch, *given, jnp.int32(0))
         digests.append(program_digest(backward).text)
     return Trace(
@@ -129,7 +129,7 @@ def unused_axes(afresh: bool) -> list[tuple[str, int]]:
     return [(next(_UNUSED_AXES), 1)] if afresh else []
 
 
-def _has_a_users_derivative(equation: Any) -> bool:
+def has_a_users_derivative(equation: Any) -> bool:
     """A `custom_vjp` may read values that the forward pass does not show."""
     if not equation.primitive.name.startswith(("custom_vjp", "custom_jvp")):
         return False

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxtrain._base import LOG, InputError, InputTypeError, some
-from jaxtrain._model import whole_array
+from jaxtrain._parallel import whole_array
 
 _VALUES_TO_SAMPLE = 2**20
 

@@ -8,7 +8,8 @@ import numpy as np
 from flax import nnx
 
 from jaxtrain._base import InputError, some
-from jaxtrain._model import assign, stored, whole_array
+from jaxtrain._model import assign, stored
+from jaxtrain._parallel import whole_array
 from jaxtrain._run import Learnt
 from jaxtrain.ocr._bidi import usual_direction
 from jaxtrain.ocr._codec import Codec, extended, reduced

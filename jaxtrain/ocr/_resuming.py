@@ -10,8 +10,8 @@ import numpy as np
 from flax import serialization
 
 from jaxtrain._base import InputError, is_leader, local_path, plain, writing
-from jaxtrain._model import assign, whole_array
-from jaxtrain._parallel import DeviceChoice, from_leader, is_split, on_leader
+from jaxtrain._model import assign
+from jaxtrain._parallel import DeviceChoice, from_leader, is_split, on_leader, whole_array
 from jaxtrain._run import LOADED, Learnt, RunFolder, exists, read_file, run_path
 from jaxtrain._train import recorded_options
 from jaxtrain.ocr._recipe import Recipe

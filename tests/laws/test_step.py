@@ -46,6 +46,24 @@ class Calls(nnx.Module):
         return x / self.count[...]
 
 
+@jax.custom_vjp
+def clip_gradient(x):
+    return x
+
+
+clip_gradient.defvjp(lambda x: (x, None), lambda _, grad: (jnp.clip(grad, -0.02, 0.02),))
+
+
+class Clipping(nnx.Module):
+    """Its backward pass is not linear, for an activation and for a weight."""
+
+    def __init__(self, rngs):
+        self.scale = nnx.Param(jnp.ones(WIDTH))
+
+    def __call__(self, x):
+        return clip_gradient(x) * clip_gradient(self.scale[...])
+
+
 class LinenNorm(linen.Module):
     @linen.compact
     def __call__(self, x, train=True):
@@ -69,7 +87,7 @@ class Net(nnx.Module):
     def __init__(self, layer):
         rngs, ones = nnx.Rngs(0), nnx.initializers.ones
         self.encoder = nnx.Linear(2, WIDTH, bias_init=ones, rngs=rngs)
-        self.layer = LAYERS[layer](rngs)
+        self.layer = (LAYERS | {"clipping": Clipping})[layer](rngs)
         self.head = nnx.Linear(WIDTH, 2, bias_init=ones, rngs=rngs)
 
     def __call__(self, x):
@@ -131,6 +149,7 @@ def combinations():
             yield layer, "weighted", optimizer, options, False
             options = "usual"
         yield layer, loss, optimizer, options, layer == "usage" or number % 4 == 3
+    yield "clipping", "weighted", "masked", "usual", False  # Accumulating would change its result.
 
 
 def batches():

@@ -253,3 +253,56 @@ def test_a_device_that_is_out_of_memory_suggests_sharding():
 
     with pytest.raises(jt.JaxtrainError, match=r"90 GiB.*accumulate=2.*shard=True"):
         fitted(jt.Model("q", Net()), on_step=fail)
+
+
+def test_a_module_with_plain_arrays_and_axes_that_the_mesh_lacks_is_built_split():
+    class Shifted(Parallel):
+        def __init__(self):
+            super().__init__()
+            self.shift = jnp.sin(jnp.arange(WIDTH))
+
+    for devices, held in ((4, 1 / 4), (1, 1)):
+        module = jt.sharded(Shifted, devices=devices)
+        np.testing.assert_allclose(module.shift, np.sin(np.arange(WIDTH)), atol=1e-6)
+        assert share(jt.Model("q", module).get_parameters()) == held
+    rngs = nnx.Rngs(0)
+    with pytest.raises(jt.InputError, match="made outside it"):
+        jt.sharded(lambda: nnx.Linear(4, 4, rngs=rngs))
+
+
+def test_a_state_is_restored_into_its_shards_without_being_made_first(tmp_path):
+    model = jt.Model("q", Net())
+    model.freeze("up")
+    step = jt.Step(model, objective, optax.adam(0.1), shard=True)
+    with pytest.raises(jt.InputError, match="abstract_state"):
+        jax.eval_shape(step.init)
+    abstract, (state, _) = step.abstract_state(), step(step.init(), X)
+    with jt.Checkpoints(tmp_path) as saved:
+        saved.save(1, state)
+        restored = saved.latest(abstract)
+    assert share(restored) == 1 / 4
+    assert step(restored, X)[1] == step(state, X)[1]
+
+
+def test_a_step_goes_on_after_another_has_moved_its_model():
+    model = jt.Model("q", Net())
+    first = jt.Step(model, objective, devices=4)
+    state = first.init()
+    expected = first(state, X)[1]
+    jt.Step(model, objective, devices=2, shard=True).init()
+    assert first(state, X)[1] == expected
+
+
+def test_a_sharded_teacher_stays_split_on_a_mesh_and_is_gathered_only_with_a_warning(caplog):
+    student, teacher = jt.Model("q", Net()), jt.Model("teacher", jt.sharded(Net))
+
+    def distil(net, x):
+        return jt.Loss((net(x) - teacher(x) - 1) ** 2)
+
+    losses = []
+    for devices in (4, jax.make_mesh((4,), ("data",))):  # These axes are Explicit.
+        step = jt.Step(student, distil, devices=devices)
+        losses.append(step(step.init(), X)[1]["loss"])
+        assert share(teacher.get_parameters()) == 1 / 4
+    np.testing.assert_allclose([*losses, (teacher(X) - student(X) + 1).mean()], 1, rtol=1e-5)
+    assert len(caplog.messages) == 1 and "'teacher' is sharded, but this step is not" in caplog.text

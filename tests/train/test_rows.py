@@ -193,3 +193,14 @@ def test_fewer_mixed_rows_than_devices_are_predicted():
     model = jt.Model("m", nnx.Linear(4, 4, rngs=nnx.Rngs(0)))
     x = np.arange(8, dtype=np.float32).reshape(2, 4)
     np.testing.assert_allclose(jt.predict(model, centred, x), centred(model.module, x), atol=1e-5)
+
+
+def test_a_linear_backward_rule_of_the_users_own_leaves_the_batch_in_shares():
+    @jax.custom_vjp
+    def straight_through(x):
+        return jnp.round(x)
+
+    straight_through.defvjp(lambda x: (jnp.round(x), x), lambda x, grad: (grad * (abs(x) < 1),))
+    model = jt.Model("q", nnx.Linear(3, 2, rngs=nnx.Rngs(0)))
+    objective = Objective(model, lambda net, x: jt.Loss(straight_through(net(x)) ** 2))
+    assert not row_use(objective, np.ones((4, 3), np.float32), training=True).needs_whole_batch

@@ -15,8 +15,8 @@ import numpy as np
 import safetensors.numpy
 
 from jaxtrain._base import DivergedError, InputError, PathLike, note, plain, writing
-from jaxtrain._model import Model, whole_array
-from jaxtrain._parallel import DeviceChoice, is_split, on_leader, without_outer_mesh
+from jaxtrain._model import Model
+from jaxtrain._parallel import DeviceChoice, is_split, on_leader, whole_array, without_outer_mesh
 from jaxtrain._run import (
     CONFIG,
     LEARNT,

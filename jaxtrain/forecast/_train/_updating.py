@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxtrain._base import LOG, InputError, PathLike, plain
-from jaxtrain._model import Model, assign, whole_array
-from jaxtrain._parallel import on_leader
+from jaxtrain._model import Model, assign
+from jaxtrain._parallel import on_leader, whole_array
 from jaxtrain._run import RunFolder
 from jaxtrain.forecast._features._covariates import Encoding, embedding_size, learn_encodings
 from jaxtrain.forecast._io._options import COVARIATE_ROLES, names_in

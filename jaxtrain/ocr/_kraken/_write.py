@@ -12,7 +12,8 @@ from flax import nnx
 
 from jaxtrain._base import InputError, OccupiedError, PathLike, local_path, write_whole
 from jaxtrain._migrations import FORMAT
-from jaxtrain._model import Arrays, whole_array
+from jaxtrain._model import Arrays
+from jaxtrain._parallel import whole_array
 from jaxtrain._run import Learnt, Run
 from jaxtrain.ocr._input._prepare import ImageSettings
 from jaxtrain.ocr._kraken._weights import paths, to_kraken
