@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxtrain._base import InputError
 from jaxtrain._parallel import whole_array
 
 LONGEST_METRIC = 16  # A longer vector would swamp the history, and makes a histogram.
@@ -27,6 +28,50 @@ class Png(NamedTuple):
     content: bytes
     width: int
     height: int
+
+
+def entries(name: str, value: Any) -> dict[str, Any]:
+    """Return a value as metrics and media, all `released`. A list of media gets keys `name/0`, ...
+
+    Raises:
+        InputError: The value is neither.
+    """
+    value = released(value)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OUT":
+        value = value.ravel().tolist()
+    if isinstance(value, list | tuple):
+        parts = [entries(f"{name}/{i}", x) for i, x in enumerate(value)]
+        found = {key: x for part in parts for key, x in part.items()}
+        figures = set(map(_figure_of, found.values()))
+        if len(figures) == 1 and None not in figures:  # As with the axes of `plt.subplots`.
+            return {name: figures.pop()}
+        is_pair = isinstance(value, tuple) and len(value) == 2
+        if is_pair and all(map(_is_numeric, value)) and np.size(value[1]) == 1:  # A weight.
+            return {name: value}
+        if any(map(is_media, found.values())):
+            return found
+    if is_media(value) and not isinstance(value, np.ndarray):
+        is_valid = 0 not in getattr(value, "size", ())
+    else:
+        is_valid = _is_numeric(value) and not (is_media(value) and value.size == 0)
+    if not is_valid:
+        raise InputError(
+            f"evaluate returned {value!r:.60} for {name!r}. Return real numbers, text, an image "
+            "that is not empty, a figure, or a list of one of these."
+        )
+    return {name: value}
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, jax.Array | np.ndarray):
+        return np.can_cast(value.dtype, float, "same_kind")
+    if is_media(value):
+        return False
+    try:
+        np.asarray(value, float)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def released(value: Any) -> Any:
@@ -61,6 +106,10 @@ def rendered(item: Any) -> Png | Histogram:
         if array.ndim != 2 and array.shape[2:] not in [(3,), (4,)]:
             return _histogram(array.astype(float))
         item = _image(array)
+    elif item.mode in ("F", "I"):  # PNG has no such modes.
+        item = _image(np.asarray(item))
+    elif item.mode not in ("1", "L", "LA", "P", "I;16", "RGB", "RGBA"):
+        item = item.convert({"La": "LA", "PA": "RGBA", "RGBa": "RGBA"}.get(item.mode, "RGB"))
     item.save(content, "PNG", compress_level=1)
     return Png(content.getvalue(), *item.size)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,12 @@ from jaxtrain._train._replay import BATCH, MODEL, Finding, MicroBatch, Replay, T
 from jaxtrain.data import take_rows
 
 _MOST_TRIALS = 24  # In the search for rows.
-_LATER = "This is from a replay with the parameters of a later step."
+_MOST_GROWTH = 100  # Of the loss since a skipped step, in a run that is taken to be steady.
+_LATER = "What follows is from a replay with the parameters of a later step."
+_FOR_AN_EXACT_REPORT = (
+    "For an exact report, give jt.fit an on_step callback, or read float(metrics['loss']) after "
+    "each step of your own loop."
+)
 
 
 class MaskedNanError(InputError):
@@ -34,7 +39,21 @@ class Skip:
     loss: float
     variables: Variables
     is_exact: bool  # These are the variables that the step had, and not later ones.
-    is_still_failing: bool = False  # The last step that they have been through was skipped too.
+    later_losses: Sequence[float] = ()  # Of the steps since, with NaN for those skipped.
+
+    def is_like(self, found: Finding) -> bool:
+        """Whether the replay's variables are the step's, or have only trained steadily since.
+
+        The first loss after the step is of its very parameters. Any that have diverged from them
+        fail in ways of their own.
+        """
+        if self.is_exact:
+            return True
+        losses = np.abs(self.later_losses)
+        used = losses[np.isfinite(losses)]
+        if not len(used) or not np.isfinite(losses[-1]) or 2 * len(used) < len(losses):
+            return False
+        return max(used.max(), found.sound_loss) / _MOST_GROWTH <= used[0]
 
 
 def diagnose(replay: Replay, skip: Skip, *, find_rows: bool) -> str:
@@ -55,16 +74,21 @@ def diagnose(replay: Replay, skip: Skip, *, find_rows: bool) -> str:
         if found.tag == CLEAN:
             continue
         failure = _Failure(replay, run, whole, found)
+        is_like = skip.is_exact or (skip.is_like(found) and failure.site.holder != MODEL)
+        if not is_like and not failure.site.is_fixed:
+            continue
         failure.refuse_masked_nan()
-        if np.isfinite(found.loss) and not np.isfinite(skip.loss):
+        differs = np.isfinite(found.loss) != np.isfinite(skip.loss)
+        if differs and (np.isfinite(found.loss) or not skip.is_exact):
             continue  # That is not what happened to the step, or not yet.
         rows = failure.rows() if find_rows else None
-        if skip.is_exact or failure.fits_an_earlier(skip, has_rows=rows is not None):
-            return _join(
-                failure.cause(),
-                rows and _rows_text(*rows, found, sizes[:index].sum(), call),
-                not skip.is_exact and _LATER,
-            )
+        rows_text = rows and _rows_text(*rows, found, sizes[:index].sum(), call)
+        if skip.is_exact:
+            return _join(failure.cause(), rows_text)
+        if failure.site.is_fixed:  # The way that it takes from there may depend on the parameters.
+            return _join(symptom(skip), _origin(failure.site), rows_text)
+        cause = failure.cause().removeprefix(symptom(skip)).strip()
+        return _join(symptom(skip), _LATER, cause, rows_text, _FOR_AN_EXACT_REPORT)
     assert largest is not None
     return _without_a_cause(skip, largest)
 
@@ -94,30 +118,27 @@ class _Failure:
 
     def refuse_masked_nan(self) -> None:
         found, site = self.found, self.site
+        masked = self.replay.site(found.masked_tag)
+        is_at_weight_0 = np.isfinite(found.loss) and masked and _place(masked) == _place(site)
         if site.name in found.bad_rows:
-            one, other = (self._try(fill=x) for x in (1, 0.5))
-            has_no_weight = found.has_masked_values[found.bad_rows[site.name]].all()
-            is_masked = np.isfinite(found.loss) or has_no_weight or one.loss == other.loss
-            if is_masked and one.tag == CLEAN:
+            is_masked = (
+                is_at_weight_0
+                or not found.has_weight[found.bad_rows[site.name]].any()
+                or (self._try(followed=found.tag).row_tags == CLEAN).all()
+            )
+            if is_masked and self._try(fill=1).tag == CLEAN:
                 raise MaskedNanError(
                     f"{site.name} has NaN or infinite values that are only masked. They still make "
                     "the gradient NaN, so every batch that has one would be skipped. Replace them "
                     "before they are used, as in jnp.where(known, y, 0) or np.nan_to_num(y), and "
                     "keep their weight of 0."
                 )
-        masked = self.replay.site(found.masked_tag)
-        if np.isfinite(found.loss) and masked and _place(masked) == _place(site):
+        if masked and is_at_weight_0:
             raise MaskedNanError(
                 "The objective's loss is NaN or infinite where its weight is 0. That still makes "
                 "the gradient NaN, so every such batch would be skipped. Compute those values "
                 f"from harmless inputs, as in jnp.log(jnp.where(known, y, 1)). {_origin(masked)}"
             )
-
-    def fits_an_earlier(self, skip: Skip, *, has_rows: bool) -> bool:
-        """Later parameters may have diverged, and then fail in a way of their own."""
-        if np.isfinite(self.found.loss) != np.isfinite(skip.loss) or self.site.holder == MODEL:
-            return False
-        return has_rows or not skip.is_still_failing
 
     def cause(self) -> str:
         found, site = self.found, self.site
@@ -139,15 +160,17 @@ class _Failure:
         found, site = self.found, self.site
         if site.holder == MODEL:
             return None
-        has_bad_loss = found.row_tags != CLEAN
+        has_bad_loss = np.array([self.replay.site(x) is site for x in found.row_tags])
         suspects = found.bad_rows.get(site.name, self.whole.kept)
         if (suspects & has_bad_loss).any():
             suspects = suspects & has_bad_loss
-        # A row can spoil all the others' losses, through batch statistics or a contrastive loss.
+        rows = np.flatnonzero(suspects)
+        if len(rows) == 1 or (site.holder == BATCH and has_bad_loss.any()):
+            return rows, True
+        # A row can spoil the others' losses, through batch statistics or a contrastive loss. And a
+        # convolution gives one tag to all its bad values, whatever their causes.
         is_plain = has_bad_loss.any() and not has_bad_loss.all()
-        if is_plain or suspects.sum() == 1 or (site.holder == BATCH and has_bad_loss.any()):
-            return np.flatnonzero(suspects), True
-        return self._search(np.flatnonzero(suspects))
+        return self._search(rows) or ((rows, True) if is_plain else None)
 
     def _try(self, **changes: Any) -> Finding:
         return self.run(self.whole._replace(**changes))[0]
@@ -173,19 +196,19 @@ class _Failure:
 
 def _without_a_cause(skip: Skip, found: Finding) -> str:
     """`found` is of the micro-batch with the largest gradient."""
-    if np.isfinite(skip.loss) and np.isinf(found.grad_norm) and found.tag == CLEAN:
+    is_too_large = np.isfinite(skip.loss) and np.isinf(found.grad_norm) and found.tag == CLEAN
+    if is_too_large and skip.is_like(found):
         name = max(found.largest_grads, key=found.largest_grads.__getitem__)
-        return _join(
-            "Its loss and gradient were finite, but the gradient was too large to have a norm:",
-            f"that of {name} reached {float(found.largest_grads[name]):.1e}.",
-            not skip.is_exact and _LATER,
+        text = (
+            "Its loss and gradient were finite, but the gradient was too large to have a norm: "
+            f"that of {name} reached {float(found.largest_grads[name]):.1e}."
         )
+        return text if skip.is_exact else _join(_LATER, text, _FOR_AN_EXACT_REPORT)
     if skip.is_exact:
         return f"{symptom(skip)} A replay did not repeat that, so no module is named."
     return (
-        f"{symptom(skip)} The parameters have moved on since, and a replay with them does not fail "
-        "in that way, so no module is named. To have each step checked before the next, give "
-        "jt.fit an on_step callback, or read float(metrics['loss']) in your own loop."
+        f"{symptom(skip)} The parameters have moved on since, and a replay with them can't tell "
+        f"why, so no module is named. {_FOR_AN_EXACT_REPORT}"
     )
 
 

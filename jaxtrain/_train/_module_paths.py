@@ -72,6 +72,16 @@ def naming_modules() -> Iterator[None]:
 def _owner(frame: FrameType) -> object:
     """Return the object whose method a frame runs. A generator may pause in a scope of its own."""
     code = frame.f_code
-    if code.co_varnames[:1] != ("self",) or code.co_flags & inspect.CO_GENERATOR:
+    has_arguments = code.co_argcount or code.co_flags & inspect.CO_VARARGS
+    if not has_arguments or code.co_flags & inspect.CO_GENERATOR:
         return None
-    return frame.f_locals.get("self")
+    name = code.co_varnames[0 if code.co_argcount else code.co_kwonlyargcount]
+    first = frame.f_locals.get(name)
+    if not code.co_argcount:
+        first = first[0] if isinstance(first, tuple) and first else None
+    if not issubclass(type(first), nnx.Module | linen.Module):
+        return None
+    # The objective also takes a module first, but is no method of it.
+    methods = (inspect.unwrap(x) for base in type(first).__mro__ for x in vars(base).values())
+    is_method = name == "self" or any(getattr(x, "__code__", None) is code for x in methods)
+    return first if is_method else None

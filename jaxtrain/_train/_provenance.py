@@ -7,9 +7,13 @@ drops, leaves no mark on the results.
 
 A tag is a rank and then the number of a `Site`, and among several the least is inherited: NaN
 comes before infinity, that before minus infinity, which masks use, and an earlier site first.
+
+One input's bad values can instead be *followed*. Then all that is computed from them has a tag,
+finite or not, and only a mask stops it: a `where` or a factor of 0 that the batch alone decides.
 """
 
 import dataclasses
+import enum
 import functools
 from collections.abc import Sequence
 from pathlib import Path
@@ -52,6 +56,14 @@ _ELEMENTWISE = (
 _REDUCTIONS = "reduce_max", "reduce_min", "reduce_prod", "reduce_sum"
 
 
+class Source(enum.Flag):
+    """What an array is computed from, besides the batch and constants."""
+
+    BATCH_ALONE = 0
+    VARIABLES = enum.auto()
+    NO_MASK = enum.auto()  # The variables or chance, other than through a test for NaN.
+
+
 @dataclasses.dataclass(frozen=True)
 class Site:
     """Where a value can go bad: in an input of the program, or in one of its operations."""
@@ -61,6 +73,7 @@ class Site:
     module: str | None = None
     is_backward: bool = False
     tracebacks: tuple[Any, ...] = ()  # From the innermost program outwards.
+    is_fixed: bool = False  # It gives the same values whatever the models' variables are.
     is_opaque: bool = False  # A function of JAX's, which also stands for all that it calls.
 
     def line(self) -> str | None:
@@ -86,22 +99,32 @@ class Provenance:
     Args:
         sites: Each site that is met is added to this list. See `site_of`.
         backward_only: A traced flag. If it is set, only the backward pass gives out tags.
+        followed: A traced tag. Unless it is `CLEAN`, the input that it names is followed.
     """
 
-    def __init__(self, sites: list[Site], backward_only: Any = False) -> None:
-        self._sites, self._forward_bits = sites, jnp.where(backward_only, CLEAN, np.int32(0))
+    def __init__(self, sites: list[Site], backward_only: Any, followed: Any) -> None:
+        self._sites, self._followed, self._is_following = sites, followed, followed != CLEAN
+        # Setting all of a tag's bits wipes it out.
+        self._forward_bits = jnp.where(backward_only | self._is_following, CLEAN, np.int32(0))
+        self._finite_bits = jnp.where(self._is_following, np.int32(0), CLEAN)
 
     def given(self, value: Any, site: Site) -> Tagged:
         """Return an input of the program, with its tags."""
         if not _is_float(value):
             return Tagged(value)
-        return Tagged(value, _tags(value, CLEAN, self._number(site)))
+        own, number = self._number(site), np.int32(len(self._sites) - 1)
+        own = jnp.where((self._followed & _NUMBER) == number, number, own)
+        return Tagged(value, _tags(value, CLEAN, own, CLEAN))
 
-    def run(self, program: Any, inputs: Sequence[Tagged], around: Site) -> list[Tagged]:
+    def run(
+        self, program: Any, inputs: Sequence[Tagged], sources: Sequence[Source], around: Site
+    ) -> list[Tagged]:
         """Return the results of a jaxpr, open or closed, that is called at the site `around`."""
         jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", ())
         known = dict(zip(jaxpr.constvars, map(Tagged, constants), strict=True))
         known.update(zip(jaxpr.invars, inputs, strict=True))
+        source_of = dict.fromkeys(jaxpr.constvars, Source.BATCH_ALONE)
+        source_of.update(zip(jaxpr.invars, sources, strict=True))
 
         def read(variable: Any, site: Site) -> Tagged:
             found = Tagged(variable.val) if isinstance(variable, Literal) else known[variable]
@@ -110,43 +133,79 @@ class Provenance:
             return Tagged(found.value, self._constant_tags(found.value, site))
 
         for equation in jaxpr.eqns:
-            site = _site_of(equation, around)
-            results = self._equation(equation, [read(x, site) for x in equation.invars], site)
+            used = [
+                Source.BATCH_ALONE if isinstance(x, Literal) else source_of[x]
+                for x in equation.invars
+            ]
+            source = _joined(used)
+            site = _site_of(equation, around, is_fixed=Source.VARIABLES not in source)
+            results = self._equation(equation, [read(x, site) for x in equation.invars], used, site)
             known.update(zip(equation.outvars, results, strict=True))
+            if _tests_for_nan(equation):
+                source &= ~Source.NO_MASK
+            source_of.update(dict.fromkeys(equation.outvars, source))
         return [read(x, around) for x in jaxpr.outvars]
 
-    def _equation(self, equation: Any, inputs: list[Tagged], site: Site) -> list[Tagged]:
+    def _equation(
+        self, equation: Any, inputs: list[Tagged], sources: list[Source], site: Site
+    ) -> list[Tagged]:
         name, params = equation.primitive.name, equation.params
         if name in _CALLS:
             if params.get("differentiated"):  # Or XLA would keep what `remat` computes again.
                 inputs = lax.optimization_barrier(inputs)
-            return self.run(next(iter(_programs(params))), inputs, site)
+            return self.run(next(iter(_programs(params))), inputs, sources, site)
         if name == "cond":
-            branches = [functools.partial(self.run, x, around=site) for x in params["branches"]]
+            inner = [x | sources[0] for x in sources[1:]]
+            run = functools.partial(self.run, sources=inner, around=site)
+            branches = [functools.partial(run, x) for x in params["branches"]]
             return lax.switch(inputs[0].value, branches, inputs[1:])
         if name == "scan":
-            return self._scan(equation, inputs, site)
+            return self._scan(equation, inputs, sources, site)
         values = _bind(equation, [x.value for x in inputs])
         if not any(map(_is_float, values)):
             return [Tagged(x) for x in values]
         if name in _MOVES:
-            return list(map(Tagged, values, _moved(equation, inputs)))
+            tags = self._past_masks(name, inputs, sources, _moved(equation, inputs), site)
+            return list(map(Tagged, values, tags))
         own = self._number(site)
+        tags = self._past_masks(name, inputs, sources, _inherited(equation, inputs), site)
         return [
-            Tagged(value, _tags(value, inherited, own) if _is_float(value) else None)
-            for value, inherited in zip(values, _inherited(equation, inputs), strict=True)
+            Tagged(x, _tags(x, inherited, own, self._finite_bits) if _is_float(x) else None)
+            for x, inherited in zip(values, tags, strict=True)
         ]
 
-    def _scan(self, equation: Any, inputs: list[Tagged], site: Site) -> list[Tagged]:
+    def _past_masks(
+        self, name: str, inputs: list[Tagged], sources: list[Source], tags: list[Any], site: Site
+    ) -> list[Any]:
+        """Correct the tags that an operation hands on, for when an input is followed."""
+        if site.is_backward:
+            return tags
+        masks = [x for x, y in zip(inputs, sources, strict=True) if Source.NO_MASK not in y]
+        if name == "mul":
+            for mask in (x for x in masks if x.tags is not None):
+                is_masked = self._is_following & (mask.value == 0) & (mask.tags == CLEAN)
+                tags = [jnp.where(is_masked, CLEAN, tags[0])]
+        choices = [y for x, y in zip(inputs, sources, strict=True) if x.tags is None]
+        if name in (*_MOVES, "gather") and Source.NO_MASK in _joined(choices):
+            # As in an activation or in dropout, which might as well have chosen other values.
+            cases = [x.tags for x in inputs if x.tags is not None]
+            cases = cases if name == "select_n" else list(map(least, cases))
+            tags = [jnp.minimum(tags[0], functools.reduce(jnp.minimum, cases) | self._finite_bits)]
+        return tags
+
+    def _scan(
+        self, equation: Any, inputs: list[Tagged], sources: list[Source], site: Site
+    ) -> list[Tagged]:
         params = equation.params
         body = getattr(params["jaxpr"], "jaxpr", params["jaxpr"])
         # What is scanned over, or collected, has one more axis outside the body than inside.
         whole = _count_same_shapes(equation.invars, body.invars)
         carried = _count_same_shapes(equation.outvars, body.outvars)
         fixed, first = inputs[: whole - carried], inputs[whole - carried : whole]
+        inner = [*sources[: len(fixed)], *[_joined(sources)] * carried, *sources[whole:]]
 
         def turn(carry: list[Tagged], sliced: list[Tagged]) -> Any:
-            results = self.run(params["jaxpr"], [*fixed, *carry, *sliced], site)
+            results = self.run(params["jaxpr"], [*fixed, *carry, *sliced], inner, site)
             return results[:carried], results[carried:]
 
         last, collected = lax.scan(
@@ -178,7 +237,7 @@ def least(tags: Any, axes: Any = None) -> jax.Array:
 
 
 @jax.jit
-def _tags(value: jax.Array, inherited: jax.Array, own: jax.Array) -> jax.Array:
+def _tags(value: jax.Array, inherited: jax.Array, own: jax.Array, finite_bits: Any) -> jax.Array:
     """This runs for every operation, so it is written to be quick to trace and to compile."""
 
     def pick(condition: jax.Array, one: Any, other: Any) -> jax.Array:
@@ -193,7 +252,18 @@ def _tags(value: jax.Array, inherited: jax.Array, own: jax.Array) -> jax.Array:
     is_written = (inherited & ~_NUMBER) == _WRITTEN_INFINITY
     rank = pick(is_written, _WRITTEN_INFINITY, pick(value > 0, _INFINITY, _MINUS_INFINITY))
     tags = pick(is_new, own, inherited & _NUMBER) | pick(is_nan, _NAN, rank)
-    return pick(lax.is_finite(value), CLEAN, tags)
+    return pick(lax.is_finite(value), inherited | finite_bits, tags)
+
+
+def _joined(sources: Sequence[Source]) -> Source:
+    return functools.reduce(Source.__or__, sources, Source.BATCH_ALONE)
+
+
+def _tests_for_nan(equation: Any) -> bool:
+    name = equation.primitive.name
+    if name == "jit":
+        return equation.params["name"] in ("isnan", "isfinite")
+    return name == "is_finite" or (name == "ne" and equation.invars[0] is equation.invars[1])
 
 
 def _moved(equation: Any, inputs: list[Tagged], **changed: Any) -> list[Any]:
@@ -231,7 +301,7 @@ def _through_product(left: jax.Array, right: jax.Array, dimensions: Any) -> jax.
     )
 
 
-def _site_of(equation: Any, around: Site) -> Site:
+def _site_of(equation: Any, around: Site, *, is_fixed: bool) -> Site:
     if around.is_opaque:
         return around
     name, source = equation.primitive.name, equation.source_info
@@ -242,6 +312,7 @@ def _site_of(equation: Any, around: Site) -> Site:
         module=module_in(source.name_stack) or around.module,
         is_backward=around.is_backward or "transpose(" in str(source.name_stack),
         tracebacks=(source.traceback, *around.tracebacks),
+        is_fixed=is_fixed,
         is_opaque=is_opaque,
     )
 

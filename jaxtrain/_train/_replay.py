@@ -19,7 +19,7 @@ from jaxtrain._train._calls import Call
 from jaxtrain._train._module_paths import label_modules, naming_modules
 from jaxtrain._train._objective import Objective, divided, values_and_weights, weighted_sums
 from jaxtrain._train._plain_step import training_key
-from jaxtrain._train._provenance import CLEAN, Provenance, Site, least, site_of
+from jaxtrain._train._provenance import CLEAN, Provenance, Site, Source, least, site_of
 from jaxtrain._train._row_flow import row_use
 from jaxtrain._train._tracing import unused_axes
 from jaxtrain.optim import global_norm
@@ -51,6 +51,7 @@ class Trial(NamedTuple):
     kept: Any  # For each real row. The others become padding, which repeats a row that is kept.
     fill: Any = np.nan  # Unless it is NaN, this stands in for all that is not finite in the batch.
     backward_only: Any = False
+    followed: Any = CLEAN  # The tag of a field, to see all that its bad values could change.
 
 
 class Finding(NamedTuple):
@@ -64,7 +65,8 @@ class Finding(NamedTuple):
     statistic_tags: Arrays
     row_tags: Any  # Of each row's loss, where it has weight.
     masked_tag: Any  # Of the loss's values where they have none.
-    has_masked_values: Any  # For each row.
+    has_weight: Any  # For each row.
+    sound_loss: Any  # The mean size of the loss's values in the rows where all are finite, or 0.
     bad_rows: Arrays  # For each field of the batch, whether each row has a NaN or an infinity.
     indices: Any  # Of the rows in data that is on the devices.
 
@@ -102,7 +104,8 @@ class Replay:
             self._programs[size] = self._devices.jointly(find, in_axes=in_axes, donate=False)
         places = size or self._devices.total * part.weights.shape[1]
         kept = np.pad(trial.kept, (0, places - rows))
-        trial = Trial(kept, np.float32(trial.fill), np.bool_(trial.backward_only))
+        flags = np.bool_(trial.backward_only), np.int32(trial.followed)
+        trial = Trial(kept, np.float32(trial.fill), *flags)
         with short_run():
             statistics, found = self._programs[size](variables, data, part, trial)
         found = jax.tree.map(lambda x: np.asarray(x)[:rows] if x.ndim else np.asarray(x), found)
@@ -138,15 +141,19 @@ class Replay:
         make = jax.make_jaxpr(gradient, axis_env=unused_axes(True), return_shape=True)
         program, shapes = make(*given, *rest)
 
-        provenance = Provenance(self._sites, trial.backward_only)
+        provenance = Provenance(self._sites, trial.backward_only, trial.followed)
         sites = [*self._input_sites(*given), *[Site("the rows' weights", BATCH)] * len(rest)]
         tagged = list(map(provenance.given, jax.tree.leaves((given, rest)), sites))
-        results = provenance.run(program, tagged, Site("a constant"))
+        of_variables = Source.VARIABLES | Source.NO_MASK
+        sources = [of_variables if x.holder == MODEL else Source.BATCH_ALONE for x in sites]
+        sources[-3:] = [Source.NO_MASK] * 3  # The random key is made of these.
+        results = provenance.run(program, tagged, sources, Site("a constant"))
         tree: Any = jax.tree.structure(shapes)
-        loss, grads, (statistics, _, _, weights) = tree.unflatten(x.value for x in results)
+        loss, grads, (statistics, _, values, weights) = tree.unflatten(x.value for x in results)
         loss_tag, grad_tags, (_, changed_tags, tags, _) = tree.unflatten(x.tags for x in results)
 
         is_masked = weights == 0
+        is_sound = ~is_masked & (is_masked | jnp.isfinite(values)).all(axis=1, keepdims=True)
         finding = Finding(
             loss=loss,
             grad_norm=global_norm(grads),
@@ -156,7 +163,8 @@ class Replay:
             statistic_tags={name: least(x) for name, x in changed_tags.items()},
             row_tags=least(jnp.where(is_masked, CLEAN, tags), 1),
             masked_tag=least(jnp.where(is_masked & trial.kept[:, None], tags, CLEAN)),
-            has_masked_values=is_masked.any(axis=1),
+            has_weight=~is_masked.all(axis=1),
+            sound_loss=jnp.where(is_sound, abs(values), 0).sum() / jnp.maximum(is_sound.sum(), 1),
             bad_rows={
                 name: ~jnp.isfinite(x).all(range(1, x.ndim))
                 for name, x in _fields(batch).items()
@@ -212,7 +220,7 @@ class Replay:
         return [
             *jax.tree.leaves([of_model(pure.model, x) for x in (params, non_trainable)]),
             *jax.tree.leaves({x: of_model(pure.others[x], others[x]) for x in others}),
-            *(Site(name, BATCH) for name in _fields(batch)),
+            *(Site(name, BATCH, is_fixed=True) for name in _fields(batch)),
         ]
 
 

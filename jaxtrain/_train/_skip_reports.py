@@ -156,6 +156,10 @@ class SkipReports:
     ) -> Skip:
         each = [metrics, *(packed.unpack(int(x.count))[member] for packed, x in later)]
         was_used = np.concatenate([x.logs["finite"] * x.sums["loss"][1] for x in each])[index:]
+        totals = np.concatenate([x.sums["loss"][0] for x in each])[index:]
+        is_finite = np.concatenate([x.logs["finite"] for x in each])[index:] != 0
+        with np.errstate(all="ignore"):
+            losses = np.where(is_finite, totals / was_used, np.nan)
         return Skip(
             call=call,
             index=index,
@@ -164,7 +168,7 @@ class SkipReports:
             loss=metrics.sums["loss"][0][index],
             variables=self._variables(state),
             is_exact=not np.nan_to_num(was_used).any(),
-            is_still_failing=not each[-1].logs["finite"][-1],
+            later_losses=losses[1:].tolist(),
         )
 
     # For both.

@@ -21,6 +21,8 @@ def evaluate(model):
         "weighted": (np.ones((2, 2)), 3),
         "note": "**fine**",
         "photo": Image.fromarray(RED),
+        "print": Image.fromarray(RED).convert("CMYK"),
+        "depth": Image.fromarray(np.float32([[0, 0.2], [0.6, 1]])),
         "figure": pyplot.figure(figsize=(2, 1), dpi=20, facecolor="blue"),
         "axes": axes,
         "pixels": RED[None],
@@ -53,6 +55,8 @@ def test_tensorboard_gets_text_images_histograms_and_a_curve_for_each_entry_of_a
     assert found["note/text_summary"] == "**fine**"
     assert found["photo"].tolist() == found["pixels"].tolist() == RED.tolist()
     np.testing.assert_array_equal(found["figure"], np.full((20, 40, 4), [0, 0, 255, 255]))
+    assert found["print"].tolist() == RED.tolist()
+    assert found["depth"].tolist() == [[0, 51], [153, 255]]
     assert found["axes"].shape == (30, 30, 4)
     assert found["shares"].tolist() == [[51, 102], [153, 0]]
     assert found["confusion"].tolist() == [[0, 51], [102, 255]]

@@ -229,6 +229,80 @@ def test_nothing_is_blamed_on_the_word_of_later_parameters(reports, later):
     assert reports()[0].startswith("Step 1 ") and "no module is named" in reports()[0]
 
 
+def log_error(net, batch):
+    return jt.Loss((net(batch["x"])[:, 0] - jnp.log(batch["y"])) ** 2)
+
+
+@pytest.mark.parametrize("is_in_the_batch", [False, True])
+def test_a_run_that_has_diverged_since_blames_only_what_no_parameter_changes(
+    reports, is_in_the_batch
+):
+    data = positive(12) | {"y": np.ones(12, np.float32)}
+    data["y"][2] = np.nan if is_in_the_batch else -1
+    data["x"][3] = 0  # Whatever the scale becomes, this row stays sound.
+    model = net_around(lambda x: jnp.exp(x * x / 9))
+    train = jt.data.arrays(data, 4, shuffle=False)
+    fit(model, log_error, train, epochs=1, devices=1, optimizer=optax.sgd(1e3))
+    text = reports()[0]
+    assert text.startswith("Step 1 ") and "q/middle" not in text
+    if is_in_the_batch:
+        assert "in batch['y']. Rows of the batch: 2. " in text and "later" not in text
+    else:
+        assert "Rows" not in text and "on_step" in text
+
+
+class Conv(nnx.Conv):
+    def __init__(self):
+        super().__init__(1, 1, 3, rngs=nnx.Rngs(0))
+
+    def __call__(self, x):
+        return super().__call__(x[..., None])[..., 0]
+
+
+def test_rows_that_fail_for_another_reason_are_not_listed(report):
+    batch = positive(8, -1, [1, 6])
+    batch["x"][3, 1] = 0.5
+    text = report(net_around(jnp.log, jnp.sqrt, Conv()), batch)
+    assert "`log` in module q/middle/layers/0 " in text and text.endswith("batch: 1, 6.")
+
+
+def test_a_method_may_call_its_module_anything(report):
+    class Log(nnx.Module):
+        def __call__(this, x):
+            return jnp.log(x)
+
+    assert "`log` in module q/middle " in report(net_around(Log()), positive(8, -1, [0]))
+
+
+def padded(net, batch):
+    return jt.Loss(net.middle(net.scale * batch["x"]) ** 2, jnp.array([[1, 1, 0]]))
+
+
+UNMASKED = {
+    "padded": (Conv, np.nan, padded),
+    "saturated": (lambda: jnp.tanh, np.inf, squared_error),
+    "activation": (lambda: lambda x: jnp.where(x > 0, x, 0), np.nan, squared_error),
+    "dropout": (lambda: nnx.Dropout(0.999, rngs=nnx.Rngs(0)), np.nan, squared_error),
+    "large": (lambda: jnp.abs, np.nan, lambda net, b: jt.Loss((net(b["x"]) - 1e9) ** 2)),
+    "zero": (lambda: jnp.abs, np.nan, lambda net, b: jt.Loss(net(b["x"]) * net.head.bias[...])),
+}
+
+
+@pytest.mark.parametrize("name", UNMASKED)
+def test_a_bad_value_that_no_mask_covers_is_reported_and_is_no_error(report, name):
+    middle, value, objective = UNMASKED[name]
+    text = report(net_around(middle()), positive(8, value, [5]), objective)
+    assert "in batch['x']." in text and text.endswith("Rows of the batch: 5.")
+
+
+def test_a_nan_that_a_test_of_the_error_masks_is_refused(report):
+    def objective(net, batch):
+        return jt.Loss(jnp.nansum((net(batch["x"]) - batch["y"]) ** 2, axis=1))
+
+    with pytest.raises(jt.JaxtrainError, match=r"batch\['y'\] has NaN .* only masked"):
+        report(linear(), table(8) | {"y": np.float32([[1, np.nan]] * 8)}, objective)
+
+
 def test_a_replay_that_fails_does_not_end_the_training(reports, monkeypatch):
     monkeypatch.setattr(Replay, "_find", lambda *_: 1 / 0)
     assert fit(linear(), train=[positive(8, np.nan, [0]), positive()]).skipped_steps == 2
