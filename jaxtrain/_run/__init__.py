@@ -28,7 +28,7 @@ from jaxtrain._run._history import (
     update_stopper,
 )
 from jaxtrain._run._learnt import Learnt
-from jaxtrain._run._media import BINS, Histogram, is_media, released
+from jaxtrain._run._media import BINS, Histogram, entries, is_media
 from jaxtrain._run._progress_bar import ProgressBar
 from jaxtrain._run._recording import recording_run
 from jaxtrain._run._run import Run, load_run, make_run

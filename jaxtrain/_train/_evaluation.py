@@ -12,7 +12,7 @@ import optax
 from jaxtrain._base import InputError, InputTypeError
 from jaxtrain._model import Arrays, Model, devices_for
 from jaxtrain._parallel import DeviceChoice, from_all_hosts, without_outer_mesh
-from jaxtrain._run import Record, Totals, add_totals, as_metric, is_media, means, released
+from jaxtrain._run import Record, Totals, add_totals, as_metric, entries, is_media, means
 from jaxtrain._train._calls import Batches, Call, one_behind
 from jaxtrain._train._fit_step import FitStep
 from jaxtrain._train._forward import Forward, check_same_batch
@@ -136,7 +136,7 @@ class Validation:
             more = found.get(index, {})
             if not isinstance(more, Mapping):
                 raise InputTypeError(f"evaluate must return a dict of metrics; got {more!r:.60}.")
-            more = {name: released(value) for name, value in more.items()}
+            more = {key: x for item in more.items() for key, x in entries(*item).items()}
             suffix = f"/{index}" if len(self.models) > 1 else ""
             media |= {f"{x}{suffix}": y for x, y in more.items() if is_media(y)}
             scores[index] |= _over_hosts({x: y for x, y in more.items() if not is_media(y)})

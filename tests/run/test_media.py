@@ -25,6 +25,11 @@ def evaluate(model):
         "depth": Image.fromarray(np.float32([[0, 0.2], [0.6, 1]])),
         "figure": pyplot.figure(figsize=(2, 1), dpi=20, facecolor="blue"),
         "axes": axes,
+        "panels": pyplot.subplots(1, 2, figsize=(2, 1), dpi=30)[1],
+        "figures": [pyplot.figure(figsize=(1, 1), dpi=x) for x in (10, 20)],
+        "notes": ["a", "b"],
+        "words": np.array(["c", "d"]),
+        "samples": [np.zeros((28, 28)), jnp.ones((28, 28))],
         "pixels": RED[None],
         "shares": jnp.array([[0.2, 0.4], [0.6, jnp.nan]], jnp.float32),
         "confusion": np.array([[-10, 0], [10, 40]]),
@@ -58,12 +63,23 @@ def test_tensorboard_gets_text_images_histograms_and_a_curve_for_each_entry_of_a
     assert found["print"].tolist() == RED.tolist()
     assert found["depth"].tolist() == [[0, 51], [153, 255]]
     assert found["axes"].shape == (30, 30, 4)
+    assert found["panels"].shape == (30, 60, 4)
+    assert [len(found[f"figures/{i}"]) for i in range(2)] == [10, 20]
+    texts = [found[f"{name}/{i}/text_summary"] for name in ("notes", "words") for i in range(2)]
+    assert texts == ["a", "b", "c", "d"]
+    np.testing.assert_array_equal(found["samples/1"], np.full((28, 28), 255))
     assert found["shares"].tolist() == [[51, 102], [153, 0]]
     assert found["confusion"].tolist() == [[0, 51], [102, 255]]
     errors = found["errors"]
     assert (errors.min, errors.max, errors.sum, list(errors.bucket)) == (0, 59, 1770, [2] * 30)
     assert list(found["activations"].bucket) == [60]
     assert "unknown" not in found
+
+
+@pytest.mark.parametrize("value", [{"a": 1}, [[1], [2, 3]], np.ones((0, 5)), np.ones(20, complex)])
+def test_a_value_that_cannot_be_shown_is_refused_by_its_key(value):
+    with pytest.raises(jt.JaxtrainError, match="for 'odd'"):
+        fit(linear(), evaluate=lambda model: {"odd": value}, epochs=1)
 
 
 def test_each_member_of_an_ensemble_shows_its_own(tmp_path):
