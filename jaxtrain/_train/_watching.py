@@ -22,7 +22,7 @@ from jaxtrain._train._fit_step import FitStep
 from jaxtrain._train._plain_step import Gradient, State
 
 _KINDS = ("weight", "gradient", "update")
-_SHARE_OF_TIME = 0.02
+_SHARE_OF_TIME = 0.01
 _SHARE_OF_STEPS = 0.02  # The least gap, so that the log grows as the logarithm of a run's length.
 _MOST_STACKED = 2**22  # Numbers, which bounds the memory for their copy.
 _PATIENCE = 50  # Steps to wait for a shape of batch that needs no further compilation.
