@@ -61,7 +61,7 @@ def test_accelerators_are_named_and_idle_ones_counted(
 ):
     cards = [SimpleNamespace(device_kind="NVIDIA H100")] * present
     devices = Devices()
-    devices.local, devices.total, devices.platform = cards[:used], used * processes, "gpu"
+    devices.local, devices.count, devices.platform = cards[:used], used * processes, "gpu"
     monkeypatch.setattr(jax, "local_devices", lambda backend: cards)
     assert _hardware._describe(devices) == expected
 
