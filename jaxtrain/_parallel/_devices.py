@@ -126,7 +126,7 @@ class Devices:
     def place(self, tree: Any, *, copy: bool = True) -> Any:
         """Like `replicate`, for a state or a model's variables, which other devices may split."""
         gathered = jax.tree.map(
-            lambda x: self.replicate(whole_array(x)) if is_split(x) else x, tree
+            lambda x: self.replicate(whole_array(x), copy=False) if is_split(x) else x, tree
         )
         return self.replicate(gathered, copy=copy)
 

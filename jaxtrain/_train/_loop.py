@@ -32,6 +32,7 @@ from jaxtrain._train._fit_step import FitStep
 from jaxtrain._train._plain_step import State
 from jaxtrain._train._resident_edits import ResidentEdits
 from jaxtrain._train._resume import take_snapshot, team_of
+from jaxtrain._train._skip_reports import CallSteps
 from jaxtrain._train._watching import Watch
 from jaxtrain.data import checksum, epoch_rng, keeping_position
 
@@ -317,9 +318,9 @@ class Loop:
             streaks = [self.progress.each[index].add_steps(metrics[index]) for index in members]
             for index, streak in zip(members, streaks, strict=True):
                 member = self.progress.each[index]
-                steps = self.state, call, metrics[index], index, self._unread
+                steps = CallSteps(self.state, call, metrics[index], index, self._unread)
                 if may_raise:
-                    self.step.reports.check_call(*steps)
+                    self.step.reports.check_call(steps)
                 if streak < self.max_nonfinite:
                     continue
                 if self.progress.is_ensemble:
@@ -328,7 +329,7 @@ class Loop:
                     raise DivergedError(
                         "Training diverged. The loss or its gradient was non-finite (NaN or "
                         f"infinite) in {streak} steps in a row, in epoch {member.epoch + 1}. Those "
-                        f"updates were skipped. {_ADVICE}\n{self.step.reports.explain_last(*steps)}"
+                        f"updates were skipped. {_ADVICE}\n{self.step.reports.explain_last(steps)}"
                     )
 
     def _check_skipped_share(self, members: list[int]) -> None:

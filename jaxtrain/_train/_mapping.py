@@ -63,7 +63,7 @@ def over_devices(
     def program(sizes: tuple[int, ...] | None) -> Callable:
         def on_all_rows(state: Any, given: Any, call: Call) -> Any:
             call = _joined(call, sizes)
-            if sizes is None and devices.users_mesh is None:
+            if not sees_all_rows(use, devices):
                 return function(state, given, _for_each_device(call, devices))
             return function(state, given, _for_xla(call, devices, use))
 
@@ -86,6 +86,11 @@ def over_devices(
         return after, dataclasses.replace(metrics, rows=rows)
 
     return run
+
+
+def sees_all_rows(use: RowUse, devices: Devices) -> bool:
+    """Say whether the objective gets a whole micro-batch, rather than one device's share."""
+    return use.needs_whole_batch or devices.users_mesh is not None
 
 
 def _of_one_size(call: Call) -> Iterator[tuple[tuple[int, ...], Call]]:

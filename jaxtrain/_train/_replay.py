@@ -16,6 +16,7 @@ import numpy as np
 from jaxtrain._model import Arrays
 from jaxtrain._parallel import AXIS, Devices, as_one_device, short_run
 from jaxtrain._train._calls import Call
+from jaxtrain._train._mapping import sees_all_rows
 from jaxtrain._train._module_paths import label_modules, naming_modules
 from jaxtrain._train._objective import Objective, divided, values_and_weights, weighted_sums
 from jaxtrain._train._plain_step import training_key
@@ -89,25 +90,22 @@ class Replay:
         )
         use = row_use(objective, example.batch_shapes(), training=True)
         self._is_whole = use.needs_whole_batch
+        self._shares = 1 if sees_all_rows(use, devices) else devices.total
         self._sites: list[Site] = []
-        self._programs: dict[int | None, Callable] = {}
+        in_axes = None, None, MicroBatch(0, 0, None, None, None, None), None
+        self._program = devices.jointly(self._find, in_axes=in_axes, donate=False)
 
     def __call__(
         self, variables: Variables, data: Any, part: MicroBatch, trial: Trial
     ) -> tuple[Finding, Arrays]:
         """Return what was found, and the new statistics. All processes must call this together."""
         rows = len(trial.kept)
-        size = rows if self._is_whole else None
-        if size not in self._programs:
-            in_axes = None, None, MicroBatch(0, 0, None, None, None, None), None
-            find = functools.partial(self._find, size)
-            self._programs[size] = self._devices.jointly(find, in_axes=in_axes, donate=False)
-        places = size or self._devices.total * part.weights.shape[1]
+        places = rows if self._is_whole else self._devices.total * part.weights.shape[1]
         kept = np.pad(trial.kept, (0, places - rows))
         flags = np.bool_(trial.backward_only), np.int32(trial.followed)
         trial = Trial(kept, np.float32(trial.fill), *flags)
         with short_run():
-            statistics, found = self._programs[size](variables, data, part, trial)
+            statistics, found = self._program(variables, data, part, trial)
         found = jax.tree.map(lambda x: np.asarray(x)[:rows] if x.ndim else np.asarray(x), found)
         return found, statistics
 
@@ -115,7 +113,7 @@ class Replay:
         return site_of(tag, self._sites)
 
     def _find(
-        self, size: int | None, variables: Variables, data: Any, part: MicroBatch, trial: Trial
+        self, variables: Variables, data: Any, part: MicroBatch, trial: Trial
     ) -> tuple[Arrays, Finding]:
         own = variables.params, variables.non_trainable, variables.seed
         if variables.seed.ndim:
@@ -133,10 +131,7 @@ class Replay:
 
         given = params, non_trainable | part.statistics, variables.others, filled
         rest = weights, seed, part.step, part.number
-        shares = (
-            1 if size or self._devices.users_mesh else self._devices.total
-        )  # See `_mapping.py`.
-        gradient = functools.partial(self._gradient, shares)
+        gradient = functools.partial(self._gradient, self._shares)
         # With an axis of a new name, JAX reuses no earlier trace, which would name no modules.
         make = jax.make_jaxpr(gradient, axis_env=unused_axes(True), return_shape=True)
         program, shapes = make(*given, *rest)

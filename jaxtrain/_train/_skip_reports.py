@@ -39,6 +39,16 @@ class _Unchecked(NamedTuple):
     variables: Variables | None  # Those of that state, which a skipped step has left as they were.
 
 
+class CallSteps(NamedTuple):
+    """One member's steps in a call of `fit`. `state` has also been through the `later` calls."""
+
+    state: State
+    call: Call
+    metrics: StepMetrics
+    member: int
+    later: Sequence[tuple[PackedMetrics, Call]]
+
+
 class SkipReports:
     """Warns of a `Step`'s first skipped steps, and raises if a masked NaN is their cause.
 
@@ -119,41 +129,19 @@ class SkipReports:
 
     # In `fit`.
 
-    def check_call(
-        self,
-        state: State,
-        call: Call,
-        metrics: StepMetrics,
-        member: int,
-        later: Sequence[tuple[PackedMetrics, Call]],
-    ) -> None:
-        """Look at one member's steps in a call. `state` has also been through the `later` calls."""
-        for index in np.flatnonzero(metrics.logs["finite"] == 0)[:_MOST_REPLAYS_OF_A_CALL]:
-            if self._skips[member] < _MOST_REPLAYS:
-                self._notice(self._skip(state, call, metrics, member, later, index))
+    def check_call(self, steps: CallSteps) -> None:
+        for index in np.flatnonzero(steps.metrics.logs["finite"] == 0)[:_MOST_REPLAYS_OF_A_CALL]:
+            if self._skips[steps.member] < _MOST_REPLAYS:
+                self._notice(self._skip(steps, index))
 
-    def explain_last(
-        self,
-        state: State,
-        call: Call,
-        metrics: StepMetrics,
-        member: int,
-        later: Sequence[tuple[PackedMetrics, Call]],
-    ) -> str:
+    def explain_last(self, steps: CallSteps) -> str:
         """Return a report on the first step of the call's last streak of skipped ones."""
-        is_skipped = metrics.logs["finite"] == 0
+        is_skipped = steps.metrics.logs["finite"] == 0
         starts = np.flatnonzero(np.diff(is_skipped, prepend=False) & is_skipped)
-        return self._report(self._skip(state, call, metrics, member, later, starts[-1]))
+        return self._report(self._skip(steps, starts[-1]))
 
-    def _skip(
-        self,
-        state: State,
-        call: Call,
-        metrics: StepMetrics,
-        member: int,
-        later: Sequence[tuple[PackedMetrics, Call]],
-        index: int,
-    ) -> Skip:
+    def _skip(self, steps: CallSteps, index: int) -> Skip:
+        state, call, metrics, member, later = steps
         each = [metrics, *(packed.unpack(int(x.count))[member] for packed, x in later)]
         was_used = np.concatenate([x.logs["finite"] * x.sums["loss"][1] for x in each])[index:]
         totals = np.concatenate([x.sums["loss"][0] for x in each])[index:]
