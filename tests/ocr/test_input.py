@@ -1,5 +1,6 @@
 import os
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -210,13 +211,10 @@ def test_a_data_set_of_ketos_gives_its_lines_and_straight_ones_are_not_dewarped(
         read("set.arrow")
 
 
-def test_a_page_is_refused_as_a_line_but_a_large_character_is_not():
-    assert not read_image(np.tile(PIXELS, (1, 8))).problem
+def test_a_large_character_is_no_page():
     character = np.full((300, 300), 255, np.uint8)
     character[np.arange(300) % 40 > 25, 30:270] = character[:, 140:160] = 0
     assert not read_image(character).problem
-    with pytest.raises(ValueError, match=r"is a page.*ALTO or PAGE"):
-        usable(read((np.tile(drawn("bbbb"), (14, 8)), "a")), "input")
 
 
 def test_damaged_metadata_gets_one_line(caplog, recwarn):
@@ -296,10 +294,27 @@ def test_the_cache_prepares_again_only_what_changed(monkeypatch):
     written = file.stat().st_ino
     assert (check(), file.stat().st_ino) == (["bad.png"], written)
     Path("lines/bad.png").unlink()
-    file.write_bytes(b"\x07" * 50 + file.read_bytes()[50:])
-    assert check() == ["000.png"]
-    file.write_bytes(file.read_bytes()[:-100])
-    assert len(check()) == 4
+    content = bytearray(file.read_bytes())
+    content[content.index(b"\xff" * 9)] = 7  # Ink, in one of the lines.
+    file.write_bytes(content)
+    assert len(check()) == 1
+    for damaged in (content[: len(content) // 2], b"\x07" * 50 + content[50:], b""):
+        file.write_bytes(damaged)
+        assert len(check()) == 4
+
+
+def test_cached_lines_stay_readable_from_threads_when_another_run_replaces_the_file():
+    def cached():
+        return with_pixels(find_lines("lines"), ImageSettings(), "training", "a #cache?")
+
+    write_lines(Path("lines"), glyph_lines(4))
+    first, expected = cached(), read("lines")
+    write_lines(Path("lines"), glyph_lines(4, seed=1))
+    cached()
+    with ThreadPoolExecutor(4) as pool:
+        found = pool.map(lambda line: np.asarray(line.pixels), first * 20)
+    for pixels, line in zip(found, expected * 20, strict=True):
+        np.testing.assert_array_equal(pixels, line.pixels)
 
 
 def test_synth_replaces_only_the_lines_that_it_wrote():

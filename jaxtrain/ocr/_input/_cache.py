@@ -1,19 +1,19 @@
-"""Keeping the prepared lines of a large set in a memory-mapped file.
+"""Keeping the prepared lines of a large set in an SQLite file, with a row a line.
 
-The file is the pixels, then an index with a row a line, then the number of rows. A line's key
-covers the bytes of its image's file, so a changed image is prepared again, as is a line that fails
-its checksum. A file is replaced whole and never edited, so several processes can share it.
+A line's key covers the bytes of its image's file, so a changed image is prepared again, as is a
+line that fails its checksum. A file is replaced whole and never edited, so several processes can
+share it without locks, on a network file system too.
 """
 
 import contextlib
 import dataclasses
 import functools
 import hashlib
-import math
-import mmap
 import os
+import sqlite3
 import time
 import uuid
+import weakref
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,16 +23,17 @@ import numpy as np
 import PIL
 
 from jaxtrain._base import PathLike, StorageError, cache_folder, local_path
-from jaxtrain.ocr._input._digests import LONGEST_DIGEST
 from jaxtrain.ocr._input._line import Line
 from jaxtrain.ocr._input._prepare import ImageSettings, prepared
 
 _VERSION = 5  # Raise it whenever lines are prepared differently.
-_NUMBERS = [(name, "<i8") for name in ("offset", "width", "source_width", "crc")]
-_ROW = np.dtype([("key", "V16"), *_NUMBERS, ("digest", f"S{LONGEST_DIGEST}")])
+_SCHEMA = """
+    PRAGMA journal_mode = OFF;
+    PRAGMA synchronous = OFF;
+    CREATE TABLE lines (key PRIMARY KEY, checksum, source_width, digest, pixels);
+"""
 _MOST_IN_MEMORY = 400_000_000  # Bytes, if each line is a dozen times as wide as it is high.
 _FEW = 2000
-_READS_BETWEEN_RELEASES = 256
 _SECONDS_UNTIL_ABANDONED = 3600
 _ANY_DIGEST = "[0-9a-f]" * 32
 
@@ -50,7 +51,8 @@ def with_pixels(
     file = local_path(folder or cache_folder()) / f"{purpose}-{name}.lines"
 
     keys = _keys(lines)
-    lines = _attach(lines, keys, file, settings)
+    with contextlib.suppress(sqlite3.Error):  # There is no file yet.
+        lines = _Reader(file, settings).attach(lines, keys)
     missing = [line for key, line in zip(keys, lines, strict=True) if key and line.pixels is None]
     if len(missing) <= _FEW:
         # Unreadable images are missing every time, and are no reason to write the file again.
@@ -61,44 +63,64 @@ def with_pixels(
             return lines
     try:
         return _rewrite(lines, keys, file, settings)
-    except OSError as error:
+    except (OSError, sqlite3.Error) as error:
         raise StorageError(
-            f"{file}: could not write the cache of lines ({error.strerror or error}). "
+            f"{file}: could not write the cache of lines ({error}). "
             "Free some space, or name another folder with --cache."
         ) from error
 
 
-class _Mapping:
-    def __init__(self, descriptor: int) -> None:
-        self.bytes, self._reads = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ), 0
+class _Reader:
+    """Reads one file, and goes on doing so after another has taken its name."""
 
-    def read(self, offset: int, count: int) -> bytes:
-        self._reads += 1
-        # Pages that were read count as this process's memory until it lets go of them.
-        if self._reads % _READS_BETWEEN_RELEASES == 0 and hasattr(mmap, "MADV_DONTNEED"):
-            self.bytes.madvise(mmap.MADV_DONTNEED)
-        return self.bytes[offset : offset + count]
+    def __init__(self, file: Path, settings: ImageSettings) -> None:
+        self._database, self._settings = _connect(file, "mode=ro&immutable=1"), settings
+        weakref.finalize(self, self._database.close)
+
+    def row(self, key: bytes) -> tuple[int, int, bytes, bytes]:
+        query = "SELECT checksum, source_width, digest, pixels FROM lines WHERE key = ?"
+        return self._database.execute(query, (key,)).fetchone()
+
+    def attach(self, lines: Sequence[Line], keys: Sequence[bytes | None]) -> list[Line]:
+        """Give each line its pixels, if the file has them undamaged."""
+        return [self._attached(x, key) if key else x for x, key in zip(lines, keys, strict=True)]
+
+    def _attached(self, line: Line, key: bytes) -> Line:
+        try:
+            checksum, source_width, digest, pixels = self.row(key)
+            if checksum != _checksum(key, source_width, digest, pixels):
+                return line
+        except (sqlite3.Error, TypeError, ValueError):  # The row is missing, or garbled.
+            return line
+        height, channels = self._settings.height, self._settings.channels
+        stored = _Stored(self, key, (height, len(pixels) // (height * channels), channels))
+        return line.with_(pixels=stored, source_width=source_width, digest=digest.decode())
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class _Stored:
     """Stands in for a line's pixels until NumPy asks for them."""
 
-    mapping: _Mapping
-    offset: int
+    reader: _Reader
+    key: bytes
     shape: tuple[int, int, int]
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        content = self.mapping.read(self.offset, math.prod(self.shape))
-        return np.frombuffer(content, np.uint8).reshape(self.shape)
+        return np.frombuffer(self.reader.row(self.key)[-1], np.uint8).reshape(self.shape)
+
+
+def _connect(file: Path, flags: str) -> sqlite3.Connection:
+    # Threads share the connection, and must not share its statements.
+    uri = f"{file.absolute().as_uri()}?{flags}"
+    return sqlite3.connect(uri, uri=True, check_same_thread=False, cached_statements=0)
 
 
 def _digest(*parts: Any) -> bytes:
     return hashlib.blake2b(ascii(parts).encode(), digest_size=16).digest()
 
 
-def _crc(pixels: bytes, source_width: int, digest: bytes) -> int:
-    return zlib.crc32(pixels + digest, source_width % 2**32)
+def _checksum(key: bytes, source_width: int, digest: bytes, pixels: bytes) -> int:
+    return zlib.crc32(key + digest + pixels, source_width % 2**32)
 
 
 def _keys(lines: Sequence[Line]) -> list[bytes | None]:
@@ -121,35 +143,6 @@ def _keys(lines: Sequence[Line]) -> list[bytes | None]:
     return list(map(key, lines))
 
 
-def _attach(
-    lines: Sequence[Line], keys: Sequence[bytes | None], file: Path, settings: ImageSettings
-) -> list[Line]:
-    """Give each line its pixels if `file` has them. A missing or damaged file has none."""
-    with contextlib.suppress(OSError, ValueError), file.open("rb") as stream:
-        return _look_up(lines, keys, _Mapping(stream.fileno()), settings)
-    return list(lines)
-
-
-def _look_up(
-    lines: Sequence[Line], keys: Sequence[bytes | None], mapping: _Mapping, settings: ImageSettings
-) -> list[Line]:
-    start = len(mapping.bytes) - 8 - int.from_bytes(mapping.bytes[-8:], "little") * _ROW.itemsize
-    index = np.frombuffer(mapping.bytes[max(start, 0) : -8], _ROW)
-    if index["width"].sum() * settings.height * settings.channels != start:
-        raise ValueError("the index does not match the pixels")
-    rows = {key: row for key, *row in index.tolist()}
-
-    def attach(
-        line: Line, offset: int, width: int, source_width: int, crc: int, digest: bytes
-    ) -> Line:
-        pixels = _Stored(mapping, offset, (settings.height, width, settings.channels))
-        if _crc(mapping.read(offset, math.prod(pixels.shape)), source_width, digest) != crc:
-            return line
-        return line.with_(pixels=pixels, source_width=source_width, digest=digest.decode())
-
-    return [attach(x, *rows[key]) if key in rows else x for x, key in zip(lines, keys, strict=True)]
-
-
 def _rewrite(
     lines: Sequence[Line], keys: Sequence[bytes | None], file: Path, settings: ImageSettings
 ) -> list[Line]:
@@ -160,21 +153,18 @@ def _rewrite(
                 other.unlink()
     partial = file.with_name(f"{file.name}.{uuid.uuid4().hex}.partial")
     try:
-        with partial.open("w+b") as stream:
-            rows, done = [], []
+        done = []
+        with contextlib.closing(_connect(partial, "nolock=1")) as database, database:
+            database.executescript(_SCHEMA)
             for line, key in zip(prepared(lines, settings), keys, strict=True):
                 if key and not line.problem:
-                    content = np.asarray(line.pixels).tobytes()
-                    widths = line.pixels.shape[1], line.source_width
-                    digest = line.digest.encode()
-                    crc = _crc(content, line.source_width, digest)
-                    rows.append((key, stream.tell(), *widths, crc, digest))
-                    stream.write(content)
+                    pixels = np.asarray(line.pixels).tobytes()
+                    values = line.source_width, line.digest.encode(), pixels
+                    row = key, _checksum(key, *values), *values
+                    database.execute("INSERT OR IGNORE INTO lines VALUES (?, ?, ?, ?, ?)", row)
                 done.append(line.with_(pixels=None, edges=None) if key else line)
-            stream.write(np.array(rows, _ROW).tobytes() + len(rows).to_bytes(8, "little"))
-            stream.flush()
-            mapping = _Mapping(stream.fileno())
+        reader = _Reader(partial, settings)
         partial.replace(file)
     finally:
         partial.unlink(missing_ok=True)
-    return _look_up(done, keys, mapping, settings)
+    return reader.attach(done, keys)

@@ -17,7 +17,6 @@ from PIL import Image
 from jaxtrain.ocr._input._bands import resampled
 from jaxtrain.ocr._input._line import Region
 
-LONGEST_DIGEST = 160
 _HEX_DIGITS = 20
 _POINTS = 4
 _MOST_SHIFT = 0.25  # Across the writing, as a share of the thinner line's thickness.
