@@ -8,6 +8,7 @@ from typing import Any
 from jaxtrain._base import InputError, check_not_inputs, local_path, some, write_whole
 from jaxtrain.ocr._input._find import Found
 from jaxtrain.ocr._input._line import Entry, Line, check_files_were_read
+from jaxtrain.ocr._input._xml import version_of
 from jaxtrain.ocr._options import ReadOptions, WriteOptions
 from jaxtrain.ocr._page_editing import with_words
 from jaxtrain.ocr._predictions import Prediction
@@ -20,7 +21,7 @@ class Copies:
     """The page files that some lines are in, and where the copy of each goes."""
 
     def __init__(self, found: Found, options: WriteOptions, suffix: str = "") -> None:
-        self._options = options
+        self._options, self._versions = options, found.xml_files
         self._entries: dict[Path, list[Entry]] = {file: [] for file in found.pages}
         for entry in dict.fromkeys(line.entry for line in found.lines if line.entry):
             self._entries[entry.file].append(entry)
@@ -70,8 +71,13 @@ class Copies:
     def _write_words(
         self, words: Mapping[Any, Sequence[Word]], *, is_new: bool, keep_text: bool = False
     ) -> None:
+        """Each page is loaded anew for its copy, so that only one tree is in memory at a time."""
         contents = {}
         for file, entries in self._entries.items():
+            if version_of(file) != self._versions[file]:  # The words might go into other lines.
+                raise InputError(
+                    f"{file} has changed since it was read, so nothing was written. Run this again."
+                )
             own = {entry.number: words[entry] for entry in entries if entry in words}
             truth_index = entries[0].truth_index if entries else None
             contents[file] = with_words(file, truth_index, own, is_new=is_new, keep_text=keep_text)

@@ -10,9 +10,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from lines import drawn, wired
+from lxml import etree
 from pages import edit, write_page
 
 from jaxtrain.ocr._alignment import best_path
+from jaxtrain.ocr._input import _prepare
 
 READER = wired()
 SHOWN = ["ab c", "ca b", "bb ac"]
@@ -111,6 +113,28 @@ def test_neither_an_input_nor_a_corrected_copy_is_replaced():
     assert Path("out/p.xml").read_text() == corrected
     READER.predict(file, write="out", overwrite=True)
     assert transcriptions() == SHOWN
+
+
+def test_a_page_is_parsed_once_to_be_read_and_once_for_its_copy(monkeypatch):
+    parsed, parse = [], etree.fromstring
+    monkeypatch.setattr(etree, "fromstring", lambda *x: parsed.append(x) or parse(*x))
+    READER.predict(write_page("alto", SHOWN))
+    assert len(parsed) == 1
+    READER.predict("p.xml", write="out")
+    assert len(parsed) == 3
+
+
+def test_no_copy_is_made_of_a_page_that_was_edited_while_its_lines_were_read(monkeypatch):
+    file, open_image = write_page("alto", SHOWN), _prepare.open_image
+
+    def edit_meanwhile(*arguments):
+        edit(file, "<TextLine", '<TextLine ID="new"/><TextLine')
+        return open_image(*arguments)
+
+    monkeypatch.setattr(_prepare, "open_image", edit_meanwhile)
+    with pytest.raises(ValueError, match=r"p\.xml has changed"):
+        READER.predict(file, write="out")
+    assert not Path("out").exists()
 
 
 def test_pages_of_one_name_keep_their_folders():

@@ -25,8 +25,9 @@ from jaxtrain.ocr._input._images import SUFFIXES
 from jaxtrain.ocr._input._line import Line
 from jaxtrain.ocr._input._page_text import with_rivals_named, without_old_ocr
 from jaxtrain.ocr._input._pages import read_page
+from jaxtrain.ocr._input._scans import is_pdf, without_scans
 from jaxtrain.ocr._input._transcriptions import GT_SUFFIX, with_texts
-from jaxtrain.ocr._input._xml import OtherXmlError
+from jaxtrain.ocr._input._xml import OtherXmlError, version_of
 
 _LOG = logging.getLogger("jaxtrain")
 # File names change their Unicode form when they move between systems.
@@ -36,11 +37,11 @@ _FORMS: Any = ("NFC", "NFD")
 class Found(NamedTuple):
     lines: list[Line]
     pages: list[Path]  # One file for each page, even if it has no lines.
-    xml_files: list[Path]  # Also those that were left out.
+    xml_files: dict[Path, Any]  # With its `version_of` when read. Also those that were left out.
 
 
 def find_lines(inputs: Any, gt_suffix: str = GT_SUFFIX, encoding: str | None = None) -> list[Line]:
-    """Return the lines of one input or several, in order. No image is opened yet."""
+    """Return the lines of one input or several, in order. Raises for a whole page or a PDF."""
     return find(inputs, gt_suffix, encoding).lines
 
 
@@ -100,8 +101,10 @@ class _Finder:
         self._described: dict[str, str] = {}  # For each page image, the file that gave its lines.
         self._repeats: dict[str, list[Line]] = {}  # The lines of later files for those images.
         self._other_xml: list[str] = []
-        self._xml_files: list[Path] = []
+        self._xml_files: dict[Path, Any] = {}
+        self._page_files: set[Path] = set()  # Those of them that could be read as pages.
         self._blank: dict[str, Path] = {}  # For each page image, a file that has no lines.
+        self._in_projects: set[Path] = set()  # The files of each folder that has page files.
 
     def expand(self, path: Path, name: str) -> list[Line]:
         suffix = path.suffix.lower()
@@ -111,7 +114,7 @@ class _Finder:
             return self._on_page(path, name)
         if suffix == ".arrow":
             return _in_data_set(path, name)
-        if suffix in SUFFIXES or suffix in Image.registered_extensions():
+        if suffix in SUFFIXES or suffix in Image.registered_extensions() or is_pdf(path):
             return [Line(name, path)]
         return [] if self._is_transcription(path) else list(self._in_list(path))
 
@@ -129,9 +132,10 @@ class _Finder:
         lines = with_rivals_named(without_old_ocr(lines), self._repeats)
         pages = [*dict.fromkeys(line.entry.file for line in lines if line.entry)]
         pages += [file for image, file in self._blank.items() if image not in self._described]
-        return Found([x for x in lines if not self._is_whole_page(x)], pages, self._xml_files)
+        lines = [line for line in lines if not self._has_page_file(line)]
+        return Found(without_scans(lines, self._in_projects), pages, self._xml_files)
 
-    def _is_whole_page(self, line: Line) -> bool:
+    def _has_page_file(self, line: Line) -> bool:
         is_image = self._page_images and isinstance(line.source, Path) and not line.group
         return bool(is_image) and line.text is None and realpath(line.source) in self._page_images
 
@@ -141,7 +145,7 @@ class _Finder:
         return has_image or path.name.lower().endswith(GT_SUFFIX)
 
     def _on_page(self, path: Path, name: str) -> list[Line]:
-        self._xml_files.append(path)
+        self._xml_files.setdefault(path, version_of(path))
         try:
             image, lines = read_page(path, name)
         except OtherXmlError as error:
@@ -151,6 +155,7 @@ class _Finder:
         except JaxtrainError as error:
             self._page_images |= {realpath(path.with_suffix(suffix)) for suffix in SUFFIXES}
             return [Line(name, problem=f"is not a readable page file ({error})")]
+        self._page_files.add(path)
         if not lines:
             self._blank.setdefault(realpath(image or path), path)
         if image is not None:
@@ -163,13 +168,16 @@ class _Finder:
 
     def _in_folder(self, folder: Path, name: str) -> list[Line]:
         found = sorted(_files_below(folder))
-        files = [x for x in found if x.suffix.lower() in (*SUFFIXES, ".xml")]
+        files = [x for x in found if x.suffix.lower() in (*SUFFIXES, ".xml", ".pdf")]
         self._left_out += map(str, _unused(found, files))
         if not files:
             raise InputError(f"{name} has no images ({', '.join(SUFFIXES)}) and no page files.")
         # Unlike a Path, this keeps `name` as it was given.
         names = (os.path.join(name, file.relative_to(folder)) for file in files)  # noqa: PTH118
-        return [line for lines in map(self.expand, files, names) for line in lines]
+        lines = [line for own in map(self.expand, files, names) for line in own]
+        if not self._page_files.isdisjoint(files):
+            self._in_projects.update(files)
+        return lines
 
     def _in_list(self, file: Path) -> Iterator[Line]:
         if file.resolve() in self._open_lists:

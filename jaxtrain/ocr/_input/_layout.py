@@ -10,7 +10,8 @@ from jaxtrain.ocr._input._xml import Element, tag_of
 
 _UNTAGGED = ("default",)  # As kraken calls it.
 _DIRECTIONS = {"ltr": "L", "left-to-right": "L", "rtl": "R", "right-to-left": "R"}
-_STRUCTURE = re.compile(r"structure\s*\{[^}]*?\btype:\s*([^;}]+)")
+# Transkribus calls it `structure`, and kraken `type`.
+_STRUCTURE = re.compile(r"\b(?:structure|type)\s*\{[^}]*?\btype:\s*([^;}]+)")
 _BLOCKS = "{*}TextBlock", "{*}ComposedBlock", "{*}Illustration", "{*}GraphicalElement"
 _READING_ORDER = re.compile(r"readingOrder\s*\{\s*index:\s*(\d+)")
 

@@ -23,6 +23,8 @@ from jaxtrain.ocr._input._xml import Element, numbers_of, read_xml, tag_of, text
 ROOTS = ("alto", "PcGts")
 _MOST_POINTS = 10_000
 _IMAGE_FOLDERS = ("images", "Images", "image", "img", "imgs", "scans", "jpg", "png", "tif", "tiff")
+_PAGE_OF_A_PDF = re.compile(r"(?i)\.pdf_\d{6}$")  # As `kraken -f pdf` names its output.
+_MEND_FOR_PDF = "kraken -f pdf deletes it; give the PDF here, for a command that keeps its pages"
 
 
 class Page(NamedTuple):
@@ -38,7 +40,8 @@ def read_page(file: Path, name: str) -> Page:
         raise InputError("it must describe exactly one <Page>")
     stated = text_at(root, ".//{*}fileName") if is_alto else pages[0].get("imageFilename", "")
     image = _find_image(file, stated)
-    missing = f"has no page image ({stated or 'none is named'}; put it beside the XML file)"
+    mend = _MEND_FOR_PDF if _PAGE_OF_A_PDF.search(file.stem) else "put it beside the XML file"
+    missing = f"has no page image ({stated or 'none is named'}; {mend})"
     layout, truth, uncorrected = Layout(root), truth_index(root), uncorrected_in(root)
     lines: list[Line] = []
     for frame, page in enumerate(pages):

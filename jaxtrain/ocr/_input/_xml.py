@@ -40,6 +40,15 @@ def read_xml(file: Path, roots: Collection[str]) -> Element:
     return root
 
 
+def version_of(file: Path) -> tuple[int, int] | None:
+    """Return what changes when a file is saved again, or None if it is gone."""
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size
+
+
 def tag_of(element: Element) -> str:
     """Return the tag without its namespace, which differs from one version to the next."""
     return element.tag.rpartition("}")[2]
