@@ -49,3 +49,4 @@ from jaxtrain._base._process import (
     warning_once,
     without_warnings,
 )
+from jaxtrain._base._worker import start_worker, work_on

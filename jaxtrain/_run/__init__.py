@@ -6,6 +6,7 @@ from jaxtrain._run._folder import (
     CONFIG,
     LEARNT,
     LOADED,
+    NETWORK_FILES,
     PRETRAINING,
     REFIT,
     TRAINING_TEXT,

@@ -38,11 +38,12 @@ REFIT = "refit"  # The folder and the kind of a run that goes on from this one, 
 CALIBRATION, TRAINING_TEXT = "calibration.json", "training-text.txt.gz"  # Of the two jobs.
 LEARNT = "learnt.json.gz"
 LOADED = "loaded.msgpack"  # The model that a recogniser started from.
+NETWORK_FILES = "network-files.zip"  # The files that its network is built from.
 PRETRAINING = "pretraining"  # The kind of a run that ends by writing a model's files.
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 _FILES_BY_KIND = {
     "forecast": (CALIBRATION, LEARNT),
-    "ocr": (TRAINING_TEXT, LEARNT, LOADED),
+    "ocr": (TRAINING_TEXT, LEARNT, LOADED, NETWORK_FILES),
     PRETRAINING: (CONFIG, WEIGHTS, LEARNT),
 }
 _MAY_CHANGE = {"epochs": None, "steps": None}  # To extend a run.
@@ -236,7 +237,7 @@ class RunFolder:
     def make_room(self, kind: str) -> None:
         """Remove what an earlier run wrote, and nothing else. If it has a model, keep a copy."""
         own = self._job_files()
-        for name in _FILES_BY_KIND.get(kind, ()):
+        for name in (*_FILES_BY_KIND.get(kind, ()), *self._included):
             if exists(self.path / name) and self.path / name not in own:
                 raise OccupiedError(
                     f"Training would replace {self.path / name}. Move it, or choose another folder."
@@ -324,6 +325,7 @@ class RunFolder:
                 TRAINING_TEXT,
                 LEARNT,
                 LOADED,
+                NETWORK_FILES,
                 CONFIG,
                 WEIGHTS,
             ):
@@ -344,6 +346,8 @@ class RunFolder:
         except (InputError, MissingFileError):  # Such as a damaged refit.
             return []
         names = _FILES_BY_KIND.get(info["kind"], ())
+        if info.get("has_learnt") and LEARNT not in names:  # Its batches had a record.
+            names = (*names, LEARNT)
         if LOADED in names and not {"loaded", "members"} & set(info["config"].get("task", ())):
             names = tuple(name for name in names if name != LOADED)  # It started from no model.
         return [self.path / name for name in names]

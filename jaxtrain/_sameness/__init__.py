@@ -5,6 +5,7 @@ all that Python code can reach, which `_watch.py` compares in memory and `_finge
 for other processes. Importing this package does not import JAX.
 """
 
+from jaxtrain._sameness._before_running import Code, code_of, note_run
 from jaxtrain._sameness._fingerprint import (
     PYTHON,
     Texts,

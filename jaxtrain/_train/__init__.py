@@ -25,5 +25,20 @@ from jaxtrain._train._fit import Ensemble, fit, fit_ensemble
 from jaxtrain._train._forward import Forward
 from jaxtrain._train._loop import Stop
 from jaxtrain._train._objective import PRECISIONS, Context, Loss, check_model
-from jaxtrain._train._options import Options, TrainOptions, declaration, option, recorded_options
+from jaxtrain._train._options import (
+    OPTIMIZER_SETTINGS,
+    Options,
+    TrainOptions,
+    declaration,
+    option,
+    recorded_options,
+)
+from jaxtrain._train._own_functions import (
+    check_callback,
+    check_given_again,
+    check_monitor_is_a_name,
+    own_metrics,
+    takes_keyword,
+    with_keyword,
+)
 from jaxtrain._train._step import Step

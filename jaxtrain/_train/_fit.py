@@ -62,7 +62,7 @@ from jaxtrain._train._objective import check_model
 from jaxtrain._train._plain_step import State
 from jaxtrain._train._variance_reduction import label_strata, with_strata
 from jaxtrain._train._watching import Watch
-from jaxtrain.data import Loader, Source, as_source, checksum, keeping_position, read_again
+from jaxtrain.data import Loader, Source, Stream, as_source, checksum, keeping_position, read_again
 from jaxtrain.optim import Estimator, NamedOptimizer, Optimizer, as_estimator, describe_optimizer
 
 _MOST_MEMBERS = 10_000
@@ -236,6 +236,9 @@ def fit(
     _resume.check_hosts_agree(info["config"] | {name: bool(x) for name, x in asked.items()})
     if folder and (checksums := _resume.list_checksums(sources)):  # Hosts may augment them apart.
         info["config"]["batch_lists"] = checksums
+    if folder and isinstance(source, Stream) and source.learnt is not None:
+        source.learnt.record_in(folder)
+        info["has_learnt"] = True
 
     def will_train(snapshot: Snapshot) -> bool:
         return bool(snapshot.progress.still_training(max_epochs, steps))

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Self
 
 from jaxtrain._base import (
+    InputError,
     InputTypeError,
     PathLike,
     check_choice,
@@ -22,6 +23,7 @@ from jaxtrain._run import EarlyStopping, RunFolder
 from jaxtrain._train._objective import PRECISIONS
 from jaxtrain.optim import OPTIMIZERS, SCHEDULES, named
 
+OPTIMIZER_SETTINGS = ("lr", "schedule", "warmup", "momentum", "weight_decay")
 _ROWS_FOR_AN_ACCELERATOR = 32
 _MOST_RATE_GAIN = 2.0
 # These say how to run a command, and not what it trains.
@@ -178,6 +180,16 @@ class TrainOptions(Options):
         gain = min(math.sqrt(size / usual["batch_size"]), _MOST_RATE_GAIN)
         return self.with_defaults(**{**usual, "batch_size": size, "lr": gain * usual["lr"]})
 
+    @classmethod
+    def check_own_optimizer(cls, keywords: Mapping[str, Any], *more: str) -> None:
+        """Raise if the keywords have an optimiser itself, and also a setting of a named one."""
+        if isinstance(keywords.get("optimizer"), cls.OBJECTS.get("optimizer", ())):
+            for name in (*OPTIMIZER_SETTINGS, *more):
+                if keywords.get(name) is not None:
+                    raise InputError(
+                        f"An optimiser of your own has its own settings. Leave out {name}."
+                    )
+
     @property
     def has_own_optimizer(self) -> bool:
         return isinstance(self.optimizer, self.OBJECTS.get("optimizer", ()))
@@ -185,8 +197,8 @@ class TrainOptions(Options):
     def named_optimizer(self) -> Any:
         if self.has_own_optimizer:
             return self.optimizer
-        names = ("lr", "schedule", "warmup", "momentum", "weight_decay")
-        given = {name: value for name in names if (value := getattr(self, name)) is not None}
+        settings = {name: getattr(self, name) for name in OPTIMIZER_SETTINGS}
+        given = {name: value for name, value in settings.items() if value is not None}
         return named(self.optimizer or "adamw", **given)
 
     def stopper_mode(self) -> str:

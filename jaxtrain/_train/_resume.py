@@ -44,7 +44,7 @@ from jaxtrain.optim import has_evaluation_point, injected_settings
 Info = dict[str, Any]
 """What run.json holds."""
 
-_FORCEABLE = ("optimizer", "learning_rates", "model.settings.")
+_FORCEABLE = ("optimizer", "learning_rates", "model.settings.", "train.code.", "task.code.")
 _INDEX = re.compile(r"\[(\d+)\]")
 
 

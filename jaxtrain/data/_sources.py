@@ -81,6 +81,7 @@ class Stream:
         batch_size: Shorter batches are padded to this, or to the epoch's longest so far.
         steps: Batches in an epoch, if known.
         describe: Returns what must stay the same for a run to resume.
+        learnt: The record that a run keeps of having trained on them, if there is one.
     """
 
     batches: Callable[[Rng], Iterable[Any]]
@@ -88,6 +89,7 @@ class Stream:
     batch_size: int = 1
     steps: int | None = None
     describe: Callable[[], dict[str, Any]] = dict
+    learnt: Any = None
 
     def __repr__(self) -> str:
         return f"<{self.steps or 'some'} batches an epoch, streamed from the host>"

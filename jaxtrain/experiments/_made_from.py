@@ -6,6 +6,7 @@ class always counts, and for a built-in class that is jaxtrain's version.
 """
 
 import contextlib
+import dataclasses
 import json
 import os
 import re
@@ -15,9 +16,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxtrain._base import InputError, JaxtrainError, MissingFileError
-from jaxtrain._sameness import source_files
+from jaxtrain._sameness import Code, code_of, note_run, source_files
 from jaxtrain._version import __version__
-from jaxtrain.experiments._code import Code, Instance, code_of, note_run
 from jaxtrain.experiments._contents import digest_of_data, digest_of_files
 from jaxtrain.experiments._specs import BUILT_IN, Spec, find, imported, specs_of
 from jaxtrain.experiments._tasks import Task
@@ -34,6 +34,13 @@ INPUT = "input "  # Starts the name of a file or pattern in a folder that does n
 _CODE = "code "
 _IMPORT_PATH = re.compile(r"[\w.]+:[\w.]+")
 _NO_DATA = ("/proc", "/sys", "/dev")
+
+
+@dataclasses.dataclass(frozen=True)
+class Instance:
+    """An object that counts as code, though it can't be called: a head, say, or an optimiser."""
+
+    value: Any
 
 
 class Survey:

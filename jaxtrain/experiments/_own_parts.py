@@ -1,4 +1,4 @@
-"""A forecaster's own parts within a task, which holds only JSON data.
+"""A forecaster's or a recogniser's own parts within a task, which holds only JSON data.
 
 A part that can be imported is stored by its path, so any process can make it again. Another, such
 as an Optax optimiser or a lambda, is kept in this process, and the task has only its fingerprint.
@@ -10,18 +10,18 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxtrain._base import InputError, as_part, describe_part
-from jaxtrain.experiments._code import code_of
+from jaxtrain._sameness import code_of
 from jaxtrain.experiments._specs import path_of
 from jaxtrain.forecast import FUNCTIONS
 
 _DESCRIBED = ("head", "transforms")
-PARTS = (*_DESCRIBED, "optimizer", *FUNCTIONS)
+PARTS = (*_DESCRIBED, "optimizer", "augment", *FUNCTIONS)
 _KEPT = "kept in its process"
 _kept: dict[str, Any] = {}
 
 
 def store_parts(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Return options of `forecast.train` with their parts as JSON data."""
+    """Return options of a job's `train` with their parts as JSON data."""
     return _mapped(_stored, options)
 
 
@@ -37,7 +37,7 @@ def parts_here(options: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             if _is_kept(stored) and stored[_KEPT] not in _kept:
                 continue
             part = _restored(name, stored)
-            if not isinstance(part, str | None):
+            if not isinstance(part, str | bool | None):
                 yield f"{name} {number}", part
 
 
@@ -50,9 +50,17 @@ def check_parts_here(data: Any) -> None:
             check_parts_here(item)
 
 
+def has_its_parts(options: Mapping[str, Any]) -> bool:
+    try:
+        check_parts_here(dict(options))
+    except InputError:
+        return False
+    return True
+
+
 def label_of(name: str, value: Any) -> str:
     """Return an option's value as a model's label shows it."""
-    if name not in PARTS or isinstance(value, str | None):
+    if name not in PARTS or isinstance(value, str | bool | None):
         return str(value)
     if isinstance(value, list | tuple) and name == "transforms":
         return ",".join(label_of(name, each) for each in value)

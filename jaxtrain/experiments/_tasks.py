@@ -75,7 +75,8 @@ def as_data(value: Any, key: str = "") -> Any:
     if isinstance(value, Mapping):
         if odd := [name for name in value if not isinstance(name, str)]:
             raise InputError(f"{key or 'it'} has the key {odd[0]!r}. Put it in quotes.")
-        if value.get("class") == "forecaster" and isinstance(value.get("kwargs"), Mapping):
+        has_parts = value.get("class") in ("forecaster", "recognizer")
+        if has_parts and isinstance(value.get("kwargs"), Mapping):
             value = {**value, "kwargs": store_parts(value["kwargs"])}
         return {name: as_data(x, f"{key}.{name}".lstrip(".")) for name, x in value.items()}
     if isinstance(value, list | tuple | range):

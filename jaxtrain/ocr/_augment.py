@@ -1,14 +1,11 @@
 """Random changes to a prepared line that leave its text as it is.
 
-Sizes are in heights of the line. `_augmenters.py` also runs this file as a script, so it imports
-nothing of jaxtrain.
+Sizes are in heights of the line. `_augmenters.py` sends this code to other processes, so it
+imports nothing of jaxtrain.
 """
 
-import contextlib
 import functools
 import itertools
-import pickle
-import sys
 
 import numpy as np
 from PIL import Image, ImageFilter
@@ -20,6 +17,33 @@ _GAPS_APART, _GAP_WIDTHS = 4, (0.08, 0.25)
 def share_in(epoch: int) -> float:
     """Return the share of lines to change. That slows learning, so it waits until lines repeat."""
     return min(_SHARE_PER_EPOCH * (epoch - 1), _MOST_SHARE)
+
+
+def distort(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return a line that is bent, stretched, slanted and re-inked, as training does by default.
+
+    Args:
+        image: Bytes of shape (height, width, channels), with white 0 and black 255.
+        rng: Makes all the random choices.
+
+    Examples:
+        An augmentation for `train` or `lines`, which builds on this one:
+
+        >>> def faded(image, rng):
+        ...     return (jt.ocr.distort(image, rng) * rng.uniform(0.5, 1)).astype(np.uint8)
+        >>> faded(np.zeros((48, 200, 1), np.uint8), np.random.default_rng(0)).shape
+        (48, ..., 1)
+    """
+    return augment(image, 2 * image.shape[1], rng)
+
+
+def squeezed(pixels: np.ndarray, most_width: int) -> np.ndarray:
+    """Return a line that is scaled down to this many columns, if it has more."""
+    height, width, channels = pixels.shape
+    if width <= most_width:
+        return pixels
+    image = Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
+    return np.atleast_3d(np.asarray(image.resize((int(most_width), height))))
 
 
 def augment(pixels: np.ndarray, most_width: int, rng: np.random.Generator) -> np.ndarray:
@@ -90,10 +114,3 @@ def _patches(like: np.ndarray, size: float, rng: np.random.Generator) -> np.ndar
     knots = rng.standard_normal((int(1 / size) + 2, int(width / height / size) + 2), np.float32)
     smooth = Image.fromarray(knots).resize((width, height), Image.Resampling.BILINEAR)
     return np.asarray(smooth)[..., None]
-
-
-if __name__ == "__main__":
-    with contextlib.suppress(EOFError, BrokenPipeError):
-        while jobs := pickle.load(sys.stdin.buffer):
-            pickle.dump([augment(*job) for job in jobs], sys.stdout.buffer)
-            sys.stdout.buffer.flush()

@@ -5,11 +5,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from jaxtrain.data import Lazy, Rng, Stream, checksum, epoch_of, padded_sizes
-from jaxtrain.ocr._augment import share_in
+from jaxtrain.ocr._augment import squeezed
 from jaxtrain.ocr._augmenters import Augmenters
+from jaxtrain.ocr._codec import Codec
 
 _ABOUT_MOST_SHAPES = 8
 # Compiling the step for one more shape takes as long as training on this many columns of pixels.
@@ -41,6 +41,20 @@ def stack_images(images: Sequence[Any], width: int) -> dict[str, np.ndarray]:
     return {"images": padded, "widths": np.array([x.shape[1] for x in images], np.int32)}
 
 
+def stack_labels(labels: Sequence[np.ndarray], longest: int = 1) -> np.ndarray:
+    """Pad each line's labels with zeros, to shape (rows, at least `longest`)."""
+    rows = np.zeros((len(labels), max(1, longest, *map(len, labels))), np.int32)
+    for row, own in zip(rows, labels, strict=True):
+        row[: len(own)] = own
+    return rows
+
+
+def known_labels(text: str, codec: Codec | None) -> np.ndarray:
+    """Return the labels of a displayed text, without the characters that the codec lacks."""
+    codes = [codec.labels.get(entry, ()) for entry in codec.split(text)] if codec else []
+    return np.array([label for code in codes for label in code], np.int32)
+
+
 def training_batches(
     images: Sequence[Any],
     labels: Sequence[np.ndarray],
@@ -69,7 +83,7 @@ def training_batches(
         for line in lines if alternatives else ():
             if rngs[line].random() < _SHARE_OF_ALTERNATIVES:
                 most_width = int(padded[bucket_of[line]])
-                loaded[line] = _squeezed(np.asarray(alternatives[line]), most_width)
+                loaded[line] = squeezed(np.asarray(alternatives[line]), most_width)
         if augmenters is not None:
             chosen = [line for line in lines if rngs[line].random() < share]
             jobs = [(loaded[line], padded[bucket_of[line]], rngs[line]) for line in chosen]
@@ -79,10 +93,9 @@ def training_batches(
     def make(group: np.ndarray, loader: Callable, places: np.ndarray) -> dict[str, np.ndarray]:
         lines, order = np.unique(group[places], return_inverse=True)
         bucket = bucket_of[lines[0]]
-        rows = np.zeros((len(lines), longest[bucket]), np.int32)
-        for row, line in zip(rows, lines, strict=True):
-            row[: len(labels[line])] = labels[line]
-        batch = stack_images(loader(lines), padded[bucket]) | {"labels": rows}
+        batch = stack_images(loader(lines), padded[bucket])
+        batch["labels"] = stack_labels([labels[line] for line in lines], longest[bucket])
+        batch["lines"] = lines.astype(np.int32)
         if weights is not None:
             batch["weights"] = weights[lines].astype(np.float32)
         return {name: x[order.reshape(places.shape)] for name, x in batch.items()}
@@ -98,25 +111,25 @@ def training_batches(
         loader = partial(load, seeds=None, share=0)
         if rng is not None:
             seeds = rng.integers(2**63, size=len(images))
-            share = 0 if augmenters is None else share_in(epoch_of(rng))
+            share = 0 if augmenters is None else augmenters.share_in(epoch_of(rng))
             loader = partial(load, seeds=seeds, share=share)
         return (Lazy(len(group), partial(make, group, loader)) for group in groups)
+
+    def describe() -> dict[str, Any]:
+        described = {
+            "batch_size": batch_size,
+            "lines": len(images),
+            "augment": augmenters is not None,
+            "checksum": checksum([list(images), list(labels), weights]),
+        }
+        if augmenters is not None and augmenters.code is not None:
+            described["code"] = {"augment": augmenters.code.fingerprint}
+        return described
 
     return Stream(
         batches=batches,
         example=lambda: next(batches(None)),
         batch_size=batch_size,
         steps=sum(-(-len(bucket) // batch_size) for bucket in buckets),
-        describe=lambda: {
-            "batch_size": batch_size,
-            "lines": len(images),
-            "augment": augmenters is not None,
-            "checksum": checksum([list(images), list(labels), weights]),
-        },
+        describe=describe,
     )
-
-
-def _squeezed(pixels: np.ndarray, most_width: int) -> np.ndarray:
-    height, width, channels = pixels.shape
-    image = Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
-    return np.atleast_3d(np.asarray(image.resize((min(width, most_width), height))))

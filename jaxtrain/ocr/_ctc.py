@@ -1,4 +1,4 @@
-"""The CTC objective."""
+"""The frames of a network that CTC trains or decodes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -51,15 +51,3 @@ def objective(net: Any, batch: dict[str, jax.Array]) -> Loss:
     labels = batch["labels"]
     loss = ctc_loss(*read(net, batch), labels, (labels != 0).sum(axis=1))
     return Loss(loss.values, weights=loss.weights * batch.get("weights", 1))
-
-
-def robust_objective(net: Any, batch: dict[str, jax.Array]) -> Loss:
-    """The same loss, but a line's gradient is divided by 1 + its loss per label.
-
-    Another line's text costs some five nats a label, and would otherwise outweigh a dozen lines
-    that are nearly read.
-    """
-    loss = objective(net, batch)
-    fixed = jax.lax.stop_gradient(loss.values)
-    trust = 1 / (1 + fixed / jnp.maximum((batch["labels"] != 0).sum(axis=1), 1))
-    return Loss(fixed + trust * (loss.values - fixed), weights=loss.weights)

@@ -14,11 +14,16 @@ from jaxtrain._run import Learnt
 from jaxtrain.ocr._bidi import usual_direction
 from jaxtrain.ocr._codec import Codec, extended, reduced
 from jaxtrain.ocr._ensemble import Ensemble
+from jaxtrain.ocr._input._find import find_lines
 from jaxtrain.ocr._input._line import Line
-from jaxtrain.ocr._input._prepare import ImageSettings, dewarping_helps
-from jaxtrain.ocr._options import OcrOptions
+from jaxtrain.ocr._input._prepare import ImageSettings, dewarping_helps, prepared
+from jaxtrain.ocr._input._transcriptions import with_texts
+from jaxtrain.ocr._learnt import are_learnt
+from jaxtrain.ocr._network_files import NetworkFiles
+from jaxtrain.ocr._options import LineOptions, OcrOptions
 from jaxtrain.ocr._recipe import Recipe, find_recognizer
 from jaxtrain.ocr._recognizer import Recognizer
+from jaxtrain.ocr._resuming import Request
 from jaxtrain.ocr._saved import load
 from jaxtrain.ocr._text import TextSettings, describe, usual_form
 from jaxtrain.zoo import (
@@ -37,11 +42,20 @@ _USUAL_PRESET = "residual"
 
 
 class Design:
-    """What the options ask for. Making one checks all that does not depend on the lines."""
+    """What the options ask for. Making one checks all that does not depend on the lines.
 
-    def __init__(self, options: OcrOptions) -> None:
+    Args:
+        options: Those of the training.
+        resumed: What a run that goes on has kept.
+
+    Attributes:
+        loaded: The model to start from, if any.
+        learnt: What the first weights were fitted to.
+    """
+
+    def __init__(self, options: OcrOptions, resumed: Request | None = None) -> None:
         self._options = options
-        self._codec = _as_codec(options.codec, options.encoding)
+        self._codec = as_codec(options.codec, options.encoding)
         self.loaded: Recognizer | None = options.load
         if options.load is not None and not isinstance(options.load, Recognizer):
             self.loaded = load(options.load, devices=options.devices, shard=options.shard)
@@ -50,11 +64,14 @@ class Design:
         self._kept_layers: list[str] = []
         self._network, image = self._choose_network()
         self._image = options.applied_to(image)
-
-    @property
-    def learnt(self) -> Learnt:
-        """What the first weights were fitted to."""
-        return Learnt() if self.loaded is None else self.loaded._learnt
+        self._files, self.learnt = None, Learnt()
+        if self.loaded is not None:
+            self._files, self.learnt = self.loaded._recipe.files, self.loaded._learnt
+        elif "path" in self._network:  # It is the user's own.
+            settings = self._network["options"]
+            self._files = resumed.files if resumed else NetworkFiles.of(settings)
+            if self._files is not None:
+                self.learnt = self._files.learnt(settings)
 
     def as_options(self, recipe: Recipe) -> dict[str, Any]:
         """Return the options that give this recipe again, whatever the defaults are by then."""
@@ -68,31 +85,21 @@ class Design:
 
     def image_settings(self, lines: Sequence[Line]) -> ImageSettings:
         """Choose how to cut and level these training lines."""
-        image = dataclasses.replace(self._image, clip_band=False)
-        if 2 * sum(line.has_baseline for line in lines) > len(lines):
-            on_pages = any(line.region and line.has_baseline for line in lines)
-            # A loaded model that knows pages goes on as it was trained.
-            band = image.band if image.black_surround else on_pages
-            image = dataclasses.replace(image, black_surround=True, band=band)
-        if self.loaded is None and self._options.dewarp is None:
-            image = dataclasses.replace(image, dewarp=dewarping_helps(lines, image))
-        return self._options.applied_to(image)
+        return choose_image_settings(self._image, lines, self._options, is_new=self.loaded is None)
 
     def text_settings(self, texts: Sequence[str]) -> TextSettings:
-        settings = self.loaded._recipe.text if self.loaded else TextSettings(usual_form(texts))
-        usual = usual_direction(texts[:: len(texts) // 5000 + 1])
-        return self._options.applied_to(dataclasses.replace(settings, usual_dir=usual))
+        before = None if self.loaded is None else self.loaded._recipe.text
+        return choose_text_settings(before, texts, self._options)
 
     def recipe(self, texts: dict[Line, str], image: ImageSettings, text: TextSettings) -> Recipe:
         """Return the recipe with a codec for these training lines' displayed texts."""
         if self.loaded is None or self._options.append is not None:
-            codec, outputs_kept = self._codec or Codec(sorted(set("".join(texts.values())))), 0
+            codec, outputs_kept = codec_for(texts, self._codec), 0
         else:
-            codec = self._resized(self.loaded._recipe, texts)
+            codec = codec_for(texts, self._resized(self.loaded._recipe, texts))
             outputs_kept = 0 if self._options.resize == "both" else self.loaded._recipe.classes
-        _check_alphabet(codec, texts, "Add them to the codec, or try --normalization.")
         classes = max(codec.classes, outputs_kept)
-        return Recipe(_sized(self._network, classes), codec, classes, image, text)
+        return Recipe(_sized(self._network, classes), codec, classes, image, text, self._files)
 
     def _resized(self, before: Recipe, texts: dict[Line, str]) -> Codec:
         if self._options.resize in (None, "fail"):
@@ -114,12 +121,10 @@ class Design:
         if self._options.append is not None:
             arrays |= {name: old[name] for name in self.backbone(recipe)}
         else:
-            places, origins = _origins(recipe, self.loaded._recipe)
             fresh, arrays = arrays, dict(old)
-            for name, axis in _class_axes(recipe, shard).items():
-                by_class = np.moveaxis(whole_array(fresh[name]).copy(), axis, 0)
-                by_class[places] = np.moveaxis(whole_array(old[name]), axis, 0)[origins]
-                arrays[name] = np.moveaxis(by_class, 0, axis)
+            for name, growth in _growth(recipe, shard).items():
+                pair = whole_array(fresh[name]), whole_array(old[name])
+                arrays[name] = _inherited(name, *pair, growth, recipe, self.loaded._recipe)
         assign(recognizer.model, arrays)
         return recognizer
 
@@ -128,8 +133,8 @@ class Design:
         names = _shapes(recipe, self._options.shard)
         if self._options.append is not None:
             return [name for name in names if name.split("/")[1] in self._kept_layers]
-        axes = _class_axes(recipe, self._options.shard)
-        return [name for name in names if name not in axes]
+        growing = _growth(recipe, self._options.shard)
+        return [name for name in names if name not in growing]
 
     def _choose_network(self) -> tuple[dict[str, Any], ImageSettings]:
         options = self._options
@@ -167,6 +172,47 @@ class Design:
         return Spec(spec.input, Group((*layers[:count], *more.items)))
 
 
+def count_learnt(inputs: Any, options: OcrOptions) -> int:
+    """Return how many of these lines a training would start out having learnt."""
+    design = Design(options)
+    if not design.learnt.lines:
+        return 0
+    notation = options.gt_suffix, options.encoding
+    lines = prepared(with_texts(find_lines(inputs, *notation), *notation), design._image)
+    return sum(are_learnt([line for line in lines if not line.problem], design.learnt))
+
+
+def choose_image_settings(
+    image: ImageSettings, lines: Sequence[Line], options: LineOptions, *, is_new: bool
+) -> ImageSettings:
+    """Choose how to cut and level these training lines, for a model that wants `image` so far."""
+    image = dataclasses.replace(options.applied_to(image), clip_band=False)
+    if 2 * sum(line.has_baseline for line in lines) > len(lines):
+        on_pages = any(line.region and line.has_baseline for line in lines)
+        # A loaded model that knows pages goes on as it was trained.
+        band = image.band if image.black_surround else on_pages
+        image = dataclasses.replace(image, black_surround=True, band=band)
+    if is_new and options.dewarp is None:
+        image = dataclasses.replace(image, dewarp=dewarping_helps(lines, image))
+    return options.applied_to(image)
+
+
+def choose_text_settings(
+    before: TextSettings | None, texts: Sequence[str], options: LineOptions
+) -> TextSettings:
+    """Choose the form and direction of these training texts. A loaded model has some `before`."""
+    settings = before or TextSettings(usual_form(texts))
+    usual = usual_direction(texts[:: len(texts) // 5000 + 1])
+    return options.applied_to(dataclasses.replace(settings, usual_dir=usual))
+
+
+def codec_for(texts: dict[Line, str], given: Codec | None) -> Codec:
+    """Return the codec of these displayed texts. Raises if a `given` one lacks a character."""
+    codec = given or Codec(sorted(set("".join(texts.values()))))
+    _check_alphabet(codec, texts, "Add them to the codec, or try --normalization.")
+    return codec
+
+
 def is_usual_network(recipe: Recipe) -> bool:
     """Whether it has the layers that a run gets without `--spec`, under any names."""
 
@@ -177,7 +223,7 @@ def is_usual_network(recipe: Recipe) -> bool:
     return "spec" in recipe.network and layers(recipe.network["spec"]) == layers(_USUAL_PRESET)
 
 
-def _as_codec(codec: Any, encoding: str | None) -> Codec | None:
+def as_codec(codec: Any, encoding: str | None) -> Codec | None:
     if codec is None or isinstance(codec, Codec):
         return codec
     if isinstance(codec, dict | list | tuple):
@@ -208,14 +254,43 @@ def _shapes(recipe: Recipe, shard: bool) -> dict[str, tuple[int, ...]]:
     return {name: np.shape(variable.get_value()) for name, variable in stored(network).items()}
 
 
-def _class_axes(recipe: Recipe, shard: bool) -> dict[str, int]:
-    """Find the output layer of any network: the axes that grow with the number of classes."""
+def _growth(recipe: Recipe, shard: bool) -> dict[str, np.ndarray]:
+    """Find the output layer of any network, and any embedding: how each axis grows by a class."""
     larger = _shapes(dataclasses.replace(recipe, classes=recipe.classes + 1), shard)
     return {
-        name: int(np.flatnonzero(np.subtract(larger[name], shape))[0])
+        name: np.subtract(larger[name], shape)
         for name, shape in _shapes(recipe, shard).items()
         if shape != larger[name]
     }
+
+
+def _inherited(
+    name: str, fresh: np.ndarray, old: np.ndarray, growth: np.ndarray, new: Recipe, before: Recipe
+) -> np.ndarray:
+    """Return a variable for the `new` classes, with the `old` values of those that go on.
+
+    An axis may have further places after the classes, such as for a token that starts a text.
+    """
+    places, origins = _origins(new, before)
+    if fresh.shape == old.shape and places == origins == list(range(new.classes)):
+        return old
+    to: list[Sequence[int]] = []
+    source: list[Sequence[int]] = []
+    for step, size, old_size in zip(growth, fresh.shape, old.shape, strict=True):
+        if step == 0 and size == old_size:
+            to.append(range(size))
+            source.append(range(size))
+        elif step == 1 and size >= new.classes:
+            to.append([*places, *range(new.classes, size)])
+            source.append([*origins, *range(before.classes, old_size)])
+        else:
+            raise InputError(
+                f"The network's {name} has shape {fresh.shape} for {new.classes} classes, so there "
+                "is no telling which part is whose. To resize it, give it a place for each class."
+            )
+    inherited = fresh.copy()
+    inherited[np.ix_(*to)] = old[np.ix_(*source)]
+    return inherited
 
 
 def _origins(new: Recipe, old: Recipe) -> tuple[list[int], list[int]]:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from jaxtrain._base import PathLike, note
-from jaxtrain._run import Run
-from jaxtrain._train import Forward
+from jaxtrain._run import Run, better_direction
+from jaxtrain.ocr._readers import Reader
 from jaxtrain.ocr._recognizer import Recognizer
 
 
@@ -30,8 +30,9 @@ class Ensemble(Recognizer):
         self, members: Sequence[Recognizer], run: Run, training_text: bytes | None
     ) -> None:
         self.members = list(members)
-        self.best = min(range(len(members)), key=lambda index: _score_of(members[index]))
-        vars(self).update(vars(members[self.best]))
+        self.best = min(range(len(members)), key=lambda index: _badness_of(members[index]))
+        best = members[self.best]
+        super().__init__(best._recipe, reader=best._reader)
         self.run, self._training_text = run, training_text
         for member in members:
             self._learnt |= member._learnt
@@ -44,11 +45,14 @@ class Ensemble(Recognizer):
         self.members[self.best].export(file, overwrite=overwrite)
         note(f"Wrote member {self.best}, the best of {len(self.members)} on its validation lines.")
 
-    def _voters(self) -> list[Forward]:
-        return [member._forward for member in self.members]
+    def _voters(self) -> list[Reader]:
+        return [member._reader for member in self.members]
 
 
-def _score_of(member: Recognizer) -> float:
+def _badness_of(member: Recognizer) -> float:
+    """Return its best value of the monitored metric, with the sign that makes lower better."""
     if member.run is None or member.run.best_value is None:
         return math.inf
-    return member.run.best_value
+    stopper = member.run.config["stopper"]
+    mode = better_direction(stopper["monitor"]) if stopper["mode"] == "auto" else stopper["mode"]
+    return -member.run.best_value if mode == "max" else member.run.best_value

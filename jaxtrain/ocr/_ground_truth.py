@@ -5,23 +5,36 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxtrain._base import LOG, InputError, note, some
 from jaxtrain.data import checksum
 from jaxtrain.layers import frames_needed
 from jaxtrain.ocr import _ctc
+from jaxtrain.ocr._batches import known_labels, ladder_width
 from jaxtrain.ocr._design import Design
 from jaxtrain.ocr._input._cache import with_pixels
 from jaxtrain.ocr._input._find import find_lines
-from jaxtrain.ocr._input._line import EMPTY_TEXT, Line, check_most_usable, usable, widths_of
+from jaxtrain.ocr._input._line import (
+    EMPTY_TEXT,
+    NO_TEXT,
+    Line,
+    check_most_usable,
+    usable,
+    widths_of,
+)
 from jaxtrain.ocr._input._prepare import ImageSettings
 from jaxtrain.ocr._input._transcriptions import with_texts
 from jaxtrain.ocr._input._uncorrected import is_uncorrected, without_uncorrected
-from jaxtrain.ocr._options import OcrOptions
+from jaxtrain.ocr._objective import decoded, has_own, loss_of
+from jaxtrain.ocr._options import BatchOptions, OcrOptions
 from jaxtrain.ocr._recipe import Recipe
 from jaxtrain.ocr._splits import Parts, Splitter, in_parts
 from jaxtrain.ocr._text import TextSettings, describe
+
+Gathering = OcrOptions | BatchOptions
 
 
 def gather(
@@ -31,24 +44,11 @@ def gather(
 
     An ensemble that was given no validation lines gets none here, since its members have folds.
     """
-    found, found_valid = _find(inputs, valid, options)
-    image = design.image_settings(found)
-    found = with_pixels(found, image, "training", options.cache)
-    check_most_usable(found, "training")
-    lines = [line for line in found if not line.problem]
-    own_share: list[Line] = []
-    if valid is not None or found_valid:
-        named = usable(with_pixels(found_valid, image, "validation", options.cache), "validation")
-        lines, held_out = _beside_named(lines, named, options, splitter)
-    elif options.ensemble > 1:
-        held_out = []
-    else:
-        lines, held_out = splitter.split(lines)
-        own_share = held_out
-        if not held_out:
-            raise splitter.why_not_split(lines)
-        _name_pages(held_out, lines, options.progress)
-
+    found, named = find_parts(inputs, valid, options)
+    image, has_folds = design.image_settings(found), options.ensemble > 1
+    lines, held_out, others = prepare_parts(
+        found, named, image, options, splitter, holds_out=not has_folds, has_folds=has_folds
+    )
     if any(map(is_uncorrected, held_out or lines)) and not options.allow_uncorrected:
         raise InputError(
             f"The lines to validate on, such as {(held_out or lines)[0].name}, have only a model's "
@@ -58,26 +58,36 @@ def gather(
     text = design.text_settings([line.text or "" for line in lines])
     displayed = as_displayed(lines, text)
     checked = with_room(displayed, design.recipe(displayed, image, text), shard=options.shard)
-    failed = [line for line in found if line.problem]
-    usable([*failed, *checked, *own_share], "training")
+    usable([*others, *checked], "training")
     check_most_usable(checked, "training")
     displayed = {line: displayed[line] for line in checked if not line.problem}
     # Again, so that a skipped line leaves no character in the codec.
     return displayed, held_out, design.recipe(displayed, image, text)
 
 
-def _find(inputs: Any, valid: Any, options: OcrOptions) -> Parts:
-    """Return the lines that were named for training and for validation. No image is opened yet."""
+def find_parts(
+    inputs: Any, valid: Any, options: Gathering, transcriptions: str = "required"
+) -> tuple[list[Line], list[Line] | None]:
+    """Return the lines that were named for training, and any for validation. No image is opened.
+
+    `transcriptions` is that argument of `lines`.
+    """
     notation = options.gt_suffix, options.encoding
-    found, named = (
-        [] if given is None else with_texts(find_lines(given, *notation), *notation)
-        for given in (inputs, valid)
-    )
+
+    def find(given: Any) -> list[Line]:
+        lines = find_lines(given, *notation)
+        if transcriptions == "ignored":
+            return [line.with_(text=None) for line in lines]
+        return with_texts(lines, *notation)
+
+    found, named = find(inputs), [] if valid is None else find(valid)
     found, named = options.chosen(found, among=named), options.chosen(named, among=found)
-    if not options.allow_uncorrected:
+    if transcriptions != "required":
+        found, named = _text_is_optional(found, options), _text_is_optional(named, options)
+    elif not options.allow_uncorrected:
         found, named = without_uncorrected(found), without_uncorrected(named)
     if not options.fixed_splits:
-        return found, named
+        return found, None if valid is None else named
     unmarked = [line for line in found if line.part is None]
     if found and not unmarked:
         raise InputError(
@@ -88,12 +98,60 @@ def _find(inputs: Any, valid: Any, options: OcrOptions) -> Parts:
         marked = len(found) - len(unmarked)
         note(f"{marked} lines are marked for validation or testing.", options.progress)
     if valid is None:
-        return unmarked, [line for line in found if line.part == "validation"]
+        return unmarked, [line for line in found if line.part == "validation"] or None
     return unmarked, in_parts(named, "validation", None)
 
 
+def _text_is_optional(lines: Sequence[Line], options: Gathering) -> list[Line]:
+    """A line that nobody has transcribed is then no problem. A model's reading is no text."""
+
+    def taken(line: Line) -> Line:
+        if (line.problem or "").startswith((NO_TEXT, EMPTY_TEXT)):
+            return line.with_(text=None, problem=None)
+        if is_uncorrected(line) and not options.allow_uncorrected:
+            return line.with_(text=None)
+        return line
+
+    return list(map(taken, lines))
+
+
+def prepare_parts(
+    found: list[Line],
+    named: list[Line] | None,
+    image: ImageSettings,
+    options: Gathering,
+    splitter: Splitter,
+    *,
+    holds_out: bool,
+    has_folds: bool = False,
+) -> tuple[list[Line], list[Line], list[Line]]:
+    """Prepare what `find_parts` gave, and share it out.
+
+    Args:
+        holds_out: Without `named` lines, a share of those that were `found` is to validate.
+        has_folds: An ensemble's folds can validate, if the `named` lines can't.
+
+    Returns:
+        The lines to train on, those to validate on, and the others of `found`. Those have problems
+        or are its held-out share, and belong in the account of the skipped ones.
+    """
+    found = with_pixels(found, image, "training", options.cache)
+    check_most_usable(found, "training")
+    lines, failed = [x for x in found if not x.problem], [x for x in found if x.problem]
+    if named is not None:
+        named = usable(with_pixels(named, image, "validation", options.cache), "validation")
+        return *_beside_named(lines, named, options, splitter, has_folds), failed
+    if not holds_out:
+        return lines, [], failed
+    lines, held_out = splitter.split(lines)
+    if not held_out:
+        raise splitter.why_not_split(lines)
+    _name_pages(held_out, lines, options.progress)
+    return lines, held_out, failed + held_out
+
+
 def _beside_named(
-    lines: list[Line], named: list[Line], options: OcrOptions, splitter: Splitter
+    lines: list[Line], named: list[Line], options: Gathering, splitter: Splitter, has_folds: bool
 ) -> Parts:
     """Return the lines to train and validate on, given that `named` may be among `lines`."""
     kept, held_out = splitter.apart(lines, named)
@@ -103,7 +161,7 @@ def _beside_named(
     if held_out:
         return kept, held_out
     instead = "each member validates on its fold"
-    if options.ensemble == 1:
+    if not has_folds:
         kept, held_out = splitter.split(lines)
         instead = f"{len(held_out)} of them are held out"
         if not held_out:
@@ -150,13 +208,21 @@ def as_displayed(lines: Iterable[Line], settings: TextSettings) -> dict[Line, st
 
 
 def with_room(texts: Mapping[Line, str], recipe: Recipe, *, shard: bool) -> list[Line]:
-    """Fail the lines whose text can't be aligned with the frames that the network makes of them."""
-    build = recipe.trial(shard=shard)
+    """Try the network, and fail the lines whose text doesn't fit the frames that CTC gets of them.
+
+    A network with both its own loss and its own decoding has room for any text.
+    """
+    build, widths = recipe.trial(shard=shard), widths_of(list(texts))
     shape = recipe.image.height, recipe.image.channels
-    frames = _ctc.frames_given(build, widths_of(list(texts)), shape, recipe.classes)
+    own = [has_own(recipe.network_class, method) for method in ("loss", "decode")]
+    frames = np.full(len(widths), np.inf)
+    if not all(own):
+        frames = _ctc.frames_given(build, widths, shape, recipe.classes)
+    if any(own):
+        jax.eval_shape(lambda: _try_methods(build(), shape, int(widths.max())))
 
     def check(line: Line, frames: int) -> Line:
-        needed = frames_needed(labels_of(texts[line], recipe))
+        needed = frames_needed(known_labels(texts[line], recipe.codec))
         if not needed:
             return line.failing(EMPTY_TEXT)
         problem = f"has a text too long for its image ({needed} frames needed, {frames} made)"
@@ -165,8 +231,12 @@ def with_room(texts: Mapping[Line, str], recipe: Recipe, *, shard: bool) -> list
     return list(map(check, texts, frames))
 
 
-def labels_of(text: str, recipe: Recipe) -> np.ndarray:
-    return np.array(recipe.codec.encode(text), np.int32)
+def _try_methods(net: Any, shape: tuple[int, int], width: int) -> None:
+    """Raise before training, and not at its first validation, for results of a wrong shape."""
+    net.eval()
+    images, widths = jnp.zeros((3, shape[0], ladder_width(width), shape[1])), jnp.full(3, width)
+    loss_of(net, images, widths, jnp.ones((3, 2), int))
+    decoded(net, images, widths)
 
 
 def announce(

@@ -12,10 +12,11 @@ from flax import nnx
 from jaxtrain._base import InputError, InputTypeError, note
 from jaxtrain._model import move
 from jaxtrain._parallel import Devices, without_outer_mesh
-from jaxtrain.ocr import _bidi, _ctc
+from jaxtrain.ocr import _bidi
 from jaxtrain.ocr._batches import ladder_width
 from jaxtrain.ocr._ensemble import Ensemble
 from jaxtrain.ocr._input._prepare import _LEAST_WIDTH, ImageSettings
+from jaxtrain.ocr._objective import decoded
 from jaxtrain.ocr._recognizer import Recognizer
 
 
@@ -87,16 +88,12 @@ def jax_export(
 def _read(
     network: nnx.Module, settings: ImageSettings, images: jax.Array, widths: jax.Array
 ) -> jax.Array:
-    """Invert and pad as `ImageSettings.pixels` does, and decode as `greedy` does."""
+    """Invert and pad as `ImageSettings.pixels` does, and decode."""
     margin, width = settings.margin, images.shape[2]
     is_real = jnp.arange(width) < widths[:, None]
     ink = jnp.where(is_real[:, None, :, None], 255 - images, 0)
     padded_width = jax.core.max_dim(width + 2 * margin, ladder_width(1))
     ink = jnp.pad(ink, ((0, 0), (0, 0), (margin, padded_width - width - margin), (0, 0)))
     widths = jnp.maximum(is_real.sum(1) + 2 * margin, _LEAST_WIDTH)
-    logits, frames = _ctc.read(nnx.clone(network), {"images": ink, "widths": widths})
-
-    best = logits.argmax(-1)
-    is_new = best != jnp.pad(best, ((0, 0), (1, 0)))[:, :-1]
-    labels = jnp.where(is_new & (jnp.arange(best.shape[1]) < frames[:, None]), best, 0)
-    return jnp.take_along_axis(labels, jnp.argsort(labels == 0, stable=True), axis=1)
+    labels, *_, lengths = decoded(nnx.clone(network), ink / 255, widths)
+    return jnp.where(jnp.arange(labels.shape[1]) < lengths[:, None], labels, 0)

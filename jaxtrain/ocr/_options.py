@@ -1,21 +1,38 @@
 """The options of training, predicting and testing."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, TypeVar
 
+import optax
 from jax.sharding import Mesh
 
-from jaxtrain._base import InputError, check_choice, check_count, check_limit, check_number
-from jaxtrain._run import EarlyStopping
+from jaxtrain._base import (
+    InputError,
+    InputTypeError,
+    check_choice,
+    check_count,
+    check_limit,
+    check_number,
+    check_seed,
+)
+from jaxtrain._run import EarlyStopping, better_direction
 from jaxtrain._text import ENCODING_HELP, check_encoding
-from jaxtrain._train import Options, TrainOptions, option
+from jaxtrain._train import (
+    OPTIMIZER_SETTINGS,
+    Options,
+    TrainOptions,
+    check_callback,
+    check_monitor_is_a_name,
+    option,
+)
 from jaxtrain.ocr._input._layout import check_types, of_types
 from jaxtrain.ocr._input._line import Line
 from jaxtrain.ocr._input._prepare import ImageSettings
 from jaxtrain.ocr._input._transcriptions import GT_SUFFIX
 from jaxtrain.ocr._text import FORMS, TextSettings
-from jaxtrain.optim import OPTIMIZERS
+from jaxtrain.optim import OPTIMIZERS, NamedOptimizer
 
 Settings = TypeVar("Settings", ImageSettings, TextSettings)
 
@@ -30,6 +47,8 @@ _SPELLINGS = {
 _MOST_PADDING, _WIDEST_BEAM, _MOST_MEMBERS = 1024, 10_000, 1000
 # While CTC emits nothing but blanks and a stray letter or two, a metric stays above this.
 _BLANK_LEVELS = {"val_cer": 0.9, "val_wer": 0.99}
+_OUR_METRICS = (*_BLANK_LEVELS, "loss")
+_CALLBACKS = ("evaluate", "on_step", "on_epoch")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -105,6 +124,11 @@ class ReadOptions(LineOptions):
         if self.ngram_text is not None and not self.ngram:
             raise InputError("--ngram-text needs an order, such as --ngram 6.")
 
+    @property
+    def searches(self) -> bool:
+        """Whether they ask for more than each frame's likeliest class."""
+        return bool(self.ngram) or (self.beam or 1) > 1
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WriteOptions(LineOptions):
@@ -150,7 +174,31 @@ class AlignOptions(WriteOptions, TruthOptions):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class BatchOptions(ScoreOptions):
+    """Those of `lines`, which describes them."""
+
+    batch_size: int
+    augment: bool | Callable
+    partition: float | None
+    seed: int
+    cache: Any = None
+    progress: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("batch_size", self.batch_size)
+        check_seed(self.seed)
+        _check_augment(self.augment)
+        if self.partition is not None:
+            check_number("partition", self.partition, 0, 1, strict=True)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class OcrOptions(ScoreOptions, TrainOptions):
+    OBJECTS: ClassVar[Mapping[str, Any]] = {
+        "optimizer": (optax.GradientTransformation, NamedOptimizer)
+    }
+
     optimizer: str | None = option(
         None,
         "The optimiser.  [default: muon for the usual network, else adamw]",
@@ -175,7 +223,7 @@ class OcrOptions(ScoreOptions, TrainOptions):
     freeze_backbone: int = option(0, "Train only the output, or what was appended, for N steps.")
     partition: float = option(0.9, "Without validation lines: the share of lines to train on.")
     ensemble: int = option(1, "Train this many networks on different folds, and let them vote.")
-    augment: bool = option(True, "Distort the training lines at random.")
+    augment: bool | Callable = option(True, "Distort the training lines at random.")
     robust: bool | None = option(
         None, "Learn less from texts that don't fit their image.  [default: for the usual network]"
     )
@@ -183,12 +231,16 @@ class OcrOptions(ScoreOptions, TrainOptions):
         None, "Keep prepared lines here.  [default: ~/.cache, for large sets]", metavar="DIR"
     )
     verbose: bool = option(False, "Show the alphabet with its frequencies.")
+    # `train` describes these, which have no flags.
+    evaluate: Callable | None = None
+    monitor_mode: str | None = None
+    on_step: Callable | None = None
+    on_step_every: int = 1
+    on_epoch: Callable | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice("monitor", self.monitor, ("val_cer", "val_wer", "loss"))
-        if callable(self.augment):
-            raise InputError("augment is True or False. It can't be a function of your own.")
+        self._check_functions()
         check_number("partition", self.partition, 0, 1, strict=True)
         check_limit("ensemble", self.ensemble, _MOST_MEMBERS)
         if self.ensemble > 1 and (self.shard or isinstance(self.devices, Mesh)):
@@ -209,5 +261,52 @@ class OcrOptions(ScoreOptions, TrainOptions):
         if self.model_options and self.model is None:
             raise InputError("--model-option needs --model.")
 
+    def _check_functions(self) -> None:
+        _check_augment(self.augment)
+        for name in _CALLBACKS:
+            if getattr(self, name) is not None:
+                check_callback(name, getattr(self, name), "recognizer")
+        check_count("on_step_every", self.on_step_every)
+        check_monitor_is_a_name(self.monitor, "readings")
+        if self.evaluate is None:
+            check_choice("monitor", self.monitor, _OUR_METRICS)
+        if self.monitor_mode is not None:
+            check_choice("monitor_mode", self.monitor_mode, ("min", "max"))
+
+    @property
+    def monitors_own_metric(self) -> bool:
+        return self.monitor not in _OUR_METRICS
+
+    def stopper_mode(self) -> str:
+        return self.monitor_mode or ("auto" if better_direction(self.monitor) else "min")
+
     def stopper(self) -> EarlyStopping:
         return dataclasses.replace(super().stopper(), start_after=_BLANK_LEVELS.get(self.monitor))
+
+    def as_recorded(self) -> dict[str, Any]:
+        """`to_give_again` names what a run can't store, and a resume can't do without."""
+        unstored = {
+            "optimizer": self.has_own_optimizer,
+            "augment": callable(self.augment),
+            "evaluate": self.monitors_own_metric,
+        }
+        again = [name for name, is_unstored in unstored.items() if is_unstored]
+        apart = {*again, *_CALLBACKS, *(OPTIMIZER_SETTINGS if self.has_own_optimizer else ())}
+        recorded = {name: x for name, x in super().as_recorded().items() if name not in apart}
+        # The cache belongs to a machine, not to the run.
+        return recorded | {"cache": None, "to_give_again": again}
+
+
+def _check_augment(augment: Any) -> None:
+    if callable(augment):
+        try:
+            inspect.signature(augment).bind(None, None)
+        except ValueError:  # Some built-in functions have no signature.
+            return
+        except TypeError as error:
+            raise InputTypeError(
+                "augment is True or False, or a function that takes two arguments: a line's image, "
+                "and a NumPy random generator."
+            ) from error
+    elif augment not in (True, False, None):
+        raise InputTypeError(f"augment must be True, False or a function; got {augment!r:.60}.")

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from rapidfuzz.distance import Levenshtein
 
 from jaxtrain.ocr._decoding import Mark
 from jaxtrain.ocr._input._line import Line
 from jaxtrain.ocr._recipe import Recipe
+from jaxtrain.ocr._text import TextSettings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Prediction:
         confidences: From 0 to 1.
         positions: The left and right of where the network saw each character, in pixels of the
             line's image or, on a page, along the straightened line. CTC marks a narrow place in
-            or beside a letter, not its whole width.
+            or beside a letter, not its whole width. Empty if a network's own decoding gives none.
         problem: Why the line could not be read. Its text is then empty.
 
     Examples:
@@ -74,3 +76,9 @@ class Reading(NamedTuple):
     truth: str
     text: str
     errors: int
+
+
+def reading_of(line: Line, text: str, settings: TextSettings) -> Reading:
+    """Compare the clean `text` that was read with the line's transcription."""
+    truth = settings.clean(line.text or "")
+    return Reading(line.name, truth, text, Levenshtein.distance(truth, text))

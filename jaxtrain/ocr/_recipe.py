@@ -10,6 +10,7 @@ from flax import nnx
 from jaxtrain._base import InputError
 from jaxtrain.ocr._codec import Codec
 from jaxtrain.ocr._input._prepare import ImageSettings
+from jaxtrain.ocr._network_files import NetworkFiles
 from jaxtrain.ocr._text import TextSettings
 from jaxtrain.zoo import (
     VGSL,
@@ -28,26 +29,37 @@ class Recipe:
     classes: int  # An imported model can have more outputs than its codec needs.
     image: ImageSettings
     text: TextSettings
+    files: NetworkFiles | None = None  # Those that the network's options name.
+
+    @property
+    def network_class(self) -> Any:
+        if "spec" in self.network:
+            return VGSL
+        return find_recognizer(self.network["model"], self.network.get("path"))
 
     def build(self, seed: int = 0) -> nnx.Module:
         spec = RecognizerSpec(self.image.height, self.image.channels, self.classes)
         if "spec" in self.network:
             return VGSL(spec, vgsl=self.network["spec"], rngs=nnx.Rngs(seed))
-        network = find_recognizer(self.network["model"], self.network.get("path"))
+        options = self.network["options"]
+        if self.files is not None:
+            options = self.files.given_to(options)
         with nnx.use_eager_sharding(False):  # An annotated network also runs without its mesh.
-            return network(spec, rngs=nnx.Rngs(seed), **self.network["options"])
+            return self.network_class(spec, rngs=nnx.Rngs(seed), **options)
 
     def trial(self, *, shard: bool) -> Callable[[], nnx.Module]:
         """Return what gives a trace the network. With `shard`, its weights are never computed."""
         return self.build if shard else functools.partial(nnx.clone, self.build())
 
     def to_config(self) -> dict[str, Any]:
-        return vars(self) | {"codec": list(self.codec.labels.items())}
+        config = {name: value for name, value in vars(self).items() if name != "files"}
+        return config | {"codec": list(self.codec.labels.items())}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Recipe":
+    def from_config(cls, config: dict[str, Any], files: NetworkFiles | None = None) -> "Recipe":
         image, text = ImageSettings(**config["image"]), TextSettings(**config["text"])
-        return cls(config["network"], Codec(dict(config["codec"])), config["classes"], image, text)
+        codec = Codec(dict(config["codec"]))
+        return cls(config["network"], codec, config["classes"], image, text, files)
 
 
 def find_recognizer(model: str | type, path: str | None = None) -> Any:

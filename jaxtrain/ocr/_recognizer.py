@@ -2,25 +2,19 @@
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 from flax import nnx
-from rapidfuzz.distance import Levenshtein
 
 from jaxtrain._base import LOG, InputError, PathLike, check_not_inputs, local_path
 from jaxtrain._model import Model, devices_for, sharded
-from jaxtrain._parallel import DeviceChoice, Devices, without_outer_mesh
+from jaxtrain._parallel import DeviceChoice, without_outer_mesh
 from jaxtrain._run import Learnt, Run
 from jaxtrain._text import read_text
-from jaxtrain._train import Forward
-from jaxtrain.ocr import _ctc, _decoding
-from jaxtrain.ocr._alignment import Aligned, aligned, with_misfits_named
-from jaxtrain.ocr._batches import ladder_width, stack_images
+from jaxtrain.ocr._alignment import with_misfits_named
+from jaxtrain.ocr._batches import known_labels
 from jaxtrain.ocr._codec import Codec
 from jaxtrain.ocr._input._find import find, find_lines
 from jaxtrain.ocr._input._line import Line, usable
@@ -37,17 +31,12 @@ from jaxtrain.ocr._options import (
     TestOptions,
 )
 from jaxtrain.ocr._passages import without_texts
-from jaxtrain.ocr._predictions import Prediction, Reading, make_prediction
+from jaxtrain.ocr._predictions import Prediction, Reading, reading_of
+from jaxtrain.ocr._readers import Reader, reader_for
 from jaxtrain.ocr._recipe import Recipe
 from jaxtrain.ocr._report import Report, make_report
 from jaxtrain.ocr._splits import in_parts
-from jaxtrain.ocr._voting import voted
 from jaxtrain.ocr._writing import Copies
-
-_LINES_PER_CPU = 2  # So that a layer's values stay in a core's cache.
-_COLUMNS_PER_ACCELERATOR = 32 * 1024
-_LINES_AT_ONCE, _LINES_AT_ONCE_IN_FULL = 2048, 128  # The second is with every class's chance.
-_BEAM_WITH_NGRAMS = 10
 
 
 class _Scored(NamedTuple):
@@ -80,18 +69,22 @@ class Recognizer:
 
     @without_outer_mesh
     def __init__(
-        self, recipe: Recipe, *, seed: int = 0, devices: DeviceChoice = None, shard: bool = False
+        self,
+        recipe: Recipe,
+        *,
+        seed: int = 0,
+        devices: DeviceChoice = None,
+        shard: bool = False,
+        reader: Reader | None = None,
     ) -> None:
-        chosen: Any = devices_for(nnx.Module(), devices, shard=shard, all_hosts=bool(shard))
-        self._recipe, network = recipe, sharded(lambda: recipe.build(seed), devices=chosen)
-        network.eval()
-        self.model = Model("recognizer", network)
+        """Build the recipe's network, unless a `reader` has it already."""
+        self._recipe = recipe
+        self._reader = reader or reader_for(_built(recipe, seed, devices, shard), devices)
+        self.model = self._reader.model
         self.run: Run | None = None
         self._file: PathLike | None = None  # The kraken model that this was read from.
         self._learnt = Learnt()
         self._training_text: bytes | None = None  # Packed.
-        self._forward = Forward(self.model, _likeliest, devices)
-        self._forward_in_full = Forward(self.model, _log_chances, devices)
 
     @property
     def codec(self) -> Codec:
@@ -132,6 +125,7 @@ class Recognizer:
         """Find the place of each character of the lines' own texts, by forced alignment.
 
         A line whose text is missing, or doesn't fit its image, gets a `problem` and a warning.
+        Raises for a network with its own decoding.
 
         Args:
             inputs: As for `jt.ocr.train`.
@@ -142,7 +136,7 @@ class Recognizer:
         found = find(inputs, *notation)
         lines = chosen.chosen(with_texts(found.lines, *notation))
         copies = None if chosen.write is None else Copies(found, chosen)
-        results = with_misfits_named(list(self._aligned(lines, chosen)))
+        results = with_misfits_named(list(self._reader.aligned(lines, self._adjusted(chosen))))
         if copies is not None:
             copies.write_aligned(results)
         return [prediction for _, prediction in results]
@@ -208,11 +202,8 @@ class Recognizer:
         """Read transcribed lines. No n-gram model of another text gets to see those `unseen`."""
         results = list(self._read(lines, options, unseen))
         readable = usable([line for line, _ in results], "test")
-        readings, settings = [], self._adjusted(options).text
-        for line, prediction in results:
-            if not line.problem:
-                truth, text = settings.clean(line.text or ""), prediction.text
-                readings.append(Reading(line.name, truth, text, Levenshtein.distance(truth, text)))
+        settings = self._adjusted(options).text
+        readings = [reading_of(x, read.text, settings) for x, read in results if not x.problem]
         return _Scored(readable, readings, [line for line, _ in results if line.problem])
 
     def _report(
@@ -228,7 +219,7 @@ class Recognizer:
 
         @functools.cache
         def losses() -> list[float]:
-            return [each.loss for each in self._aligned(scored.lines, options)]
+            return self._reader.losses(scored.lines, self._adjusted(options))
 
         return make_report(scored.readings, scored.skipped, pixels, losses, is_learnt, score_learnt)
 
@@ -240,57 +231,11 @@ class Recognizer:
         self, lines: Sequence[Line], options: ReadOptions, unseen: Sequence[str] = ()
     ) -> Iterator[tuple[Line, Prediction]]:
         """Yield each line, without its pixels, and its prediction."""
-        recipe, decode = self._adjusted(options), self._decoder(options, unseen)
-        for line, outputs in self._outputs(lines, recipe, self._voters(), _LINES_AT_ONCE):
-            if line.problem:
-                prediction = Prediction(line.given or line.name, "", problem=line.problem)
-            else:
-                marks = voted(outputs, decode) if len(outputs) > 1 else decode(*outputs[0])
-                prediction = make_prediction(line, marks, len(outputs[0][0]), recipe)
-            yield line.with_(pixels=None), prediction
+        decode = self._reader.decoder(options, lambda: self._ngrams(options, unseen))
+        return self._reader.read(lines, self._adjusted(options), self._voters(), decode)
 
-    def _voters(self) -> list[Forward]:
-        return [self._forward]
-
-    def _aligned(self, lines: Sequence[Line], options: LineOptions) -> Iterator[Aligned]:
-        recipe, networks = self._adjusted(options), [self._forward_in_full]
-        for line, outputs in self._outputs(lines, recipe, networks, _LINES_AT_ONCE_IN_FULL):
-            yield aligned(line, None if line.problem else outputs[0][0], recipe)
-
-    def _outputs(
-        self, lines: Sequence[Line], recipe: Recipe, networks: Sequence[Forward], at_once: int
-    ) -> Iterator[tuple[Line, list[Any]]]:
-        """Yield each line, prepared, with each network's arrays for its frames."""
-        waiting = prepared(lines, recipe.image)
-        while some := list(itertools.islice(waiting, at_once)):
-            readable = [line for line in some if not line.problem]
-            found = [dict(self._run(readable, forward)) for forward in networks]
-            yield from ((line, [own.get(line) for own in found]) for line in some)
-
-    def _run(self, lines: Sequence[Line], forward: Forward) -> Iterator[tuple[Line, list[Any]]]:
-        # A line's own width decides its padding, so that not even rounding depends on the others.
-        def rung(line: Line) -> int:
-            return ladder_width(line.pixels.shape[1])
-
-        for width, members in itertools.groupby(sorted(lines, key=rung), rung):
-            same, size = list(members), _lines_in_a_batch(forward.devices, width)
-            groups = [same[at : at + size] for at in range(0, len(same), size)]
-            batches = (stack_images([x.pixels for x in group], width) for group in groups)
-            for group, results in zip(groups, forward(batches, size), strict=True):
-                for line, *arrays, frames in zip(group, *results, strict=True):
-                    yield line, [array[:frames] for array in arrays]
-
-    def _decoder(
-        self, options: ReadOptions, unseen: Sequence[str]
-    ) -> Callable[..., list[_decoding.Mark]]:
-        if not options.ngram and (options.beam or 1) == 1:
-            return _decoding.greedy
-        return functools.partial(
-            _decoding.beam_search,
-            width=options.beam or _BEAM_WITH_NGRAMS,
-            ngrams=self._ngrams(options, unseen) if options.ngram else None,
-            weight=options.ngram_weight,
-        )
+    def _voters(self) -> list[Reader]:
+        return [self._reader]
 
     def _ngrams(self, options: ReadOptions, unseen: Sequence[str]) -> NGrams:
         file = options.ngram_text
@@ -305,28 +250,15 @@ class Recognizer:
             texts, found = without_texts(list(map(clean, texts)), map(clean, unseen))
             if found:
                 LOG.warning("%s has %d of the test lines, which are left out of it.", file, found)
-        known, display = self.codec.labels, self._recipe.text.to_display
-        lines = [
-            [label for entry in self.codec.split(display(text)) for label in known.get(entry, ())]
-            for text in texts
-        ]
+        display = self._recipe.text.to_display
+        lines = [known_labels(display(text), self.codec).tolist() for text in texts]
         if not any(lines):
             raise InputError(f"{file} has no text in the model's alphabet, test lines apart.")
         return NGrams(lines, options.ngram, self._recipe.classes)
 
 
-def _lines_in_a_batch(devices: Devices, width: int) -> int:
-    if devices.platform == "cpu":
-        return _LINES_PER_CPU * devices.total
-    return max(_COLUMNS_PER_ACCELERATOR // width, 1) * devices.total
-
-
-def _likeliest(net: Any, batch: dict[str, jax.Array]) -> tuple[jax.Array, jax.Array, jax.Array]:
-    logits, frames = _ctc.read(net, batch)
-    top, classes = jax.lax.top_k(logits, min(_decoding.CANDIDATES, logits.shape[-1]))
-    return classes, jnp.exp(top - jax.nn.logsumexp(logits, axis=-1, keepdims=True)), frames
-
-
-def _log_chances(net: Any, batch: dict[str, jax.Array]) -> tuple[jax.Array, jax.Array]:
-    logits, frames = _ctc.read(net, batch)
-    return jax.nn.log_softmax(logits), frames
+def _built(recipe: Recipe, seed: int, devices: DeviceChoice, shard: bool) -> Model:
+    chosen: Any = devices_for(nnx.Module(), devices, shard=shard, all_hosts=bool(shard))
+    network = sharded(lambda: recipe.build(seed), devices=chosen)
+    network.eval()
+    return Model("recognizer", network)

@@ -21,7 +21,7 @@ Losses = Callable[[], list[float]]
 
 
 class Report(dict[str, Any]):
-    """A dict of scores, which prints as a report. `Recognizer.test` makes one.
+    """A dict of scores, which prints as a report. `Recognizer.test` and `score` make one.
 
     It has `cer`, `wer`, `chars`, `words`, `errors`, `insertions`, `deletions`, `substitutions`,
     `lines`, `skipped`, `scripts`, `confusions` and `skipped_lines`. Rates are fractions.
@@ -65,11 +65,11 @@ class Report(dict[str, Any]):
 
     @property
     def per_line(self) -> Any:
-        """A frame with each line's `name`, `truth`, `text`, `errors` and CTC `loss`, worst first.
+        """A frame with each line's `name`, `truth`, `text`, `errors` and `loss`, worst first.
 
         The worst are those whose truth the model finds least likely. It reads the lines again.
         Lines that the model has learnt are listed too, since they may have slips. If there are
-        any, a column `learnt` marks them.
+        any, a column `learnt` marks them. A report from `score` has no losses, and goes by errors.
         """
         return self._per_line()
 

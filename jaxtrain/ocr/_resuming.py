@@ -12,8 +12,9 @@ from flax import serialization
 from jaxtrain._base import InputError, is_leader, local_path, plain, writing
 from jaxtrain._model import assign
 from jaxtrain._parallel import DeviceChoice, from_leader, is_split, on_leader, whole_array
-from jaxtrain._run import LOADED, Learnt, RunFolder, exists, read_file, run_path
-from jaxtrain._train import recorded_options
+from jaxtrain._run import LOADED, NETWORK_FILES, Learnt, RunFolder, exists, read_file, run_path
+from jaxtrain._train import check_given_again, recorded_options
+from jaxtrain.ocr._network_files import NetworkFiles
 from jaxtrain.ocr._recipe import Recipe
 from jaxtrain.ocr._recognizer import Recognizer
 
@@ -27,12 +28,14 @@ class Request:
         given: The names of those that were given.
         is_resumed: Whether there is a run to go on from.
         held_out: The number of validation lines that a resumed run has.
+        files: Its copy of the files that its network is built from.
     """
 
     keywords: dict[str, Any]
     given: frozenset[str]
     is_resumed: bool = False
     held_out: int | None = None
+    files: NetworkFiles | None = None
 
 
 def with_recorded(given: dict[str, Any], folder: RunFolder | None) -> Request:
@@ -44,15 +47,21 @@ def with_recorded(given: dict[str, Any], folder: RunFolder | None) -> Request:
     if folder is None or task is None:
         return Request(given, frozenset(named))
     recorded = task["options"] | {"ensemble": task["members"]}
+    check_given_again(folder, recorded, named)
+    recorded.pop("to_give_again", None)
     if named.get("ensemble", task["members"]) != task["members"]:
         raise InputError(f"{folder} began with --ensemble {task['members']}. Give that, or none.")
     keywords = given | recorded | named
+    archive = (folder if task["members"] == 1 else folder.member(0)).path / NETWORK_FILES
+    content = _read_for_all_hosts(archive)
+    files = None if content is None else NetworkFiles(content, archive)
     if "loaded" in task and not _is_at_hand(named.get("load")):
-        keywords["load"] = _read_loaded(folder, given.get("devices"), bool(given.get("shard")))
+        placement = given.get("devices"), bool(given.get("shard"))
+        keywords["load"] = _read_loaded(folder, files, *placement)
     held_out = task["validation"]["lines"]
     if keywords.get("partition") != recorded.get("partition", keywords.get("partition")):
         held_out = None  # So the split changes, and the resume is refused.
-    return Request(keywords, frozenset(named), True, held_out)
+    return Request(keywords, frozenset(named), True, held_out, files)
 
 
 def _recorded_task(folder: RunFolder) -> dict[str, Any] | None:
@@ -70,8 +79,7 @@ def member_defaults(folder: RunFolder | None, first: Mapping[str, Any]) -> dict[
     defaults = dict(first) | recorded_options(folder, "ocr")
     if first:  # A resume may have given the first more epochs, and been stopped.
         defaults["epochs"] = max(defaults["epochs"], first["epochs"])
-    defaults.pop("valid", None)
-    return defaults
+    return {name: x for name, x in defaults.items() if name not in ("valid", "to_give_again")}
 
 
 def as_paths(inputs: Any) -> list[str] | None:
@@ -113,19 +121,28 @@ def _is_at_hand(model: Any) -> bool:
     return on_leader(lambda: exists(run_path(model)))
 
 
-def _read_loaded(folder: RunFolder, devices: DeviceChoice, shard: bool) -> Recognizer:
+def _read_for_all_hosts(file: Any) -> bytes | None:
+    """Only the first process need have the run's folder."""
+    if not on_leader(lambda: exists(file)):
+        return None
+    stored = {"file": np.frombuffer(read_file(file), np.uint8)} if is_leader() else {}
+    return from_leader(None, stored)[1]["file"].tobytes()
+
+
+def _read_loaded(
+    folder: RunFolder, files: NetworkFiles | None, devices: DeviceChoice, shard: bool
+) -> Recognizer:
     file = folder.path / LOADED
     mend = (
         "To resume it, name that model with --load (load=...). If it is gone, go on in a new run, "
         f"with --load {folder}."
     )
-    if not on_leader(lambda: exists(file)):
+    stored = _read_for_all_hosts(file)
+    if stored is None:
         raise InputError(f"{folder} has no copy of the model that it started from. {mend}")
-    stored = {"file": np.frombuffer(read_file(file), np.uint8)} if is_leader() else {}
-    _, stored = from_leader(None, stored)
     try:
-        content: Mapping[str, Any] = serialization.msgpack_restore(stored["file"].tobytes())
-        recipe, arrays = Recipe.from_config(content["recipe"]), content["arrays"]
+        content: Mapping[str, Any] = serialization.msgpack_restore(stored)
+        recipe, arrays = Recipe.from_config(content["recipe"], files), content["arrays"]
         learnt = Learnt.from_data(content["learnt"])
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(

@@ -4,6 +4,7 @@ from jaxtrain._base import LOG, MissingFileError, PathLike, local_path
 from jaxtrain._model import assign
 from jaxtrain._parallel import DeviceChoice, without_outer_mesh
 from jaxtrain._run import (
+    NETWORK_FILES,
     TRAINING_TEXT,
     Learnt,
     Run,
@@ -16,6 +17,7 @@ from jaxtrain._run import (
 from jaxtrain.ocr._ensemble import Ensemble
 from jaxtrain.ocr._kraken._read import read_model
 from jaxtrain.ocr._learnt import learnt_from_texts
+from jaxtrain.ocr._network_files import NetworkFiles
 from jaxtrain.ocr._ngrams import unpacked
 from jaxtrain.ocr._recipe import Recipe
 from jaxtrain.ocr._recognizer import Recognizer
@@ -57,9 +59,12 @@ def load(model: PathLike, *, devices: DeviceChoice = None, shard: bool = False) 
 
 
 def _recognizer_of(run: Run, devices: DeviceChoice, shard: bool) -> Recognizer:
-    recognizer = Recognizer(Recipe.from_config(run.config["task"]), devices=devices, shard=shard)
-    run.restore(recognizer.model)
     assert run.workdir is not None
+    archive = run_path(run.workdir) / NETWORK_FILES
+    files = NetworkFiles(read_file(archive), archive) if exists(archive) else None
+    recipe = Recipe.from_config(run.config["task"], files)
+    recognizer = Recognizer(recipe, devices=devices, shard=shard)
+    run.restore(recognizer.model)
     learnt, text = Learnt.read(RunFolder(run.workdir)), _training_text(run)
     if text is not None and not learnt.lines:  # The texts are then the best evidence.
         learnt = learnt_from_texts(unpacked(text))

@@ -4,6 +4,7 @@ The readings are aligned in *slots*: one for each label of the most typical read
 between those. In each slot, each network votes with its chances for all classes.
 """
 
+import collections
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -21,8 +22,7 @@ _ITS_OWN = math.inf
 def voted(outputs: Sequence[Sequence[np.ndarray]], decode: Callable[..., list[Mark]]) -> list[Mark]:
     """Decode the mean of the votes. Each network gives its `classes` and `chances`."""
     readings = [greedy(*own) for own in outputs]
-    texts = [[mark.label for mark in reading] for reading in readings]
-    typical = min(texts, key=lambda text: sum(Levenshtein.distance(text, x) for x in texts))
+    typical = _most_typical(readings)
     placed = [_in_slots(reading, typical) for reading in readings]
     slots = sorted({(place, 0.0) for place in range(len(typical) + 1)}.union(*placed))
     marks = [{slots.index(slot): mark for slot, mark in own.items()} for own in placed]
@@ -40,6 +40,30 @@ def voted(outputs: Sequence[Sequence[np.ndarray]], decode: Callable[..., list[Ma
 
     spans = _spans(marks, len(slots)).repeat(2, axis=0).tolist()
     return [x._replace(start=spans[x.start][0], end=spans[x.start][1]) for x in decided]
+
+
+def voted_labels(readings: Sequence[Sequence[Mark]]) -> list[Mark]:
+    """Vote among networks that give only their labels, each by its confidence in its own.
+
+    Where one read nothing, it votes for that with its mean confidence in the line.
+    """
+    typical, decided = _most_typical(readings), []
+    placed = [_in_slots(reading, typical) for reading in readings]
+    gaps = [Mark(0, 0, 0, sum(x.chance for x in own) / max(len(own), 1)) for own in readings]
+    for slot in sorted(set().union(*placed)):
+        marks = [own.get(slot, gap) for own, gap in zip(placed, gaps, strict=True)]
+        votes: dict[int, float] = collections.defaultdict(float)
+        for mark in marks:
+            votes[mark.label] += mark.chance / len(marks)
+        winner = max(marks, key=lambda mark: votes[mark.label])
+        if winner.label:
+            decided.append(winner._replace(chance=votes[winner.label]))
+    return decided
+
+
+def _most_typical(readings: Sequence[Sequence[Mark]]) -> list[int]:
+    texts = [[mark.label for mark in reading] for reading in readings]
+    return min(texts, key=lambda text: sum(Levenshtein.distance(text, x) for x in texts))
 
 
 def _in_slots(reading: Sequence[Mark], typical: Sequence[int]) -> dict[Slot, Mark]:

@@ -22,6 +22,7 @@ from jaxtrain.optim._optax import (
     evaluation_point,
     extra_arguments,
     has_evaluation_point,
+    holding,
 )
 from jaxtrain.optim._schedules import SCHEDULES, Rates
 from jaxtrain.optim._trees import with_nested_tree

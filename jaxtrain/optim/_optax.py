@@ -1,12 +1,14 @@
 """What some of Optax's optimisers need from a loop, beyond `init` and `update`."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import optax
 
 from jaxtrain._base import InputError, InputTypeError
+from jaxtrain.optim._holding import hold_back
 from jaxtrain.optim._inspect import parts_of, settings, states_in
 from jaxtrain.optim._named import NamedOptimizer, named
 
@@ -41,6 +43,18 @@ def as_optimizer(optimizer: Any) -> Optimizer:
             "their mean. Use another optimiser."
         )
     return _with_slow_parameters(optimizer) if parts[:1] == ["lookahead"] else optimizer
+
+
+def holding(optimizer: Optimizer, paths: Sequence[str], steps: int) -> Optimizer:
+    """Return an optimiser that leaves the parameters at or below `paths` alone for `steps`."""
+    if isinstance(optimizer, NamedOptimizer):
+        return dataclasses.replace(optimizer, hold=tuple(paths), hold_steps=steps)
+    if {"lookahead", "schedule_free"} & set(parts_of(optimizer)):
+        raise InputError(
+            "Lookahead and schedule-free optimisers move a copy of the parameters, so none can be "
+            "held back. Use another optimiser, or leave out freeze_backbone."
+        )
+    return optax.chain(optimizer, hold_back(paths, steps))
 
 
 def describe_optimizer(optimizer: Optimizer) -> Any:

@@ -8,7 +8,7 @@ from lines import QUICK, glyph_lines, wired
 from pages import write_page
 
 import jaxtrain as jt
-from jaxtrain.ocr import _ctc, _train
+from jaxtrain.ocr import _defaults, _objective, _train_network
 from jaxtrain.zoo._vgsl._syntax import parse
 
 LINES = glyph_lines(8)
@@ -29,7 +29,7 @@ def planned(monkeypatch):
 
     def planned(lines=LINES, **options):
         with monkeypatch.context() as patch, pytest.raises(StopIteration) as stopped:
-            patch.setattr(_train, "fit", fit)
+            patch.setattr(_train_network, "fit", fit)
             jt.ocr.train(
                 lines, valid=lines, allow_learnt=True, devices=1, progress=False, **options
             )
@@ -41,10 +41,10 @@ def planned(monkeypatch):
 def test_the_usual_network_gets_muon_and_the_robust_loss_unless_told_otherwise(planned):
     plan = planned()
     assert plan["config"]["network"]["spec"] == str(parse("residual").with_output(4))
-    assert (plan["optimizer"].name, plan["objective"]) == ("muon", _ctc.robust_objective)
+    assert (plan["optimizer"].name, plan["objective"]) == ("muon", _objective.robust_objective)
     for options in ({"optimizer": "adamw", "robust": False}, {"spec": "small"}):
         plan = planned(**options)
-        assert (plan["optimizer"].name, plan["objective"]) == ("adamw", _ctc.objective)
+        assert (plan["optimizer"].name, plan["objective"]) == ("adamw", _objective.objective)
 
 
 @pytest.mark.parametrize("baselines", [True, False])
@@ -68,11 +68,12 @@ def test_the_robust_loss_is_ctcs_but_a_wrong_text_pulls_less():
     image = 255 - glyph_lines(1)[0][0][None, :, :, None]
     right = wired().predict([255 - image[0]])[0].text
     texts = [right, "".join({"a": "b", "b": "c", "c": "a"}[x] for x in right)]
-    batch = {
-        "images": jnp.asarray(np.repeat(image, 2, axis=0)),
-        "widths": jnp.full(2, image.shape[2]),
-        "labels": jnp.array([[" abc".index(x) + 1 for x in text] for text in texts]),
-    }
+    batch = jt.ocr.LineBatch(
+        pixels=jnp.asarray(np.repeat(image, 2, axis=0)),
+        widths=jnp.full(2, image.shape[2]),
+        labels=jnp.array([[" abc".index(x) + 1 for x in text] for text in texts]),
+        lines=jnp.arange(2),
+    )
 
     def losses_and_slopes(objective):
         def losses(bias):
@@ -84,8 +85,8 @@ def test_the_robust_loss_is_ctcs_but_a_wrong_text_pulls_less():
 
         return losses(jnp.zeros(5)), jax.jacrev(losses)(jnp.zeros(5))
 
-    losses, slopes = losses_and_slopes(_ctc.objective)
-    same, damped = losses_and_slopes(_ctc.robust_objective)
+    losses, slopes = losses_and_slopes(_objective.objective)
+    same, damped = losses_and_slopes(_objective.robust_objective)
     np.testing.assert_allclose(same, losses, rtol=1e-5)
     assert losses[0] < 0.1 * len(right) and losses[1] > 5 * len(right)
     np.testing.assert_allclose(damped, slopes / (1 + losses[:, None] / len(right)), atol=1e-4)
@@ -93,7 +94,7 @@ def test_the_robust_loss_is_ctcs_but_a_wrong_text_pulls_less():
 
 def test_few_lines_get_averaged_parameters(planned, monkeypatch):
     assert [planned(**x)["ema"] for x in ({}, {"ema": 0}, {"spec": "small"})] == [0.99, None, None]
-    monkeypatch.setattr(_train, "_FEW_LINES", len(LINES))
+    monkeypatch.setattr(_defaults, "_FEW_LINES", len(LINES))
     assert planned()["ema"] is None
 
 

@@ -14,7 +14,7 @@ from pages import edit, write_page
 from PIL import Image
 
 import jaxtrain as jt
-from jaxtrain.ocr import _train
+from jaxtrain.ocr import _train, _train_ensemble
 from jaxtrain.ocr._input._bands import with_bands
 from jaxtrain.ocr._input._cache import with_pixels
 from jaxtrain.ocr._input._digests import DigestSet
@@ -50,7 +50,8 @@ def sides(monkeypatch):
 
     def sides(inputs, **options):
         with monkeypatch.context() as patch, pytest.raises(StopIteration) as stopped:
-            patch.setattr(_train, "_train_one", train_one)
+            for module in (_train, _train_ensemble):
+                patch.setattr(module, "train_network", train_one)
             jt.ocr.train(inputs, **ONCE | options)
         return stopped.value.value
 

@@ -11,7 +11,7 @@ from jaxtrain.experiments._own_parts import label_of, restore_parts, store_parts
 from jaxtrain.experiments._specs import path_of
 from jaxtrain.experiments._tasks import as_data, located
 from jaxtrain.forecast import DataOptions, ForecastOptions, check_options
-from jaxtrain.ocr import OcrOptions, ReadOptions
+from jaxtrain.ocr import OcrOptions, ReadOptions, check_decoding
 from jaxtrain.zoo import (
     ForecastNet,
     RecognizerNet,
@@ -61,7 +61,7 @@ def enter(model: Any, kinds: set[str]) -> tuple[str, list[Entrant]]:
     with located(f"The model {label!r}"):
         if fixed := set(options) & _SET_BY_THE_BENCHMARK:
             raise InputError(f"leave out {min(fixed)}, which the benchmark sets.")
-        options = as_data(store_parts(options) if "forecasting" in kinds else options)
+        options = as_data(store_parts(options))
         if model == DEFAULT:
             entrants = []
             if "forecasting" in kinds:
@@ -131,11 +131,14 @@ def _recogniser(model: Any, options: dict[str, Any]) -> Entrant:
         key: options[key] for key in options if key in _names(ReadOptions) - _names(OcrOptions)
     }
     options = {key: options[key] for key in options if key not in reading}
-    ReadOptions.from_keywords(reading)
+    chosen = ReadOptions.from_keywords(reading)
     if model is not None:
+        check_decoding(find_network(model), chosen)
         options = _with_model_options(options, OcrOptions)
         check_network_options(find_network(model), options.get("model_options", {}))
-    OcrOptions.from_keywords({"model": model, **options}).check(None)
+    restored = restore_parts(options)
+    OcrOptions.check_own_optimizer(restored)
+    OcrOptions.from_keywords({"model": model, **restored}).check(None)
     return _entrant("recognition", model, options, reading)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from jaxtrain import ocr
-from jaxtrain._base import DivergedError, InputError, write_whole
+from jaxtrain._base import DivergedError, InputError, MissingFileError, write_whole
 from jaxtrain._model import Model
 from jaxtrain.experiments._benchmark import _boards
 from jaxtrain.experiments._benchmark._entrants import Entrant
@@ -23,7 +23,6 @@ from jaxtrain.experiments._benchmark._tasks import (
     RecognitionTask,
 )
 from jaxtrain.experiments._benchmark._variates import count_variates, with_variates
-from jaxtrain.experiments._builtin._fitted import start_to_check
 from jaxtrain.experiments._builtin._sources import sources_of_model
 from jaxtrain.experiments._own_parts import restore_parts
 from jaxtrain.experiments._running import RefusalError, refusing
@@ -99,16 +98,9 @@ class Scored:
     ) -> dict[str, float]:
         train, valid, test = (task.folder / name for name in LISTS)
         scored = valid if validation else test
-        start = start_to_check(options, ocr.load)
-        if start is not None:
-            with refusing():
-                learnt = start.test(scored)["learnt_left_out"]
-            if learnt:
-                raise RefusalError(
-                    f"This model has learnt {learnt} of the lines that {task.name} scores, so it "
-                    "can't be compared with others. Load another model, or give it "
-                    "allow_learnt=true."
-                )
+        options = restore_parts(options)
+        if not options.get("allow_learnt"):
+            _check_nothing_is_learnt(task, scored, options)
         recognizer = ocr.train(train, valid=valid, workdir=workdir, **options)
         # Copies of the task's own training lines are left out for every model alike.
         reading = self.entrant.reading | {"allow_learnt": options.get("allow_learnt", False)}
@@ -204,6 +196,18 @@ def _train(
     forecaster = train_on(_readable_by(networks, task.before_test(panel)), chosen, workdir)
     sizes["parameters"] = _count_parameters(forecaster.model)
     return _Trained(forecaster, panel, sizes, chosen.allow_learnt)
+
+
+def _check_nothing_is_learnt(task: RecognitionTask, scored: Path, options: dict[str, Any]) -> None:
+    try:
+        learnt = ocr.count_learnt(scored, ocr.OcrOptions.from_keywords(options))
+    except MissingFileError:  # A run that has begun does not need the model that it started from.
+        return
+    if learnt:
+        raise RefusalError(
+            f"This model has learnt {learnt} of the lines that {task.name} scores, so it can't be "
+            "compared with others. Load another model, or give it allow_learnt=true."
+        )
 
 
 def _readable_by(networks: list[type], panel: Panel) -> Panel:

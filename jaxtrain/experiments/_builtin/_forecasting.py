@@ -15,7 +15,7 @@ from jaxtrain.experiments._builtin._fitted import (
     weights_from,
 )
 from jaxtrain.experiments._builtin._sources import files_of_table, sources_of_model
-from jaxtrain.experiments._own_parts import check_parts_here, restore_parts
+from jaxtrain.experiments._own_parts import has_its_parts, restore_parts
 from jaxtrain.experiments._running import refusing
 from jaxtrain.experiments._segments import check_segments, locate
 from jaxtrain.forecast import (
@@ -107,14 +107,6 @@ def _points_before(panel: Panel, times: pd.Index, places: Any) -> np.ndarray:
     return np.clip(seen * (places > 0)[:, None], 0, panel.lengths)
 
 
-def _has_its_parts(options: dict[str, Any]) -> bool:
-    try:
-        check_parts_here(options)
-    except InputError:
-        return False
-    return True
-
-
 class ForecastModel(RunModel):
     """The model `forecaster`, which takes the options of `jt.forecast.train`.
 
@@ -129,7 +121,7 @@ class ForecastModel(RunModel):
         if misplaced := set(options) & set(vars(DataOptions())):
             raise InputError(f"{min(misplaced)} says how to read the data. Give it to the dataset.")
         has_start = options.get("load") is not None  # That run has a horizon.
-        if _has_its_parts(options):  # Another process can still load the fitted model.
+        if has_its_parts(options):  # Another process can still load the fitted model.
             restored = restore_parts(self.options)
             check_options(restored if has_start else {"horizon": 1} | restored, None)
         if "horizon" not in options and not has_start:

@@ -10,6 +10,7 @@ from jaxtrain import ocr
 from jaxtrain._base import InputError
 from jaxtrain.experiments._builtin._fitted import RunModel, check_dataset, weights_from
 from jaxtrain.experiments._builtin._sources import sources_of_model
+from jaxtrain.experiments._own_parts import has_its_parts, restore_parts
 from jaxtrain.ocr import GT_SUFFIX, OcrOptions, line_files
 from jaxtrain.zoo import VGSL
 
@@ -43,7 +44,8 @@ class RecognitionModel(RunModel):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(options)
-        OcrOptions.from_keywords(self.options).check(None)
+        if has_its_parts(options):  # Another process can still load the fitted model.
+            OcrOptions.from_keywords(restore_parts(self.options)).check(None)
 
     @staticmethod
     def made_from(**options: Any) -> dict[str, Any]:
@@ -52,7 +54,7 @@ class RecognitionModel(RunModel):
     def fit(self, dataset: Lines, *, workdir: Path, reweighter: Any = None, **more: Any) -> None:
         check_dataset(dataset, Lines, "lines")
         notation = {"gt_suffix": dataset.gt_suffix, "encoding": dataset.encoding}
-        options: dict[str, Any] = notation | self.options | more
+        options: dict[str, Any] = notation | restore_parts(self.options) | more
         self.recognizer = ocr.train(
             dataset.train,
             valid=dataset.valid,

@@ -5,8 +5,7 @@ from typing import Any
 
 from jaxtrain._base import JaxtrainError
 from jaxtrain._run import RunFolder
-from jaxtrain.experiments._code import Instance
-from jaxtrain.experiments._made_from import paths_in
+from jaxtrain.experiments._made_from import Instance, paths_in
 from jaxtrain.experiments._own_parts import parts_here
 from jaxtrain.forecast import files_of
 from jaxtrain.zoo import PretrainedNet, find_network, networks_in, options_of

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain._base import InputError, InputTypeError
 from jaxtrain._model import Model
+from jaxtrain._train import own_metrics, takes_keyword, with_keyword
 from jaxtrain.forecast._evaluate._metrics import METRICS
 from jaxtrain.forecast._predict._forecaster import Forecaster
-from jaxtrain.forecast._train._options import ForecastOptions, takes_forecaster
+from jaxtrain.forecast._train._options import ForecastOptions
 from jaxtrain.forecast._train._validation import Validation
 
 HOST_METRICS = (*METRICS, "coverage_error")
@@ -56,13 +56,8 @@ def evaluator(
             scores |= validation.metrics(quantiles)
         if options.evaluate is None:
             return scores
-        own = _given_forecaster(options.evaluate, live(model))(validation.frame(quantiles))
-        if not isinstance(own, Mapping):
-            raise InputTypeError(f"evaluate must return a dict of metrics; got {own!r:.60}.")
-        own = {str(name).removeprefix("val_"): value for name, value in own.items()}
-        if "loss" in own:
-            raise InputError("The history has a val_loss already. Give your metric another name.")
-        return scores | own
+        own = with_keyword(options.evaluate, "forecaster", live(model))
+        return scores | own_metrics(own(validation.frame(quantiles)), taken=["loss"])
 
     return evaluate if needs_forecasts else pictures
 
@@ -78,21 +73,15 @@ def callbacks(
     phase = {"refit": validated is not None}
 
     def calling(callback: Callable, more: Mapping[str, Any]) -> Callable:
-        call = _given_forecaster(callback, forecaster)
+        call = with_keyword(callback, "forecaster", forecaster)
         return lambda record: call(record | more)
 
     on_step, on_epoch = options.on_step, options.on_epoch
     if on_step is not None:
         on_step = calling(on_step, phase)
-    if on_epoch is not None and takes_forecaster(on_epoch):
+    if on_epoch is not None and takes_keyword(on_epoch, "forecaster"):
         undefined = {name: np.nan for name in validated or () if name.startswith("val_")}
         on_epoch = calling(on_epoch, phase | undefined)
     elif validated is not None:
         on_epoch = None
     return {"on_step": on_step, "on_step_every": options.on_step_every, "on_epoch": on_epoch}
-
-
-def _given_forecaster(callback: Callable, forecaster: Forecaster) -> Callable[[Any], Any]:
-    if takes_forecaster(callback):
-        return lambda argument: callback(argument, forecaster=forecaster)
-    return callback

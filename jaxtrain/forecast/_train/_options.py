@@ -1,7 +1,6 @@
 """The options of `forecast.train`."""
 
 import dataclasses
-import inspect
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -19,7 +18,14 @@ from jaxtrain._base import (
     describe_part,
 )
 from jaxtrain._run import better_direction, run_path
-from jaxtrain._train import TrainOptions, check_ensemble, check_learning_rates, option
+from jaxtrain._train import (
+    TrainOptions,
+    check_callback,
+    check_ensemble,
+    check_learning_rates,
+    check_monitor_is_a_name,
+    option,
+)
 from jaxtrain.data import DEFAULT_POLICY
 from jaxtrain.forecast._io._options import COVARIATE_ROLES, DataOptions
 from jaxtrain.forecast._model._config import describe_head
@@ -167,13 +173,9 @@ class ForecastOptions(TrainOptions, DataOptions):
         for name in FUNCTIONS:
             value = getattr(self, name)
             if value is not None:
-                _check_function(name, value)
+                check_callback(name, value, "forecaster")
         check_count("on_step_every", self.on_step_every)
-        if not isinstance(self.monitor, str):
-            raise InputTypeError(
-                f"monitor must be a metric's name; got {self.monitor!r:.60}. For a metric of your "
-                'own, give evaluate=lambda forecasts: {"mine": ...} and monitor="val_mine".'
-            )
+        check_monitor_is_a_name(self.monitor, "forecasts")
 
     @property
     def grouping_columns(self) -> list[str]:
@@ -222,27 +224,6 @@ class ForecastOptions(TrainOptions, DataOptions):
         return DataOptions(
             **{f.name: getattr(self, f.name) for f in dataclasses.fields(DataOptions)}
         )
-
-
-def _check_function(name: str, function: Any) -> None:
-    if not callable(function):
-        raise InputTypeError(f"{name} must be a function; got {function!r:.60}.")
-    more = {"forecaster": None} if takes_forecaster(function) else {}
-    try:
-        inspect.signature(function).bind(None, **more)
-    except ValueError:  # Some built-in functions have no signature.
-        return
-    except TypeError as error:
-        raise InputTypeError(
-            f"{name} must take one argument, and any second one must be called forecaster."
-        ) from error
-
-
-def takes_forecaster(callback: Callable) -> bool:
-    try:
-        return "forecaster" in list(inspect.signature(callback).parameters)[1:]
-    except ValueError:  # Some built-in functions have no signature.
-        return False
 
 
 def as_head_option(given: Any) -> Any:

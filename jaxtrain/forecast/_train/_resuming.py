@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any
 
-from jaxtrain._base import InputError, differences
+from jaxtrain._base import differences
 from jaxtrain._parallel import on_leader
 from jaxtrain._run import RunFolder, cant_resume
-from jaxtrain._train import recorded_options
+from jaxtrain._train import check_given_again, recorded_options
 from jaxtrain.forecast._io._options import COVARIATE_ROLES
 from jaxtrain.forecast._predict._assembling import has_trained
 from jaxtrain.forecast._train._options import ForecastOptions
@@ -52,12 +52,7 @@ def with_recorded(folder: RunFolder, config: Config, given: dict[str, Any]) -> d
         _check_networks(folder, networks, given["model"])
     else:
         given["model"] = [model_for(network) for network in networks]
-    for name in task["options"].get("to_give_again", ()):
-        if name not in given:
-            raise InputError(
-                f"{folder} was trained with {name}= of your own, which a run can't store. Give "
-                "the same again to resume it."
-            )
+    check_given_again(folder, task["options"], given)
     return _joined(_recorded(folder, config), given)
 
 

@@ -32,8 +32,6 @@ from jaxtrain.forecast._windows._groups import check_has_clock
 from jaxtrain.forecast._windows._strata import columns_in
 from jaxtrain.zoo import PretrainedNet, find_network, networks_in, options_of, trait
 
-_OPTIMIZER_SETTINGS = ("lr", "schedule", "warmup", "momentum", "weight_decay", "member_lr")
-
 
 def train(
     data: Any,
@@ -116,12 +114,7 @@ def check_options(keywords: dict[str, Any], workdir: PathLike | None) -> Forecas
 
 
 def check_optimizer(keywords: dict[str, Any]) -> None:
-    if isinstance(keywords.get("optimizer"), ForecastOptions.OBJECTS["optimizer"]):
-        for name in _OPTIMIZER_SETTINGS:
-            if keywords.get(name) is not None:
-                raise InputError(
-                    f"An optimiser of your own has its own settings. Leave out {name}."
-                )
+    ForecastOptions.check_own_optimizer(keywords, "member_lr")
 
 
 def _checked(options: ForecastOptions) -> ForecastOptions:

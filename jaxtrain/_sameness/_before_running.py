@@ -1,9 +1,8 @@
-"""The fingerprint of code as it was before any task ran it."""
+"""The fingerprint of code as it was before any task or training ran it."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
-from jaxtrain._sameness import Texts, fingerprint, texts_of
+from jaxtrain._sameness._fingerprint import Texts, fingerprint, texts_of
 
 
 class Code(NamedTuple):
@@ -11,14 +10,7 @@ class Code(NamedTuple):
     texts: Texts
 
 
-@dataclasses.dataclass(frozen=True)
-class Instance:
-    """An object that counts as code, though it can't be called: a head, say, or an optimiser."""
-
-    value: Any
-
-
-# Running a task may fill a cache or a counter that its code names, which is no edit. This maps the
+# Running it may fill a cache or a counter that the code names, which is no edit. This maps the
 # fingerprint that code had after a run to the code as it was before.
 _BEFORE_RUNNING: dict[str, Code] = {}
 
