@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.experimental.xla_metadata import set_xla_metadata
 
 # More would save few launches, and take longer to compile.
 _STEPS_IN_A_TURN = 16
@@ -31,3 +32,23 @@ def scan(step: Callable, carry: Any, xs: Any, *, reverse: bool = False) -> Any:
     if jax.export.is_symbolic_dim(jax.tree.leaves(xs)[0].shape[0]):
         return loop(1)(carry, xs)
     return by_back_end(carry, xs, cpu=loop(1), accelerator=loop(_STEPS_IN_A_TURN))
+
+
+@jax.custom_vjp
+@jax.jit  # So that it is traced once for each shape.
+def computed_once(x: jax.Array) -> jax.Array:
+    """Return `x`, which a CPU then works out in a loop of its own, as it does its gradient.
+
+    XLA would otherwise repeat a cheap chain of operations in every loop that reads its result, and
+    a loop that grows long is no longer vectorised.
+    """
+    return by_back_end(x, cpu=_through_a_call, accelerator=lambda x: x)
+
+
+def _through_a_call(x: jax.Array) -> jax.Array:
+    """On a CPU, XLA drops a barrier before it fuses. But it fuses nothing across such a call."""
+    return set_xla_metadata(_barrier(x), inlineable="false")
+
+
+_barrier = jax.jit(jax.lax.optimization_barrier)
+computed_once.defvjp(lambda x: (computed_once(x), None), lambda _, d_x: (computed_once(d_x),))

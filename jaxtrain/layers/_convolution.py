@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtrain.layers._back_ends import by_back_end
+from jaxtrain.layers._back_ends import by_back_end, computed_once
 from jaxtrain.layers._joining import join
 
 # Winograd's F(4, 3), at the points 0, ±1, ±2 and infinity.
@@ -43,7 +44,7 @@ def convolve(
             return by_back_end(x, kernel, cpu=_as_product, accelerator=_direct)
         if height == 3 and width * inputs * outputs >= _LEAST_FOR_WINOGRAD and x.shape[1] > 4:
             return by_back_end(x, kernel, cpu=_winograd, accelerator=_direct)
-    return _direct(x, kernel, strides, dilation)
+    return _by_patches(x, kernel, strides, dilation)
 
 
 def _direct(
@@ -52,12 +53,53 @@ def _direct(
     strides: tuple[int, int] = (1, 1),
     dilation: tuple[int, int] = (1, 1),
 ) -> jax.Array:
-    margins = [
-        (gap * (size - 1) // 2,) * 2 for gap, size in zip(dilation, kernel.shape, strict=False)
-    ]
+    margins = _margins(kernel, dilation)
     return jax.lax.conv_general_dilated(
         x, kernel, strides, margins, None, dilation, dimension_numbers=("NHWC", "HWIO", "NHWC")
     )
+
+
+def _margins(kernel: jax.Array, dilation: tuple[int, int]) -> list[tuple[int, int]]:
+    reaches = (gap * (size - 1) for gap, size in zip(dilation, kernel.shape, strict=False))
+    return [(reach // 2, reach // 2) for reach in reaches]
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _by_patches(
+    x: jax.Array, kernel: jax.Array, strides: tuple[int, int], dilation: tuple[int, int]
+) -> jax.Array:
+    """Convolve directly, but have a CPU find the kernel's gradient as one matrix product."""
+    return _direct(x, kernel, strides, dilation)
+
+
+def _by_patches_backward(
+    strides: tuple[int, int], dilation: tuple[int, int], saved: tuple, d_y: jax.Array
+) -> tuple:
+    def plain(x: jax.Array, kernel: jax.Array, d_y: jax.Array) -> tuple:
+        return jax.vjp(partial(_direct, strides=strides, dilation=dilation), x, kernel)[1](d_y)
+
+    def quick(x: jax.Array, kernel: jax.Array, d_y: jax.Array) -> tuple:
+        d_y = computed_once(d_y)
+        padded = computed_once(jnp.pad(x, [(0, 0), *_margins(kernel, dilation), (0, 0)]))
+        down, across = (
+            strides[axis] * jnp.arange(d_y.shape[axis + 1])[:, None]
+            + dilation[axis] * jnp.arange(kernel.shape[axis])
+            for axis in range(2)
+        )
+        # (rows, height, width, the kernel's height, its width, inputs)
+        patches = padded.at[:, down[:, None, :, None], across[:, None]].get(
+            mode="promise_in_bounds", wrap_negative_indices=False
+        )
+        flat_d_y = jax.lax.collapse(d_y, 0, 3)
+        product = jnp.einsum(
+            "po,pi->oi", flat_d_y, computed_once(patches).reshape(len(flat_d_y), -1)
+        )
+        return plain(x, kernel, d_y)[0], computed_once(product).T.reshape(kernel.shape)
+
+    return by_back_end(*saved, d_y, cpu=quick, accelerator=plain)
+
+
+_by_patches.defvjp(lambda *given: (_direct(*given), given[:2]), _by_patches_backward)
 
 
 def _as_product(x: jax.Array, kernel: jax.Array) -> jax.Array:

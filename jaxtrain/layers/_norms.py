@@ -33,10 +33,10 @@ class BatchNorm(nnx.Module):
     def __init__(
         self, features: int, *, momentum: float = 0.99, epsilon: float = 1e-5, rngs: Any = None
     ) -> None:
-        self.scale = nnx.Param(jnp.ones(features))
-        self.bias = nnx.Param(jnp.zeros(features))
-        self.mean = nnx.BatchStat(jnp.zeros(features))
-        self.var = nnx.BatchStat(jnp.ones(features))
+        self.scale = nnx.Param(jax.device_put(np.ones(features)))
+        self.bias = nnx.Param(jax.device_put(np.zeros(features)))
+        self.mean = nnx.BatchStat(jax.device_put(np.zeros(features)))
+        self.var = nnx.BatchStat(jax.device_put(np.ones(features)))
         self.rows = RowMask()
         self.momentum, self.epsilon = momentum, epsilon
         self.use_running_average = False
@@ -65,10 +65,13 @@ class BatchNorm(nnx.Module):
         # A second pass, because E[x²] - E[x]² loses everything when the mean is large.
         squares = self.rows.all_devices((jnp.where(real, x - mean, 0) ** 2).sum(axes))
         var = squares / jnp.maximum(count, 1)
+        self._follow(mean, var, count)
+        return mean, var
+
+    def _follow(self, mean: jax.Array, var: jax.Array, count: jax.Array) -> None:
         rate = jnp.where(count > 0, 1 - self.momentum, 0)
         for running, batch in ((self.mean, mean), (self.var, var)):
             running[...] += rate * (jax.lax.stop_gradient(batch) - running[...])
-        return mean, var
 
 
 class GroupNorm(nnx.Module):

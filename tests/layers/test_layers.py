@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import jaxtrain as jt
-from jaxtrain.layers import _convolution, _stacked
+from jaxtrain.layers import _convolution, _depthwise, _stacked
 from jaxtrain.layers._joining import join
 
 RNG = np.random.default_rng(0)
@@ -222,6 +222,38 @@ def test_each_way_to_convolve_has_xlas_values_and_gradients(image, kernel, way, 
     assert taken.call_count == 1
     on_cpu, on_tpu = (exported(_convolution.convolve, each, x, kernel) for each in ("cpu", "tpu"))
     assert on_tpu.count("stablehlo.convolution") == 1 != on_cpu.count("stablehlo.convolution")
+
+
+@pytest.mark.parametrize(("strides", "dilation"), [((2, 3), (1, 1)), ((1, 1), (2, 3))])
+def test_a_strided_or_dilated_convolution_has_xlas_gradients(strides, dilation):
+    x, kernel = (RNG.normal(0, 0.1, shape).astype("f") for shape in [(2, 7, 9, 3), (3, 2, 3, 4)])
+    assert_close(
+        value_and_grads(lambda *x: _convolution.convolve(*x, strides, dilation), x, kernel),
+        value_and_grads(lambda *x: _convolution._direct(*x, strides, dilation), x, kernel),
+    )
+
+
+@pytest.mark.parametrize(
+    ("height", "size", "stride"), [(4, (3, 3), 2), (3, (3, 1), 2), (1, (1, 5), 1)]
+)
+def test_adding_shifts_has_the_values_and_gradients_of_a_depthwise_convolution(
+    height, size, stride
+):
+    x, kernel = (RNG.normal(size=shape).astype("f") for shape in [(2, height, 6, 3), (*size, 3)])
+    assert_close(
+        value_and_grads(lambda *x: _depthwise.depthwise(*x, stride), x, kernel),
+        value_and_grads(lambda *x: _depthwise._in_groups(*x, stride), x, kernel),
+    )
+
+
+def test_a_cpu_does_not_repeat_what_is_computed_once():
+    def two_uses(x):
+        shared = jt.layers.computed_once(x * x)
+        return shared + 1, shared - 2
+
+    program = jax.jit(two_uses).lower(jax.device_put(np.ones(8, "f"), jax.devices("cpu")[0]))
+    assert program.compile().as_text().count(" multiply(") == 1
+    assert "inlineable" not in exported(two_uses, "tpu", np.ones(8, "f"))
 
 
 def test_a_nearly_shut_lstm_gate_still_opens_in_bfloat16():
