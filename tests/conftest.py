@@ -101,3 +101,13 @@ def tiny_pretrained(tiny_chronos, tmp_path_factory):
     folder = tiny_chronos3.write_model(tmp_path_factory.mktemp("chronos3"))
     chronos3 = {"model": "chronos-3", "model_options": {"repository": str(folder)}}
     return {x["model"]: tiny_chronos | x for x in (tiny_chronos, chronos3, timesfm)}
+
+
+@pytest.fixture
+def miniature_ppocr(monkeypatch):
+    """Cut PP-OCRv6's sizes down to two narrow blocks, one of each kind, with their own ends."""
+    from jaxtrain.zoo._ppocr._network import PPOCR_VARIANTS, Stage
+
+    stages = Stage(8, 1, gated=(0,)), Stage(16, 1, gated=(), stride=2)
+    for name, variant in PPOCR_VARIANTS.items():
+        monkeypatch.setitem(PPOCR_VARIANTS, name, variant._replace(stages=stages, features=16))

@@ -30,6 +30,7 @@ from jaxtrain.zoo._heads import (
 from jaxtrain.zoo._hub import ModelFiles, find_model
 from jaxtrain.zoo._mlp import MLP
 from jaxtrain.zoo._model_card import ModelCard
+from jaxtrain.zoo._ppocr._network import PPOCR_VARIANTS, USUAL_VARIANT, PPOCRv6
 from jaxtrain.zoo._recognition import RecognizerNet, RecognizerSpec
 from jaxtrain.zoo._registry import (
     check_network_options,

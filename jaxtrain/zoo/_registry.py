@@ -30,6 +30,7 @@ _BUILT_IN = {
     "nbeats-interpretable": "jaxtrain.zoo._nbeats:InterpretableNBeats",
     "nhits": "jaxtrain.zoo._nhits:NHiTS",
     "patchtst": "jaxtrain.zoo._patchtst:PatchTST",
+    "ppocrv6": "jaxtrain.zoo._ppocr._network:PPOCRv6",
     "seasonal-naive": "jaxtrain.zoo._seasonal_naive:SeasonalNaive",
     "tide": "jaxtrain.zoo._tide:TiDE",
     "timesfm-2.5": "jaxtrain.zoo._timesfm:TimesFM",

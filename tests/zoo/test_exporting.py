@@ -92,7 +92,7 @@ def check_recognizer(net, least, sizes):
 
 
 @pytest.mark.parametrize("name", _BUILT_IN)
-def test_a_network_exports_once_for_any_size(name, tiny_pretrained):
+def test_a_network_exports_once_for_any_size(name, tiny_pretrained, miniature_ppocr):
     network = find_network(name)
     options = options_of(network, SMALL | tiny_pretrained.get(name, {}).get("model_options", {}))
     if issubclass(network, jt.zoo.RecognizerNet):

@@ -11,6 +11,12 @@ from jaxtrain._train._row_flow import row_use
 from jaxtrain.zoo._registry import _BUILT_IN
 
 OPTIONS = {"devices": 2, "batch_size": 4, "progress": False}
+RECOGNIZERS = {
+    "recognizer": {},
+    "kraken": {"spec": "kraken"},
+    "conformer": {"model": "conformer"},
+    "ppocrv6": {"model": "ppocrv6", "optimizer": "sgd"},
+}
 
 
 class Lowered(Exception):
@@ -24,7 +30,9 @@ class Lowered(Exception):
         *((network, "float32") for network in ["blend", "deepar", "recognizer"]),
     ],
 )
-def test_the_step_lowers_for_tpu_and_cuda(network, precision, monkeypatch, tiny_pretrained):
+def test_the_step_lowers_for_tpu_and_cuda(
+    network, precision, monkeypatch, tiny_pretrained, miniature_ppocr
+):
     def lower(loop):
         batch = loop.train.example().batch_shapes()
         # Chronos-3's forecast leaves out the passes that no row needs, which looks like mixing.
@@ -35,13 +43,12 @@ def test_the_step_lowers_for_tpu_and_cuda(network, precision, monkeypatch, tiny_
 
     monkeypatch.setattr(Loop, "run", lower)
     with pytest.raises(Lowered) as caught:
-        if network not in ("recognizer", "kraken", "conformer"):
+        if network not in RECOGNIZERS:
             own = {"model": network}
             if network in tiny_pretrained:
                 own = tiny_pretrained[network] | {"epochs": 1}
             jt.forecast.train(weekly_sales(), horizon=7, precision=precision, **OPTIONS | own)
         else:
-            chosen = {"kraken": {"spec": network}, "conformer": {"model": network}}.get(network, {})
-            jt.ocr.train(glyph_lines(10), **chosen, precision=precision, **OPTIONS)
+            jt.ocr.train(glyph_lines(10), **RECOGNIZERS[network], precision=precision, **OPTIONS)
     assert "all_reduce" in caught.value.args[0]
     assert ("bf16" in caught.value.args[0]) == (precision == "bfloat16")

@@ -72,7 +72,8 @@ def test_the_emulator_rounds_products_convolutions_and_gradients_until_it_is_lef
 
 
 @pytest.mark.parametrize(
-    "name", sorted(_BUILT_IN.keys() - {"chronos-2", "chronos-3", "conformer", "timesfm-2.5"})
+    "name",
+    sorted(_BUILT_IN.keys() - {"chronos-2", "chronos-3", "conformer", "ppocrv6", "timesfm-2.5"}),
 )
 def test_rounding_moves_no_networks_forecast_by_more_than_it_moves_the_inputs(name):
     net, window, _ = on_counters(name)

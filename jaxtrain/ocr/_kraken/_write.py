@@ -10,15 +10,19 @@ import numpy as np
 import safetensors.numpy
 from flax import nnx
 
-from jaxtrain._base import InputError, OccupiedError, PathLike, local_path, write_whole
+from jaxtrain._base import InputError, OccupiedError, PathLike, local_path, note, write_whole
 from jaxtrain._migrations import FORMAT
 from jaxtrain._model import Arrays
 from jaxtrain._parallel import whole_array
 from jaxtrain._run import Learnt, Run
+from jaxtrain.ocr._codec import Codec
 from jaxtrain.ocr._input._prepare import ImageSettings
+from jaxtrain.ocr._kraken import _ppocr
 from jaxtrain.ocr._kraken._weights import paths, to_kraken
 from jaxtrain.ocr._recipe import Recipe
-from jaxtrain.zoo import VGSL, Block, Group, Spec, blocks
+from jaxtrain.zoo import USUAL_VARIANT, VGSL, Block, Group, PPOCRv6, Spec, blocks, find_network
+
+Weights = dict[str, np.ndarray]
 
 _LOG = logging.getLogger("jaxtrain")
 # fmt: off
@@ -39,7 +43,47 @@ def write_model(
         raise InputError(f"{file}: kraken 7's format is safetensors. End the name in .safetensors.")
     if path.exists() and not overwrite:
         raise OccupiedError(f"{file} exists. Pass --overwrite (overwrite=True) to replace it.")
-    spec, weights = _checked_spec(recipe), {name: whole_array(x) for name, x in arrays.items()}
+    weights = {name: whole_array(x) for name, x in arrays.items()}
+    if "spec" in recipe.network:
+        described, tensors = _as_vgsl(recipe, weights)
+    else:
+        described, tensors = _as_ppocr(recipe, weights)
+    _check_codec(recipe.codec)
+    prefix = uuid.uuid5(uuid.NAMESPACE_OID, described.get("vgsl", _ppocr.KIND))
+    content = safetensors.numpy.save(
+        {f"{prefix}.{name}": array for name, array in tensors.items()},
+        {"kraken_meta": json.dumps({str(prefix): described | _metadata(recipe, run, learnt)})},
+    )
+    write_whole(path, content)
+    if flags := _flags_for_kraken(recipe):
+        _LOG.warning("A kraken model can't record these settings, so give kraken: %s", flags)
+    if recipe.image.band:
+        note(
+            "This model learnt from bands along the baselines. kraken cuts a page's lines by their "
+            "polygons, which it reads less well. For kraken alone, train with --no-band."
+        )
+
+
+def _as_ppocr(recipe: Recipe, weights: Weights) -> tuple[dict[str, Any], Weights]:
+    """Return the metadata that describe the network, and its tensors."""
+    model = recipe.network["model"]
+    if find_network(model, recipe.network.get("path")) is not PPOCRv6:
+        raise _refusal(f"it builds only VGSL and PP-OCRv6 networks, and this is {model}")
+    variant = recipe.network["options"].get("variant", USUAL_VARIANT)
+    described = {
+        "_kraken_min_version": "7.1.0",
+        "_model": _ppocr.KIND,
+        "variant": variant,
+        "num_classes": recipe.classes,
+        "height": recipe.image.height,
+        "one_channel_mode": None,
+    }
+    return described, _ppocr.to_kraken(weights, variant)
+
+
+def _as_vgsl(recipe: Recipe, weights: Weights) -> tuple[dict[str, Any], Weights]:
+    """Return the metadata that describe the network, and its tensors."""
+    spec = _checked_spec(recipe)
     if recipe.image.may_dewarp and not recipe.image.dewarp:
         spec, weights = _in_colour(spec, weights)
     _check_branches(spec.body)
@@ -50,31 +94,31 @@ def write_model(
         start = f"layers/{block.name}/"
         own = {name.removeprefix(start): x for name, x in weights.items() if name.startswith(start)}
         tensors |= {f"{place}.{name}": array for name, array in to_kraken(block, own).items()}
-    prefix = uuid.uuid5(uuid.NAMESPACE_OID, str(spec))
-    content = safetensors.numpy.save(
-        {f"{prefix}.{name}": np.array(x, np.float32, order="C") for name, x in tensors.items()},
-        {"kraken_meta": json.dumps({str(prefix): _metadata(spec, recipe, run, learnt)})},
-    )
-    write_whole(path, content)
-    if flags := _flags_for_kraken(recipe):
-        _LOG.warning("A kraken model can't record these settings, so give kraken: %s", flags)
+    described = {
+        "_kraken_min_version": "5.0.0",
+        "_model": "TorchVGSLModel",
+        "vgsl": str(spec),
+        "one_channel_mode": None if spec.image[2] == 3 else "L",
+    }
+    return described, {name: np.array(x, np.float32, order="C") for name, x in tensors.items()}
 
 
 def _checked_spec(recipe: Recipe) -> Spec:
-    if "spec" not in recipe.network:
-        raise _refusal(f"it builds only VGSL networks, and this is {recipe.network['model']}")
     vgsl = recipe.network["spec"]
     network = nnx.eval_shape(lambda: VGSL(recipe.classes, vgsl=vgsl, rngs=nnx.Rngs(0)))
     for block in blocks(network.spec.body):
         if problem := _problem(block, network.layers[block.name].shape.height):
             raise _refusal(f"at {block}, {problem}")
-    codes = sorted((labels, entry) for entry, labels in recipe.codec.labels.items())
+    return network.spec
+
+
+def _check_codec(codec: Codec) -> None:
+    codes = sorted((labels, entry) for entry, labels in codec.labels.items())
     for (first, entry), (second, other) in itertools.pairwise(codes):
         if second[: len(first)] == first:
             raise _refusal(
                 f"the labels of {other!r} start with those of {entry!r}. Change the codec"
             )
-    return network.spec
 
 
 def _problem(block: Block, height: int) -> str | None:
@@ -123,7 +167,7 @@ def _refusal(reason: str) -> InputError:
     return InputError(f"kraken would misread this model, so it was not exported: {reason}.")
 
 
-def _in_colour(spec: Spec, weights: dict[str, np.ndarray]) -> tuple[Spec, dict[str, np.ndarray]]:
+def _in_colour(spec: Spec, weights: Weights) -> tuple[Spec, Weights]:
     """Make the network take RGB and turn it grey itself, since kraken dewarps every grey line."""
     height, items, first = spec.image[0], spec.body.items, spec.body.items[0]
     if spec.input[1] != height:
@@ -138,7 +182,7 @@ def _in_colour(spec: Spec, weights: dict[str, np.ndarray]) -> tuple[Spec, dict[s
     return Spec((spec.input[0], height, 0, 3), Group(items)), weights | changes
 
 
-def _metadata(spec: Spec, recipe: Recipe, run: Run | None, learnt: Learnt) -> dict[str, Any]:
+def _metadata(recipe: Recipe, run: Run | None, learnt: Learnt) -> dict[str, Any]:
     """kraken takes the last accuracy for the model's own, so the history ends at the best epoch."""
     history = [x for x in run.history if x["epoch"] <= (run.best_epoch or 0)] if run else []
     validated = [x for x in history if "val_cer" in x]
@@ -146,14 +190,10 @@ def _metadata(spec: Spec, recipe: Recipe, run: Run | None, learnt: Learnt) -> di
         {"val_accuracy": 1 - x["val_cer"], "val_word_accuracy": 1 - x["val_wer"]} for x in validated
     ]
     return {
-        "_kraken_min_version": "5.0.0",
         "_tasks": ["recognition"],
-        "_model": "TorchVGSLModel",
         "model_type": ["recognition"],
-        "vgsl": str(spec),
         "codec": recipe.codec.labels,
         "seg_type": "baselines" if recipe.image.black_surround else "bbox",
-        "one_channel_mode": None if spec.image[2] == 3 else "L",
         "legacy_polygons": False,
         "accuracy": [[x["step"], 1 - x["val_cer"]] for x in validated],
         "metrics": [[x["step"], score] for x, score in zip(validated, scores, strict=True)],
