@@ -89,7 +89,7 @@ def shallow(model: str, options: dict[str, Any]) -> Costs:
 
 
 def recognizer(options: dict[str, Any]) -> Costs:
-    """Lines are 48 pixels high, and as wide as `COLUMNS` with their margins."""
+    """Lines are as wide as `COLUMNS` with their margins, for a network that is 48 pixels high."""
     rng, letters = np.random.default_rng(0), [chr(0x100 + x) for x in range(CLASSES - 1)]
     images = rng.integers(256, size=(LINES, 48, COLUMNS - 32), dtype=np.uint8)
     lines = [(image, "".join(rng.choice(letters, LABELS))) for image in images]
@@ -117,6 +117,8 @@ def costs(name: str, precision: str) -> Costs:
         return shallow(name.removeprefix(SHALLOW), options)
     if name in SPECS or name.startswith("["):
         return recognizer(options if name == "default" else options | {"spec": name})
+    if name == "ppocrv6":
+        return recognizer(options | {"model": name, "model_options": {"variant": "tiny"}})
     is_recognizer = issubclass(find_network(name), jt.zoo.RecognizerNet)
     return (recognizer if is_recognizer else forecaster)(options | {"model": name})
 

@@ -55,8 +55,35 @@ def training(flags: argparse.Namespace, job: str, preset: str, count: int, batch
             yield race.row(job, "ketos", seen, count)
 
 
+def training_ppocr(flags: argparse.Namespace) -> race.Rows:
+    """The tiny PP-OCRv6 with AdamW. Both sides validate and save, and neither augments.
+
+    ketos pads every line to `--max-width`, so that is the widest line's. It also trains an
+    attention decoder beside the network, so it runs once as it is and once without that.
+    """
+    from PIL import Image
+
+    job, count = "train PP-OCRv6", 96
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        lines, valid = french(flags, folder, "train", count), french(flags, folder, "val", 12)
+        shared = ["-t", lines, "-e", valid, "-f", "path", "-u", "NFD", "-q", "fixed", "-N", 2]
+        shared += ["-B", flags.batch_size or 4, "--optimizer", "AdamW", "--no-augment", "-o", "run"]
+        own = ["--model", "ppocrv6", "--model-option", "variant=tiny"]
+        yield race.row(
+            job, race.OURS, race.measure(*race.JAXTRAIN, "ocr", "train", *shared, *own), count
+        )
+        if flags.no_peer:
+            return
+        images = map(Image.open, (lines.read_text() + valid.read_text()).splitlines())
+        widest = max(image.width * 96 // image.height for image in images) + 32
+        own = ["--arch", "ppocrv6", "--variant", "tiny", "--max-width", widest]
+        for side, more in ("ketos, CTC alone", ["--ctc-alone"]), ("ketos", []):
+            seen = ketos(flags, *all_cores(), "train", *shared, *own, *more)
+            yield race.row(job, side, seen, count)
+
+
 def reading(flags: argparse.Namespace) -> race.Rows:
-    """The rate is that of the lines by which a long list exceeds a short one."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         lists = french(flags, folder, "val", SHORT), french(flags, folder, "train", LONG)
@@ -65,20 +92,53 @@ def reading(flags: argparse.Namespace) -> race.Rows:
             race.measure(*race.JAXTRAIN, *command, "-o", model)
         else:
             model = harness.data(flags, "ocr/kraken_model/french.safetensors")
-        shared = ("-f", "path", "-u", "NFD")
-        sides = {
-            race.OURS: lambda x: race.measure(*race.JAXTRAIN, "ocr", "test", model, x, *shared)
-        }
-        if not flags.no_peer:
-            own = ("--threads", 1, "--workers", 2, "test", "-B", 8, "-m", model, *shared, "-e")
-            sides["ketos"] = partial(ketos, flags, *own)
-        for side, test in sides.items():
-            short, long = map(test, lists)
-            found = race.row("read", side, long)
-            found["rate"] = (LONG - SHORT) / (long["total s"] - short["total s"])
-            if side == race.OURS:
+        own = "--threads", 1, "--workers", 2, "test", "-B", 8
+        for found in reading_rates(flags, "read", model, lists, LONG - SHORT, own):
+            if found["side"] == race.OURS:
                 found["flop"] = 2 * mean_products(model, lists[1])
             yield found
+
+
+def reading_ppocr(flags: argparse.Namespace) -> race.Rows:
+    """The tiny PP-OCRv6 is untrained. It reads no text, which spares ketos its slow scoring."""
+    import jaxtrain as jt
+    from jaxtrain.ocr._input._prepare import ImageSettings
+    from jaxtrain.ocr._recipe import Recipe
+    from jaxtrain.ocr._text import TextSettings
+
+    codec = jt.ocr.Codec([chr(0x100 + label) for label in range(1, CLASSES)])
+    network = {"model": "ppocrv6", "options": {"variant": "tiny"}}
+    recipe = Recipe(network, codec, CLASSES, ImageSettings(96, 0, 3), TextSettings())
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, more = Path(scratch), 400
+        jt.ocr.Recognizer(recipe).export(model := folder / "tiny.safetensors")
+        lists = french(flags, folder, "val", SHORT), french(flags, folder, "train", SHORT + more)
+        own = *all_cores(), "test", "-B", 1
+        yield from reading_rates(flags, "read PP-OCRv6", model, lists, more, own)
+
+
+def reading_rates(
+    flags: argparse.Namespace, job: str, model: Path, lists: tuple, more: int, for_ketos: tuple
+) -> race.Rows:
+    """The rate is that of the `more` lines by which a long list exceeds a short one."""
+    shared = ("-f", "path", "-u", "NFD")
+    sides = {race.OURS: lambda x: race.measure(*race.JAXTRAIN, "ocr", "test", model, x, *shared)}
+    if not flags.no_peer:
+        sides["ketos"] = partial(ketos, flags, *for_ketos, "-m", model, *shared, "-e")
+    for side, test in sides.items():
+        short, long = map(test, lists)
+        rate = more / (long["total s"] - short["total s"])
+        yield race.row(job, side, long) | {
+            "rate": rate,
+            "a CPU s": more / (long["CPU s"] - short["CPU s"]),
+        }
+
+
+def all_cores() -> tuple:
+    """Return ketos's flags for a network that is large enough to share out."""
+    from jaxtrain._base import usable_cores
+
+    return "--threads", usable_cores(), "--workers", 1
 
 
 def in_memory(flags: argparse.Namespace) -> race.Rows:
@@ -172,6 +232,8 @@ PARTS = {
     "read": reading,
     "ctc": ctc,
     "large": partial(training, job="train, large", preset="kraken", count=48, batch=2),
+    "ppocr-train": training_ppocr,
+    "ppocr-read": reading_ppocr,
 }
 
 
@@ -185,8 +247,8 @@ def main() -> None:
     flags = parser.parse_args()
     if flags.fit:
         return fit(flags.fit[0], *map(int, flags.fit[1:]))
-    if flags.quick:  # Its spec would be the same as that of `train`.
-        flags.only = [part for part in flags.only if part != "large"]
+    if flags.quick:  # The others differ from these in their networks, which take long to compile.
+        flags.only = [part for part in flags.only if part in ("train", "memory", "read", "ctc")]
     return race.run(flags, PARTS)
 
 

@@ -52,6 +52,7 @@ def measure(*command: object, folder: Path | None = None) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
         folder = folder or Path(scratch)
         environment = os.environ | _ALLOCATOR | {"XDG_CACHE_HOME": str(folder), "HF_HOME": HF_HOME}
+        environment.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder / "inductor"))
         for setting in ("JAX_COMPILATION_CACHE_DIR", "PYTHONDONTWRITEBYTECODE"):
             environment.pop(setting, None)
         start, words = time.time(), list(map(str, command))

@@ -1,6 +1,7 @@
 """Run ketos with these arguments, and write when its epochs end to `probe.json`.
 
-Runs in kraken's own environment.
+Runs in kraken's own environment. With `--ctc-alone`, PP-OCRv6 trains without the attention decoder
+that ketos adds to guide it.
 """
 
 import atexit
@@ -33,6 +34,15 @@ def watch_epochs() -> None:
     lightning.Trainer.fit = timed_fit
 
 
+def drop_the_decoder() -> None:
+    from kraken.lib.ppocr import MODEL_VARIANTS
+    from kraken.train import PPOCRv6RecognitionModel
+
+    for variant in MODEL_VARIANTS.values():
+        variant["nrtr"] = {"dim": 32, "num_decoder_layers": 0}  # So that it costs nothing to save.
+    PPOCRv6RecognitionModel._gtc_loss = lambda self, features, *_: features.new_zeros(())
+
+
 def save() -> None:
     versions = {"kraken": version("kraken"), "kraken's torch": version("torch")}
     seen = {"epoch_ends": ends, "peak GB": gigabytes(), "versions": versions}
@@ -40,6 +50,9 @@ def save() -> None:
 
 
 if __name__ == "__main__":
+    if "--ctc-alone" in sys.argv:
+        sys.argv.remove("--ctc-alone")
+        drop_the_decoder()
     if "train" in sys.argv:
         watch_epochs()
     atexit.register(save)
