@@ -99,7 +99,11 @@ class Design:
             codec = codec_for(texts, self._resized(self.loaded._recipe, texts))
             outputs_kept = 0 if self._options.resize == "both" else self.loaded._recipe.classes
         classes = max(codec.classes, outputs_kept)
-        return Recipe(_sized(self._network, classes), codec, classes, image, text, self._files)
+        given = self.loaded._recipe.given if self.loaded else None
+        if isinstance(self._options.model, type):
+            given = self._options.model
+        network = _sized(self._network, classes)
+        return Recipe(network, codec, classes, image, text, self._files, given)
 
     def _resized(self, before: Recipe, texts: dict[Line, str]) -> Codec:
         if self._options.resize in (None, "fail"):

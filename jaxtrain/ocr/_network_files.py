@@ -58,7 +58,7 @@ class NetworkFiles:
 
     def learnt(self, options: Mapping[str, Any]) -> Learnt:
         """Return what the weights among them have learnt. Only a run's folder has a record."""
-        records = []
+        records: list[Learnt] = []
         for path in _paths_in(self.given_to(options)).values():
             if path.is_dir():
                 folder = RunFolder(path).usable

@@ -46,7 +46,7 @@ def decoded(net: Any, images: jax.Array, widths: jax.Array) -> tuple[jax.Array, 
     """Return what the network's `decode` does, and last the number of labels in each line."""
     result = _method(type(net), "decode")(net, images, widths)
     parts = tuple(result) if isinstance(result, tuple | list) else ()
-    shapes = [getattr(part, "shape", ()) for part in parts]
+    shapes: list[tuple[int, ...]] = [getattr(part, "shape", ()) for part in parts]
     fits = len(shapes) in (2, 3) and len(shapes[0]) == 2 and shapes[0][0] == widths.shape[0]
     fits = fits and shapes[1:] in ([shapes[0]], [shapes[0], (*shapes[0], 2)])
     if not fits or not jnp.issubdtype(parts[0].dtype, jnp.integer):

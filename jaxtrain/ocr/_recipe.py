@@ -30,12 +30,13 @@ class Recipe:
     image: ImageSettings
     text: TextSettings
     files: NetworkFiles | None = None  # Those that the network's options name.
+    given: type | None = None  # The network's class, if it was given. It may not be importable.
 
     @property
     def network_class(self) -> Any:
         if "spec" in self.network:
             return VGSL
-        return find_recognizer(self.network["model"], self.network.get("path"))
+        return self.given or find_recognizer(self.network["model"], self.network.get("path"))
 
     def build(self, seed: int = 0) -> nnx.Module:
         spec = RecognizerSpec(self.image.height, self.image.channels, self.classes)
@@ -52,7 +53,7 @@ class Recipe:
         return self.build if shard else functools.partial(nnx.clone, self.build())
 
     def to_config(self) -> dict[str, Any]:
-        config = {name: value for name, value in vars(self).items() if name != "files"}
+        config = {name: x for name, x in vars(self).items() if name not in ("files", "given")}
         return config | {"codec": list(self.codec.labels.items())}
 
     @classmethod

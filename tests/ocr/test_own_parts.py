@@ -57,12 +57,6 @@ class Slots(jt.zoo.RecognizerNet):
         return chances.argmax(-1), chances.max(-1)
 
 
-class PlacedSlots(Slots):
-    def decode(self, images, widths):
-        columns = 16 + 8 * (jnp.arange(SLOTS)[:, None] + jnp.arange(2))
-        return *super().decode(images, widths), jnp.broadcast_to(columns, (len(images), SLOTS, 2))
-
-
 def train(lines=LINES, **options):
     return jt.ocr.train(lines, **BRIEF | {"model": Slots} | options)
 
@@ -105,6 +99,13 @@ def test_its_own_decoding_is_what_is_exported(trained):
 
 
 def test_its_positions_are_in_the_pixels_of_the_image(trained):
+    class PlacedSlots(Slots):  # A class that can't be imported trains too.
+        def decode(self, images, widths):
+            columns = 16 + 8 * (jnp.arange(SLOTS)[:, None] + jnp.arange(2))
+            return *super().decode(images, widths), jnp.broadcast_to(
+                columns, (len(images), SLOTS, 2)
+            )
+
     placed = train(model=PlacedSlots)
     placed.model.sync_from(trained.model)
     assert placed.predict([drawn("cab")])[0].positions == ((0, 16), (16, 32), (32, 48))
