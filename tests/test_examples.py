@@ -1,16 +1,14 @@
 """The programs in examples/, each run as a reader would run it."""
 
 import contextlib
-import os
 import re
 import runpy
 import signal
 import sqlite3
-import subprocess
-import sys
 import time
 from pathlib import Path
 
+import forks
 import numpy as np
 import pytest
 from flax import nnx
@@ -30,6 +28,11 @@ print("Rows read:", len(reads))
 """
 
 
+@pytest.fixture(autouse=True)
+def no_telemetry(monkeypatch):
+    monkeypatch.setenv("ENABLE_PYGRAIN_PROMETHEUS_TELEMETRY", "false")
+
+
 @pytest.fixture
 def optimized_code(monkeypatch):
     """For an example that trains a recurrent network for so long that optimising its code pays."""
@@ -37,42 +40,37 @@ def optimized_code(monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "false")
 
 
-def start(name, folder, *python_options):
+@contextlib.contextmanager
+def started(name, folder, *wrapper):
     folder.mkdir(exist_ok=True)
-    return subprocess.Popen(
-        [sys.executable, *python_options, ROOT / "examples" / f"{name}.py"],
-        cwd=folder,
-        env=os.environ | {"JAX_PLATFORMS": "cpu", "ENABLE_PYGRAIN_PROMETHEUS_TELEMETRY": "false"},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-    )
+    program, *arguments = *wrapper, ROOT / "examples" / f"{name}.py"
+    process = forks.start(program, folder, *arguments)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.join()
 
 
-def run(name, folder, *python_options):
+def run(name, folder, *wrapper):
     """Return what an example printed. It must succeed, and warn of nothing."""
-    with start(name, folder, *python_options) as process:
-        try:
-            output, errors = process.communicate(timeout=TIMEOUT)
-        finally:
-            process.kill()
-    assert process.returncode == 0, errors
+    with started(name, folder, *wrapper) as process:
+        process.join(TIMEOUT)
+    errors = (folder / "err").read_text()
+    assert process.exitcode == 0, errors
     assert [x for x in errors.splitlines() if not x.startswith(("Training on ", "epoch "))] == []
-    return output
+    return (folder / "out").read_text()
 
 
 def kill_after_a_checkpoint(name, folder, checkpoints):
     """A checkpoint's folder has a number for its whole name only once it is complete."""
     deadline = time.monotonic() + TIMEOUT
-    with start(name, folder) as process:
-        try:
-            while not any(path.name.isdigit() for path in folder.glob(f"{checkpoints}/state/*")):
-                assert process.poll() is None, process.stderr.read()
-                assert time.monotonic() < deadline, "No checkpoint appeared."
-                time.sleep(0.01)
-        finally:
-            process.kill()
-    assert process.returncode == -signal.SIGKILL
+    with started(name, folder) as process:
+        while not any(path.name.isdigit() for path in folder.glob(f"{checkpoints}/state/*")):
+            assert process.is_alive(), (folder / "err").read_text()
+            assert time.monotonic() < deadline, "No checkpoint appeared."
+            time.sleep(0.01)
+    assert process.exitcode == -signal.SIGKILL
 
 
 def numbers(pattern, output):
@@ -136,7 +134,8 @@ def test_the_language_model_learns_and_a_kill_changes_nothing(tmp_path):
     done, steps = jt.load_run(workdir).history[-1]["step"], unbroken.history[-1]["step"]
     assert 0 < done < steps
 
-    rest = run("language_model", tmp_path / "killed", "-c", COUNTING_READS)
+    (counting := tmp_path / "counting.py").write_text(COUNTING_READS)
+    rest = run("language_model", tmp_path / "killed", counting)
     resumed = jt.load_run(workdir)
     assert numbers("step #:", rest) == [x for x in numbers("step #:", output) if x > done]
     assert number("Rows read: #", rest) == (steps - done) * 32
@@ -176,6 +175,19 @@ def test_mlflow_gets_the_settings_each_epoch_some_steps_and_the_parameters(tmp_p
 def test_the_listener_reads_morse_code(tmp_path):
     output = run("morse", tmp_path)
     assert number("Letter error rate: #%", output) < 10 < 50 < number("untrained #%", output)
+
+
+@pytest.mark.usefixtures("optimized_code")
+def test_the_attention_decoder_learns_to_spell_numbers(tmp_path):
+    output = run("attention_decoder", tmp_path)
+    assert number("error rate: #%", output) < 10 < 50 < number("one epoch #%", output)
+
+
+@pytest.mark.usefixtures("optimized_code")
+def test_masked_pretraining_learns_and_then_few_transcriptions_are_enough(tmp_path):
+    output = run("masked_pretraining", tmp_path)
+    assert number("Redrawing loss: #", output) < 0.4 * number("at first #", output)
+    assert number("error rate: #%", output) < 15 < 50 < number("one epoch #%", output)
 
 
 def test_reconciled_means_add_up_at_every_level(real_data, capsys):
