@@ -93,16 +93,15 @@ class RecognizerNet(nnx.Module):
     def decode(self, images: jax.Array, widths: jax.Array) -> tuple[jax.Array, ...]:
         """Return labels, confidences and, if it knows them, positions. By default, CTC's likeliest.
 
+        The labels have shape (rows, steps) and run from left to right, and a line's text ends at
+        its first 0. Each has a confidence from 0 to 1. The positions are the columns of `images`
+        at which each starts and ends, shape (rows, steps, 2).
+
         It is compiled, so a loop in it is a `jax.lax.scan` or a `jax.lax.while_loop`.
 
         Args:
             images: As for `__call__`.
             widths: As for `__call__`.
-
-        Returns:
-            Labels of shape (rows, steps), from left to right. A line's text ends at its first 0.
-            Then the confidence of each, from 0 to 1. Then, optionally, the columns of `images`
-            at which each starts and ends, shape (rows, steps, 2).
         """
         logits, frames = self(images, widths)
         best = logits.argmax(-1)
