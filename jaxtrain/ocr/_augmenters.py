@@ -5,6 +5,7 @@ the standard library's processes, loky's don't run a user's script again, and ca
 from a notebook.
 """
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor
@@ -24,6 +25,8 @@ Augment = Callable[[np.ndarray, np.random.Generator], Any]
 """A user's `augment(image, rng)`."""
 
 _MOST_PROCESSES = 32
+# Augmenting a line takes as long as sending this many shares, so more shares are not always faster.
+_SENDS_A_LINE = 4
 
 
 class Augmenters:
@@ -78,7 +81,7 @@ class Augmenters:
         if self._count and jobs:
             try:
                 self._pool = self._pool or _pool_for(function, self._count)
-                count = min(self._count, len(jobs))
+                count = min(self._count, len(jobs), math.ceil(math.sqrt(_SENDS_A_LINE * len(jobs))))
                 shares = list(self._pool.map(work_on, [jobs[at::count] for at in range(count)]))
                 return [shares[index % count][index // count] for index in range(len(jobs))]
             except BrokenExecutor as error:
