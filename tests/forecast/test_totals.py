@@ -157,6 +157,15 @@ def test_intermittent_means_are_scaled_for_the_refitted_model(tmp_path):
     assert frame["mean"].sum() == pytest.approx(frame["y"].sum(), rel=0.05)
 
 
+def test_a_refund_leaves_the_shut_days_of_every_shop_at_zero():
+    shop = np.tile([50.0, 60, 55, 70, 80, 90, 0], 20)
+    frost = np.append([-1, 0], np.arange(1.0, 139))
+    panel = jt.forecast.read({"shop": shop, "refunded": np.append(-20, shop), "frost": frost})
+    origins = jt.forecast.Origins(np.arange(3), panel.lengths)
+    undo = Support(exact_zeros=True).fit(panel).apply_to_windows(panel, origins, None).undo
+    assert undo(np.tile([-2.0, 3], (3, 1, 1)))[:, 0].tolist() == [[0, 0], [0, 0], [-2, 3]]
+
+
 def test_a_slow_seller_with_a_return_is_still_one():
     sales = np.tile([0.0, 0, 1, 0, 2], 20)
     returned, flows = np.append(-1, sales), np.tile([0.0, 0, 1, -1, 2], 20)

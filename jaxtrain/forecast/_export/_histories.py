@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtrain.forecast._series._statistics import _OFTEN_ZERO, _RARE, _RETURNS
+from jaxtrain.forecast._series._statistics import _RARE, _REGULARLY_ZERO, _RETURNS
 from jaxtrain.forecast._transforms._new_items import _LONGEST_NEW_HISTORY
 from jaxtrain.forecast._transforms._outlier_rule import (
     _DOZEN,
@@ -47,11 +47,11 @@ def is_mostly_zero(values: jax.Array) -> jax.Array:
     return (zeros > sales) & (sales > 4 * returns)
 
 
-def is_intermittent(values: jax.Array) -> jax.Array:
+def is_sales_with_zeros(values: jax.Array) -> jax.Array:
     (zeros, sales, returns), count = _signs(values), _count(values)
-    # The slack is for float32, in which 0.3 times 10 is more than 3.
+    # The slack is for float32, in which a share of the steps is rounded.
     are_rare = returns <= jnp.minimum(_RETURNS * sales, _RARE * count) + 1e-3
-    return (zeros + 1e-3 >= _OFTEN_ZERO * count) & are_rare
+    return (zeros + 1e-3 >= _REGULARLY_ZERO * count) & are_rare
 
 
 def may_have_outliers(values: jax.Array) -> jax.Array:

@@ -117,7 +117,7 @@ def _supported(support: Support, values: jax.Array, quantiles: jax.Array) -> jax
     """Round and clip as `support` does."""
     lowest = jnp.nanmin(values, 1) if support.non_negative else jnp.full(values.shape[0], -np.inf)
     if support.exact_zeros:
-        has_returns = (values < 0).any() & jax.vmap(_histories.is_intermittent)(values)
+        has_returns = (values < 0).any() & jax.vmap(_histories.is_sales_with_zeros)(values)
         lowest = jnp.where(has_returns, 0, lowest)
     lowest = lowest[:, None, None]
     if support.counts:

@@ -11,7 +11,8 @@ from jaxtrain.zoo import normal_scores
 # A series that repeats almost exactly has a tiny MASE unit, and would drown out the others.
 _SMALLEST_UNIT = 0.03
 _RETURNS = 0.1  # Of what is sold.
-_OFTEN_ZERO, _RARE = 0.3, 0.025  # Of the steps.
+# Shares of the steps. A shop that shuts one day a week is regularly 0.
+_OFTEN_ZERO, _REGULARLY_ZERO, _RARE = 0.3, 0.1, 0.025
 
 
 def is_like_demand(panel: Panel) -> bool:
@@ -23,11 +24,20 @@ def is_like_demand(panel: Panel) -> bool:
 
 def are_intermittent(values: np.ndarray) -> np.ndarray:
     """Whether (series, steps) is often 0 up to each step, and negative only for a rare return."""
+    return _are_sales(values, _OFTEN_ZERO)
+
+
+def are_sales_with_zeros(values: np.ndarray) -> np.ndarray:
+    """The same, but zeros need only be regular."""
+    return _are_sales(values, _REGULARLY_ZERO)
+
+
+def _are_sales(values: np.ndarray, share_of_zeros: float) -> np.ndarray:
     counts, zeros, sales, returns = (
         np.cumsum(x, axis=1) for x in (~np.isnan(values), values == 0, values > 0, values < 0)
     )
     are_rare = (returns <= _RETURNS * sales) & (returns <= _RARE * counts)
-    return (zeros >= _OFTEN_ZERO * np.maximum(counts, 1)) & are_rare
+    return (zeros >= share_of_zeros * np.maximum(counts, 1)) & are_rare
 
 
 def movement(values: np.ndarray) -> np.ndarray:

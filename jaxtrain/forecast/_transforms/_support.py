@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from jaxtrain.forecast._series._panel import Origins, Panel
-from jaxtrain.forecast._series._statistics import are_intermittent
+from jaxtrain.forecast._series._statistics import are_sales_with_zeros
 from jaxtrain.forecast._transforms._transform import NormalScores, Transform, Transformed
 
 
@@ -18,7 +18,7 @@ class Support(Transform):
         non_negative: A history without a negative value gets no negative forecast. Fitting turns
             this off if the data has one.
         exact_zeros: If such a history has zeros, a forecast that is nearer to 0 than to any other
-            of its values is 0. So it is for a slow seller with rare returns.
+            of its values is 0. So it is for sales with regular zeros and rare returns.
         counts: Forecasts are whole numbers.
     """
 
@@ -35,7 +35,7 @@ class Support(Transform):
         if self.non_negative:
             lowest = panel.before(origins, lambda values: np.fmin.accumulate(values, axis=1))
         if self.exact_zeros and (panel.values < 0).any() and (panel.values == 0).any():
-            lowest[panel.before(origins, are_intermittent) == 1] = 0  # A till has returns.
+            lowest[panel.before(origins, are_sales_with_zeros) == 1] = 0  # A till has returns.
         floor = np.where(lowest >= 0, 0, -np.inf)[:, None, None]
         nearly_zero = np.zeros(len(lowest))
         if self.exact_zeros and (lowest == 0).any():
