@@ -30,6 +30,7 @@ from jaxtrain._base import (
 from jaxtrain._text import ENCODING_HELP, check_encoding, read_text
 from jaxtrain._train import Options, option
 from jaxtrain.ocr._bidi import direction_of, usual_direction
+from jaxtrain.ocr._handwriting._ink import handwrite
 from jaxtrain.ocr._input._digests import digest_of_bytes
 from jaxtrain.ocr._input._line import Line, usable
 from jaxtrain.ocr._input._transcriptions import GT_SUFFIX
@@ -48,13 +49,14 @@ class SynthOptions(Options):
     fonts: tuple[str, ...] = option((), "A font to draw with.", flags=("--font",), metavar="FILE")
     count: int | None = option(None, "Lines to make, reusing the text.  [default: each once]")
     max_length: int = option(60, "Wrap longer lines at this many characters.")
+    handwritten: bool = option(False, "Draw each line as another writer would, not as print.")
     seed: int = option(0, "Seeds the choice of fonts and the wear.")
     overwrite: bool = option(False, "Replace the synthetic lines that are in the folder.")
     encoding: str | None = option(None, ENCODING_HELP, metavar="NAME")
 
 
 def synth(text: PathLike | Iterable[str], out: PathLike, **options: Any) -> list[Path]:
-    """Draw lines as worn print, and return the images. Each has its `.gt.txt` beside it.
+    """Draw lines as worn print or handwriting, and return the images. Each has its `.gt.txt`.
 
     Args:
         text: A text file, or a list of lines.
@@ -78,7 +80,7 @@ def synth(text: PathLike | Iterable[str], out: PathLike, **options: Any) -> list
     check_encoding(chosen.encoding)
     given: Any = [chosen.fonts] if isinstance(chosen.fonts, str | Path) else chosen.fonts
     fonts = {font: _characters_in(font) for font in [*map(local_path, given)] or default_fonts()}
-    lines = usable([_checked(line, fonts) for line in _lines(text, chosen)], "text")
+    lines = usable([_checked(line, fonts, chosen) for line in _lines(text, chosen)], "text")
     usual, folder = usual_direction(line.text or "" for line in lines), local_path(out)
     files = [folder / f"line-{index + 1:06}.png" for index in range(chosen.count or len(lines))]
     with writing(folder):
@@ -90,9 +92,14 @@ def synth(text: PathLike | Iterable[str], out: PathLike, **options: Any) -> list
         for index, file in enumerate(files):
             content = lines[index % len(lines)].text or ""
             rng = np.random.default_rng([chosen.seed, index])
-            able = [font for font, has in fonts.items() if not _lacking(content, has)]
+            needed = _visible(content)
+            able = [font for font, has in fonts.items() if needed <= has]
             font = able[rng.integers(len(able))]
-            image = render(content, font, rng, right_to_left=direction_of(content, usual) == "R")
+            if chosen.handwritten:
+                image = handwrite(content, font, fonts, rng)
+            else:
+                right_to_left = direction_of(content, usual) == "R"
+                image = render(content, font, rng, right_to_left=right_to_left)
             _write_line(image, content, file)
     return files
 
@@ -141,17 +148,21 @@ def _characters_in(font: Path) -> set[str]:
         raise InputError(f"{font} is not a TrueType or OpenType font ({error}).") from error
 
 
-def _lacking(text: str, font_has: set[str]) -> list[str]:
-    return sorted(x for x in set(text) - font_has if unicodedata.category(x) != "Cf")
+def _visible(text: str) -> set[str]:
+    return {x for x in set(text) if unicodedata.category(x) != "Cf"}
 
 
-def _checked(line: Line, fonts: dict[Path, set[str]]) -> Line:
-    if _SHAPED.search(line.text or "") and not features.check("raqm"):
-        return line.failing("needs shaping, which Pillow does only once FriBiDi is installed")
-    fewest = min((_lacking(line.text or "", has) for has in fonts.values()), key=len)
-    listing = ", ".join(map(describe, fewest))
-    problem = f"has characters that no one font has ({listing}; give a --font that does)"
-    return line.failing(problem) if fewest else line
+def _checked(line: Line, fonts: dict[Path, set[str]], options: SynthOptions) -> Line:
+    if _SHAPED.search(line.text or ""):
+        if options.handwritten:
+            return line.failing("needs shaping, but --handwritten draws letter by letter")
+        if not features.check("raqm"):
+            return line.failing("needs shaping, which Pillow does only once FriBiDi is installed")
+    needed = _visible(line.text or "")
+    if any(needed <= has for has in fonts.values()):
+        return line
+    listing = ", ".join(map(describe, sorted(min((needed - x for x in fonts.values()), key=len))))
+    return line.failing(f"has characters that no one font has ({listing}; give a --font that does)")
 
 
 def _make_room(folder: Path, overwrite: bool, text: object) -> None:

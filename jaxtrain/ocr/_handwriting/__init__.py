@@ -1,0 +1,1 @@
+"""Drawing text as handwriting, from the letters of fonts."""
