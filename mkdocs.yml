@@ -34,6 +34,7 @@ nav:
       - ground-truth.md
       - pages.md
       - vgsl.md
+      - own-recognizers.md
       - kraken.md
   - Experiments:
       - benchmarking.md

@@ -23,11 +23,16 @@ from jaxtrain.ocr._train import train
 __all__ = [
     "Codec",
     "Ensemble",
+    "LineBatch",
+    "Lines",
     "Prediction",
     "Recognizer",
     "Report",
+    "distort",
     "jax_export",
+    "lines",
     "load",
+    "score",
     "synth",
     "train",
 ]

@@ -4,7 +4,7 @@ import bisect
 import re
 import unicodedata
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,13 +17,17 @@ _BEYOND_THE_MARKS, _HALF_A_SPACE = 1.5, 0.2
 
 
 class Word(NamedTuple):
+    """A word, or with `corners` None a whole line whose words have no known places."""
+
     text: str
-    corners: np.ndarray  # Shape (4, 2), in whole units of the page. Clockwise, from its top left.
+    corners: Any  # Shape (4, 2), in whole units of the page. Clockwise, from its top left.
     confidence: float  # The mean of its characters'.
 
 
 def words_of(line: Line, prediction: Prediction) -> list[Word]:
-    """Return what lies between its spaces, in logical order."""
+    """Return what lies between its spaces, in logical order. Without positions, all of it."""
+    if prediction.text.strip() and not prediction.positions:
+        return [Word(prediction.text, None, float(np.mean(prediction.confidences)))]
     matches = list(re.finditer(r"\S+", prediction.text))
     return _placed(line, prediction, [(match[0], slice(*match.span())) for match in matches])
 

@@ -428,8 +428,3 @@ def test_lines_are_dewarped_if_enough_of_them_show_that_their_crops_are_loose(co
         pairs.append((np.pad(writing, (margins, (0, 0)), constant_values=255), "i" * 30))
     lines = with_texts(find_lines(pairs), ".gt.txt")
     assert _prepare.dewarping_helps(lines, ImageSettings()) == (is_loose and count == 40)
-
-
-def test_a_function_as_augment_is_refused_rather_than_ignored():
-    with pytest.raises(jt.JaxtrainError, match="augment is True or False"):
-        jt.ocr.train([], augment=np.flipud)

@@ -10,7 +10,9 @@ import optax
 import pytest
 from flax import nnx
 from lines import drawn, glyph_lines, write_lines
+from lxml import etree
 from machine import UP_TO_TWO
+from pages import write_page
 from regression import assert_same, snapshot
 
 import jaxtrain as jt
@@ -82,6 +84,16 @@ def test_a_network_with_its_own_loss_and_decoding_is_trained_loaded_and_tested(t
     (batch,) = jt.ocr.lines([(drawn("abc"), "aa")], height=24, codec=loaded.codec)
     expected = loaded.model.module.loss(batch.images, batch.widths, batch.labels).values.sum()
     assert worst["truth"] == "aaz" and losses[0] == pytest.approx(float(expected), rel=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["alto", "page"])
+def test_without_positions_a_page_gets_its_texts_and_no_word_boxes(trained, kind):
+    read = trained.predict(write_page(kind, ["abca", "cbb"], ["old", ""]), write="out")
+    assert [line.text for line in read] == ["abca", "cbb"]
+    assert [x.truth for x in trained.test("out/p.xml").readings] == ["abca", "cbb"]
+    copy = etree.parse("out/p.xml")
+    boxes = [(x.get("HPOS"), x.get("WIDTH")) for x in copy.iter("{*}String", "{*}Word")]
+    assert boxes == ([("40", "63")] * 2 if kind == "alto" else [])
 
 
 def test_what_needs_ctcs_frames_is_refused(trained):

@@ -29,14 +29,16 @@ def replace_texts(root: Element, lines: Lines) -> None:
     _remove_named_entities(root, lines)
     _remove_verdicts(lines)
     for line, words in lines.items():
-        strings = [
-            new_element(line, "String", CONTENT=x.text, **_box(x.corners), WC=f"{x.confidence:.3f}")
-            for x in words
-        ]
+        strings = [_new_string(line, word) for word in words]
         # The schema wants a String in each line, and importers want a box on each String.
         strings = strings or [new_element(line, "String", CONTENT="", **_box_of_line(line))]
         old = list(line.iterchildren(*_PARTS))
         replace(line, old, _spaced(strings), after=line.findall("{*}Shape"))
+
+
+def _new_string(line: Element, word: Word) -> Element:
+    box = _box_of_line(line) if word.corners is None else _box(word.corners)
+    return new_element(line, "String", CONTENT=word.text, **box, WC=f"{word.confidence:.3f}")
 
 
 def place_words(lines: Lines) -> None:

@@ -42,8 +42,9 @@ class PageEditor:
             regions = {x for x in regions if not self._has_typed_text(x)}
         for line, words in lines.items():
             self._forget(line.iterchildren("{*}Word"))
-            elements = [self._new_word(line, number) for number in range(len(words))]
-            for element, word in zip(elements, words, strict=True):
+            placed = [word for word in words if word.corners is not None]
+            elements = [self._new_word(line, number) for number in range(len(placed))]
+            for element, word in zip(elements, placed, strict=True):
                 self._set_box(element, word)
                 element.append(self._reading(word.text, word.confidence))
             confidence = sum(word.confidence for word in words) / max(len(words), 1)
