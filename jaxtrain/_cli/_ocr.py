@@ -98,15 +98,23 @@ def train(
 @click.argument("model")
 @_inputs
 @option_flags(PredictOptions, aliases=_KETOS_FLAGS)
+@click.option("--unsure", is_flag=True, help="List the pages instead, the most doubtful first.")
 @json_flag
-def predict(model: str, inputs: tuple[str, ...], as_json: bool, **options: Any) -> None:
+def predict(
+    model: str, inputs: tuple[str, ...], unsure: bool, as_json: bool, **options: Any
+) -> None:
     """Read lines, and print each one's path, a tab and its text.
 
     With --json, each character also has its confidence and position.
     """
     set_up_cpu_to_predict()
     lines = library.load(model).predict(inputs, **options)
-    _print_lines(lines, [f"{x.name}\t{x.text}" for x in lines if not x.problem], as_json)
+    if unsure:
+        doubts = library.unsure_pages(lines).items()
+        pages = [{"page": page, "doubt": doubt} for page, doubt in doubts]
+        _print_lines(lines, [f"{page}\t{x:.4f}" for page, x in doubts], as_json, pages=pages)
+    else:
+        _print_lines(lines, [f"{x.name}\t{x.text}" for x in lines if not x.problem], as_json)
 
 
 @ocr.command()
@@ -124,9 +132,11 @@ def align(model: str, inputs: tuple[str, ...], as_json: bool, **options: Any) ->
     _print_lines(lines, [f"{x.name}\t{x.problem}" for x in lines if x.problem], as_json)
 
 
-def _print_lines(lines: list[library.Prediction], rows: list[str], as_json: bool) -> None:
+def _print_lines(
+    lines: list[library.Prediction], rows: list[str], as_json: bool, **more: Any
+) -> None:
     if as_json:
-        print_json({"lines": [dataclasses.asdict(line) for line in lines]})
+        print_json({"lines": [dataclasses.asdict(line) for line in lines], **more})
     elif rows:
         click.echo("\n".join(rows))
 

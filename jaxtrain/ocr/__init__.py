@@ -19,6 +19,7 @@ from jaxtrain.ocr._saved import load
 from jaxtrain.ocr._score import score
 from jaxtrain.ocr._synth import SynthOptions, synth
 from jaxtrain.ocr._train import train
+from jaxtrain.ocr._unsure import unsure_pages
 
 __all__ = [
     "Codec",
@@ -35,4 +36,5 @@ __all__ = [
     "score",
     "synth",
     "train",
+    "unsure_pages",
 ]

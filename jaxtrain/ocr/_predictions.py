@@ -24,6 +24,8 @@ class Prediction:
             line's image or, on a page, along the straightened line. CTC marks a narrow place in
             or beside a letter, not its whole width. Empty if a network's own decoding gives none.
         problem: Why the line could not be read. Its text is then empty.
+        page: The ALTO or PAGE file that the line is in, if any.
+        is_kept: `keep_text` left the line's own text in the page's copy, and not this reading.
 
     Examples:
         >>> lines = jt.ocr.synth(["one line"], "lines", count=2)
@@ -41,6 +43,8 @@ class Prediction:
     confidences: tuple[float, ...] = dataclasses.field(default=(), repr=False)
     positions: tuple[tuple[int, int], ...] = dataclasses.field(default=(), repr=False)
     problem: str | None = None
+    page: str | None = dataclasses.field(default=None, repr=False)
+    is_kept: bool = dataclasses.field(default=False, repr=False)
 
 
 def make_prediction(line: Line, marks: Sequence[Mark], frames: int, recipe: Recipe) -> Prediction:

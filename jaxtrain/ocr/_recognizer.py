@@ -36,6 +36,7 @@ from jaxtrain.ocr._readers import Reader, reader_for
 from jaxtrain.ocr._recipe import Recipe
 from jaxtrain.ocr._report import Report, make_report
 from jaxtrain.ocr._splits import in_parts
+from jaxtrain.ocr._unsure import with_page
 from jaxtrain.ocr._writing import Copies
 
 
@@ -119,7 +120,7 @@ class Recognizer:
             usable([line for line, _ in results], "input")
         if copies is not None:
             copies.write_read(results, keep_text=chosen.keep_text, plain_text=chosen.plain_text)
-        return [prediction for _, prediction in results]
+        return [with_page(*result, keep_text=chosen.keep_text) for result in results]
 
     def align(self, inputs: Any, **options: Any) -> list[Prediction]:
         """Find the place of each character of the lines' own texts, by forced alignment.

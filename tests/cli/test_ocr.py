@@ -56,6 +56,9 @@ def test_a_page_is_filled_in_aligned_and_checked(jaxtrain):
     write_page("alto", ["ab c", "ca b", "bb ac"], ["ab c", "", "ccaa bb"])
     assert jaxtrain("ocr predict m.safetensors p.xml --write text --plain-text").status == 0
     assert Path("text/p.txt").read_text() == "ab c\nca b\nbb ac\n"
+    assert jaxtrain("ocr predict m.safetensors p.xml --unsure").out.startswith("p.xml\t0.00")
+    (page,) = jaxtrain("ocr predict m.safetensors p.xml --unsure --json").json["pages"]
+    assert page == {"page": "p.xml", "doubt": pytest.approx(0, abs=0.01)}
     printed = jaxtrain("ocr align m.safetensors p.xml --write boxes").out
     assert "l0" not in printed and "p.xml#l2\thas a text that doesn't fit" in printed
     assert 'CONTENT="ab"' in Path("boxes/p.xml").read_text()

@@ -1,5 +1,6 @@
 """Pages that are written back, forced alignment, and the list of the worst lines."""
 
+import functools
 import itertools
 import re
 import tracemalloc
@@ -13,6 +14,7 @@ from lines import drawn, wired
 from lxml import etree
 from pages import edit, write_page
 
+from jaxtrain.ocr import Prediction, unsure_pages
 from jaxtrain.ocr._alignment import best_path
 from jaxtrain.ocr._input import _prepare
 
@@ -86,6 +88,25 @@ def test_markup_in_a_reading_stays_text(kind):
 def test_keep_text_fills_only_the_empty_lines(kind):
     READER.predict(write_page(kind, SHOWN, ["", "cc", ""]), write="out", keep_text=True)
     assert transcriptions() == ["ab c", "cc", "bb ac"]
+
+
+def test_pages_are_ranked_by_doubt_without_the_lines_that_are_kept():
+    # In a line that shows nothing, nothing is read.
+    write_page("alto", ["abc", ""], ["", "typed"], Path("half"))
+    write_page("alto", ["abc"] * 3 + [""], [""] * 4, Path("long"))
+    write_page("alto", ["ab"], ["ab"], Path("done"))
+
+    def ranked(**options):
+        return list(unsure_pages(READER.predict(["done", "long", "half"], **options)).items())
+
+    near = functools.partial(pytest.approx, abs=0.01)
+    long = "long/p.xml", near(1 / 10)
+    assert ranked() == [("half/p.xml", near(1 / 4)), long, ("done/p.xml", near(0))]
+    assert ranked(write="out", keep_text=True) == [long, ("half/p.xml", near(0))]
+    with pytest.raises(ValueError, match="no line is from an ALTO or PAGE file"):
+        unsure_pages(READER.predict(drawn("ab")))
+    with pytest.raises(ValueError, match="gives no confidences"):
+        unsure_pages([Prediction("p.xml#1", "ab", page="p.xml")])
 
 
 def test_plain_text_follows_the_reading_order():

@@ -12,8 +12,6 @@ from jaxtrain._base import InputError
 SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".jp2")
 MOST_PIXELS = 175_000_000  # Just under Pillow's own limit, which only a global setting moves.
 
-_WIDEST_PAGE, _LOWEST_PAGE, _FEWEST_LINES_ON_A_PAGE = 2.5, 200, 6
-_FEWEST_STROKES_IN_A_LINE = 8  # Of a page's middle third. One large character has fewer.
 _INTEGER_WHITES = (255, 4095, 65535)
 # Resampling rings at sharp edges, which takes values past both black and white.
 _MOST_UNDERSHOOT = 0.3  # Of the brightest value.
@@ -48,26 +46,6 @@ def open_image(source: Any, mode: str, stated_size: Any = None, frame: int = 0) 
 
 def same_proportions(size: Any, other: Any) -> bool:
     return abs(size[0] * other[1] / (size[1] * other[0]) - 1) < 0.05
-
-
-def looks_like_a_page(image: Image.Image) -> bool:
-    """Whether it has several rows of writing, one above the other, and is not of a line's shape."""
-    if image.width > _WIDEST_PAGE * image.height or image.height < _LOWEST_PAGE:
-        return False
-    middle = image.crop((image.width // 3, 0, 2 * image.width // 3 + 1, image.height))
-    grey = np.asarray(middle.convert("L").resize((middle.width, min(image.height, 1000))))
-    rows = grey.mean(axis=1)
-    light, dark = np.percentile(rows, [90, 10])
-    is_inked = rows < (light + dark) / 2
-    if light - dark <= 8 or _runs(is_inked) < _FEWEST_LINES_ON_A_PAGE:
-        return False
-    is_stroke = grey[is_inked] < np.percentile(grey[is_inked], [2, 98]).mean()
-    return bool(np.median(_runs(is_stroke)) >= _FEWEST_STROKES_IN_A_LINE)
-
-
-def _runs(flags: np.ndarray) -> np.ndarray:
-    """Count the runs of true values that start along the last axis."""
-    return (flags[..., 1:] & ~flags[..., :-1]).sum(axis=-1)
 
 
 def _within_limit(image: Image.Image) -> Image.Image:

@@ -16,7 +16,7 @@ from jaxtrain._base import LOG, InputError, some, usable_cores
 from jaxtrain.ocr._input._cutting import cut
 from jaxtrain.ocr._input._dewarp import dewarp
 from jaxtrain.ocr._input._digests import digest_of_image, digest_on_page
-from jaxtrain.ocr._input._images import looks_like_a_page, open_image
+from jaxtrain.ocr._input._images import open_image
 from jaxtrain.ocr._input._line import Line
 
 _LEAST_WIDTH, _MOST_WIDTH = 32, 16_384
@@ -149,8 +149,6 @@ def _from_image(line: Line, image: Image.Image, digest: str, settings: ImageSett
             )
             digest = digest_on_page(digest, page.size, line.region, edges)
             line = line.with_(edges=edges)
-        elif looks_like_a_page(image):
-            raise InputError("is a page, not a line (give its ALTO or PAGE file, or its lines)")
         pixels = settings.pixels(image, is_level=line.has_baseline)
         return line.with_(pixels=pixels, source_width=image.width, digest=digest)
     except InputError as error:
