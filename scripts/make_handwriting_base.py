@@ -18,6 +18,8 @@ import numpy as np
 import wordfreq
 
 import jaxtrain as jt
+from jaxtrain.ocr._base_model import FILE
+from jaxtrain.ocr._packing import to_bytes
 
 HERE = Path(__file__).resolve().parent
 DEBIAN_FONTS = ("fonts-breip", "fonts-dkg-handwriting", "fonts-joscelyn")
@@ -111,6 +113,14 @@ def manuscripts(data: Path, part: str) -> list:
     return found
 
 
+def install(run: Path, data: Path) -> None:
+    """Put a run's network into the package. Of its lines, only the real ones can be met again."""
+    base = jt.ocr.load(run)
+    base._learnt = jt.ocr.lines(manuscripts(data, "train")).learnt
+    FILE.write_bytes(to_bytes(base))
+    print(f"Wrote {FILE}, of {FILE.stat().st_size / 1e6:.1f} MB.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--data", type=Path, required=True, help="has ocr/froc and ocr/otinel")
@@ -128,6 +138,7 @@ def main() -> None:
         lines = drawn + 2 * manuscripts(flags.data, "train")  # So a line in eight is real.
         jt.ocr.train(lines, valid=valid, workdir=run, resume=True, **settings)
         start = {"load": run, "resize": "add"}
+    install(run, flags.data)
 
 
 if __name__ == "__main__":

@@ -54,7 +54,7 @@ def ocr() -> None:
     """Train, use and test text-line recognisers.
 
     An INPUT is an image, a folder, an ALTO or PAGE file, or a .txt list of paths. A MODEL is a run
-    folder or a kraken model file.
+    folder, a kraken model file, or handwriting: the base model that comes with jaxtrain.
     """
 
 
@@ -192,5 +192,5 @@ def export(run: str, file: str, overwrite: bool, as_json: bool) -> None:
 @option_flags(SynthOptions)
 @json_flag
 def synth(text: str, out: str, as_json: bool, **options: Any) -> None:
-    """Draw the lines of the file TEXT as worn print, to train on."""
+    """Draw the lines of the file TEXT as worn print or handwriting, to train on."""
     print_summary({"folder": out, "lines": len(library.synth(text, out, **options))}, as_json)

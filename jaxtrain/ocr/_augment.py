@@ -53,7 +53,7 @@ def augment(pixels: np.ndarray, most_width: int, rng: np.random.Generator) -> np
     if rng.random() < 0.2:
         image = image.filter(ImageFilter.GaussianBlur(rng.uniform(0.3, 0.9) * len(pixels) / 48))
     ink = _with_other_strokes(np.atleast_3d(np.asarray(image, np.float32)) - paper, rng)
-    ink *= np.exp(rng.uniform(-0.3, 0.1) + rng.uniform(0, 0.3) * _patches(ink, 1, rng))
+    ink *= np.exp(rng.uniform(-0.3, 0.1) + rng.uniform(0, 0.3) * patches(ink, 1, rng))
     _wipe_gaps(ink, rng)
     if rng.random() < 0.3:
         ink += rng.uniform(0, 20) * rng.standard_normal((*ink.shape[:2], 1), np.float32)
@@ -96,7 +96,7 @@ def _with_other_strokes(ink: np.ndarray, rng: np.random.Generator) -> np.ndarray
     near = ink, padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:]
     thick, thin = functools.reduce(np.maximum, near), functools.reduce(np.minimum, near)
     broad, fine = rng.uniform(0, 0.5, 2)
-    change = rng.normal(0, 0.3) + broad * _patches(ink, 1, rng) + fine * _patches(ink, 1 / 16, rng)
+    change = rng.normal(0, 0.3) + broad * patches(ink, 1, rng) + fine * patches(ink, 1 / 16, rng)
     # A hairline has no ink left once it is thinned in full.
     return ink + change.clip(-0.6, 1) * np.where(change > 0, thick - ink, ink - thin)
 
@@ -108,7 +108,7 @@ def _wipe_gaps(ink: np.ndarray, rng: np.random.Generator) -> None:
         ink[:, left : left + int(rng.uniform(*_GAP_WIDTHS) * height)] = 0
 
 
-def _patches(like: np.ndarray, size: float, rng: np.random.Generator) -> np.ndarray:
+def patches(like: np.ndarray, size: float, rng: np.random.Generator) -> np.ndarray:
     """Return smooth noise of shape (height, width, 1), which changes over this distance."""
     height, width, _ = like.shape
     knots = rng.standard_normal((int(1 / size) + 2, int(width / height / size) + 2), np.float32)

@@ -1,8 +1,11 @@
 """The training options that follow from the network and the number of lines."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from jaxtrain._base import note
 from jaxtrain._run import RunFolder
+from jaxtrain.ocr._base_model import NAME, is_in_latin_script
 from jaxtrain.ocr._design import is_usual_network
 from jaxtrain.ocr._options import OcrOptions
 from jaxtrain.ocr._recognizer import Recognizer
@@ -34,3 +37,11 @@ def with_defaults(
     usual |= getattr(recognizer.model.module, "train_defaults", {})
     affordable = lines * (options.epochs or usual["epochs"]) // _STEPS_TO_KEEP
     return options.with_defaults_for_devices(usual, folder, affordable=affordable)
+
+
+def suggest_the_base(options: OcrOptions, texts: Sequence[str]) -> None:
+    """Name the base model to someone who has few lines, and has chosen no network."""
+    has_chosen = any(x is not None for x in (options.load, options.spec, options.model))
+    if not has_chosen and len(texts) < _FEW_LINES and is_in_latin_script(texts):
+        message = f"With so few lines, --load {NAME} (load={NAME!r}) usually reads far better."
+        note(message, options.progress)

@@ -61,6 +61,8 @@ class Design:
             self.loaded = load(options.load, devices=options.devices, shard=options.shard)
         if isinstance(self.loaded, Ensemble):
             self.loaded = self.loaded.members[self.loaded.best]
+        if self.loaded is not None and self.loaded._is_base and options.resize is None:
+            self._options = dataclasses.replace(options, resize="add")
         self._kept_layers: list[str] = []
         self._network, image = self._choose_network()
         self._image = options.applied_to(image)
@@ -77,6 +79,7 @@ class Design:
         """Return the options that give this recipe again, whatever the defaults are by then."""
         settings = vars(recipe.image) | vars(recipe.text)
         options = {name: x for name, x in settings.items() if hasattr(self._options, name)}
+        options["resize"] = self._options.resize
         if self._codec is not None:
             options["codec"] = self._codec.labels
         if self.loaded is None:

@@ -215,10 +215,12 @@ class OcrOptions(ScoreOptions, TrainOptions):
     )
     model_options: Mapping[str, Any] | None = option(None, "An argument of that network.")
     codec: Any = option(None, "A JSON file that maps text to labels.", metavar="FILE")
-    load: Any = option(None, "Start from a run folder or a kraken model.", metavar="MODEL")
+    load: Any = option(None, "Start from a run, a kraken model or handwriting.", metavar="MODEL")
     append: int | None = option(None, "Keep this many layers of it, and add --spec after them.")
     resize: str | None = option(
-        None, "What to do about new characters.  [default: fail]", choices=("fail", "add", "both")
+        None,
+        "What to do about new characters.  [default: add for handwriting, else fail]",
+        choices=("fail", "add", "both"),
     )
     freeze_backbone: int = option(0, "Train only the output, or what was appended, for N steps.")
     partition: float = option(0.9, "Without validation lines: the share of lines to train on.")

@@ -84,6 +84,7 @@ class Recognizer:
         self.model = self._reader.model
         self.run: Run | None = None
         self._file: PathLike | None = None  # The kraken model that this was read from.
+        self._is_base = False  # The one that comes with jaxtrain.
         self._learnt = Learnt()
         self._training_text: bytes | None = None  # Packed.
 

@@ -2,20 +2,17 @@
 
 import dataclasses
 import os
-import tempfile
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from flax import serialization
 
-from jaxtrain._base import InputError, is_leader, local_path, plain, writing
-from jaxtrain._model import assign
-from jaxtrain._parallel import DeviceChoice, from_leader, is_split, on_leader, whole_array
-from jaxtrain._run import LOADED, NETWORK_FILES, Learnt, RunFolder, exists, read_file, run_path
+from jaxtrain._base import InputError, is_leader, local_path
+from jaxtrain._parallel import DeviceChoice, from_leader, on_leader
+from jaxtrain._run import LOADED, NETWORK_FILES, RunFolder, exists, read_file, run_path
 from jaxtrain._train import check_given_again, recorded_options
 from jaxtrain.ocr._network_files import NetworkFiles
-from jaxtrain.ocr._recipe import Recipe
+from jaxtrain.ocr._packing import from_bytes
 from jaxtrain.ocr._recognizer import Recognizer
 
 
@@ -90,31 +87,6 @@ def as_paths(inputs: Any) -> list[str] | None:
     return [str(local_path(item).absolute()) for item in items]
 
 
-def include_loaded(loaded: Recognizer, folder: RunFolder) -> None:
-    """Have the run keep a copy of the model that it starts from, which may be deleted later."""
-    arrays = loaded.model.get_parameters(grad_only=False)
-    notes = {"recipe": plain(loaded._recipe.to_config()), "learnt": loaded._learnt.as_data()}
-    pack = serialization.msgpack_serialize
-    if not any(map(is_split, arrays.values())):
-        whole = {name: np.asarray(array) for name, array in arrays.items()}
-        folder.include(LOADED, pack(notes | {"arrays": whole}))
-        return
-    # The same content, but it goes to disk one array at a time, and waits there.
-    with writing(tempfile.gettempdir()), tempfile.TemporaryFile() as file:
-        file.write(_start_of_a_map(len(notes) + 1))
-        file.writelines(pack(key) + pack(value) for key, value in notes.items())
-        file.write(pack("arrays") + _start_of_a_map(len(arrays)))
-        file.writelines(pack(name) + pack(whole_array(x)) for name, x in arrays.items())
-        file.flush()
-        content: Any = np.memmap(file, mode="r").data
-    folder.include(LOADED, content)
-
-
-def _start_of_a_map(entries: int) -> bytes:
-    """In MessagePack, each key and its value follow this."""
-    return b"\xdf" + entries.to_bytes(4)
-
-
 def _is_at_hand(model: Any) -> bool:
     if model is None or isinstance(model, Recognizer):
         return model is not None
@@ -140,15 +112,5 @@ def _read_loaded(
     stored = _read_for_all_hosts(file)
     if stored is None:
         raise InputError(f"{folder} has no copy of the model that it started from. {mend}")
-    try:
-        content: Mapping[str, Any] = serialization.msgpack_restore(stored)
-        recipe, arrays = Recipe.from_config(content["recipe"], files), content["arrays"]
-        learnt = Learnt.from_data(content["learnt"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(
-            f"{file}, the model that the run started from, is damaged ({error}). {mend}"
-        ) from error
-    recognizer = Recognizer(recipe, devices=devices, shard=shard)
-    assign(recognizer.model, arrays, source=str(file))
-    recognizer._learnt = learnt
-    return recognizer
+    source = f"{file}, the model that the run started from,"
+    return from_bytes(stored, source=source, mend=mend, devices=devices, shard=shard, files=files)

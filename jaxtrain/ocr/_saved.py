@@ -1,4 +1,4 @@
-"""Opening a recogniser from a run folder or a kraken model file."""
+"""Opening a recogniser from a run folder, a kraken model file or the package."""
 
 from jaxtrain._base import LOG, MissingFileError, PathLike, local_path
 from jaxtrain._model import assign
@@ -14,6 +14,7 @@ from jaxtrain._run import (
     read_file,
     run_path,
 )
+from jaxtrain.ocr._base_model import NAME, load_base, names_the_base
 from jaxtrain.ocr._ensemble import Ensemble
 from jaxtrain.ocr._kraken._read import read_model
 from jaxtrain.ocr._learnt import learnt_from_texts
@@ -28,7 +29,7 @@ def load(model: PathLike, *, devices: DeviceChoice = None, shard: bool = False) 
     """Open the best epoch of a run folder, or kraken's `.safetensors` or `.mlmodel` file.
 
     Args:
-        model: The folder or the file.
+        model: The folder or the file, or `"handwriting"` for the base model that jaxtrain has.
         devices: The devices to predict on, or how many. By default, all.
         shard: Split the network over them, however it was trained.
 
@@ -39,9 +40,12 @@ def load(model: PathLike, *, devices: DeviceChoice = None, shard: bool = False) 
         >>> jt.ocr.load("runs/print").predict(lines) == trained.predict(lines)
         True
     """
+    if names_the_base(model):
+        return load_base(devices, shard)
     path = run_path(model)
     if not exists(path):
-        raise MissingFileError(f"{model} does not exist. Give a run folder or a kraken model.")
+        mend = f"Give a run folder, a kraken model or the name {NAME}."
+        raise MissingFileError(f"{model} does not exist. {mend}")
     if path.is_dir():
         run = load_run(model, kind="ocr")
         if "members" in run.config["task"]:

@@ -6,14 +6,16 @@ from typing import Any
 
 from jaxtrain._base import PathLike, check_not_inputs
 from jaxtrain._parallel import on_leader, without_outer_mesh
-from jaxtrain._run import RunFolder
+from jaxtrain._run import LOADED, RunFolder
 from jaxtrain._sameness import code_of, note_run
 from jaxtrain.ocr._augmenters import Augment, Augmenters
+from jaxtrain.ocr._defaults import suggest_the_base
 from jaxtrain.ocr._design import Design
 from jaxtrain.ocr._ground_truth import as_kraken_cuts, gather
 from jaxtrain.ocr._options import OcrOptions
+from jaxtrain.ocr._packing import to_bytes
 from jaxtrain.ocr._recognizer import Recognizer
-from jaxtrain.ocr._resuming import as_paths, include_loaded, with_recorded
+from jaxtrain.ocr._resuming import as_paths, with_recorded
 from jaxtrain.ocr._splits import Splitter
 from jaxtrain.ocr._train_ensemble import train_ensemble
 from jaxtrain.ocr._train_network import Job, train_network
@@ -96,11 +98,13 @@ def train(
             augmenters=stack.enter_context(Augmenters.for_devices(chosen.augment, chosen.devices)),
             metric_code=metric_code,
         )
+        suggest_the_base(chosen, job.texts)
         if folder is not None:  # Until the run is known not to have diverged.
             on_leader(lambda: stack.enter_context(folder.claim()))
-            # A resume may yet be refused, so it leaves the copy alone.
+            # The model to start from may be deleted later. A resume may yet be refused, so it
+            # leaves the copy alone.
             if design.loaded is not None and not request.is_resumed:
-                include_loaded(design.loaded, folder)
+                folder.include(LOADED, to_bytes(design.loaded))
         if chosen.ensemble == 1:
             return train_network(job, chosen, folder)
         return train_ensemble(job, splitter, chosen, request, folder)

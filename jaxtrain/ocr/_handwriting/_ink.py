@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageFilter
 
-from jaxtrain.ocr._augment import _patches as patches
+from jaxtrain.ocr._augment import patches
 from jaxtrain.ocr._handwriting._writer import Writer, strokes
 
 _HEIGHT = 48
@@ -49,7 +49,7 @@ def _surroundings(
     spacing = max((top - bottom) * rng.uniform(0.55, 1.05), 2.6)
     for side in (-1, 1):
         if rng.random() < 0.6:
-            other = points + [rng.uniform(0, length), side * spacing]
+            other = np.add(points, [rng.uniform(0, length), side * spacing])
             other[:, 0] %= length
             found.append(other[(other[:, 1] > bottom) & (other[:, 1] < top)])
     if rng.random() < 0.05:

@@ -80,7 +80,7 @@ def strokes(
         written, length = _word(word, shapes, writer, rng)
         rise, lift = rng.normal(0, writer.haste * np.array([0.015, 0.08]))
         written[:, 1] += lift + rise * (written[:, 0] - length / 2)
-        pieces.append(written + [start, 0])
+        pieces.append(np.add(written, [start, 0]))
         start += length + writer.word_gap * rng.lognormal(0, 0.3)
     x, y = _wobbled(np.concatenate(pieces), writer.haste, rng).T
     y = (
@@ -111,7 +111,7 @@ def _word(
     for index, letter in enumerate(word):
         points, advance = _letter(letter, shapes[letter], writer, rng)
         points[:, 1] *= 1 + fading * (0.4 - index / len(word))
-        letters.append(points + [start, 0])
+        letters.append(np.add(points, [start, 0]))
         start += advance + writer.letter_gap + rng.normal(0, 0.05 * writer.haste)
     joins = [
         _join(letters[index], letters[index + 1], rng)
@@ -135,7 +135,7 @@ def _letter(
     width = writer.stretch * np.exp(width)
     points = points @ [[width, twist], [shear, np.exp(height)]]
     advance = width * shape.advance
-    return points + [advance / 2, 0.5 + lift], advance
+    return np.add(points, [advance / 2, 0.5 + lift]), advance
 
 
 def _join(first: np.ndarray, second: np.ndarray, rng: np.random.Generator) -> np.ndarray:
