@@ -20,7 +20,7 @@ from jaxtrain.ocr._batches import stack_images
 from jaxtrain.ocr._input._images import open_image
 from jaxtrain.zoo import PPOCR_VARIANTS
 
-LINES_TO_LEARN, LINES_TO_COMPARE = 24, 4
+LINES_TO_LEARN, LINES_TO_COMPARE = 12, 4
 
 
 def in_kraken(flags: argparse.Namespace, program: str, *arguments: object, folder: Path) -> str:
@@ -50,7 +50,7 @@ def logits(flags: argparse.Namespace, variant: str, folder: Path) -> dict:
     lines = [listing.parent / name for name in listing.read_text().splitlines()[:LINES_TO_LEARN]]
     network = "--arch", "ppocrv6", "--variant", variant, "--height", 48, "--max-width", 768
     steps = "-B", 1, "-N", 1, "--optimizer", "AdamW", "-r", 0.003, "--warmup", 0
-    train = "--workers", 0, "-s", 1, "train", *network, *steps, "-o", variant, *lines
+    train = "--workers", 0, "-s", 1, "train", *network, *steps, "-f", "path", "-o", variant, *lines
     in_kraken(flags, "ketos", *train, folder=folder)
     (model,) = (folder / variant).glob("*.safetensors")
 
