@@ -39,8 +39,8 @@ def scan(step: Callable, carry: Any, xs: Any, *, reverse: bool = False) -> Any:
 def computed_once(x: jax.Array) -> jax.Array:
     """Return `x`, which a CPU then works out in a loop of its own, as it does its gradient.
 
-    XLA would otherwise repeat a cheap chain of operations in every loop that reads its result, and
-    a loop that grows long is no longer vectorised.
+    XLA would otherwise repeat a cheap chain of operations in every loop that reads its result. Nor
+    does a loop then write over `x`, which XLA's older code generator does one number at a time.
     """
     return by_back_end(x, cpu=_through_a_call, accelerator=lambda x: x)
 

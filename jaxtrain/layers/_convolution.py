@@ -25,6 +25,9 @@ _TO_ROWS = np.vstack([np.vander(_POINTS, 4, increasing=True), [0, 0, 0, 1]]).T
 _LEAST_FOR_WINOGRAD = 6000
 # Under this many outputs, XLA has no quick CPU kernel for a grey image.
 _NARROW, _MOST_PLACES = 32, 9
+# On a lower image, a kernel's gradient by patches saves less time than compiling it takes.
+_LEAST_HEIGHT_FOR_PATCHES = 12
+_FEW_INPUTS = 3
 
 
 def convolve(
@@ -44,7 +47,9 @@ def convolve(
             return by_back_end(x, kernel, cpu=_as_product, accelerator=_direct)
         if height == 3 and width * inputs * outputs >= _LEAST_FOR_WINOGRAD and x.shape[1] > 4:
             return by_back_end(x, kernel, cpu=_winograd, accelerator=_direct)
-    return _by_patches(x, kernel, strides, dilation)
+    if x.shape[1] >= _LEAST_HEIGHT_FOR_PATCHES:
+        return _by_patches(x, kernel, strides, dilation)
+    return _direct(x, kernel, strides, dilation)
 
 
 def _direct(
@@ -72,6 +77,7 @@ def _by_patches(
     return _direct(x, kernel, strides, dilation)
 
 
+@partial(jax.jit, static_argnums=(0, 1))  # So that it is traced once for each shape.
 def _by_patches_backward(
     strides: tuple[int, int], dilation: tuple[int, int], saved: tuple, d_y: jax.Array
 ) -> tuple:
@@ -80,26 +86,37 @@ def _by_patches_backward(
 
     def quick(x: jax.Array, kernel: jax.Array, d_y: jax.Array) -> tuple:
         d_y = computed_once(d_y)
-        padded = computed_once(jnp.pad(x, [(0, 0), *_margins(kernel, dilation), (0, 0)]))
-        down, across = (
-            strides[axis] * jnp.arange(d_y.shape[axis + 1])[:, None]
-            + dilation[axis] * jnp.arange(kernel.shape[axis])
-            for axis in range(2)
-        )
-        # (rows, height, width, the kernel's height, its width, inputs)
-        patches = padded.at[:, down[:, None, :, None], across[:, None]].get(
-            mode="promise_in_bounds", wrap_negative_indices=False
-        )
-        flat_d_y = jax.lax.collapse(d_y, 0, 3)
-        product = jnp.einsum(
-            "po,pi->oi", flat_d_y, computed_once(patches).reshape(len(flat_d_y), -1)
-        )
-        return plain(x, kernel, d_y)[0], computed_once(product).T.reshape(kernel.shape)
+        return plain(x, kernel, d_y)[0], _kernel_gradient(x, kernel, d_y, strides, dilation)
 
     return by_back_end(*saved, d_y, cpu=quick, accelerator=plain)
 
 
 _by_patches.defvjp(lambda *given: (_direct(*given), given[:2]), _by_patches_backward)
+
+
+def _kernel_gradient(
+    x: jax.Array,
+    kernel: jax.Array,
+    d_y: jax.Array,
+    strides: tuple[int, int],
+    dilation: tuple[int, int],
+) -> jax.Array:
+    """Gather the patch of `x` that each output saw, and multiply them by the outputs' gradients."""
+    padded = computed_once(jnp.pad(x, [(0, 0), *_margins(kernel, dilation), (0, 0)]))
+    down, across = (
+        strides[axis] * jnp.arange(d_y.shape[axis + 1])[:, None]
+        + dilation[axis] * jnp.arange(kernel.shape[axis])
+        for axis in range(2)
+    )
+    patches = padded.at[:, down[:, None, :, None], across[:, None]].get(
+        mode="promise_in_bounds", wrap_negative_indices=False
+    )
+    flat_d_y = jax.lax.collapse(d_y, 0, 3)
+    if x.shape[3] <= _FEW_INPUTS:
+        patches = computed_once(patches.transpose(3, 4, 5, 0, 1, 2)).reshape(-1, len(flat_d_y))
+        return (patches @ flat_d_y).reshape(kernel.shape)
+    patches = computed_once(patches).reshape(len(flat_d_y), -1)
+    return computed_once(jnp.einsum("po,pi->oi", flat_d_y, patches)).T.reshape(kernel.shape)
 
 
 def _as_product(x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -117,13 +134,15 @@ def _as_product(x: jax.Array, kernel: jax.Array) -> jax.Array:
 def _winograd(x: jax.Array, kernel: jax.Array) -> jax.Array:
     """Make every four rows of the result from six convolutions of one row, rather than twelve."""
     rows, height, width, _ = x.shape
-    padded = jnp.pad(x, ((0, 0), (1, 3 + -height % 4), (0, 0), (0, 0)))
+    padded = computed_once(jnp.pad(x, ((0, 0), (1, 3 + -height % 4), (0, 0), (0, 0))))
     tiles = padded.reshape(rows, -1, 4, *x.shape[2:])
     six = *jnp.unstack(tiles[:, :-1], axis=2), *jnp.unstack(tiles[:, 1:, :2], axis=2)
     pairs = zip(_mixed(_FROM_ROWS, six), _mixed(_FROM_KERNEL, jnp.unstack(kernel)), strict=True)
-    four = _mixed(_TO_ROWS, [_direct(row, weights[None]) for row, weights in pairs])
+    four = _mixed(
+        _TO_ROWS, [_by_patches(row, weights[None], (1, 1), (1, 1)) for row, weights in pairs]
+    )
     tiles = join([y[:, :, None] for y in four], axis=2)
-    return tiles.reshape(rows, -1, width, kernel.shape[-1])[:, :height]
+    return computed_once(tiles).reshape(rows, -1, width, kernel.shape[-1])[:, :height]
 
 
 def _mixed(matrix: np.ndarray, arrays: Sequence[jax.Array]) -> list[jax.Array]:

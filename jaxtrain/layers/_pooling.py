@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxtrain.layers._back_ends import computed_once
+
 # Past this many places in a window, unrolling the comparisons costs more than it saves.
 _LARGEST_TILE = 16
 
@@ -53,12 +55,14 @@ def _tile_max_forward(tiles: jax.Array, window: tuple[int, int]) -> tuple[jax.Ar
     winner = jnp.full(top.shape, len(places) - 1, jnp.int8)
     for index in reversed(range(len(places) - 1)):
         winner = jnp.where(places[index] == top, index, winner)
-    return top, winner
+    return computed_once(top), winner
 
 
 def _tile_max_backward(window: tuple[int, int], winner: jax.Array, d_top: jax.Array) -> tuple:
-    place = jnp.arange(window[0] * window[1], dtype=jnp.int8).reshape(window[0], 1, window[1], 1)
-    return (jnp.where(winner[:, :, None, :, None] == place, d_top[:, :, None, :, None], 0),)
+    # A CPU vectorises a loop over a few channels only if all its numbers are of one type.
+    place = jnp.arange(window[0] * window[1], dtype=d_top.dtype).reshape(window[0], 1, window[1], 1)
+    winner = computed_once(winner.astype(d_top.dtype))[:, :, None, :, None]
+    return (jnp.where(winner == place, d_top[:, :, None, :, None], 0),)
 
 
 _tile_max.defvjp(_tile_max_forward, _tile_max_backward)

@@ -224,9 +224,13 @@ def test_each_way_to_convolve_has_xlas_values_and_gradients(image, kernel, way, 
     assert on_tpu.count("stablehlo.convolution") == 1 != on_cpu.count("stablehlo.convolution")
 
 
-@pytest.mark.parametrize(("strides", "dilation"), [((2, 3), (1, 1)), ((1, 1), (2, 3))])
-def test_a_strided_or_dilated_convolution_has_xlas_gradients(strides, dilation):
-    x, kernel = (RNG.normal(0, 0.1, shape).astype("f") for shape in [(2, 7, 9, 3), (3, 2, 3, 4)])
+@pytest.mark.parametrize(
+    ("strides", "dilation", "inputs"), [((2, 3), (1, 1), 3), ((1, 1), (2, 3), 4)]
+)
+def test_a_strided_or_dilated_convolution_has_xlas_gradients(strides, dilation, inputs):
+    x, kernel = (
+        RNG.normal(0, 0.1, shape).astype("f") for shape in [(2, 13, 9, inputs), (3, 2, inputs, 4)]
+    )
     assert_close(
         value_and_grads(lambda *x: _convolution.convolve(*x, strides, dilation), x, kernel),
         value_and_grads(lambda *x: _convolution._direct(*x, strides, dilation), x, kernel),
