@@ -138,15 +138,15 @@ def all_cores() -> tuple:
     """Return ketos's flags for a network that is large enough to share out."""
     from jaxtrain._base import usable_cores
 
-    return "--threads", usable_cores(), "--workers", 1
+    return "--threads", usable_cores(), "--workers", min(usable_cores() - 1, 1)
 
 
 def in_memory(flags: argparse.Namespace) -> race.Rows:
     spec, epochs = (TINY, 2) if flags.quick else (SMALL, 6)
-    seen = race.measure(sys.executable, __file__, "--fit", spec, flags.batch_size or 4, epochs)
+    seen = race.measure(sys.executable, __file__, "--fit", spec, flags.batch_size or 8, epochs)
     yield race.row("in memory", race.OURS, seen, LINES_PER_EPOCH) | {"flop": seen["flop"]}
     if not flags.no_peer:
-        python = harness.peer_environment(flags, "gluonts") / "python"
+        python = harness.peer_environment(flags, "kraken") / "python"
         sizes = flags.torch_batch_size, epochs, LINES_PER_EPOCH, WIDTH, CLASSES, LABELS
         seen = race.measure(python, harness.HERE / "peers/torch_recognizer.py", *sizes)
         yield race.row("in memory", "PyTorch", seen, LINES_PER_EPOCH)
@@ -162,7 +162,9 @@ def fit(spec: str, batch_size: int, epochs: int) -> None:
 
     import jaxtrain as jt
     from jaxtrain._cli._runtime import set_up_cpu
-    from jaxtrain.ocr._ctc import objective
+
+    def objective(net: jt.zoo.VGSL, batch: dict) -> jt.Loss:
+        return net.loss(batch["images"] / 255, batch["widths"], batch["labels"])
 
     set_up_cpu(most_by_default=batch_size)
     probe, rng, count = Probe(), np.random.default_rng(0), LINES_PER_EPOCH

@@ -23,6 +23,7 @@ class Probe:
         from jaxtrain._train._loop import Loop
 
         self.epoch_ends: list[float] = []
+        self._cpu_at_ends: list[float] = []
         self._starts: list[float] = []
         self._memory: list[float] = []
         self._spans: list[tuple[float, float]] = []
@@ -31,6 +32,7 @@ class Probe:
         def end_epoch(*given: Any) -> None:
             report(*given)
             self.epoch_ends.append(time.time())
+            self._cpu_at_ends.append(time.process_time())
             self._memory.append(gigabytes("VmRSS"))
 
         def start(loop: Loop) -> Any:
@@ -54,7 +56,7 @@ class Probe:
     def save(self, **more: Any) -> None:
         seen = {"epoch_ends": self.epoch_ends, "loop_starts": self._starts, "memory": self._memory}
         seen |= {"compile s": self.compile_seconds(), "peak GB": gigabytes(), **more}
-        Path("probe.json").write_text(json.dumps(seen))
+        Path("probe.json").write_text(json.dumps(seen | {"cpu_at_ends": self._cpu_at_ends}))
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from kraken.ketos import cli
 from usage import gigabytes
 
 ends: list[float] = []
+cpu_at_ends: list[float] = []
 
 
 def watch_epochs() -> None:
@@ -24,6 +25,7 @@ def watch_epochs() -> None:
     class Clock(lightning.Callback):
         def on_train_epoch_end(self, *_: Any) -> None:
             ends.append(time.time())
+            cpu_at_ends.append(time.process_time())
 
     fit = lightning.Trainer.fit
 
@@ -46,7 +48,7 @@ def drop_the_decoder() -> None:
 def save() -> None:
     versions = {"kraken": version("kraken"), "kraken's torch": version("torch")}
     seen = {"epoch_ends": ends, "peak GB": gigabytes(), "versions": versions}
-    Path("probe.json").write_text(json.dumps(seen))
+    Path("probe.json").write_text(json.dumps(seen | {"cpu_at_ends": cpu_at_ends}))
 
 
 if __name__ == "__main__":

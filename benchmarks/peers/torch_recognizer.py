@@ -32,7 +32,7 @@ class Recognizer(nn.Module):
 def main(batch: int, epochs: int, lines: int, width: int, classes: int, length: int) -> None:
     images = torch.randint(256, (lines, 1, 48, width), dtype=torch.uint8)
     labels = torch.randint(1, classes, (lines, length))
-    net, ends = Recognizer(classes), []
+    net, ends, cpu_at_ends = Recognizer(classes), [], []
     optimizer = torch.optim.Adam(net.parameters(), fused=True)
     for _ in range(epochs):
         for rows in torch.randperm(lines).split(batch):
@@ -42,8 +42,9 @@ def main(batch: int, epochs: int, lines: int, width: int, classes: int, length: 
             nn.functional.ctc_loss(scores, labels[rows], *sizes).backward()
             optimizer.step()
         ends.append(time.time())
+        cpu_at_ends.append(time.process_time())
     seen = {"epoch_ends": ends, "peak GB": gigabytes(), "versions": {"torch": torch.__version__}}
-    Path("probe.json").write_text(json.dumps(seen))
+    Path("probe.json").write_text(json.dumps(seen | {"cpu_at_ends": cpu_at_ends}))
 
 
 if __name__ == "__main__":
