@@ -19,7 +19,7 @@ from jaxtrain.forecast._io._options import DataOptions
 from jaxtrain.forecast._io._read import read_panel
 from jaxtrain.ocr._input import _prepare, _xml
 from jaxtrain.ocr._input._find import find_lines
-from jaxtrain.ocr._input._line import Line
+from jaxtrain.ocr._input._line import Skipped
 from jaxtrain.ocr._input._prepare import ImageSettings, prepared
 from jaxtrain.ocr._input._transcriptions import with_texts
 from jaxtrain.ocr._predictions import Reading
@@ -146,7 +146,7 @@ def test_endless_brackets_are_refused_with_the_files_name(reader):
 
 
 def test_text_is_escaped_everywhere_in_a_report():
-    skipped = [Line("<i>.png", problem="is <u>")]
+    skipped = [Skipped("<i>.png", problem="is <u>")]
     report = make_report([Reading("<b>.png", "<s>&", "<q>", 2)], skipped, lambda _: [None])
     report.write_html("report.html")
     page = Path("report.html").read_text()

@@ -8,8 +8,8 @@ from rapidfuzz.distance import Levenshtein
 
 from jaxtrain._base import LOG, some
 from jaxtrain.ocr._decoding import Mark
-from jaxtrain.ocr._input._line import Line, usable
-from jaxtrain.ocr._predictions import Prediction, spelt
+from jaxtrain.ocr._input._line import Line, Measured, Prepared, Skipped, usable
+from jaxtrain.ocr._predictions import Prediction, spelt, unread
 from jaxtrain.ocr._recipe import Recipe
 
 # A text doesn't fit if the model's reading differs by a few times as much as is usual.
@@ -17,24 +17,21 @@ _TIMES_THE_USUAL, _LEAST_SHARE, _MOST_SHARE, _FEWEST_ERRORS = 4, 0.25, 0.6, 3
 
 
 class Aligned(NamedTuple):
-    line: Line
+    line: Measured | Skipped
     prediction: Prediction  # Of the line's own text.
     loss: float  # CTC's, without the characters that the model doesn't know.
     errors: int  # The labels in which the model's own reading differs.
     length: int  # Of the longer of the two.
 
 
-def aligned(line: Line, log_chances: np.ndarray | None, recipe: Recipe) -> Aligned:
-    """`log_chances` has shape (frames, classes). A line with a problem has none."""
-    name = line.given or line.name
-    if log_chances is None:
-        return Aligned(line, Prediction(name, "", problem=line.problem), np.nan, 0, 0)
-    entries = recipe.codec.split(recipe.text.for_line(line).to_display(line.text or ""))
+def aligned(line: Prepared, log_chances: np.ndarray, recipe: Recipe) -> Aligned:
+    """`log_chances` has shape (frames, classes)."""
+    entries = recipe.codec.split(recipe.text.for_line(line).to_display(line.text))
     codes = [recipe.codec.labels.get(entry, ()) for entry in entries]
     labels, best = [label for code in codes for label in code], log_chances.argmax(1)
     read = best[(np.diff(best, prepend=0) != 0) & (best != 0)].tolist()
     marks, loss = best_path(log_chances, labels)
-    prediction = Prediction(name, "", problem="has a text too long for its image")
+    prediction = unread(line, "has a text too long for its image")
     if marks is not None:
         parts, end = [], 0
         for code in codes:  # A character without a label gets no width.
@@ -43,7 +40,7 @@ def aligned(line: Line, log_chances: np.ndarray | None, recipe: Recipe) -> Align
         marked = list(zip(entries, parts, strict=True))
         prediction = spelt(marked, line, len(log_chances), recipe, known=line.text)
     errors, length = Levenshtein.distance(labels, read), max(len(labels), len(read), 1)
-    return Aligned(line.with_(pixels=None), prediction, loss, errors, length)
+    return Aligned(line.without_pixels(), prediction, loss, errors, length)
 
 
 def best_path(log_chances: np.ndarray, labels: Sequence[int]) -> tuple[list[Mark] | None, float]:
@@ -78,7 +75,7 @@ def best_path(log_chances: np.ndarray, labels: Sequence[int]) -> tuple[list[Mark
     return marks, loss
 
 
-def with_misfits_named(found: Sequence[Aligned]) -> list[tuple[Line, Prediction]]:
+def with_misfits_named(found: Sequence[Aligned]) -> Sequence[tuple[Line, Prediction]]:
     """Give a problem to each line whose text is far from what the model reads there, and warn."""
     usable([each.line for each in found], "input")
     usual = np.median([each.errors / each.length for each in found if each.length])
@@ -89,11 +86,10 @@ def with_misfits_named(found: Sequence[Aligned]) -> list[tuple[Line, Prediction]
             return each.prediction
         share = each.errors / each.length
         problem = f"has a text that doesn't fit its image (the model reads {share:.0%} otherwise)"
-        return Prediction(each.prediction.name, "", problem=problem)
+        return unread(each.line, problem)
 
     results = [(each.line, judged(each)) for each in found]
-    if misfits := [
-        f"{x.name} {x.problem}" for line, x in results if x.problem and not line.problem
-    ]:
+    tried = [prediction for line, prediction in results if isinstance(line, Measured)]
+    if misfits := [f"{x.name} {x.problem}" for x in tried if x.problem]:
         LOG.warning("Check these lines, which were not aligned:\n  %s", some(misfits, 100, "\n  "))
     return results

@@ -15,7 +15,7 @@ from jaxtrain.ocr._bidi import usual_direction
 from jaxtrain.ocr._codec import Codec, extended, reduced
 from jaxtrain.ocr._ensemble import Ensemble
 from jaxtrain.ocr._input._find import find_lines
-from jaxtrain.ocr._input._line import Line
+from jaxtrain.ocr._input._line import Line, Prepared, without_skipped
 from jaxtrain.ocr._input._prepare import ImageSettings, dewarping_helps, prepared
 from jaxtrain.ocr._input._transcriptions import with_texts
 from jaxtrain.ocr._learnt import are_learnt
@@ -94,7 +94,9 @@ class Design:
         before = None if self.loaded is None else self.loaded._recipe.text
         return choose_text_settings(before, texts, self._options)
 
-    def recipe(self, texts: dict[Line, str], image: ImageSettings, text: TextSettings) -> Recipe:
+    def recipe(
+        self, texts: dict[Prepared, str], image: ImageSettings, text: TextSettings
+    ) -> Recipe:
         """Return the recipe with a codec for these training lines' displayed texts."""
         if self.loaded is None or self._options.append is not None:
             codec, outputs_kept = codec_for(texts, self._codec), 0
@@ -108,7 +110,7 @@ class Design:
         network = _sized(self._network, classes)
         return Recipe(network, codec, classes, image, text, self._files, given)
 
-    def _resized(self, before: Recipe, texts: dict[Line, str]) -> Codec:
+    def _resized(self, before: Recipe, texts: dict[Prepared, str]) -> Codec:
         if self._options.resize in (None, "fail"):
             if self._codec not in (None, before.codec):
                 raise InputError("--codec is not the loaded model's. Give --resize both to change.")
@@ -186,7 +188,7 @@ def count_learnt(inputs: Any, options: OcrOptions) -> int:
         return 0
     notation = options.gt_suffix, options.encoding
     lines = prepared(with_texts(find_lines(inputs, *notation), *notation), design._image)
-    return sum(are_learnt([line for line in lines if not line.problem], design.learnt))
+    return sum(are_learnt(without_skipped(lines), design.learnt))
 
 
 def choose_image_settings(
@@ -213,7 +215,7 @@ def choose_text_settings(
     return options.applied_to(dataclasses.replace(settings, usual_dir=usual))
 
 
-def codec_for(texts: dict[Line, str], given: Codec | None) -> Codec:
+def codec_for(texts: dict[Prepared, str], given: Codec | None) -> Codec:
     """Return the codec of these displayed texts. Raises if a `given` one lacks a character."""
     codec = given or Codec(sorted(set("".join(texts.values()))))
     _check_alphabet(codec, texts, "Add them to the codec, or try --normalization.")
@@ -238,7 +240,7 @@ def as_codec(codec: Any, encoding: str | None) -> Codec | None:
     return Codec.load(codec, encoding=encoding)
 
 
-def _check_alphabet(codec: Codec, texts: dict[Line, str], mend: str) -> None:
+def _check_alphabet(codec: Codec, texts: dict[Prepared, str], mend: str) -> None:
     unknown: dict[str, str] = {}
     for line, text in texts.items():
         for entry in codec.split(text):

@@ -19,11 +19,14 @@ from jaxtrain.ocr._input._cache import with_pixels
 from jaxtrain.ocr._input._find import find_lines
 from jaxtrain.ocr._input._line import (
     EMPTY_TEXT,
-    NO_TEXT,
     Line,
+    Prepared,
+    Skipped,
     check_most_usable,
+    is_untranscribed,
+    only_skipped,
     usable,
-    widths_of,
+    without_skipped,
 )
 from jaxtrain.ocr._input._prepare import ImageSettings
 from jaxtrain.ocr._input._transcriptions import with_texts
@@ -39,7 +42,7 @@ Gathering = OcrOptions | BatchOptions
 
 def gather(
     inputs: Any, valid: Any, design: Design, options: OcrOptions, splitter: Splitter
-) -> tuple[dict[Line, str], list[Line], Recipe]:
+) -> tuple[dict[Prepared, str], list[Prepared], Recipe]:
     """Return the training lines with their displayed texts, the validation lines and the recipe.
 
     An ensemble that was given no validation lines gets none here, since its members have folds.
@@ -55,12 +58,12 @@ def gather(
             "reading. Correct some pages, name other lines (--valid), or pass --allow-uncorrected "
             "(allow_uncorrected=True)."
         )
-    text = design.text_settings([line.text or "" for line in lines])
+    text = design.text_settings([line.text for line in lines])
     displayed = as_displayed(lines, text)
     checked = with_room(displayed, design.recipe(displayed, image, text), shard=options.shard)
     usable([*others, *checked], "training")
     check_most_usable(checked, "training")
-    displayed = {line: displayed[line] for line in checked if not line.problem}
+    displayed = {line: displayed[line] for line in without_skipped(checked)}
     # Again, so that a skipped line leaves no character in the codec.
     return displayed, held_out, design.recipe(displayed, image, text)
 
@@ -106,8 +109,8 @@ def _text_is_optional(lines: Sequence[Line], options: Gathering) -> list[Line]:
     """A line that nobody has transcribed is then no problem. A model's reading is no text."""
 
     def taken(line: Line) -> Line:
-        if (line.problem or "").startswith((NO_TEXT, EMPTY_TEXT)):
-            return line.with_(text=None, problem=None)
+        if is_untranscribed(line):
+            return line.as_found().with_(text=None)
         if is_uncorrected(line) and not options.allow_uncorrected:
             return line.with_(text=None)
         return line
@@ -124,7 +127,7 @@ def prepare_parts(
     *,
     holds_out: bool,
     has_folds: bool = False,
-) -> tuple[list[Line], list[Line], list[Line]]:
+) -> tuple[list[Prepared], list[Prepared], Sequence[Line]]:
     """Prepare what `find_parts` gave, and share it out.
 
     Args:
@@ -132,26 +135,30 @@ def prepare_parts(
         has_folds: An ensemble's folds can validate, if the `named` lines can't.
 
     Returns:
-        The lines to train on, those to validate on, and the others of `found`. Those have problems
+        The lines to train on, those to validate on, and the others of `found`. Those are skipped
         or are its held-out share, and belong in the account of the skipped ones.
     """
-    found = with_pixels(found, image, "training", options.cache)
-    check_most_usable(found, "training")
-    lines, failed = [x for x in found if not x.problem], [x for x in found if x.problem]
+    tried = with_pixels(found, image, "training", options.cache)
+    check_most_usable(tried, "training")
+    lines, failed = without_skipped(tried), only_skipped(tried)
     if named is not None:
-        named = usable(with_pixels(named, image, "validation", options.cache), "validation")
-        return *_beside_named(lines, named, options, splitter, has_folds), failed
+        valid = usable(with_pixels(named, image, "validation", options.cache), "validation")
+        return *_beside_named(lines, valid, options, splitter, has_folds), failed
     if not holds_out:
         return lines, [], failed
     lines, held_out = splitter.split(lines)
     if not held_out:
         raise splitter.why_not_split(lines)
     _name_pages(held_out, lines, options.progress)
-    return lines, held_out, failed + held_out
+    return lines, held_out, [*failed, *held_out]
 
 
 def _beside_named(
-    lines: list[Line], named: list[Line], options: Gathering, splitter: Splitter, has_folds: bool
+    lines: list[Prepared],
+    named: list[Prepared],
+    options: Gathering,
+    splitter: Splitter,
+    has_folds: bool,
 ) -> Parts:
     """Return the lines to train and validate on, given that `named` may be among `lines`."""
     kept, held_out = splitter.apart(lines, named)
@@ -183,36 +190,42 @@ def _name_pages(held_out: Sequence[Line], kept: Sequence[Line], enabled: bool) -
         note(f"Held out {what}{some(map(str, files), 20)}.", enabled)
 
 
-def fingerprint(lines: Sequence[Line], recipe: Recipe) -> dict[str, Any]:
+def fingerprint(lines: Sequence[Prepared], recipe: Recipe) -> dict[str, Any]:
     """Scores on other lines could not be compared with the best so far, so a resume checks this."""
-    texts = "\n".join(recipe.text.clean(line.text or "") for line in lines).encode(errors="replace")
+    texts = "\n".join(recipe.text.clean(line.text) for line in lines).encode(errors="replace")
     return {
         "lines": len(lines),
         "checksum": checksum([bytearray(texts), [x.pixels for x in lines]]),
     }
 
 
-def as_kraken_cuts(lines: Iterable[Line], image: ImageSettings, cache: Any) -> dict[Line, Any]:
+def as_kraken_cuts(
+    lines: Iterable[Prepared], image: ImageSettings, cache: Any
+) -> dict[Prepared, Any]:
     """Return the pixels that kraken would make of each band, so that a model can learn both."""
     bands = [line for line in lines if image.band and line.region and line.has_baseline]
     if not bands:
         return {}
-    bare = [line.with_(pixels=None) for line in bands]
+    bare = [line.as_found() for line in bands]
     again = with_pixels(bare, dataclasses.replace(image, band=False), "training", cache)
-    return {old: new.pixels for old, new in zip(bands, again, strict=True) if not new.problem}
+    pairs = zip(bands, again, strict=True)
+    return {old: new.pixels for old, new in pairs if isinstance(new, Prepared)}
 
 
-def as_displayed(lines: Iterable[Line], settings: TextSettings) -> dict[Line, str]:
+def as_displayed(lines: Iterable[Prepared], settings: TextSettings) -> dict[Prepared, str]:
     """Return the text that a network learns for each line."""
-    return {line: settings.for_line(line).to_display(line.text or "") for line in lines}
+    return {line: settings.for_line(line).to_display(line.text) for line in lines}
 
 
-def with_room(texts: Mapping[Line, str], recipe: Recipe, *, shard: bool) -> list[Line]:
+def with_room(
+    texts: Mapping[Prepared, str], recipe: Recipe, *, shard: bool
+) -> list[Prepared | Skipped]:
     """Try the network, and fail the lines whose text doesn't fit the frames that CTC gets of them.
 
     A network with both its own loss and its own decoding has room for any text.
     """
-    build, widths = recipe.trial(shard=shard), widths_of(list(texts))
+    build = recipe.trial(shard=shard)
+    widths = np.array([line.pixels.shape[1] for line in texts], np.int32)
     shape = recipe.image.height, recipe.image.channels
     own = [has_own(recipe.network_class, method) for method in ("loss", "decode")]
     frames = np.full(len(widths), np.inf)
@@ -221,7 +234,7 @@ def with_room(texts: Mapping[Line, str], recipe: Recipe, *, shard: bool) -> list
     if any(own):
         jax.eval_shape(lambda: _try_methods(build(), shape, int(widths.max())))
 
-    def check(line: Line, frames: int) -> Line:
+    def check(line: Prepared, frames: int) -> Prepared | Skipped:
         needed = frames_needed(known_labels(texts[line], recipe.codec))
         if not needed:
             return line.failing(EMPTY_TEXT)
@@ -240,9 +253,9 @@ def _try_methods(net: Any, shape: tuple[int, int], width: int) -> None:
 
 
 def announce(
-    lines: Mapping[Line, str], held_out: Sequence[Line], recipe: Recipe, *, verbose: bool
+    lines: Mapping[Prepared, str], held_out: Sequence[Prepared], recipe: Recipe, *, verbose: bool
 ) -> None:
-    def count(texts: Mapping[Line, str]) -> collections.Counter[str]:
+    def count(texts: Mapping[Prepared, str]) -> collections.Counter[str]:
         return collections.Counter(x for text in texts.values() for x in recipe.codec.split(text))
 
     alphabet = count(lines)

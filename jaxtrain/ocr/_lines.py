@@ -15,7 +15,7 @@ from jaxtrain.ocr._batches import known_labels, training_batches
 from jaxtrain.ocr._codec import Codec
 from jaxtrain.ocr._design import as_codec, choose_image_settings, choose_text_settings, codec_for
 from jaxtrain.ocr._ground_truth import as_displayed, as_kraken_cuts, find_parts, prepare_parts
-from jaxtrain.ocr._input._line import Line, usable
+from jaxtrain.ocr._input._line import Prepared, usable
 from jaxtrain.ocr._input._prepare import ImageSettings
 from jaxtrain.ocr._learnt import learnt_from
 from jaxtrain.ocr._line_batch import LineBatch
@@ -165,7 +165,7 @@ def lines(
 
 
 def make_lines(
-    displayed: Mapping[Line, str],
+    displayed: Mapping[Prepared, str],
     *,
     codec: Codec | None,
     image: ImageSettings,
@@ -173,10 +173,10 @@ def make_lines(
     batch_size: int,
     seed: int | None = None,
     augmenters: Augmenters | None = None,
-    polygons: Mapping[Line, Any] | None = None,
+    polygons: Mapping[Prepared, Any] | None = None,
     weights: np.ndarray | None = None,
 ) -> Lines:
-    """Put prepared lines into batches.
+    """Put lines into batches.
 
     Args:
         displayed: Each line, with the text that a network learns of it. That may be empty.
@@ -223,7 +223,7 @@ def make_lines(
         codec=codec,
         spec=RecognizerSpec(image.height, image.channels, codec.classes if codec else 1),
         names=[line.name for line in listed],
-        texts=[line.text and text.clean(line.text) for line in listed],
+        texts=[text.clean(line.text) if line.text else None for line in listed],
         _text=text,
         _directions=[text.for_line(line).base_dir for line in listed],
         _passes=passes,

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from jaxtrain.ocr._batches import stack_images
-from jaxtrain.ocr._input._line import Line
+from jaxtrain.ocr._input._line import Prepared
 from jaxtrain.ocr._predictions import Reading
 
 _SAMPLES = 8
@@ -19,7 +19,7 @@ def picture(lines: Sequence[Any]) -> Image.Image:
     return Image.fromarray(sheet[..., 0] if sheet.shape[-1] == 1 else sheet)
 
 
-def samples(lines: Sequence[Line], readings: Sequence[Reading]) -> dict[str, Any]:
+def samples(lines: Sequence[Prepared], readings: Sequence[Reading]) -> dict[str, Any]:
     """Return a few lines from all over the set, each as an image and as text, for TensorBoard."""
     exhibits: dict[str, Any] = {}
     for number, index in enumerate(range(0, len(lines), -(-len(lines) // _SAMPLES)), start=1):

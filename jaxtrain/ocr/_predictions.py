@@ -8,7 +8,7 @@ import numpy as np
 from rapidfuzz.distance import Levenshtein
 
 from jaxtrain.ocr._decoding import Mark
-from jaxtrain.ocr._input._line import Line
+from jaxtrain.ocr._input._line import Line, Prepared
 from jaxtrain.ocr._recipe import Recipe
 from jaxtrain.ocr._text import TextSettings
 
@@ -47,14 +47,20 @@ class Prediction:
     is_kept: bool = dataclasses.field(default=False, repr=False)
 
 
-def make_prediction(line: Line, marks: Sequence[Mark], frames: int, recipe: Recipe) -> Prediction:
+def unread(line: Line, problem: str) -> Prediction:
+    return Prediction(line.given or line.name, "", problem=problem)
+
+
+def make_prediction(
+    line: Prepared, marks: Sequence[Mark], frames: int, recipe: Recipe
+) -> Prediction:
     spans = recipe.codec._spans(mark.label for mark in marks)
     return spelt([(entry, marks[start:end]) for entry, start, end in spans], line, frames, recipe)
 
 
 def spelt(
     entries: Sequence[tuple[str, Sequence[Mark]]],
-    line: Line,
+    line: Prepared,
     frames: int,
     recipe: Recipe,
     known: str | None = None,

@@ -23,12 +23,12 @@ from jaxtrain.ocr import _ctc, _decoding
 from jaxtrain.ocr._alignment import Aligned, aligned
 from jaxtrain.ocr._batches import known_labels, ladder_width, stack_images, stack_labels
 from jaxtrain.ocr._decoding import Mark
-from jaxtrain.ocr._input._line import Line
+from jaxtrain.ocr._input._line import Line, Measured, Prepared, Skipped, without_skipped
 from jaxtrain.ocr._input._prepare import prepared
 from jaxtrain.ocr._ngrams import NGrams
 from jaxtrain.ocr._objective import decoded, has_own, line_losses, loss_of
 from jaxtrain.ocr._options import ReadOptions
-from jaxtrain.ocr._predictions import Prediction, make_prediction
+from jaxtrain.ocr._predictions import Prediction, make_prediction, unread
 from jaxtrain.ocr._recipe import Recipe
 from jaxtrain.ocr._voting import voted, voted_labels
 
@@ -40,7 +40,7 @@ _BEAM_WITH_NGRAMS = 10
 Outputs = list[np.ndarray]
 """What one network gave for one line, without its padding."""
 
-Decoder = Callable[[Line, list[Outputs], Recipe], Prediction]
+Decoder = Callable[[Prepared, list[Outputs], Recipe], Prediction]
 """Makes a line's prediction from the outputs of each network that votes."""
 
 
@@ -54,15 +54,14 @@ class Reader(abc.ABC):
 
     def read(
         self, lines: Sequence[Line], recipe: Recipe, voters: Sequence["Reader"], decode: Decoder
-    ) -> Iterator[tuple[Line, Prediction]]:
-        """Yield each line, without its pixels, and its prediction."""
+    ) -> Iterator[tuple[Measured | Skipped, Prediction]]:
+        """Yield each line and its prediction."""
         networks = [voter._forward for voter in voters]
         for line, outputs in _outputs(lines, recipe, networks, _LINES_AT_ONCE):
-            if line.problem:
-                prediction = Prediction(line.given or line.name, "", problem=line.problem)
+            if isinstance(line, Skipped):
+                yield line, unread(line, line.problem)
             else:
-                prediction = decode(line, outputs, recipe)
-            yield line.with_(pixels=None), prediction
+                yield line.without_pixels(), decode(line, outputs, recipe)
 
     @abc.abstractmethod
     def decoder(self, options: ReadOptions, ngrams: Callable[[], NGrams]) -> Decoder:
@@ -98,7 +97,7 @@ class CtcReader(Reader):
                 weight=options.ngram_weight,
             )
 
-        def decode(line: Line, outputs: list[Outputs], recipe: Recipe) -> Prediction:
+        def decode(line: Prepared, outputs: list[Outputs], recipe: Recipe) -> Prediction:
             marks = voted(outputs, search) if len(outputs) > 1 else search(*outputs[0])
             return make_prediction(line, marks, len(outputs[0][0]), recipe)
 
@@ -107,7 +106,10 @@ class CtcReader(Reader):
     def aligned(self, lines: Sequence[Line], recipe: Recipe) -> Iterator[Aligned]:
         networks = [self._forward_in_full]
         for line, outputs in _outputs(lines, recipe, networks, _LINES_AT_ONCE_IN_FULL):
-            yield aligned(line, None if line.problem else outputs[0][0], recipe)
+            if isinstance(line, Skipped):
+                yield Aligned(line, unread(line, line.problem), np.nan, 0, 0)
+            else:
+                yield aligned(line, outputs[0][0], recipe)
 
     def losses(self, lines: Sequence[Line], recipe: Recipe) -> list[float]:
         return [each.loss for each in self.aligned(lines, recipe)]
@@ -128,7 +130,7 @@ class OwnReader(Reader):
     def decoder(self, options: ReadOptions, ngrams: Callable[[], NGrams]) -> Decoder:
         check_decoding(type(self.model.module), options)
 
-        def decode(line: Line, outputs: list[Outputs], recipe: Recipe) -> Prediction:
+        def decode(line: Prepared, outputs: list[Outputs], recipe: Recipe) -> Prediction:
             marks = voted_labels([_marks_of(*own) for own in outputs])
             prediction = make_prediction(line, marks, line.pixels.shape[1], recipe)
             has_positions = len(outputs[0]) == 3
@@ -143,12 +145,11 @@ class OwnReader(Reader):
         )
 
     def losses(self, lines: Sequence[Line], recipe: Recipe) -> list[float]:
-        def labels(line: Line) -> np.ndarray:
-            shown = recipe.text.for_line(line).to_display(line.text or "")
-            return known_labels(shown, recipe.codec)
+        def labels(line: Prepared) -> np.ndarray:
+            return known_labels(recipe.text.for_line(line).to_display(line.text), recipe.codec)
 
         found = _outputs(lines, recipe, [self._forward_in_full], _LINES_AT_ONCE, labels)
-        return [np.nan if line.problem else outputs[0][0].item() for line, outputs in found]
+        return [np.nan if isinstance(x, Skipped) else outputs[0][0].item() for x, outputs in found]
 
     @staticmethod
     def _to_decode(net: Any, batch: dict[str, jax.Array]) -> tuple[jax.Array, ...]:
@@ -188,21 +189,20 @@ def _outputs(
     recipe: Recipe,
     networks: Sequence[Forward],
     at_once: int,
-    labels: Callable[[Line], np.ndarray] | None = None,
-) -> Iterator[tuple[Line, list[Any]]]:
+    labels: Callable[[Prepared], np.ndarray] | None = None,
+) -> Iterator[tuple[Prepared | Skipped, list[Any]]]:
     """Yield each line, prepared, with each network's outputs. The batches may also get `labels`."""
     waiting = prepared(lines, recipe.image)
     while some := list(itertools.islice(waiting, at_once)):
-        readable = [line for line in some if not line.problem]
-        found = [dict(_run(readable, forward, labels)) for forward in networks]
+        found = [dict(_run(without_skipped(some), forward, labels)) for forward in networks]
         yield from ((line, [own.get(line) for own in found]) for line in some)
 
 
 def _run(
-    lines: Sequence[Line], forward: Forward, labels: Callable[[Line], np.ndarray] | None
+    lines: Sequence[Prepared], forward: Forward, labels: Callable[[Prepared], np.ndarray] | None
 ) -> Iterator[tuple[Line, Outputs]]:
     # A line's own width decides its padding, so that not even rounding depends on the others.
-    def rung(line: Line) -> int:
+    def rung(line: Prepared) -> int:
         return ladder_width(line.pixels.shape[1])
 
     for width, members in itertools.groupby(sorted(lines, key=rung), rung):

@@ -17,7 +17,7 @@ from jaxtrain.ocr._alignment import with_misfits_named
 from jaxtrain.ocr._batches import known_labels
 from jaxtrain.ocr._codec import Codec
 from jaxtrain.ocr._input._find import find, find_lines
-from jaxtrain.ocr._input._line import Line, usable
+from jaxtrain.ocr._input._line import Line, Measured, Prepared, Skipped, only_skipped, usable
 from jaxtrain.ocr._input._prepare import prepared
 from jaxtrain.ocr._input._transcriptions import with_texts
 from jaxtrain.ocr._input._uncorrected import is_uncorrected, without_uncorrected
@@ -41,9 +41,9 @@ from jaxtrain.ocr._writing import Copies
 
 
 class _Scored(NamedTuple):
-    lines: list[Line]
+    lines: list[Measured]
     readings: list[Reading]  # One for each of `lines`.
-    skipped: list[Line]
+    skipped: list[Skipped]
 
 
 class Recognizer:
@@ -202,11 +202,10 @@ class Recognizer:
         self, lines: Sequence[Line], options: ReadOptions, unseen: Sequence[str] = ()
     ) -> _Scored:
         """Read transcribed lines. No n-gram model of another text gets to see those `unseen`."""
-        results = list(self._read(lines, options, unseen))
-        readable = usable([line for line, _ in results], "test")
-        settings = self._adjusted(options).text
-        readings = [reading_of(x, read.text, settings) for x, read in results if not x.problem]
-        return _Scored(readable, readings, [line for line, _ in results if line.problem])
+        texts = {line: read.text for line, read in self._read(lines, options, unseen)}
+        readable, settings = usable(list(texts), "test"), self._adjusted(options).text
+        readings = [reading_of(line, texts[line], settings) for line in readable]
+        return _Scored(readable, readings, only_skipped(texts))
 
     def _report(
         self,
@@ -216,8 +215,8 @@ class Recognizer:
         score_learnt: bool = False,
     ) -> Report:
         def pixels(indices: Sequence[int]) -> list[Any]:
-            lines = (scored.lines[index] for index in indices)
-            return [line.pixels for line in prepared(lines, self._adjusted(options).image)]
+            lines = prepared((scored.lines[x] for x in indices), self._adjusted(options).image)
+            return [line.pixels if isinstance(line, Prepared) else None for line in lines]
 
         @functools.cache
         def losses() -> list[float]:
@@ -231,8 +230,8 @@ class Recognizer:
 
     def _read(
         self, lines: Sequence[Line], options: ReadOptions, unseen: Sequence[str] = ()
-    ) -> Iterator[tuple[Line, Prediction]]:
-        """Yield each line, without its pixels, and its prediction."""
+    ) -> Iterator[tuple[Measured | Skipped, Prediction]]:
+        """Yield each line and its prediction."""
         decode = self._reader.decoder(options, lambda: self._ngrams(options, unseen))
         return self._reader.read(lines, self._adjusted(options), self._voters(), decode)
 

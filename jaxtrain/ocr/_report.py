@@ -9,7 +9,7 @@ from rapidfuzz.distance import Levenshtein
 from jaxtrain._base import PathLike, check_not_inputs, local_path, write_whole
 from jaxtrain._text import in_columns
 from jaxtrain.ocr._html import page
-from jaxtrain.ocr._input._line import Line
+from jaxtrain.ocr._input._line import Skipped
 from jaxtrain.ocr._predictions import Reading
 from jaxtrain.ocr._text import describe
 
@@ -129,7 +129,7 @@ class Report(dict[str, Any]):
 
 def make_report(
     listed: list[Reading],
-    skipped: Sequence[Line],
+    skipped: Sequence[Skipped],
     pixels: Pixels,
     losses: Losses | None = None,
     is_learnt: Sequence[bool] = (),
@@ -156,7 +156,7 @@ def make_report(
     return Report(_scores(readings, skipped) | counts, readings, scored_pixels, per_line)
 
 
-def _scores(readings: Sequence[Reading], skipped: Sequence[Line]) -> dict[str, Any]:
+def _scores(readings: Sequence[Reading], skipped: Sequence[Skipped]) -> dict[str, Any]:
     edits: collections.Counter[tuple[str, str]] = collections.Counter()
     for _, truth, text, _ in readings:
         for edit in Levenshtein.editops(truth, text):

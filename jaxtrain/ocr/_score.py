@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from jaxtrain._base import InputError, InputTypeError
-from jaxtrain.ocr._input._line import Line, usable
+from jaxtrain.ocr._input._line import Line, Skipped, only_skipped, usable
 from jaxtrain.ocr._input._transcriptions import GT_SUFFIX, with_texts
 from jaxtrain.ocr._options import LineOptions
 from jaxtrain.ocr._predictions import Prediction, reading_of
@@ -43,17 +43,20 @@ def score(
         text if isinstance(text, Prediction) else Prediction(f"line {number}", text)
         for number, text in enumerate(texts, start=1)
     ]
-    lines = [Line(x.name, text=y, problem=x.problem) for x, y in zip(read, truths, strict=True)]
-    lines = with_texts(lines, GT_SUFFIX)
+    lines = with_texts(list(map(_line_of, read, truths)), GT_SUFFIX)
     scored = usable(lines, "scored")
     settings = options.applied_to(TextSettings(usual_form([x.text or "" for x in scored])))
     readings = [
         reading_of(line, settings.clean(prediction.text), settings)
         for line, prediction in zip(lines, read, strict=True)
-        if not line.problem
+        if not isinstance(line, Skipped)
     ]
-    skipped = [line for line in lines if line.problem]
-    return make_report(readings, skipped, lambda indices: [None] * len(indices))
+    return make_report(readings, only_skipped(lines), lambda indices: [None] * len(indices))
+
+
+def _line_of(prediction: Prediction, truth: str | None) -> Line:
+    line = Line(prediction.name, text=truth)
+    return line.failing(prediction.problem) if prediction.problem else line
 
 
 def _listed(name: str, items: Any, kind: Any) -> list[Any]:

@@ -14,7 +14,7 @@ import scipy
 from jaxtrain._base import LOG, InputError, some
 from jaxtrain._run import Learnt
 from jaxtrain.ocr._input._digests import DigestSet
-from jaxtrain.ocr._input._line import Line
+from jaxtrain.ocr._input._line import Line, Prepared
 from jaxtrain.ocr._learnt import are_learnt
 
 # Holding out whole pages may cost this share of the lines more than was asked for.
@@ -23,13 +23,13 @@ _LEAST_OF_WANTED = 0.3  # With fewer lines than this in whole pages, single line
 _MOST_OF_THE_NEW = 0.5  # Of the lines that are new to a loaded model. It is to learn them, too.
 _OTHER_WAYS = "name other validation lines (--valid), or pass --allow-learnt (allow_learnt=True)"
 
-Parts = tuple[list[Line], list[Line]]
+Parts = tuple[list[Prepared], list[Prepared]]
 """The lines to train on, and those to validate on."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Splitter:
-    """Shares out prepared lines. Copies of a line stay together, and pages where they can.
+    """Shares out lines. Copies of a line stay together, and pages where they can.
 
     Attributes:
         share: The share of the lines to train on.
@@ -45,7 +45,7 @@ class Splitter:
     allow_learnt: bool = False
     count: int | None = None
 
-    def apart(self, lines: list[Line], named: list[Line]) -> Parts:
+    def apart(self, lines: list[Prepared], named: list[Prepared]) -> Parts:
         """Settle which side gets the lines that were `named` for validation and are in `lines`.
 
         There are no validation lines if both are the same set.
@@ -74,7 +74,7 @@ class Splitter:
             )
         return lines, new
 
-    def split(self, lines: list[Line]) -> Parts:
+    def split(self, lines: list[Prepared]) -> Parts:
         """Hold out a seeded share of the lines, or none if no line is fit for it."""
         new = self._new(lines)
         if not new:
@@ -89,7 +89,7 @@ class Splitter:
         held = set(compress(new, is_held))
         return [line for line in lines if line not in held], [x for x in lines if x in held]
 
-    def why_not_split(self, lines: list[Line]) -> InputError:
+    def why_not_split(self, lines: list[Prepared]) -> InputError:
         if self._new(lines):
             return InputError(
                 "One line, or copies of it, can't be split. Give more, or name validation lines "
@@ -100,7 +100,7 @@ class Splitter:
             f"Add new lines, {_OTHER_WAYS}."
         )
 
-    def folds(self, lines: list[Line], count: int) -> list[list[Line]]:
+    def folds(self, lines: list[Prepared], count: int) -> list[list[Prepared]]:
         """Share the lines out evenly. One that the starting model has learnt is in no fold."""
         new = self._new(lines)
         groups = _grouped(new, self._pages(new))
@@ -116,7 +116,7 @@ class Splitter:
                 f"{len(groups)} different lines don't make {count} folds. "
                 "Give a smaller --ensemble."
             )
-        parts: list[list[Line]] = [[] for _ in range(count)]
+        parts: list[list[Prepared]] = [[] for _ in range(count)]
         for index in np.random.default_rng(self.seed).permutation(len(groups)):
             min(parts, key=len).extend(groups[index])
         return parts
@@ -148,19 +148,19 @@ class Splitter:
                 room -= sizes[group]
         return np.isin(groups, taken)
 
-    def _are_new(self, lines: Sequence[Line]) -> np.ndarray:
+    def _are_new(self, lines: Sequence[Prepared]) -> np.ndarray:
         return ~np.array(are_learnt(lines, self.learnt), bool)
 
-    def _new(self, lines: list[Line]) -> list[Line]:
+    def _new(self, lines: list[Prepared]) -> list[Prepared]:
         if self.allow_learnt:
             return lines
         return list(compress(lines, self._are_new(lines)))
 
-    def _copies(self, lines: Sequence[Line]) -> np.ndarray:
+    def _copies(self, lines: Sequence[Prepared]) -> np.ndarray:
         """Number the lines from 0, so that copies of a line have one number."""
         return _linked(self._identities(lines))
 
-    def _pages(self, lines: Sequence[Line]) -> np.ndarray:
+    def _pages(self, lines: Sequence[Prepared]) -> np.ndarray:
         """Number the lines from 0, so that those of a page and their copies have one number."""
         identities = self._identities(lines)
         for line, keys in zip(lines, identities, strict=True):
@@ -168,7 +168,7 @@ class Splitter:
                 keys.append(line.group)
         return _linked(identities)
 
-    def _identities(self, lines: Sequence[Line]) -> list[list[str]]:
+    def _identities(self, lines: Sequence[Prepared]) -> list[list[str]]:
         if self.allow_learnt:
             return [[] for _ in lines]
         digests = DigestSet(line.digest for line in lines)
@@ -188,7 +188,7 @@ def _linked(keys: Sequence[Iterable[Hashable]]) -> np.ndarray:
     return scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
 
 
-def _grouped(lines: Sequence[Line], numbers: np.ndarray) -> list[list[Line]]:
+def _grouped(lines: Sequence[Prepared], numbers: np.ndarray) -> list[list[Prepared]]:
     groups = collections.defaultdict(list)
     for line, number in zip(lines, numbers, strict=True):
         groups[number].append(line)

@@ -32,7 +32,7 @@ from jaxtrain._train import Options, option
 from jaxtrain.ocr._bidi import direction_of, usual_direction
 from jaxtrain.ocr._handwriting._ink import handwrite
 from jaxtrain.ocr._input._digests import digest_of_bytes
-from jaxtrain.ocr._input._line import Line, usable
+from jaxtrain.ocr._input._line import Skipped, usable
 from jaxtrain.ocr._input._transcriptions import GT_SUFFIX
 from jaxtrain.ocr._render import default_fonts, render
 from jaxtrain.ocr._text import describe
@@ -80,8 +80,8 @@ def synth(text: PathLike | Iterable[str], out: PathLike, **options: Any) -> list
     check_encoding(chosen.encoding)
     given: Any = [chosen.fonts] if isinstance(chosen.fonts, str | Path) else chosen.fonts
     fonts = {font: _characters_in(font) for font in [*map(local_path, given)] or default_fonts()}
-    lines = usable([_checked(line, fonts, chosen) for line in _lines(text, chosen)], "text")
-    usual, folder = usual_direction(line.text or "" for line in lines), local_path(out)
+    lines = usable(list(_lines(text, fonts, chosen)), "text")
+    usual, folder = usual_direction(lines), local_path(out)
     files = [folder / f"line-{index + 1:06}.png" for index in range(chosen.count or len(lines))]
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -90,7 +90,7 @@ def synth(text: PathLike | Iterable[str], out: PathLike, **options: Any) -> list
             raise OccupiedError(f"Another process is writing to {folder}. Use another folder.")
         _make_room(folder, chosen.overwrite, text)
         for index, file in enumerate(files):
-            content = lines[index % len(lines)].text or ""
+            content = lines[index % len(lines)]
             rng = np.random.default_rng([chosen.seed, index])
             needed = _visible(content)
             able = [font for font, has in fonts.items() if needed <= has]
@@ -126,14 +126,17 @@ def _is_ours(file: Path) -> bool:
         return False
 
 
-def _lines(text: PathLike | Iterable[str], options: SynthOptions) -> Iterator[Line]:
+def _lines(
+    text: PathLike | Iterable[str], fonts: dict[Path, set[str]], options: SynthOptions
+) -> Iterator[str | Skipped]:
     if isinstance(text, str | Path) or not isinstance(text, Iterable):
         name, rows = f"{text}, line", read_text(local_path(text), options.encoding).splitlines()
     else:
         name, rows = "line", list(text)
     for number, row in enumerate(rows, start=1):
         for part in textwrap.wrap(" ".join(row.split()), options.max_length):
-            yield Line(f"{name} {number}", text=part)
+            problem = _problem_of(part, fonts, options)
+            yield Skipped(f"{name} {number}", problem=problem) if problem else part
 
 
 def _characters_in(font: Path) -> set[str]:
@@ -152,17 +155,18 @@ def _visible(text: str) -> set[str]:
     return {x for x in set(text) if unicodedata.category(x) != "Cf"}
 
 
-def _checked(line: Line, fonts: dict[Path, set[str]], options: SynthOptions) -> Line:
-    if _SHAPED.search(line.text or ""):
+def _problem_of(text: str, fonts: dict[Path, set[str]], options: SynthOptions) -> str | None:
+    if _SHAPED.search(text):
         if options.handwritten:
-            return line.failing("needs shaping, but --handwritten draws letter by letter")
+            return "needs shaping, but --handwritten draws letter by letter"
         if not features.check("raqm"):
-            return line.failing("needs shaping, which Pillow does only once FriBiDi is installed")
-    needed = _visible(line.text or "")
+            return "needs shaping, which Pillow does only once FriBiDi is installed"
+    needed = _visible(text)
     if any(needed <= has for has in fonts.values()):
-        return line
-    listing = ", ".join(map(describe, sorted(min((needed - x for x in fonts.values()), key=len))))
-    return line.failing(f"has characters that no one font has ({listing}; give a --font that does)")
+        return None
+    fewest_missing = min((needed - has for has in fonts.values()), key=len)
+    listing = ", ".join(map(describe, sorted(fewest_missing)))
+    return f"has characters that no one font has ({listing}; give a --font that does)"
 
 
 def _make_room(folder: Path, overwrite: bool, text: object) -> None:

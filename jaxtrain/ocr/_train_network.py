@@ -15,7 +15,7 @@ from jaxtrain.ocr._augmenters import Augmenters
 from jaxtrain.ocr._defaults import with_defaults
 from jaxtrain.ocr._design import Design
 from jaxtrain.ocr._ground_truth import announce, fingerprint
-from jaxtrain.ocr._input._line import Line
+from jaxtrain.ocr._input._line import Prepared
 from jaxtrain.ocr._learnt import are_learnt, learnt_from
 from jaxtrain.ocr._lines import Lines, make_lines
 from jaxtrain.ocr._ngrams import packed
@@ -43,9 +43,9 @@ class Job:
 
     design: Design
     recipe: Recipe
-    displayed: dict[Line, str]
-    polygons: dict[Line, Any]
-    held_out: list[Line]
+    displayed: dict[Prepared, str]
+    polygons: dict[Prepared, Any]
+    held_out: list[Prepared]
     valid_paths: list[str] | None
     weights: Callable[[Any], Any] | None
     augmenters: Augmenters
@@ -53,7 +53,7 @@ class Job:
 
     @property
     def texts(self) -> list[str]:
-        return [self.recipe.text.clean(line.text or "") for line in self.displayed]
+        return [self.recipe.text.clean(line.text) for line in self.displayed]
 
 
 def train_network(job: Job, options: OcrOptions, folder: RunFolder | None) -> Recognizer:
@@ -135,7 +135,7 @@ def _config(job: Job, options: OcrOptions) -> dict[str, Any]:
 
 
 def _validate(
-    recognizer: Recognizer, lines: Sequence[Line], evaluate: Callable | None
+    recognizer: Recognizer, lines: Sequence[Prepared], evaluate: Callable | None
 ) -> dict[str, Any]:
     """The processes share the lines out, unless a sharded model or a user's metric needs all."""
     is_sharded = mesh_of(recognizer.model.get_parameters(grad_only=False)) is not None
@@ -153,7 +153,7 @@ def _validate(
     return samples(lines, report.readings) | scores
 
 
-def _say_if_learnt(held_out: Sequence[Line], learnt: Learnt) -> None:
+def _say_if_learnt(held_out: Sequence[Prepared], learnt: Learnt) -> None:
     count = sum(are_learnt(held_out, learnt))
     if count:
         message = "The model learns %d of its %d validation lines, so their scores flatter it."

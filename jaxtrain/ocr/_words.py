@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxtrain.ocr._bidi import is_control
-from jaxtrain.ocr._input._line import Line
+from jaxtrain.ocr._input._line import Measured
 from jaxtrain.ocr._predictions import Prediction
 
 # The network marks a narrow place for each letter. These are in the widths of a letter.
@@ -24,7 +24,7 @@ class Word(NamedTuple):
     confidence: float  # The mean of its characters'.
 
 
-def words_of(line: Line, prediction: Prediction) -> list[Word]:
+def words_of(line: Measured, prediction: Prediction) -> list[Word]:
     """Return what lies between its spaces, in logical order. Without positions, all of it."""
     if prediction.text.strip() and not prediction.positions:
         return [Word(prediction.text, None, float(np.mean(prediction.confidences)))]
@@ -32,7 +32,7 @@ def words_of(line: Line, prediction: Prediction) -> list[Word]:
     return _placed(line, prediction, [(match[0], slice(*match.span())) for match in matches])
 
 
-def words_spelt(line: Line, prediction: Prediction, texts: Sequence[str]) -> list[Word]:
+def words_spelt(line: Measured, prediction: Prediction, texts: Sequence[str]) -> list[Word]:
     """Return a word for each of `texts`, which together have the prediction's `letters_of`."""
     owners = [place for place, x in enumerate(prediction.text) for _ in letters_of(x)]
     if not owners:
@@ -74,7 +74,9 @@ def letters_of(text: str) -> str:
     return "".join(x for x in decomposed if not x.isspace() and not is_control(x))
 
 
-def _placed(line: Line, prediction: Prediction, spans: Sequence[tuple[str, slice]]) -> list[Word]:
+def _placed(
+    line: Measured, prediction: Prediction, spans: Sequence[tuple[str, slice]]
+) -> list[Word]:
     """Each word reaches to the spaces on its two sides in the image, or halfway to a letter."""
     if not spans:
         return []
@@ -101,7 +103,7 @@ def _placed(line: Line, prediction: Prediction, spans: Sequence[tuple[str, slice
     return words
 
 
-def _corners(line: Line, left: float, right: float) -> np.ndarray:
+def _corners(line: Measured, left: float, right: float) -> np.ndarray:
     assert line.edges is not None and line.region is not None
     places = np.linspace(0, line.source_width, len(line.edges))
     columns = line.edges.reshape(-1, 4).T

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxtrain._base import InputError, check_not_inputs, local_path, some, write_whole
 from jaxtrain.ocr._input._find import Found
-from jaxtrain.ocr._input._line import Entry, Line, check_files_were_read
+from jaxtrain.ocr._input._line import Entry, Line, Measured, check_files_were_read
 from jaxtrain.ocr._input._xml import version_of
 from jaxtrain.ocr._options import ReadOptions, WriteOptions
 from jaxtrain.ocr._page_editing import with_words
@@ -42,7 +42,7 @@ class Copies:
         new = [
             (line, read)
             for line, read in results
-            if line.entry and not read.problem and not (keep_text and texts[line.entry].strip())
+            if isinstance(line, Measured) and line.entry and not (keep_text and line.text.strip())
         ]
         if not plain_text:
             words = {line.entry: words_of(line, read) for line, read in new}
@@ -58,7 +58,7 @@ class Copies:
         """The words keep their spelling, and the file's own stay apart if they spell the line."""
         words = {}
         for line, aligned in results:
-            if line.entry is None or line.text is None:
+            if line.entry is None or not isinstance(line, Measured):
                 continue
             texts = line.entry.text.words
             if letters_of("".join(texts)) != letters_of(line.text):

@@ -19,7 +19,7 @@ from jaxtrain.ocr._input._cache import with_pixels
 from jaxtrain.ocr._input._cutting import cut
 from jaxtrain.ocr._input._dewarp import _centre_line
 from jaxtrain.ocr._input._find import find_lines
-from jaxtrain.ocr._input._line import Region, usable
+from jaxtrain.ocr._input._line import Prepared, Region, usable
 from jaxtrain.ocr._input._prepare import ImageSettings, prepared
 from jaxtrain.ocr._input._transcriptions import with_texts
 
@@ -214,7 +214,7 @@ def test_a_data_set_of_ketos_gives_its_lines_and_straight_ones_are_not_dewarped(
 def test_a_large_character_is_no_page():
     character = np.full((300, 300), 255, np.uint8)
     character[np.arange(300) % 40 > 25, 30:270] = character[:, 140:160] = 0
-    assert not read_image(character).problem
+    assert isinstance(read_image(character), Prepared)
 
 
 def test_damaged_metadata_gets_one_line(caplog, recwarn):
@@ -222,7 +222,7 @@ def test_damaged_metadata_gets_one_line(caplog, recwarn):
         exif = b"Exif\0\0II*\0\x08\0\0\0\x09\0" + name.encode()  # Nine entries are promised.
         Image.fromarray(PIXELS).save(f"{name}.png", exif=exif)
     lines = list(prepared(find_lines("."), ImageSettings()))
-    assert [line.problem for line in lines] == [None] * 3 and not recwarn
+    assert [type(line) for line in lines] == [Prepared] * 3 and not recwarn
     (message,) = caplog.messages
     assert "damaged metadata in" in message and "a.png" in message and "\n" not in message
 
@@ -280,7 +280,10 @@ def test_the_cache_prepares_again_only_what_changed(monkeypatch):
         cached = with_pixels(find_lines("lines"), ImageSettings(), "training", "cache")
         names = sorted(path.name for path in opened)
         for line, fresh in zip(cached, read("lines"), strict=True):
-            np.testing.assert_array_equal(np.asarray(line.pixels), fresh.pixels)
+            assert type(line) is type(fresh)
+            if isinstance(fresh, Prepared):
+                assert not isinstance(line.pixels, np.ndarray)  # They stay in the file.
+                np.testing.assert_array_equal(np.asarray(line.pixels), fresh.pixels)
         return names
 
     assert len(check()) == 4

@@ -64,7 +64,9 @@ def digests(inputs, **settings):
 
 def pages_of(*sizes, folder="a"):
     return [
-        Line(f"{folder}/{page}#{row}", digest=f"{page}-{row}", group=f"{folder}/{page}", region=BOX)
+        Line(f"{folder}/{page}#{row}", group=f"{folder}/{page}", region=BOX).prepared_as(
+            LINES[0][0], source_width=1, digest=f"{page}-{row}"
+        )
         for page, size in enumerate(sizes)
         for row in range(size)
     ]

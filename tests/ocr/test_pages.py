@@ -3,6 +3,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from jaxtrain.ocr._input._find import find_lines
+from jaxtrain.ocr._input._line import Prepared
 from jaxtrain.ocr._input._prepare import ImageSettings, prepared
 from jaxtrain.ocr._input._transcriptions import with_texts
 
@@ -135,7 +136,7 @@ def test_a_page_counts_once_and_its_image_is_never_a_line(read, tmp_path, caplog
 @pytest.mark.parametrize("kind", ["alto", "page"])
 def test_the_real_pages_have_194_lines(real_data, kind):
     lines = with_texts(find_lines(real_data / "ocr/pages" / kind), ".gt.txt")
-    assert [line.problem for line in prepared(lines, ImageSettings())] == [None] * 194
+    assert [type(line) for line in prepared(lines, ImageSettings())] == [Prepared] * 194
 
 
 FLAT = np.array([[50, 250], [450, 250]])

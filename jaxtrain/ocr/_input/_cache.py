@@ -16,6 +16,7 @@ import uuid
 import weakref
 import zlib
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ import numpy as np
 import PIL
 
 from jaxtrain._base import PathLike, StorageError, cache_folder, local_path
-from jaxtrain.ocr._input._line import Line
+from jaxtrain.ocr._input._line import Line, Prepared, Skipped, without_skipped
 from jaxtrain.ocr._input._prepare import ImageSettings, prepared
 
 _VERSION = 5  # Raise it whenever lines are prepared differently.
@@ -40,9 +41,9 @@ _ANY_DIGEST = "[0-9a-f]" * 32
 
 def with_pixels(
     lines: Sequence[Line], settings: ImageSettings, purpose: str, folder: PathLike | None = None
-) -> list[Line]:
+) -> list[Prepared | Skipped]:
     """Prepare lines in memory or, if they are many or a `folder` is given, in a cache."""
-    on_disk = [line for line in lines if isinstance(line.source, Path) and not line.problem]
+    on_disk = [line for line in without_skipped(lines) if isinstance(line.source, Path)]
     size = len(on_disk) * 12 * settings.height**2 * settings.channels
     if not on_disk or (folder is None and size < _MOST_IN_MEMORY):
         return list(prepared(lines, settings))
@@ -53,14 +54,12 @@ def with_pixels(
     keys = _keys(lines)
     with contextlib.suppress(sqlite3.Error):  # There is no file yet.
         lines = _Reader(file, settings).attach(lines, keys)
-    missing = [line for key, line in zip(keys, lines, strict=True) if key and line.pixels is None]
+    missing = [line for line in compress(lines, keys) if not isinstance(line, Prepared)]
     if len(missing) <= _FEW:
         # Unreadable images are missing every time, and are no reason to write the file again.
-        lines = list(prepared(lines, settings))
-        if not any(
-            key and isinstance(x.pixels, np.ndarray) for key, x in zip(keys, lines, strict=True)
-        ):
-            return lines
+        lines = done = list(prepared(lines, settings))
+        if all(isinstance(x.pixels, _Stored) for x in without_skipped(compress(done, keys))):
+            return done
     try:
         return _rewrite(lines, keys, file, settings)
     except (OSError, sqlite3.Error) as error:
@@ -83,9 +82,11 @@ class _Reader:
 
     def attach(self, lines: Sequence[Line], keys: Sequence[bytes | None]) -> list[Line]:
         """Give each line its pixels, if the file has them undamaged."""
-        return [self._attached(x, key) if key else x for x, key in zip(lines, keys, strict=True)]
+        return list(map(self._attached, lines, keys))
 
-    def _attached(self, line: Line, key: bytes) -> Line:
+    def _attached(self, line: Line, key: bytes | None) -> Line:
+        if key is None or isinstance(line, Skipped):
+            return line
         try:
             checksum, source_width, digest, pixels = self.row(key)
             if checksum != _checksum(key, source_width, digest, pixels):
@@ -94,7 +95,7 @@ class _Reader:
             return line
         height, channels = self._settings.height, self._settings.channels
         stored = _Stored(self, key, (height, len(pixels) // (height * channels), channels))
-        return line.with_(pixels=stored, source_width=source_width, digest=digest.decode())
+        return line.prepared_as(stored, source_width, digest.decode())
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -132,7 +133,7 @@ def _keys(lines: Sequence[Line]) -> list[bytes | None]:
             return hashlib.file_digest(stream, "sha256").digest()
 
     def key(line: Line) -> bytes | None:
-        if line.problem or not isinstance(line.source, Path):
+        if isinstance(line, Skipped) or not isinstance(line.source, Path):
             return None
         place = line.region and [np.asarray(x).tolist() for x in vars(line.region).values()]
         try:
@@ -145,7 +146,7 @@ def _keys(lines: Sequence[Line]) -> list[bytes | None]:
 
 def _rewrite(
     lines: Sequence[Line], keys: Sequence[bytes | None], file: Path, settings: ImageSettings
-) -> list[Line]:
+) -> list[Prepared | Skipped]:
     file.parent.mkdir(parents=True, exist_ok=True)
     for other in file.parent.glob(f"*-{_ANY_DIGEST}.lines.{_ANY_DIGEST}.partial"):
         with contextlib.suppress(OSError):
@@ -153,18 +154,21 @@ def _rewrite(
                 other.unlink()
     partial = file.with_name(f"{file.name}.{uuid.uuid4().hex}.partial")
     try:
-        done = []
+        done: list[Line] = []
         with contextlib.closing(_connect(partial, "nolock=1")) as database, database:
             database.executescript(_SCHEMA)
             for line, key in zip(prepared(lines, settings), keys, strict=True):
-                if key and not line.problem:
+                if key and isinstance(line, Prepared):
                     pixels = np.asarray(line.pixels).tobytes()
                     values = line.source_width, line.digest.encode(), pixels
                     row = key, _checksum(key, *values), *values
                     database.execute("INSERT OR IGNORE INTO lines VALUES (?, ?, ?, ?, ?)", row)
-                done.append(line.with_(pixels=None, edges=None) if key else line)
+                    done.append(line.as_found())  # Its pixels are let go.
+                else:
+                    done.append(line)
         reader = _Reader(partial, settings)
         partial.replace(file)
     finally:
         partial.unlink(missing_ok=True)
-    return reader.attach(done, keys)
+    # Only a row that can't be read back is prepared again.
+    return list(prepared(reader.attach(done, keys), settings))

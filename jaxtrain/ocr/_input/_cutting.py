@@ -32,7 +32,7 @@ def cut(
 
     With `band`, nothing is hidden in the rows that `_rows_of_band` gives. Unless `clip_band` is
     set, the rows above and below them are added as far as the polygon has ink there.
-    Also returns its edges, as `Line` has them.
+    Also returns its edges, as `Measured` has them.
     """
     width, height = size = region.page_size or page.size
     if not same_proportions(size, page.size):

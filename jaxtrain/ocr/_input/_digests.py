@@ -34,7 +34,7 @@ def digest_of_image(image: Image.Image) -> str:
 def digest_on_page(
     page_digest: str, page_size: tuple[int, int], region: Region, edges: np.ndarray
 ) -> str:
-    """Return the digest of a line that was cut out with these `edges`, as `Line` has them."""
+    """Return the digest of a line that was cut out with these `edges` (see `Measured`)."""
     scale = np.divide(page_size, region.page_size or page_size)
     upper, lower = np.moveaxis(edges * scale, 1, 0)
     courses = [(upper + lower) / 2]

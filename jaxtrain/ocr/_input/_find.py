@@ -22,7 +22,7 @@ from jaxtrain._base import (
 )
 from jaxtrain._text import read_text
 from jaxtrain.ocr._input._images import SUFFIXES
-from jaxtrain.ocr._input._line import Line
+from jaxtrain.ocr._input._line import Line, Skipped
 from jaxtrain.ocr._input._page_text import with_rivals_named, without_old_ocr
 from jaxtrain.ocr._input._pages import read_page
 from jaxtrain.ocr._input._scans import is_pdf, without_scans
@@ -154,7 +154,7 @@ class _Finder:
             return []
         except JaxtrainError as error:
             self._page_images |= {realpath(path.with_suffix(suffix)) for suffix in SUFFIXES}
-            return [Line(name, problem=f"is not a readable page file ({error})")]
+            return [Skipped(name, problem=f"is not a readable page file ({error})")]
         self._page_files.add(path)
         if not lines:
             self._blank.setdefault(realpath(image or path), path)
@@ -193,7 +193,7 @@ class _Finder:
                     yield line.with_(given=line.given or given, read_from=(*line.read_from, file))
             elif entry and not entry.startswith("#"):
                 problem = f"does not exist (line {number} of the list {file})"
-                yield Line(str(file.parent / entry), given=entry, problem=problem)
+                yield Skipped(str(file.parent / entry), given=entry, problem=problem)
         self._open_lists.remove(file.resolve())
 
 

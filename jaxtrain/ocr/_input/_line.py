@@ -1,11 +1,11 @@
-"""A text line on its way to the network, and the account of those that can't be used."""
+"""A text line at each stage of its way to the network, and the account of the skipped ones."""
 
 import collections
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from jaxtrain._base import InputError, some
 
 _LOG = logging.getLogger("jaxtrain")
 NO_TEXT, EMPTY_TEXT = "has no transcription", "has an empty transcription"
+Usable = TypeVar("Usable")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,7 +57,7 @@ class Entry:
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Line:
-    """A line image, and what is known of it.
+    """A line as it was found. Each later stage is a subclass, with what that stage adds.
 
     Attributes:
         name: For messages: the file, and in a page file the line's id after a `#`.
@@ -64,14 +65,8 @@ class Line:
         given: The name as a list of paths has it, if it came from one.
         group: Lines of one page or one transcription share this, and are never split up.
         read_from: The lists, page file and transcription that it came from.
-        pixels: Once prepared, bytes of shape (height, width, channels), or a handle to them.
-        source_width: The width of the line before it was prepared.
-        edges: For a line of a page, its upper and lower edge in the page's coordinates, at even
-            steps from its left end to its right. The shape is (steps, 2, 2).
         was_cut_by_baseline: Its image is from a page, and kraken has straightened it already.
-        digest: Once prepared, what tells it from other lines. Its text and its path play no part.
         part: `validation` or `test`, if its data set marks it so.
-        problem: Why the line can't be used: the kind of fault, then any details in brackets.
     """
 
     name: str
@@ -80,61 +75,115 @@ class Line:
     region: Region | None = None
     given: str | None = None
     group: str | None = None
-    pixels: Any = None
-    source_width: int = 0
-    problem: str | None = None
     read_from: tuple[Any, ...] = ()
     entry: Entry | None = None
-    edges: np.ndarray | None = None
     was_cut_by_baseline: bool = False
-    digest: str = ""
     part: str | None = None
-
-    def with_(self, **changes: Any) -> "Line":
-        return dataclasses.replace(self, **changes)
 
     @property
     def has_baseline(self) -> bool:
         on_its_page = self.region is not None and self.region.baseline is not None
         return on_its_page or self.was_cut_by_baseline
 
-    def failing(self, problem: str) -> "Line":
-        return self if self.problem else self.with_(problem=problem)
+    def with_(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def as_found(self) -> "Line":
+        return Line(**_fields(self, Line))
+
+    def failing(self, problem: str) -> "Skipped":
+        """A line that is skipped already keeps its first problem."""
+        if isinstance(self, Skipped):
+            return self
+        return Skipped(**_fields(self, Line), problem=problem)
+
+    def prepared_as(
+        self, pixels: Any, source_width: int, digest: str, edges: np.ndarray | None = None
+    ) -> "Prepared":
+        own = _fields(self, Line)
+        own["text"] = self.text or ""
+        return Prepared(**own, pixels=pixels, source_width=source_width, digest=digest, edges=edges)
 
 
-def usable(lines: Sequence[Line], purpose: str) -> list[Line]:
-    """Return the lines without problems, and warn of the rest. Raises if most have problems."""
+@dataclasses.dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class Skipped(Line):
+    """A line that can't be used. It keeps its place among the others."""
+
+    problem: str  # The kind of fault, then any details in brackets.
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class Measured(Line):
+    """What stays of a prepared line once it has been read, and its pixels are let go.
+
+    Attributes:
+        text: Empty if it has no transcription.
+        source_width: The width of the line before it was scaled.
+        digest: What tells it from other lines. Its text and its path play no part.
+        edges: For a line of a page, its upper and lower edge in the page's coordinates, at even
+            steps from its left end to its right. The shape is (steps, 2, 2). The cache has none.
+    """
+
+    text: str
+    source_width: int
+    digest: str
+    edges: np.ndarray | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class Prepared(Measured):
+    """A line that is ready for a network."""
+
+    pixels: Any  # Bytes of shape (height, width, channels), or the cache's handle to them.
+
+    def without_pixels(self) -> Measured:
+        return Measured(**_fields(self, Measured))
+
+
+def _fields(line: Line, stage: type[Line]) -> dict[str, Any]:
+    return {field.name: getattr(line, field.name) for field in dataclasses.fields(stage)}
+
+
+def only_skipped(lines: Iterable[object]) -> list[Skipped]:
+    return [line for line in lines if isinstance(line, Skipped)]
+
+
+def without_skipped(lines: Iterable[Usable | Skipped]) -> list[Usable]:
+    return [line for line in lines if not isinstance(line, Skipped)]
+
+
+def usable(lines: Sequence[Usable | Skipped], purpose: str) -> list[Usable]:
+    """Return the lines that are not skipped, and warn of the rest. Raises if most are skipped."""
     check_most_usable(lines, purpose)
-    if any(line.problem for line in lines):
+    if only_skipped(lines):
         _LOG.warning("Skipped %s:\n  %s", *_account(lines, purpose))
-    return [line for line in lines if not line.problem]
+    return without_skipped(lines)
 
 
-def check_most_usable(lines: Sequence[Line], purpose: str) -> None:
+def is_untranscribed(line: Line) -> bool:
+    return isinstance(line, Skipped) and line.problem.startswith((NO_TEXT, EMPTY_TEXT))
+
+
+def check_most_usable(lines: Sequence[object], purpose: str) -> None:
     if not lines:
         raise InputError(f"There are no {purpose} lines. Check the lists and page files.")
     # In a project that is under way, most lines may not be transcribed yet.
-    begun = [x for x in lines if not (x.problem or "").startswith((NO_TEXT, EMPTY_TEXT))]
-    if not begun or 2 * sum(bool(line.problem) for line in begun) > len(begun):
+    faulty = [line for line in only_skipped(lines) if not is_untranscribed(line)]
+    if len(without_skipped(lines)) < max(len(faulty), 1):
         count, listing = _account(lines, purpose)
         raise InputError(f"{count} can't be used. Mend them, or leave them out:\n  {listing}")
 
 
 def check_files_were_read(lines: Sequence[Line]) -> None:
     """Name the damaged and missing files. They may be why the inputs seem to have no pages."""
-    if unread := [line for line in lines if line.problem and line.source is None]:
+    if unread := [line for line in only_skipped(lines) if line.source is None]:
         check_most_usable(unread, "input")
 
 
-def _account(lines: Sequence[Line], purpose: str) -> tuple[str, str]:
-    """Count the lines with problems, and name a few of each kind."""
+def _account(lines: Sequence[object], purpose: str) -> tuple[str, str]:
+    """Count the skipped lines, and name a few of each kind."""
     by_kind = collections.defaultdict(list)
-    for line in lines:
-        if line.problem:
-            by_kind[line.problem.partition(" (")[0]].append(f"{line.name} {line.problem}")
+    for line in only_skipped(lines):
+        by_kind[line.problem.partition(" (")[0]].append(f"{line.name} {line.problem}")
     count = f"{sum(map(len, by_kind.values()))} of {len(lines)} {purpose} lines"
     return count, some((some(names, 10, "\n  ") for names in by_kind.values()), 10, "\n  ")
-
-
-def widths_of(lines: Sequence[Line]) -> np.ndarray:
-    return np.array([line.pixels.shape[1] for line in lines], np.int32)

@@ -52,11 +52,10 @@ def read_page(file: Path, name: str) -> Page:
             number = len(lines) + len(own)
             label = element.get("ID") or element.get("id") or number + 1
             text = alto_text(element) if is_alto else page_text(element)
-            line = Line(f"{name}#{label}", image, text.content, group=group, read_from=(file,))
             entry = layout.entry_of(element, file, number, text, truth)
-            line = line.with_(
-                entry=dataclasses.replace(entry, is_uncorrected=number in uncorrected)
-            )
+            entry = dataclasses.replace(entry, is_uncorrected=number in uncorrected)
+            line_name = f"{name}#{label}"
+            line = Line(line_name, image, text.content, group=group, read_from=(file,), entry=entry)
             try:
                 polygon, baseline = alto_points(element) if is_alto else _page_points(element)
                 region = Region(polygon, baseline, size, frame, layout.angle_of(element))

@@ -17,7 +17,7 @@ from jaxtrain.ocr._input._cutting import cut
 from jaxtrain.ocr._input._dewarp import dewarp
 from jaxtrain.ocr._input._digests import digest_of_image, digest_on_page
 from jaxtrain.ocr._input._images import open_image
-from jaxtrain.ocr._input._line import Line
+from jaxtrain.ocr._input._line import Line, Prepared, Skipped, without_skipped
 
 _LEAST_WIDTH, _MOST_WIDTH = 32, 16_384
 _MOST_PIXELS_TO_DEWARP = 20_000_000  # It takes some fifty bytes for each.
@@ -72,7 +72,7 @@ def _check_width(width: int) -> None:
 
 def prepared(
     lines: Iterable[Line], settings: ImageSettings, *, warn: bool = True
-) -> Iterator[Line]:
+) -> Iterator[Prepared | Skipped]:
     """Yield each line with its pixels or a problem. They are made in parallel, a few at a time."""
     # The lines of a page stay together, so that its image is decoded once.
     groups = (
@@ -81,7 +81,7 @@ def prepared(
     reading = threading.local()
     damaged: dict[str, str] = {}
 
-    def prepare(group: Sequence[Line]) -> list[Line]:
+    def prepare(group: Sequence[Line]) -> list[Prepared | Skipped]:
         reading.name = str(group[0].source) if group[0].region else group[0].name
         return _from_one_image(group, settings)
 
@@ -107,25 +107,25 @@ def dewarping_helps(lines: Sequence[Line], settings: ImageSettings) -> bool:
     It does where the crops are loose or the writing wanders. But it takes grey paper and the
     neighbouring lines for ink, and then shrinks the writing.
     """
-    loose = [line for line in lines if line.text and not line.problem and not line.has_baseline]
+    loose = [line for line in without_skipped(lines) if line.text and not line.has_baseline]
     if not settings.may_dewarp or len(loose) < _LEAST_TO_COMPARE:
         return False
     sample = loose[:: math.ceil(len(loose) / _MOST_TO_COMPARE)]
 
     def size_and_spread(dewarp: bool) -> tuple[float, float]:
         trial = dataclasses.replace(settings, dewarp=dewarp, padding=0)
-        done = [line for line in prepared(sample, trial, warn=False) if not line.problem]
-        sizes = np.log([line.pixels.shape[1] / len(line.text or "") for line in done] or [1])
+        done = without_skipped(prepared(sample, trial, warn=False))
+        sizes = np.log([line.pixels.shape[1] / len(line.text) for line in done] or [1])
         return np.exp(np.median(sizes)), np.median(np.abs(sizes - np.median(sizes)))
 
     (size, spread), (new_size, new_spread) = size_and_spread(False), size_and_spread(True)
     return bool(new_spread < _CLEARLY_LESS * spread and new_size >= _CLEARLY_LESS * size)
 
 
-def _from_one_image(lines: Sequence[Line], settings: ImageSettings) -> list[Line]:
-    wanted = [line for line in lines if not line.problem and line.pixels is None]
+def _from_one_image(lines: Sequence[Line], settings: ImageSettings) -> list[Prepared | Skipped]:
+    wanted = [line for line in lines if not isinstance(line, Prepared | Skipped)]
     if not wanted:
-        return list(lines)
+        return [line for line in lines if isinstance(line, Prepared | Skipped)]
     source, region = wanted[0].source, wanted[0].region
     page = (region.page_size, region.frame) if region else ()
     try:
@@ -135,10 +135,13 @@ def _from_one_image(lines: Sequence[Line], settings: ImageSettings) -> list[Line
         return [line.failing(problem) for line in lines]
     digest = digest_of_image(image)
     done = {line: _from_image(line, image, digest, settings) for line in wanted}
-    return [done.get(line, line) for line in lines]
+    return [line if isinstance(line, Prepared | Skipped) else done[line] for line in lines]
 
 
-def _from_image(line: Line, image: Image.Image, digest: str, settings: ImageSettings) -> Line:
+def _from_image(
+    line: Line, image: Image.Image, digest: str, settings: ImageSettings
+) -> Prepared | Skipped:
+    edges = None
     try:
         if line.region is not None:
             band = settings.band and line.has_baseline
@@ -148,8 +151,7 @@ def _from_image(line: Line, image: Image.Image, digest: str, settings: ImageSett
                 page, line.region, black_surround=black, band=band, clip_band=settings.clip_band
             )
             digest = digest_on_page(digest, page.size, line.region, edges)
-            line = line.with_(edges=edges)
         pixels = settings.pixels(image, is_level=line.has_baseline)
-        return line.with_(pixels=pixels, source_width=image.width, digest=digest)
+        return line.prepared_as(pixels, image.width, digest, edges)
     except InputError as error:
         return line.failing(str(error))

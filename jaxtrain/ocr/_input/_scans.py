@@ -14,7 +14,7 @@ from PIL import ExifTags, Image, ImageSequence
 
 from jaxtrain._base import LOG, InputError, some
 from jaxtrain.ocr._input._images import MOST_PIXELS, open_image
-from jaxtrain.ocr._input._line import Line
+from jaxtrain.ocr._input._line import Line, without_skipped
 from jaxtrain.ocr._input._whole_pages import looks_like_a_page, may_be_a_page, must_be_a_page
 
 _MOST_NAMED = 10  # Files in one message's commands.
@@ -37,7 +37,7 @@ _SPLITTERS = {
 def without_scans(lines: Sequence[Line], strays: Collection[Path]) -> list[Line]:
     """Raise if a line is a whole page or a document. One of the `strays` is only left out."""
     with warnings.catch_warnings(action="ignore"):  # They are reported when a line is prepared.
-        kinds = {x: _kind_of(x.source) for x in lines if not x.entry and not x.problem}
+        kinds = {x: _kind_of(x.source) for x in without_skipped(lines) if not x.entry}
     scans = {line: kind for line, kind in kinds.items() if kind}
     if not scans:
         return list(lines)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jaxtrain._base import InputError, JaxtrainError
 from jaxtrain._text import decode, read_bytes
-from jaxtrain.ocr._input._line import EMPTY_TEXT, NO_TEXT, Line
+from jaxtrain.ocr._input._line import EMPTY_TEXT, NO_TEXT, Line, Skipped
 
 GT_SUFFIX = ".gt.txt"
 _MOST_BYTES = 100_000
@@ -31,7 +31,8 @@ def with_texts(lines: Sequence[Line], suffix: str, encoding: str | None = None) 
 
 
 def _with_file(line: Line, suffix: str, encoding: str | None) -> Line:
-    if line.problem or line.text is not None or line.region or not isinstance(line.source, Path):
+    is_image_file = isinstance(line.source, Path) and not line.region
+    if isinstance(line, Skipped) or line.text is not None or not is_image_file:
         return line
     files = (Path(stem + x) for stem in _stems(line.source) for x in (suffix, suffix.upper()))
     file = next((file for file in files if file.is_file()), None)

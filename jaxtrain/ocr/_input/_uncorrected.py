@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from lxml import etree
 
 from jaxtrain.ocr._input._digests import digest_of_bytes
-from jaxtrain.ocr._input._line import NO_TEXT, Line
+from jaxtrain.ocr._input._line import NO_TEXT, Line, without_skipped
 from jaxtrain.ocr._input._page_text import alto_text, page_text
 from jaxtrain.ocr._input._xml import Element, tag_of
 
@@ -54,6 +54,6 @@ def is_uncorrected(line: Line) -> bool:
 
 def without_uncorrected(lines: Sequence[Line]) -> list[Line]:
     """Fail the lines that have only a model's reading. A set of nothing else is meant as it is."""
-    if all(line.problem or is_uncorrected(line) for line in lines):
+    if all(map(is_uncorrected, without_skipped(lines))):
         return list(lines)
     return [line.failing(_PROBLEM) if is_uncorrected(line) else line for line in lines]
