@@ -1,6 +1,7 @@
 """Convolution, by the quickest way on each back end."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -27,7 +28,8 @@ _LEAST_FOR_WINOGRAD = 6000
 _NARROW, _MOST_PLACES = 32, 9
 # On a lower image, a kernel's gradient by patches saves less time than compiling it takes.
 _LEAST_HEIGHT_FOR_PATCHES = 12
-_FEW_INPUTS = 3
+_MOST_COPIES = 9  # Of the image, in its patches. More would take much memory.
+_FEW_INPUTS = 3  # With no more than these, patches are quicker as columns than as rows.
 
 
 def convolve(
@@ -47,7 +49,8 @@ def convolve(
             return by_back_end(x, kernel, cpu=_as_product, accelerator=_direct)
         if height == 3 and width * inputs * outputs >= _LEAST_FOR_WINOGRAD and x.shape[1] > 4:
             return by_back_end(x, kernel, cpu=_winograd, accelerator=_direct)
-    if x.shape[1] >= _LEAST_HEIGHT_FOR_PATCHES:
+    copies = height * width / math.prod(strides)
+    if x.shape[1] >= _LEAST_HEIGHT_FOR_PATCHES and copies <= _MOST_COPIES:
         return _by_patches(x, kernel, strides, dilation)
     return _direct(x, kernel, strides, dilation)
 
@@ -116,6 +119,7 @@ def _kernel_gradient(
         patches = computed_once(patches.transpose(3, 4, 5, 0, 1, 2)).reshape(-1, len(flat_d_y))
         return (patches @ flat_d_y).reshape(kernel.shape)
     patches = computed_once(patches).reshape(len(flat_d_y), -1)
+    # This way round is the quicker, and XLA would turn it to save the transposition.
     return computed_once(jnp.einsum("po,pi->oi", flat_d_y, patches)).T.reshape(kernel.shape)
 
 
@@ -138,9 +142,8 @@ def _winograd(x: jax.Array, kernel: jax.Array) -> jax.Array:
     tiles = padded.reshape(rows, -1, 4, *x.shape[2:])
     six = *jnp.unstack(tiles[:, :-1], axis=2), *jnp.unstack(tiles[:, 1:, :2], axis=2)
     pairs = zip(_mixed(_FROM_ROWS, six), _mixed(_FROM_KERNEL, jnp.unstack(kernel)), strict=True)
-    four = _mixed(
-        _TO_ROWS, [_by_patches(row, weights[None], (1, 1), (1, 1)) for row, weights in pairs]
-    )
+    by_row = _by_patches if kernel.shape[1] <= _MOST_COPIES // 2 else _direct
+    four = _mixed(_TO_ROWS, [by_row(row, weights[None], (1, 1), (1, 1)) for row, weights in pairs])
     tiles = join([y[:, :, None] for y in four], axis=2)
     return computed_once(tiles).reshape(rows, -1, width, kernel.shape[-1])[:, :height]
 
