@@ -84,8 +84,11 @@ class Case:
 
 def recognition(network: str, sizes: Sizes) -> Case:
     """Lines come from the host, as in `jt.ocr.train`. Only the checked ones have padding."""
-    from jaxtrain.ocr._ctc import objective, read
+    from jaxtrain.ocr._ctc import read
     from jaxtrain.zoo import find_network
+
+    def objective(net: Any, batch: dict[str, Any]) -> jt.Loss:
+        return net.loss(batch["images"] / 255, batch["widths"], batch["labels"])
 
     if network == "recognizer":
         net = jt.zoo.VGSL(CLASSES, vgsl=sizes.spec, rngs=nnx.Rngs(0))

@@ -27,7 +27,7 @@ from jaxtrain.zoo import find_network
 
 BUDGETS = {"ctc_loss": 250, "default": 2200, "conformer": 900, "deepar": 1000, "blend": 348}
 SHALLOW = "shallow-"  # Before a pretrained network's name, for its stand-in.
-BUDGETS |= {"shallow-chronos-2": 400, "shallow-timesfm-2.5": 260}
+BUDGETS |= {"shallow-chronos-2": 400, "shallow-timesfm-2.5": 260, "ppocrv6": 2400}
 SPECS = ("default", "kraken")
 # As in a batch of the French lines.
 LINES, COLUMNS, FRAMES, LABELS, CLASSES = 16, 832, 208, 50, 100
