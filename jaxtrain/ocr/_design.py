@@ -29,6 +29,7 @@ from jaxtrain.ocr._text import TextSettings, describe, usual_form
 from jaxtrain.zoo import (
     VGSL,
     Group,
+    PPOCRv6,
     RecognizerNet,
     Spec,
     blocks,
@@ -154,6 +155,8 @@ class Design:
                 getattr(network, name, getattr(RecognizerNet, name))
                 for name in ("height", "channels")
             )
+            if network is PPOCRv6:
+                height = settings.get("height", height)
             described = identify_network(options.model) | {"options": settings}
             return described, ImageSettings(height, 0, channels)
         if self.loaded is None:

@@ -201,7 +201,7 @@ class OcrOptions(ScoreOptions, TrainOptions):
 
     optimizer: str | None = option(
         None,
-        "The optimiser.  [default: muon for the usual network, else adamw]",
+        "The optimiser.  [default: muon for the usual network and ppocrv6, else adamw]",
         choices=OPTIMIZERS,
     )
     clip_norm: float = 10.0
@@ -211,7 +211,9 @@ class OcrOptions(ScoreOptions, TrainOptions):
         None, "The network, or a preset's name.  [default: residual]", metavar="VGSL"
     )
     model: Any = option(
-        None, "conformer, or your own network: a name, or package.module:Class.", metavar="NAME"
+        None,
+        "conformer, ppocrv6, or your own network: a name, or package.module:Class.",
+        metavar="NAME",
     )
     model_options: Mapping[str, Any] | None = option(None, "An argument of that network.")
     codec: Any = option(None, "A JSON file that maps text to labels.", metavar="FILE")

@@ -40,8 +40,8 @@ class RecognizerNet(nnx.Module):
     Attributes:
         height: Lines are scaled to this many pixels.
         channels: 1 for grey lines, or 3 for colour.
-        train_defaults: The `lr`, `warmup`, `epochs` or `batch_size` that suit it, if the usual
-            ones don't.
+        train_defaults: The `optimizer`, `lr`, `warmup`, `epochs` or `batch_size` that suit it, if
+            the usual ones don't.
 
     Examples:
         A network that makes a frame of each column, for `jt.ocr.train(..., model=Columns)`:

@@ -12,12 +12,15 @@ import optax
 import pytest
 import safetensors
 from flax import nnx
+from lines import QUICK, glyph_lines
 from machine import UP_TO_TWO
 from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 import jaxtrain as jt
 from jaxtrain.ocr._batches import stack_images
+from jaxtrain.ocr._design import Design
+from jaxtrain.ocr._options import OcrOptions
 from jaxtrain.zoo._ppocr._layers import Pointwise, gelu, real_columns
 
 MADE_BY_KRAKEN = Path(__file__).parent / "kraken"
@@ -118,3 +121,18 @@ def test_a_layer_trains_on_two_devices_as_flaxs_norm_does_without_the_padding():
     expected |= {"norm/scale": 1 - d_norm["scale"][...], "norm/bias": -d_norm["bias"][...]}
     for name, array in expected.items():
         np.testing.assert_allclose(found[f"layer/{name}"], array, atol=1e-4)
+
+
+def test_a_network_learns_and_goes_on_from_its_export_with_a_new_letter(miniature_ppocr, tmp_path):
+    options = QUICK | {"spec": None, "optimizer": "adam"}
+    network = {"model": "ppocrv6", "model_options": {"variant": "tiny", "height": 48}}
+    trained = jt.ocr.train(glyph_lines(60), epochs=12, **options | network)
+    trained.export(file := tmp_path / "tiny.safetensors")
+    assert jt.ocr.load(file, devices=UP_TO_TWO).test(glyph_lines(16, seed=1))["cer"] < 0.1
+
+    design = Design(OcrOptions(load=file, resize="add"))
+    recipe = design.recipe({None: "abcd"}, trained._recipe.image, trained._recipe.text)
+    old, new = (x.model.get_parameters(False) for x in (trained, design.recognizer(recipe, 0)))
+    assert recipe.image.height == 48 and new["output/kernel"].shape == (16, 5)
+    assert old.keys() - set(design.backbone(recipe)) == {"output/kernel", "output/bias"}
+    assert all(np.array_equal(new[name][..., : x.shape[-1]], x) for name, x in old.items())
