@@ -27,9 +27,11 @@ def bucket_widths(widths: np.ndarray) -> np.ndarray:
 
 
 def ladder_width(width: int) -> int:
-    """Round up to 256, 384, 512, 768, 1024 and so on, which any set of lines can share."""
+    """Round up to 256, 384, 512, 768, 1024, 1280, 1536 and so on, which any lines can share."""
     power = max(1 << (int(width) - 1).bit_length(), 256)
-    return 3 * power // 4 if power > 256 and 4 * width <= 3 * power else power
+    # A wide line's padding costs more, so it pays for more shapes to compile.
+    step = power // 8 if power > 1024 else power // 4
+    return max(-(-int(width) // step) * step, 256)
 
 
 def stack_images(images: Sequence[Any], width: int) -> dict[str, np.ndarray]:

@@ -9,8 +9,6 @@ import numpy as np
 
 from jaxtrain._base import InputError
 from jaxtrain._parallel import jit
-from jaxtrain._train import Loss
-from jaxtrain.layers import ctc_loss
 
 _WIDTHS_AT_ONCE = 64
 
@@ -44,10 +42,3 @@ def frames_given(
 
     groups = np.resize(distinct, (-(-len(distinct) // size[0]), size[0]))
     return np.concatenate([count(group) for group in groups])[places]
-
-
-def objective(net: Any, batch: dict[str, jax.Array]) -> Loss:
-    """The negative log-likelihood of each line's labels."""
-    labels = batch["labels"]
-    loss = ctc_loss(*read(net, batch), labels, (labels != 0).sum(axis=1))
-    return Loss(loss.values, weights=loss.weights * batch.get("weights", 1))

@@ -9,6 +9,7 @@ from jaxtrain.ocr._base_model import NAME, is_in_latin_script
 from jaxtrain.ocr._design import is_usual_network
 from jaxtrain.ocr._options import OcrOptions
 from jaxtrain.ocr._recognizer import Recognizer
+from jaxtrain.zoo import PPOCRv6
 
 # The default number of epochs shows the network about this many lines, within these limits.
 _LINES_TO_SEE, _LEAST_EPOCHS, _MOST_EPOCHS = 40_000, 10, 60
@@ -35,6 +36,8 @@ def with_defaults(
         # A step of Muon costs half as much as a line, and it makes good use of larger batches.
         usual |= {"batch_size": 2 * usual["batch_size"], "lr": 4e-3}
     usual |= getattr(recognizer.model.module, "train_defaults", {})
+    if options.load is not None and isinstance(recognizer.model.module, PPOCRv6):
+        usual["lr"] = 5e-4  # ketos's. A base model needs smaller steps than random weights do.
     affordable = lines * (options.epochs or usual["epochs"]) // _STEPS_TO_KEEP
     return options.with_defaults_for_devices(usual, folder, affordable=affordable)
 
