@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 _SHARE_PER_EPOCH, _MOST_SHARE = 0.15, 0.85
+_SHARE_RELIT, _PAPER_GREYS = 0.35, (90, 255)
 _GAPS_APART, _GAP_WIDTHS = 4, (0.08, 0.25)
 
 
@@ -20,7 +21,7 @@ def share_in(epoch: int) -> float:
 
 
 def distort(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Return a line that is bent, stretched, slanted and re-inked, as training does by default.
+    """Return a line that is bent, stretched, slanted, re-inked and relit, as training does.
 
     Args:
         image: Bytes of shape (height, width, channels), with white 0 and black 255.
@@ -48,7 +49,9 @@ def squeezed(pixels: np.ndarray, most_width: int) -> np.ndarray:
 
 def augment(pixels: np.ndarray, most_width: int, rng: np.random.Generator) -> np.ndarray:
     """Bend, stretch and slant a line of shape (height, width, channels), and vary its ink."""
-    paper = np.percentile(pixels[::4, ::4], 30, axis=(0, 1), method="lower")
+    if rng.random() < _SHARE_RELIT:
+        pixels = _relit(pixels, rng)
+    paper = _paper_of(pixels)
     image = _warped(pixels, paper, most_width, rng)
     if rng.random() < 0.2:
         image = image.filter(ImageFilter.GaussianBlur(rng.uniform(0.3, 0.9) * len(pixels) / 48))
@@ -58,6 +61,26 @@ def augment(pixels: np.ndarray, most_width: int, rng: np.random.Generator) -> np
     if rng.random() < 0.3:
         ink += rng.uniform(0, 20) * rng.standard_normal((*ink.shape[:2], 1), np.float32)
     return (ink + paper).clip(0, 255).astype(np.uint8)
+
+
+def _paper_of(pixels: np.ndarray) -> np.ndarray:
+    return np.percentile(pixels[::4, ::4], 30, axis=(0, 1), method="lower")
+
+
+def _relit(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Give the paper another grey, and the ink another contrast. The white margins stay white.
+
+    A network that has seen only a few pages' paper can't otherwise read a darker scan at all.
+    """
+    columns = np.flatnonzero(pixels.any(axis=(0, 2)))
+    if not len(columns):
+        return pixels
+    relit = pixels.copy()
+    line = relit[:, columns[0] : columns[-1] + 1]
+    paper = max(255 - _paper_of(line).mean(), 1)
+    greys = rng.uniform(*_PAPER_GREYS) * (np.arange(256) / paper) ** rng.lognormal(0, 0.3)
+    line[:] = 255 - greys.clip(0, 255).astype(np.uint8)[255 - line]
+    return relit
 
 
 def _warped(

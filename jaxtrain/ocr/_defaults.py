@@ -13,12 +13,17 @@ from jaxtrain.zoo import PPOCRv6
 
 # The default number of epochs shows the network about this many lines, within these limits.
 _LINES_TO_SEE, _LEAST_EPOCHS, _MOST_EPOCHS = 40_000, 10, 60
+_MOST_EPOCHS_FROM_THE_BASE = 40
 _FEW_LINES = 1000
 _STEPS_TO_KEEP = 10_000  # A batch grows to fill an accelerator only while a run has this many.
 
 
 def with_defaults(
-    options: OcrOptions, recognizer: Recognizer, lines: int, folder: RunFolder | None
+    options: OcrOptions,
+    recognizer: Recognizer,
+    loaded: Recognizer | None,
+    lines: int,
+    folder: RunFolder | None,
 ) -> OcrOptions:
     """A small set is short of steps above all, so it gets small batches."""
     usual: dict[str, Any] = {
@@ -36,8 +41,11 @@ def with_defaults(
         # A step of Muon costs half as much as a line, and it makes good use of larger batches.
         usual |= {"batch_size": 2 * usual["batch_size"], "lr": 4e-3}
     usual |= getattr(recognizer.model.module, "train_defaults", {})
-    if options.load is not None and isinstance(recognizer.model.module, PPOCRv6):
-        usual["lr"] = 5e-4  # ketos's. A base model needs smaller steps than random weights do.
+    # A base model needs smaller steps than random weights do, or it forgets what it knows.
+    if loaded is not None and loaded._is_base:
+        usual |= {"lr": usual["lr"] / 2, "epochs": min(usual["epochs"], _MOST_EPOCHS_FROM_THE_BASE)}
+    elif loaded is not None and isinstance(recognizer.model.module, PPOCRv6):
+        usual["lr"] = 5e-4  # ketos's.
     affordable = lines * (options.epochs or usual["epochs"]) // _STEPS_TO_KEEP
     return options.with_defaults_for_devices(usual, folder, affordable=affordable)
 

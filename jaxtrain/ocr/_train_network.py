@@ -71,7 +71,7 @@ def train_network(job: Job, options: OcrOptions, folder: RunFolder | None) -> Re
     if options.allow_learnt:
         _say_if_learnt(job.held_out, recognizer._learnt)
 
-    options = with_defaults(options, recognizer, len(job.displayed), folder)
+    options = with_defaults(options, recognizer, design.loaded, len(job.displayed), folder)
     if not job.held_out:
         options = dataclasses.replace(options, monitor="loss", monitor_mode=None)
     keywords = options.fit_keywords()

@@ -361,6 +361,18 @@ def test_an_epoch_has_every_line_once_in_a_few_shapes():
     assert len(batches) == stream.steps and len({x["images"].shape[2] for x in batches}) <= 8
 
 
+@pytest.mark.parametrize("paper", [5, 150])
+def test_augmentation_shows_dark_and_light_paper_and_keeps_the_ink_darker(paper):
+    line = np.full((48, 300, 1), paper, np.uint8)
+    line[15:35, 100:200] = paper + 90
+    line[:, :16] = line[:, -16:] = 0
+    changed = [jt.ocr.distort(line, np.random.default_rng(seed)) for seed in range(60)]
+    papers = np.array([np.median(x[:, 35:65]) for x in changed])
+    inks = np.array([np.median(x[20:30, 125:155]) for x in changed])
+    assert papers.min() < 40 and papers.max() > 130
+    assert (inks > papers + 15).all()
+
+
 @pytest.mark.parametrize("channels", [1, 3])
 def test_augmentation_is_seeded_and_stays_within_its_width(channels):
     (line,) = read((PIXELS, "x"), channels=channels)
