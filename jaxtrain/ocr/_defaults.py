@@ -13,7 +13,7 @@ from jaxtrain.zoo import PPOCRv6
 
 # The default number of epochs shows the network about this many lines, within these limits.
 _LINES_TO_SEE, _LEAST_EPOCHS, _MOST_EPOCHS = 40_000, 10, 60
-_MOST_EPOCHS_FROM_THE_BASE = 40
+_LINES_TO_SEE_FROM_THE_BASE, _EPOCHS_FROM_THE_BASE = 2400, 24
 _FEW_LINES = 1000
 _STEPS_TO_KEEP = 10_000  # A batch grows to fill an accelerator only while a run has this many.
 
@@ -43,7 +43,8 @@ def with_defaults(
     usual |= getattr(recognizer.model.module, "train_defaults", {})
     # A base model needs smaller steps than random weights do, or it forgets what it knows.
     if loaded is not None and loaded._is_base:
-        usual |= {"lr": usual["lr"] / 2, "epochs": min(usual["epochs"], _MOST_EPOCHS_FROM_THE_BASE)}
+        enough = max(round(_LINES_TO_SEE_FROM_THE_BASE / lines), _EPOCHS_FROM_THE_BASE)
+        usual |= {"lr": usual["lr"] / 2, "epochs": min(usual["epochs"], enough)}
     elif loaded is not None and isinstance(recognizer.model.module, PPOCRv6):
         usual["lr"] = 5e-4  # ketos's.
     affordable = lines * (options.epochs or usual["epochs"]) // _STEPS_TO_KEEP
