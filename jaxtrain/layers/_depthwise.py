@@ -68,9 +68,8 @@ def _backward(stride: int, saved: tuple, d_y: jax.Array) -> tuple:
         gaps = (0, (x.shape[1] - 1) % stride, stride - 1)
         spread = jax.lax.pad(d_y, d_y.dtype.type(0), [(0, 0, 0), gaps, (0, 0, 0), (0, 0, 0)])
         d_kernel = [_total(shifted * d_y) for shifted in _shifts(x, kernel, stride)]
-        return computed_once(_add_shifts(spread, computed_once(kernel[::-1, ::-1]), 1)), jnp.stack(
-            d_kernel
-        ).reshape(kernel.shape)
+        d_x = computed_once(_add_shifts(spread, computed_once(kernel[::-1, ::-1]), 1))
+        return d_x, jnp.stack(d_kernel).reshape(kernel.shape)
 
     def plain(x: jax.Array, kernel: jax.Array, d_y: jax.Array) -> tuple:
         return jax.vjp(partial(_in_groups, stride=stride), x, kernel)[1](d_y)

@@ -98,7 +98,7 @@ def train(
             augmenters=stack.enter_context(Augmenters.for_devices(chosen.augment, chosen.devices)),
             metric_code=metric_code,
         )
-        suggest_the_base(chosen, job.texts)
+        suggest_the_base(chosen, [line.text for line in displayed])
         if folder is not None:  # Until the run is known not to have diverged.
             on_leader(lambda: stack.enter_context(folder.claim()))
             # The model to start from may be deleted later. A resume may yet be refused, so it
