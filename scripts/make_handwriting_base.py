@@ -33,10 +33,9 @@ ENDINGS |= {"...": 2, " =": 1, " +": 1, "/": 2, "°": 1, " §": 1}
 # froc tells apart shapes of a letter that most transcribers don't.
 ALLOGRAPHS = str.maketrans("ıȷſδꝛɼɑʒ\ue476", "ijsdrrazs")
 
-# Each round draws new lines, and goes on from the round before it at this peak rate.
-RATES = (3e-3,)
-PARTS, LINES_IN_A_PART = 12, 5000
-TRAINING = {"epochs": 3, "quit": "fixed", "batch_size": 8, "robust": False, "devices": 1}
+PARTS, LINES_IN_A_PART = 16, 5000
+TRAINING = {"epochs": 5, "quit": "fixed", "batch_size": 16, "lr": 3e-3, "robust": False}
+TRAINING |= {"band": True, "dewarp": False, "normalization": "NFC", "devices": 1}
 
 
 def get_fonts(folder: Path) -> list[Path]:
@@ -129,15 +128,11 @@ def main() -> None:
 
     fonts = get_fonts(flags.work / "fonts")
     valid = [draw(flags.work / "valid", 500, 0, fonts), *manuscripts(flags.data, "val")]
-    start: dict = {"band": True, "dewarp": False, "normalization": "NFC"}
-    for number, rate in enumerate(RATES):
-        seeds = range(1 + number * PARTS, 1 + (number + 1) * PARTS)
-        drawn = [draw(flags.work / f"lines-{x}", LINES_IN_A_PART, x, fonts) for x in seeds]
-        run = flags.work / f"round-{number + 1}"
-        settings = TRAINING | start | {"lr": rate, "seed": number, "cache": flags.work / "cache"}
-        lines = drawn + 2 * manuscripts(flags.data, "train")  # So a line in eight is real.
-        jt.ocr.train(lines, valid=valid, workdir=run, resume=True, **settings)
-        start = {"load": run, "resize": "add"}
+    seeds = range(1, PARTS + 1)
+    drawn = [draw(flags.work / f"lines-{seed}", LINES_IN_A_PART, seed, fonts) for seed in seeds]
+    lines = drawn + 2 * manuscripts(flags.data, "train")  # So a line in ten is real.
+    run, cache = flags.work / "run", flags.work / "cache"
+    jt.ocr.train(lines, valid=valid, workdir=run, resume=True, cache=cache, **TRAINING)
     install(run, flags.data)
 
 

@@ -78,7 +78,7 @@ def _relit(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     relit = pixels.copy()
     line = relit[:, columns[0] : columns[-1] + 1]
     paper = max(255 - _paper_of(line).mean(), 1)
-    greys = rng.uniform(*_PAPER_GREYS) * (np.arange(256) / paper) ** rng.lognormal(0, 0.3)
+    greys = rng.uniform(*_PAPER_GREYS) * (np.arange(256) / paper) ** rng.lognormal(-0.1, 0.45)
     line[:] = 255 - greys.clip(0, 255).astype(np.uint8)[255 - line]
     return relit
 

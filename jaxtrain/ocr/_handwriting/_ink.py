@@ -83,7 +83,7 @@ def _inked(pixels: np.ndarray, pen: np.ndarray, width: int, rng: np.random.Gener
     )
     canvas[y, x] = 255
     image = Image.fromarray(canvas[1:-1, 1:-1]).reduce(_FINER)
-    image = image.filter(ImageFilter.GaussianBlur(rng.uniform(0.1, 0.6)))
+    image = image.filter(ImageFilter.GaussianBlur(rng.uniform(0.1, 0.75)))
     return np.minimum(np.asarray(image, np.float32)[..., None] * rng.uniform(1, 1.6) / 255, 1)
 
 
@@ -96,9 +96,11 @@ def _on_paper(ink: np.ndarray, rng: np.random.Generator) -> Image.Image:
         marks += rng.uniform(0.03, 0.12) * (behind + np.roll(behind, (1, 1), (0, 1)))
     if rng.random() < 0.15:  # Ruled paper.
         marks[rng.integers(_HEIGHT // 2, _HEIGHT)] += rng.uniform(0.1, 0.4)
-    paper = rng.uniform(150, 255)
-    grey = paper * (1 - rng.uniform(0.35, 0.95) * np.minimum(marks, 1.1))
-    grey += rng.uniform(0, 7) * patches(ink, 1, rng) + rng.uniform(0, 5) * patches(ink, 1 / 24, rng)
+    contrast = rng.uniform(0.28, 0.98) ** 2  # From faint pencil to black ink.
+    stains, grain = patches(ink, 1, rng), patches(ink, 1 / 24, rng)
+    marks += rng.uniform(0, 0.07) * stains + rng.uniform(0, 0.05) * grain
+    paper = rng.triangular(100, 240, 255)
+    grey = paper * (1 - contrast * np.minimum(marks, 1.1)) + rng.uniform(0, 2) * stains
     if rng.random() < 0.1:  # kraken leaves black around a line's polygon.
         grey[_outside_a_polygon(ink, rng)] = 0
     return Image.fromarray(grey[..., 0].clip(0, 255).astype(np.uint8))

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxtrain.ocr._handwriting._glyphs import Glyph, glyph
 
-_POINTS_IN_A_JOIN = 30
+_POINTS_IN_A_JOIN = 36
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Writer:
         borrowing: The share of letters whose shape is another font's.
         joining: The share of letters that are joined to the next.
         has_garlands: `n` and `m` hang from the top, like `u`.
+        flourish: The length of the strokes that lead into and out of a word, and that cross a `t`.
         haste: How much letters differ from their models and from each other. 1 is usual.
     """
 
@@ -29,6 +30,7 @@ class Writer:
     borrowing: float
     joining: float
     has_garlands: bool
+    flourish: float
     haste: float
     stretch: float
     letter_gap: float
@@ -46,12 +48,13 @@ class Writer:
             borrowing=rng.choice([0, 0.2, 0.6]) * has_pen,
             joining=joining,
             has_garlands=rng.random() < 0.6 * joining,
-            haste=rng.uniform(0.4, 1.6),
-            stretch=rng.lognormal(0.08, 0.2),
-            letter_gap=rng.uniform(-0.08, 0.15 + 0.25 * joining),
-            word_gap=rng.uniform(0.5, 1.7),
-            slant=rng.normal(0.3, 0.35),
-            ascenders=rng.lognormal(0, 0.25),
+            flourish=rng.uniform(0, 1.2) * joining,
+            haste=rng.uniform(0.4, 1.7),
+            stretch=rng.lognormal(0.1, 0.22),
+            letter_gap=rng.uniform(-0.08, 0.15 + 0.5 * joining),
+            word_gap=rng.uniform(0.5, 2),
+            slant=rng.normal(0.35, 0.38),
+            ascenders=rng.lognormal(0.08, 0.28),
             descenders=rng.lognormal(0, 0.3),
         )
 
@@ -118,7 +121,28 @@ def _word(
         for index, pair in enumerate(itertools.pairwise(word))
         if pair[0][0].isalpha() and pair[1][0].islower() and rng.random() < writer.joining
     ]
-    return np.concatenate(letters + joins), start
+    return np.concatenate(letters + joins + _flourishes(word, letters, writer, rng)), start
+
+
+def _flourishes(
+    word: Sequence[str], letters: Sequence[np.ndarray], writer: Writer, rng: np.random.Generator
+) -> list[np.ndarray]:
+    """Return the strokes that a running pen adds to a word's letters."""
+    found = []
+    for index, (letter, points) in enumerate(zip(word, letters, strict=True)):
+        if not letter.islower() or not len(points) or not writer.flourish:
+            continue
+        left, right = points[:, 0].min(), points[:, 0].max()
+        before, after, bar = writer.flourish * rng.uniform(0.2, 1, 3)
+        if index == 0 and rng.random() < 0.3:
+            found.append(_join(np.array([[left - before, rng.uniform(0, 0.3)]]), points, rng))
+        if index == len(word) - 1 and rng.random() < 0.4:
+            found.append(_join(points, np.array([[right + after, rng.uniform(0, 0.7)]]), rng))
+        if letter == "t" and rng.random() < 0.6:
+            start = np.array([left + rng.uniform(-0.4, 0.4), rng.uniform(0.9, 1.4)])
+            end = start + (0.6 + 2 * bar) * np.array([1, rng.normal(0.08, 0.08)])
+            found.append(np.linspace(start, end, 2 * _POINTS_IN_A_JOIN))
+    return found
 
 
 def _letter(
