@@ -24,7 +24,7 @@ _TO_ROWS = np.vstack([np.vander(_POINTS, 4, increasing=True), [0, 0, 0, 1]]).T
 
 # With fewer weights in a row of the kernel, the transforms cost more than they save.
 _LEAST_FOR_WINOGRAD = 6000
-# Under this many outputs, XLA has no quick CPU kernel for a grey image.
+# Under this many outputs, XLA has no quick CPU kernel for a grey or colour image.
 _NARROW, _MOST_PLACES = 32, 9
 # On a lower image, a kernel's gradient by patches saves less time than compiling it takes.
 _LEAST_HEIGHT_FOR_PATCHES = 12
@@ -77,7 +77,17 @@ def _by_patches(
     x: jax.Array, kernel: jax.Array, strides: tuple[int, int], dilation: tuple[int, int]
 ) -> jax.Array:
     """Convolve directly, but have a CPU find the kernel's gradient as one matrix product."""
-    return _direct(x, kernel, strides, dilation)
+    direct = partial(_direct, strides=strides, dilation=dilation)
+    inputs, outputs = kernel.shape[2:]
+    if inputs > _FEW_INPUTS or outputs >= _NARROW:
+        return direct(x, kernel)
+
+    def with_more_inputs(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        none, more = (0, 0), (0, _FEW_INPUTS + 1 - inputs)
+        x = computed_once(jnp.pad(x, (none, none, none, more)))
+        return direct(x, jnp.pad(kernel, (none, none, more, none)))
+
+    return by_back_end(x, kernel, cpu=with_more_inputs, accelerator=direct)
 
 
 @partial(jax.jit, static_argnums=(0, 1))  # So that it is traced once for each shape.
@@ -94,7 +104,7 @@ def _by_patches_backward(
     return by_back_end(*saved, d_y, cpu=quick, accelerator=plain)
 
 
-_by_patches.defvjp(lambda *given: (_direct(*given), given[:2]), _by_patches_backward)
+_by_patches.defvjp(lambda *given: (_by_patches(*given), given[:2]), _by_patches_backward)
 
 
 def _kernel_gradient(

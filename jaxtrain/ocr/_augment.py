@@ -35,6 +35,12 @@ def distort(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         >>> faded(np.zeros((48, 200, 1), np.uint8), np.random.default_rng(0)).shape
         (48, ..., 1)
     """
+    image = np.asarray(image)
+    if image.ndim != 3 or image.dtype != np.uint8:
+        raise ValueError(
+            "distort takes uint8 of shape (height, width, channels), such as a row of a batch's "
+            f"`pixels`; got {image.dtype} of shape {image.shape}."
+        )
     return augment(image, 2 * image.shape[1], rng)
 
 

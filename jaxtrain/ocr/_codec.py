@@ -1,6 +1,7 @@
 """The mapping between text and labels. Label 0 is CTC's blank."""
 
 import json
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -104,6 +105,15 @@ def reduced(codec: Codec, entries: Iterable[str]) -> Codec:
     used = sorted({label for labels in kept.values() for label in labels})
     numbers = {old: new for new, old in enumerate(used, start=1)}
     return Codec({entry: [numbers[x] for x in labels] for entry, labels in kept.items()})
+
+
+def respelt(codec: Codec, form: Any) -> Codec:
+    """Return a codec whose entries are in this Unicode form, unless that would merge two."""
+    labels = dict(codec.labels)
+    for entry in codec.labels:
+        if (spelling := unicodedata.normalize(form, entry)) not in labels:
+            labels[spelling] = labels.pop(entry)
+    return Codec(labels)
 
 
 def _matches(items: Sequence, known: Mapping, longest: int) -> Iterator[tuple[int, int]]:

@@ -1,5 +1,6 @@
 """Choosing the network, the codec and the first weights of a recogniser that is to be trained."""
 
+import copy
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from jaxtrain._model import assign, stored
 from jaxtrain._parallel import whole_array
 from jaxtrain._run import Learnt
 from jaxtrain.ocr._bidi import usual_direction
-from jaxtrain.ocr._codec import Codec, extended, reduced
+from jaxtrain.ocr._codec import Codec, extended, reduced, respelt
 from jaxtrain.ocr._ensemble import Ensemble
 from jaxtrain.ocr._input._find import find_lines
 from jaxtrain.ocr._input._line import Line, Prepared, without_skipped
@@ -62,8 +63,9 @@ class Design:
             self.loaded = load(options.load, devices=options.devices, shard=options.shard)
         if isinstance(self.loaded, Ensemble):
             self.loaded = self.loaded.members[self.loaded.best]
-        if self.loaded is not None and self.loaded._is_base and options.resize is None:
-            self._options = dataclasses.replace(options, resize="add")
+        if self.loaded is not None and self.loaded._is_base:
+            self._options = dataclasses.replace(options, resize=options.resize or "add")
+            self.loaded = _in_form(self.loaded, options.normalization)
         self._kept_layers: list[str] = []
         self._network, image = self._choose_network()
         self._image = options.applied_to(image)
@@ -241,6 +243,15 @@ def as_codec(codec: Any, encoding: str | None) -> Codec | None:
     if isinstance(codec, dict | list | tuple):
         return Codec(codec)
     return Codec.load(codec, encoding=encoding)
+
+
+def _in_form(base: Recognizer, form: str | None) -> Recognizer:
+    """Return the same network, with its accented letters spelt in this Unicode form."""
+    if form in (None, "none"):
+        return base
+    changed = copy.copy(base)
+    changed._recipe = dataclasses.replace(base._recipe, codec=respelt(base.codec, form))
+    return changed
 
 
 def _check_alphabet(codec: Codec, texts: dict[Prepared, str], mend: str) -> None:

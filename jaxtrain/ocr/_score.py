@@ -1,6 +1,7 @@
 """`jt.ocr.score`: a report on readings from anywhere."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 from jaxtrain._base import InputError, InputTypeError
@@ -24,7 +25,7 @@ def score(
     As there, a line is skipped if it has no transcription or could not be read.
 
     Args:
-        truths: Each line's transcription, or None.
+        truths: Each line's transcription, or None. NaN, as in a frame's empty cell, is None.
         texts: What was read in each line, in logical order: a text or a `Prediction`.
         normalization: The Unicode form to count in. By default, that of most of `truths`, as a
             model that was trained on them would have it.
@@ -60,9 +61,11 @@ def _line_of(prediction: Prediction, truth: str | None) -> Line:
 
 
 def _listed(name: str, items: Any, kind: Any) -> list[Any]:
-    if isinstance(items, str) or not isinstance(items, Iterable):
+    # A dict or a frame would give its keys, and a set has no order.
+    is_unfit = isinstance(items, str | Mapping | Set) or getattr(items, "ndim", 1) != 1
+    if is_unfit or not isinstance(items, Iterable):
         raise InputTypeError(f"{name} must be a list with a text for each line; got {items!r:.60}.")
-    items = list(items)
+    items = [None if isinstance(x, float) and math.isnan(x) else x for x in items]
     for number, item in enumerate(items, start=1):
         if not isinstance(item, kind):
             raise InputTypeError(f"{name} must be texts, and number {number} is {item!r:.60}.")

@@ -1,5 +1,6 @@
 import json
 import os
+import platform
 import shlex
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 from series import weekly_sales
 
 import jaxtrain as jt
+from jaxtrain._cli._process import has_accelerator
 
 ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[1])}
 
@@ -98,3 +100,30 @@ def test_output_that_cannot_be_written_is_an_error(tmp_path, unbuffered, line):
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 2
     assert done.stderr.startswith("Error: The output could not be") and done.stderr.count("\n") == 1
+
+
+HOLE_IN_THE_HEAP = """
+import ctypes, time
+from jaxtrain._cli._process import tune_process
+
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) * 4096
+
+tune_process()
+libc, size = ctypes.CDLL(None), 2**28
+libc.malloc.restype = ctypes.c_void_p
+first, pin = libc.malloc(size), libc.malloc(2**24)
+ctypes.memset(first, 1, size)
+libc.free(ctypes.c_void_p(first))
+libc.malloc(size + 2**20)
+deadline = time.time() + 30
+while resident() > size and time.time() < deadline:
+    time.sleep(0.01)
+print(resident() < size)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc" or has_accelerator(), reason="Not tuned.")
+def test_a_hole_that_the_heap_has_outgrown_is_given_back():
+    printed = subprocess.check_output([sys.executable, "-c", HOLE_IN_THE_HEAP], text=True)
+    assert printed == "True\n"

@@ -1,6 +1,7 @@
 """Synthetic handwriting, and the base model that was trained on it."""
 
 import json
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from scipy import ndimage
 import jaxtrain as jt
 from jaxtrain.ocr._base_model import FILE, names_the_base
 from jaxtrain.ocr._defaults import suggest_the_base
+from jaxtrain.ocr._design import Design
 from jaxtrain.ocr._handwriting._glyphs import _thinned
 
 TEXTS = ["the house stands near the river", "une lettre de ma mère", "wir haben das Buch gelesen"]
@@ -54,13 +56,21 @@ def test_the_base_has_learnt_only_the_training_lines_of_its_manuscripts(real_dat
 def test_fine_tuning_adds_characters_resumes_and_exports():
     lines = jt.ocr.synth(["the łódź", "the łąka"], "handwriting", handwritten=True)
     options = {"devices": 1, "workdir": "run", "progress": False, "optimizer": "sgd", "lr": 1e-6}
-    tuned = jt.ocr.train(lines[:1], valid=lines[1:], load="handwriting", epochs=1, **options)
-    assert {"ł", "ź", "7", "é"} <= set(tuned.codec.labels)
+    start = {"valid": lines[1:], "load": "handwriting", "normalization": "NFD", "epochs": 1}
+    tuned = jt.ocr.train(lines[:1], **start, **options)
+    assert {"ł", "\u0301", "7", "e\u0301"} <= set(tuned.codec.labels)
     assert json.loads(Path("run/run.json").read_text())["config"]["task"]["options"]["resize"]
     resumed = jt.ocr.train(lines[:1], resume=True, **options)
     assert resumed.codec == tuned.codec
     tuned.export("tuned.safetensors")
     assert jt.ocr.load("tuned.safetensors").codec == tuned.codec
+
+
+def test_in_nfd_the_base_keeps_the_classes_of_its_accented_letters():
+    base = jt.ocr.load("handwriting", devices=1)
+    codec = Design(jt.ocr.OcrOptions(load=base, normalization="NFD")).loaded.codec
+    assert codec.encode("e\u0301te\u0301") == base.codec.encode("\xe9t\xe9")
+    assert all(unicodedata.is_normalized("NFD", entry) for entry in codec.labels)
 
 
 def test_a_run_of_the_same_name_comes_before_the_base():

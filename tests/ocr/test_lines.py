@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 from flax import nnx
 from lines import QUICK, drawn, glyph_lines, wired, write_lines
@@ -146,5 +147,16 @@ def test_score_counts_as_test_does(tmp_path):
     report.write_html(tmp_path / "report.html")
     with pytest.raises(ValueError, match="each of the 2 truths; got 1"):
         jt.ocr.score(["a", "b"], ["a"])
+    assert jt.ocr.score(pd.Series(["ab", None]), pd.Series(["ac", "d"]))["cer"] == 0.5
+
+
+@pytest.mark.parametrize("texts", ["ab", {"line": "ab"}, {"ab"}, pd.DataFrame({"text": ["ab"]})])
+def test_score_refuses_what_is_not_a_list_of_texts(texts):
     with pytest.raises(TypeError, match="a text for each line"):
-        jt.ocr.score("ab", "ab")
+        jt.ocr.score(texts, texts)
+
+
+@pytest.mark.parametrize("image", [np.zeros((48, 90), np.uint8), np.zeros((48, 90, 1))])
+def test_distort_refuses_what_is_not_a_line_in_bytes(image):
+    with pytest.raises(ValueError, match="takes uint8 of shape"):
+        jt.ocr.distort(image, np.random.default_rng(0))
