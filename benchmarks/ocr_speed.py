@@ -36,22 +36,28 @@ def french(flags: argparse.Namespace, folder: Path, part: str, count: int) -> Pa
 
 
 def training(flags: argparse.Namespace, job: str, preset: str, count: int, batch: int) -> race.Rows:
-    """Both sides dewarp, validate and save, and neither augments."""
+    """Both sides dewarp, validate and save. Only jaxtrain augments, as each does by default.
+
+    It does so ever more until the seventh epoch, so its rate is that epoch's, in a longer run.
+    """
     from jaxtrain.zoo._vgsl._syntax import PRESETS
 
-    spec, epochs = TINY if flags.quick else PRESETS.get(preset, preset), 2
+    spec = TINY if flags.quick else PRESETS.get(preset, preset)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         lines = french(flags, folder, "train", count)
         shared = ["-t", lines, "-e", french(flags, folder, "val", count // 8), "-s", spec]
-        shared += ["-f", "path", "-u", "NFD", "-q", "fixed", "-N", epochs, "-o", "run"]
+        shared += ["-f", "path", "-u", "NFD", "-q", "fixed", "-o", "run"]
         count = len(lines.read_text().splitlines())
-        own = ["--dewarp", "--no-augment", "-B", flags.batch_size or batch]
-        seen = race.measure(*race.JAXTRAIN, "ocr", "train", *shared, *own, folder=folder)
+        own = *race.JAXTRAIN, "ocr", "train", *shared, "--dewarp", "-B", flags.batch_size or batch
+        seen = race.measure(*own, "-N", 2, folder=folder)
+        if not flags.quick:
+            longer = race.measure(*own, "-N", 7, "--overwrite", folder=folder)
+            seen |= {name: longer[name][-2:] for name in ("epoch_ends", "cpu_at_ends")}
         flop = 6 * mean_products(folder / "run", lines)
         yield race.row(job, race.OURS, seen, count) | {"flop": flop}
         if not flags.no_peer:
-            seen = ketos(flags, "--threads", 1, "--workers", 1, "train", *shared, "-B", 1)
+            seen = ketos(flags, "--threads", 1, "--workers", 1, "train", *shared, "-N", 2, "-B", 1)
             yield race.row(job, "ketos", seen, count)
 
 
