@@ -76,7 +76,7 @@ def row(job: str, side: str, seen: Mapping[str, Any], per_epoch: float = 0) -> d
     if per_epoch:
         first, *later = seen["epoch_ends"]
         kept["rate"] = per_epoch * len(later) / (later[-1] - first)
-    if per_epoch and "cpu_at_ends" in seen:  # For a busy machine. It leaves out worker processes.
+    if per_epoch and seen.get("cpu_at_ends"):  # For a busy machine. It leaves out worker processes.
         first, *later = seen["cpu_at_ends"]
         kept["a CPU s"] = per_epoch * len(later) / (later[-1] - first)
     return {"job": job, "side": side} | kept
