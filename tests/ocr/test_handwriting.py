@@ -53,12 +53,15 @@ def test_the_base_has_learnt_only_the_training_lines_of_its_manuscripts(real_dat
     assert (report["learnt_left_out"], report["lines"]) == (1, 2)
 
 
-def test_fine_tuning_adds_characters_resumes_and_exports():
+@pytest.mark.parametrize(
+    ("form", "entries"), [(None, {"ł", "ź", "7", "é"}), ("NFD", {"ł", "\u0301", "7", "e\u0301"})]
+)
+def test_fine_tuning_adds_characters_resumes_and_exports(form, entries):
     lines = jt.ocr.synth(["the łódź", "the łąka"], "handwriting", handwritten=True)
     options = {"devices": 1, "workdir": "run", "progress": False, "optimizer": "sgd", "lr": 1e-6}
-    start = {"valid": lines[1:], "load": "handwriting", "normalization": "NFD", "epochs": 1}
+    start = {"valid": lines[1:], "load": "handwriting", "normalization": form, "epochs": 1}
     tuned = jt.ocr.train(lines[:1], **start, **options)
-    assert {"ł", "\u0301", "7", "e\u0301"} <= set(tuned.codec.labels)
+    assert entries <= set(tuned.codec.labels)
     assert json.loads(Path("run/run.json").read_text())["config"]["task"]["options"]["resize"]
     resumed = jt.ocr.train(lines[:1], resume=True, **options)
     assert resumed.codec == tuned.codec
